@@ -1,0 +1,39 @@
+"""How caffepg tells its user that something is wrong."""
+
+from __future__ import annotations
+
+import difflib
+import importlib
+import logging
+from typing import Any, Iterable
+
+log = logging.getLogger("caffepg")
+
+
+class CaffePGError(ValueError):
+    """The base of every error that bad input causes. Its message names the cause."""
+
+
+def unknown(what: str, name: object, choices: Iterable[str]) -> str:
+    """A message for a name that is not among `choices`, with the nearest one that is."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    message = f"unknown {what} {str(name)[:80]!r}"
+    listed = len(by_lower) <= 12
+    cutoff = 0.5 if listed else 0.0
+    for nearest in difflib.get_close_matches(str(name)[:80].lower(), by_lower, 1, cutoff):
+        message += f"; did you mean {by_lower[nearest]!r}?"
+    if listed:
+        message += f" (choices: {', '.join(by_lower.values()) or 'none'})"
+    return message
+
+
+def install_hint(extra: str) -> str:
+    return f"install it from the caffepg checkout with: scripts/run pip install -e '.[{extra}]'"
+
+
+def optional_import(module: str, extra: str) -> Any:
+    """Import a package that only one feature needs, or say how to get it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise CaffePGError(f"cannot import {module} ({error}); {install_hint(extra)}") from None
