@@ -1,0 +1,32 @@
+"""Baselines from a group of episodes that share a start state. The last axis is the group."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from caffepg.errors import CaffePGError
+from caffepg.estimators.checks import floats
+
+
+def group_centred(returns: ArrayLike) -> np.ndarray:
+    """R − mean(group). As an advantage it scales the gradient by (G−1)/G."""
+    returns = floats("returns", returns)
+    if returns.shape[-1] < 2:
+        raise CaffePGError(f"a group needs at least 2 episodes, not {returns.shape[-1]}")
+    # Measured from the first member, an all-equal group gives exact zeros and no rounding noise.
+    offsets = returns - returns[..., :1]
+    return offsets - offsets.mean(axis=-1, keepdims=True)
+
+
+def leave_one_out(returns: ArrayLike) -> np.ndarray:
+    """R − mean(the rest of the group), which leaves the gradient unbiased."""
+    centred = group_centred(returns)
+    size = centred.shape[-1]
+    return centred * size / (size - 1)
+
+
+def group_normalized(returns: ArrayLike) -> np.ndarray:
+    """(R − mean(group)) / (std(group) + 1e-8), with the population standard deviation."""
+    centred = group_centred(returns)
+    return centred / (centred.std(axis=-1, keepdims=True) + 1e-8)
