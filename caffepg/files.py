@@ -1,0 +1,87 @@
+"""Reading files as people save them, and writing files that are whole or absent."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import os
+import re
+import stat
+from pathlib import Path
+from typing import Iterator
+
+from caffepg import limits
+from caffepg.errors import CaffePGError
+
+# Comments and quoted strings, which prototxt and YAML write alike.
+COMMENT_OR_STRING = r"""#[^\n]*|"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'"""
+_ODD_SPACE = re.compile(
+    f"({COMMENT_OR_STRING})|([\t\xa0\u2000-\u200a\u202f\u205f\u3000])|[\u200b\u2060\ufeff\x1a]"
+)
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise CaffePGError(f"{path} is not a file")
+        limits.check(str(path), status.st_size, limit, "bytes")
+        return path.read_bytes()
+    except OSError as error:
+        raise CaffePGError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_text(path: Path) -> str:
+    """A file's text, with plain newlines, and with plain spaces outside its quoted strings."""
+    data = read_bytes(path, limits.TEXT_BYTES)
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")  # what older Windows editors write
+    if "\0" in text:
+        raise CaffePGError(f"{path} is not a text file: it holds NUL bytes. Save it as UTF-8")
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return _ODD_SPACE.sub(lambda m: m[1] or {"\t": "    ", None: ""}.get(m[2], " "), text)
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a full disk, a missing permission and their like into one clear error."""
+    try:
+        yield
+    except OSError as error:
+        raise CaffePGError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def write_synced(path: Path, data: bytes) -> None:
+    with open(path, "wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def sync_folder(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_atomic(path: Path, data: bytes | str) -> None:
+    """Replace `path` in one step: a reader, or a crash, meets the old file or the new one."""
+    draft = path.with_name(f".{path.name}.draft")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            write_synced(draft, data.encode() if isinstance(data, str) else data)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)

@@ -1,0 +1,24 @@
+"""Sizes past which input is refused before anything is allocated. docs/nets.md lists them."""
+
+from __future__ import annotations
+
+from caffepg.errors import CaffePGError
+
+TEXT_BYTES = 2**20  # a prototxt or a config file
+MODEL_BYTES = 2**30  # a caffemodel
+NESTING = 32  # braces in a prototxt, or levels in a config file
+LAYERS = 2_000
+DIMENSION = 2**24  # any integer in a layer; float32 holds indices exactly up to here
+BLOB_VALUES = 2**28  # one blob, or all of a net's parameters
+NET_VALUES = 2**30  # all of a net's blobs at its batch size
+BUFFER_BYTES = 2**33  # a rollout or a replay buffer
+SLOTS = 2**16
+EPISODE_STEPS = 10**6  # an episode that has to be played to its end
+REPLAYED_STEPS = 10**5  # an unfinished episode whose actions a checkpoint keeps
+PROBE_SECONDS = 60  # to load and try a net
+
+
+def check(what: str, size: int, limit: int, unit: str, advice: str = "") -> None:
+    if size > limit:
+        tail = f"; {advice}" if advice else ""
+        raise CaffePGError(f"{what} has {size:,} {unit}, and the limit is {limit:,}{tail}")

@@ -1,0 +1,73 @@
+"""YAML for settings: plain data only, with numbers read the way people mean them."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import yaml
+
+from caffepg import limits
+from caffepg.errors import CaffePGError
+
+_EXPONENT = re.compile(r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$")  # a string in YAML 1.1
+
+
+class _Loader(yaml.SafeLoader):
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        mark = self.peek_event().start_mark
+        if self.check_event(yaml.AliasEvent):  # a few lines of these can expand to gigabytes
+            raise yaml.MarkedYAMLError(problem="aliases (*name) are not read", problem_mark=mark)
+        if self.depth > limits.NESTING:
+            problem = f"nesting is deeper than the limit of {limits.NESTING}"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
+        self.depth += 1
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                problem = f"{key.value!r} is set twice"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+    def construct_decimal(self, node: Any) -> Any:
+        """010 is ten, not octal, and 1:30 is text, not ninety."""
+        text = node.value.replace("_", "")
+        return node.value if ":" in text else int(text, 10 if text.lstrip("+-").isdigit() else 0)
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+for _side in (_Loader, _Dumper):
+    _side.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+.0123456789"))
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
+# Some env and wrapper arguments have to be tuples.
+_Loader.add_constructor("!tuple", lambda loader, node: tuple(loader.construct_sequence(node, True)))  # type: ignore[arg-type]
+_Dumper.add_representer(tuple, lambda dumper, data: dumper.represent_sequence("!tuple", data, True))
+
+
+def parse(text: str, origin: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise CaffePGError(f"{origin}{line}: {error.problem}") from None
+    except (yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError) as error:
+        raise CaffePGError(f"{origin} is not valid YAML: {error}") from None
+
+
+def dump(data: Any) -> str:
+    try:
+        return yaml.dump(data, Dumper=_Dumper, sort_keys=False)
+    except yaml.representer.RepresenterError as error:
+        raise CaffePGError(f"{error.args[-1]!r} is not plain data that a run can save") from None
