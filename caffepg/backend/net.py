@@ -1,0 +1,60 @@
+"""A Caffe net of one fixed batch size, seen through numpy views."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Mapping
+
+import numpy as np
+
+from caffepg.backend import native, probe
+from caffepg.backend.graph import Graph
+from caffepg.backend.runtime import caffe
+
+
+class Net:
+    """`params` and `inputs` are views into Caffe's memory, and so is what `view` returns."""
+
+    def __init__(self, graph: Graph, handle: Any, owner: Net | None = None) -> None:
+        self.batch, self.handle = graph.batch, handle
+        self._last = len(handle.layers) - 1
+        self.forward = functools.partial(handle._forward, 0, self._last)
+        # share_with and the first forward pass both move blobs, so no view is taken before them.
+        if owner:
+            handle.share_with(owner.handle)
+        self.forward()
+        self.inputs = {name: handle.blobs[name].data for name in graph.inputs}
+        self.blobs = {
+            f"{name}.{index}": blob
+            for name, layer in zip(handle._layer_names, handle.layers)
+            for index, blob in enumerate(layer.blobs)
+        }
+        self.params = {name: blob.data for name, blob in self.blobs.items()}
+
+    @classmethod
+    def load(cls, graph: Graph, fast: bool, owner: Net | None = None, seed: int = 0) -> Net:
+        """A net on `owner`'s weights, or on its own, which its fillers draw from `seed`."""
+        probe.shapes(graph)
+        if owner is None:
+            caffe().set_random_seed(seed)
+        return cls(graph, probe.build(native.tuned(graph) if fast else graph), owner)
+
+    def view(self, blob: str) -> np.ndarray:
+        """A blob as (batch, values). Each forward pass overwrites it."""
+        return self.handle.blobs[blob].data.reshape(self.batch, -1)
+
+    def backward(self) -> None:
+        self.handle._backward(self._last, 0)
+
+    def feed(self, inputs: Mapping[str, np.ndarray], rows: np.ndarray | slice) -> None:
+        """Put these rows into the first slots. Copies of the first one pad the rest, since zeros
+        could make a user's layer give NaN, and no weight of zero cancels NaN."""
+        for name, source in inputs.items():
+            target = self.inputs.get(name)
+            if target is not None:
+                part = source[rows] if isinstance(rows, slice) else source.take(rows, 0)
+                if len(part) == self.batch:
+                    target[:] = part
+                else:
+                    target[: len(part)] = part
+                    target[len(part) :] = source[0]

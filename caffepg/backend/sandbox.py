@@ -1,0 +1,82 @@
+"""Calling Caffe in a forked child, where its abort becomes an error and not the end."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import json
+import os
+import re
+import resource
+import signal
+from pathlib import Path
+from typing import Any, Callable, NoReturn
+
+from caffepg import limits
+from caffepg.errors import CaffePGError
+
+Mark = Callable[[str], None]  # says what the child is about to try, for the error if it dies
+
+_RECORD = "\x1e"  # starts our own lines among those that Caffe prints
+_FATAL = re.compile(r"^F\d{4} [^\]]*\] *(.*)|^ *what\(\): *(.*)", re.MULTILINE)
+
+
+def isolated(work: Callable[[Mark], Any], where: str) -> Any:
+    """The result of `work`, which must be JSON data. Its side effects stay in the child."""
+    source, sink = os.pipe()
+    child = os.fork()
+    if child == 0:
+        os.close(source)
+        _serve(work, sink)
+    os.close(sink)
+    try:
+        with open(source, errors="replace", encoding="utf-8") as stream:
+            output = stream.read()
+    except BaseException:
+        os.kill(child, signal.SIGKILL)
+        raise
+    finally:
+        status = os.waitpid(child, 0)[1]
+
+    records = dict(json.loads(line) for line in re.findall(f"{_RECORD}(.*)\n", output))
+    if "result" in records:
+        return records["result"]
+    if "refusal" in records:
+        raise CaffePGError(records["refusal"])
+    cause = records.get("exception") or _cause_of_death(output, status)
+    raise CaffePGError(f"{records.get('where', where)}: {cause}")
+
+
+def _cause_of_death(output: str, status: int) -> str:
+    for check, exception in _FATAL.findall(output):
+        return f"Caffe refuses it: {(check or exception).strip()[:500]}"
+    if not os.WIFSIGNALED(status):
+        return f"it ends the process, with status {os.WEXITSTATUS(status)}"
+    if os.WTERMSIG(status) == signal.SIGALRM:
+        return f"Caffe does not finish with it within the limit of {limits.PROBE_SECONDS} s"
+    return f"it crashes Caffe ({signal.strsignal(os.WTERMSIG(status))})"
+
+
+def _serve(work: Callable[[Mark], Any], sink: int) -> NoReturn:
+    def send(kind: str, value: Any) -> None:
+        with open(sink, "w", closefd=False) as stream:
+            stream.write(f"{_RECORD}{json.dumps([kind, value])}\n")
+
+    try:
+        os.dup2(sink, 2)
+        faulthandler.disable()
+        for number in (signal.SIGINT, signal.SIGTERM):  # the parent decides what these mean
+            signal.signal(number, signal.SIG_IGN)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(limits.PROBE_SECONDS)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with contextlib.suppress(OSError, ValueError):  # a tighter limit may be in force
+            used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+            resource.setrlimit(resource.RLIMIT_AS, (used + 10 * limits.NET_VALUES,) * 2)
+        send("result", work(lambda where: send("where", where)))
+    except CaffePGError as error:
+        send("refusal", str(error))
+    except BaseException as error:
+        send("exception", f"{type(error).__name__}: {error}")
+    finally:
+        os._exit(0)

@@ -1,0 +1,59 @@
+"""What can be refused from a net's text alone: it would abort Caffe or silently ruin training."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Iterator
+
+from caffepg import limits
+from caffepg.backend import heads
+from caffepg.backend.graph import Graph
+
+_RECURRENT = "it carries state from one row or step to the next, and recurrent nets are not trained"
+_INDEXED = "it takes its input as indices, and a wrong one aborts Caffe"
+_REFUSED = {
+    "Dropout": "Dropout makes the update see another policy than the one that acted. Remove it",
+    "Parameter": "Parameter overwrites its gradient where it should add to it. Use a Bias layer "
+    "on zeros, as in the shipped nets",
+    "RNN": _RECURRENT,
+    "LSTM": _RECURRENT,
+    "Embed": f"{_INDEXED}. Discrete observations arrive one-hot, so use InnerProduct",
+    "BatchReindex": _INDEXED,
+    "Filter": "it changes the batch size",
+}
+
+
+def problems(graph: Graph) -> Iterator[str]:
+    for layer in graph.layers:
+        for cause in _causes(layer):
+            yield f"{graph.where(layer.name)}: {cause}"
+
+
+def _causes(layer: Any) -> Iterator[str]:
+    if layer.type in _REFUSED:
+        yield _REFUSED[layer.type]
+    if layer.type == "BatchNorm" and not layer.batch_norm_param.use_global_stats:
+        yield (
+            "BatchNorm on batch statistics makes one slot's action depend on the other slots. "
+            "Remove it, or set use_global_stats: true and load its statistics with `weights`"
+        )
+    if layer.type == "Softmax" and {"logits", "atom_logits"} & set(layer.top):
+        yield "logits must be the scores before the Softmax; the loss head takes their softmax"
+    if layer.type.endswith("Loss") or any(layer.loss_weight):
+        yield "an output depends on this loss layer; the driver appends the only loss"
+    if layer.blobs:
+        yield "it has blobs written into it; give weights in a caffemodel, with `weights`"
+    if any(name.startswith(heads.SCOPE) for name in (layer.name, *layer.top)):
+        yield f"names that start with {heads.SCOPE!r} are kept for the loss heads"
+    yield from bad_numbers(layer, limits.DIMENSION)
+
+
+def bad_numbers(message: Any, limit: int) -> Iterator[str]:
+    for field, value in message.ListFields():
+        for item in value if field.label == field.LABEL_REPEATED else [value]:
+            if field.message_type:
+                yield from bad_numbers(item, limit)
+            elif isinstance(item, float) and not math.isfinite(item):
+                yield f"{field.name} is {item}"
+            elif isinstance(item, int) and abs(item) > limit:
+                yield f"{field.name} is {item:,}, and the limit is {limit:,}"
