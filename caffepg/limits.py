@@ -22,3 +22,7 @@ def check(what: str, size: int, limit: int, unit: str, advice: str = "") -> None
     if size > limit:
         tail = f"; {advice}" if advice else ""
         raise CaffePGError(f"{what} has {size:,} {unit}, and the limit is {limit:,}{tail}")
+
+
+def check_episode(steps: int) -> None:
+    check("an episode", steps, EPISODE_STEPS, "steps", "give the env a time limit")

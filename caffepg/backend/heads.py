@@ -13,6 +13,7 @@ from caffepg.backend.runtime import proto
 SCOPE = "pg/"
 # What the heads compute,
 LOG_PROBS, ENTROPY, SCORES = "pg/log_probs", "pg/entropy", "pg/scores"
+ATOM_PROBS = "pg/expected_return/probs"
 # what they take before a forward pass,
 PENALTY, SAMPLE = "pg/penalty", "pg/sample"
 # and what they take in the middle of one, just before the first loss.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Mapping, NamedTuple
 
 import numpy as np
 
@@ -85,11 +85,14 @@ def _weights_needed(layer: Any, found: Shapes) -> int:
     return 0
 
 
-def check_behaviour(graph: Graph, outputs: Sequence[str]) -> None:
+def check_behaviour(graph: Graph, outputs: Mapping[str, int]) -> None:
     """Refuse a net that aborts in a pass, is random, mixes its rows or has wrong gradients."""
     graph = graph.bind(3)
     sizes = shapes(graph).blobs
     for index, name in enumerate(outputs):  # a loss, so that Caffe runs the backward pass
+        if sizes[name][:1] != [3] or math.prod(sizes[name][1:]) != outputs[name]:
+            where = graph.where(graph.producer(name).name)
+            raise CaffePGError(f"{where}: the shape of {name!r} does not follow the batch size")
         mask = f"{heads.MASK}{index}"
         graph.add_input(mask, tuple(sizes[name]))
         heads.attach(graph, "mask", str(index), terms=name, mask=mask)

@@ -120,7 +120,8 @@ def rate(param: Any, iteration: int) -> float:
     return float(f"{param.base_lr:.7g}") * float(_POLICIES[param.lr_policy](param, iteration))
 
 
-def text(param: Any, net: str) -> str:
+def text(param: Any, net: str | None = None) -> str:
     named = copy.deepcopy(param)
-    named.net = net
+    if net:
+        named.net = net
     return text_format.MessageToString(named)

@@ -1,0 +1,1 @@
+"""Batch slots over Gymnasium: spaces as arrays, pools of envs, and normalisers."""

@@ -1,0 +1,114 @@
+"""From what the user gave as `env`, and the settings that go with it, to a pool of envs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+from dataclasses import dataclass, field
+from typing import Any, Iterator
+
+import gymnasium as gym
+
+from caffepg.envs.pools import Pool, SerialPool, VectorPool
+from caffepg.envs.workers import WorkerPool
+from caffepg.errors import CaffePGError, install_hint, optional_import, unknown
+
+_EXTRAS = {"box2d": "box2d", "mujoco": "mujoco", "ale_py": "atari", "opencv": "atari"}
+
+
+@dataclass
+class Recipe:
+    """How to make one env of a run. `id` is None where the run had a function or an object."""
+
+    id: str | None = None
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    wrappers: list[Any] = field(default_factory=list)
+    frame_stack: int = 1
+
+    def make(self, source: Any, **extra: Any) -> gym.Env:
+        """`source` is an id or a function. The run's arguments are only for the run's own id."""
+        if isinstance(source, str):
+            with _explained(source):
+                kwargs = {"disable_env_checker": True, **self._kwargs_for(source), **extra}
+                env = gym.make(source, **kwargs)
+        else:
+            env = source(**self._kwargs_for(None))
+            if not isinstance(env, gym.Env):
+                raise CaffePGError(f"the env function returned {env!r}, not a gymnasium.Env")
+        for entry in self.wrappers:
+            env = _wrapped(env, entry)
+        if self.frame_stack > 1:
+            env = gym.wrappers.FrameStackObservation(env, self.frame_stack)
+        return env
+
+    def _kwargs_for(self, name: str | None) -> dict[str, Any]:
+        return self.kwargs if name == self.id else {}
+
+    def pool(self, source: Any, size: int, workers: int = 0, native: bool = False) -> Pool:
+        """`size` envs. An env object is used as it is, and is left open."""
+        if is_object(source):
+            if type(source) is gym.vector.SyncVectorEnv:  # its envs can be stepped one by one
+                return SerialPool(source.envs, owned=False)
+            if isinstance(source, gym.Env):
+                return SerialPool([source], owned=False)
+            return VectorPool(source, owned=False)
+        if not (isinstance(source, str) or callable(source)):
+            raise CaffePGError(
+                f"env must be a Gymnasium id, a function that returns an env, or a VectorEnv, "
+                f"not {source!r}"
+            )
+        if native:
+            if not isinstance(source, str) or self.wrappers or self.frame_stack > 1 or workers:
+                raise CaffePGError("native_vector takes an env id, and no wrappers or workers")
+            with _explained(source):
+                vector = gym.make_vec(source, size, "vector_entry_point", **self.kwargs)
+            return VectorPool(vector, owned=True)
+        make = functools.partial(self.make, source)
+        if workers:
+            return WorkerPool(make, size, workers)
+        return SerialPool.of(make, size)
+
+
+def is_object(source: Any) -> bool:
+    return isinstance(source, (gym.Env, gym.vector.VectorEnv))
+
+
+@contextlib.contextmanager
+def _explained(name: str) -> Iterator[None]:
+    """Turn what `gym.make` raises into an error that says what to do."""
+    if name.startswith("ALE/") or "NoFrameskip-v" in name:
+        optional_import("ale_py", "atari")  # the import registers its envs
+    try:
+        yield
+    except (gym.error.DependencyNotInstalled, ImportError) as error:
+        spec = gym.registry.get(name)
+        clues = f"{error} {spec.entry_point if spec else ''}".lower()
+        extra = next((extra for clue, extra in _EXTRAS.items() if clue in clues), None)
+        if extra:
+            raise CaffePGError(f"{name} needs a missing package; {install_hint(extra)}") from None
+        raise CaffePGError(f"cannot make {name}: {error}") from None
+    except gym.error.UnregisteredEnv:
+        raise CaffePGError(unknown("env", name.split(":")[-1], gym.registry)) from None
+    except CaffePGError:
+        raise
+    except (gym.error.Error, TypeError, ValueError, AssertionError, KeyError) as error:
+        raise CaffePGError(f"cannot make {name!r}: {error}") from error
+
+
+def _wrapped(env: gym.Env, entry: Any) -> gym.Env:
+    """`entry` is a name, or {name: arguments}. A bare name is one of gymnasium.wrappers."""
+    name, kwargs = next(iter(entry.items())) if isinstance(entry, dict) else (entry, None)
+    home, _, attribute = name.replace(":", ".").rpartition(".")
+    try:
+        module = importlib.import_module(home or "gymnasium.wrappers")
+        if not hasattr(module, attribute):
+            raise CaffePGError(unknown("wrapper", attribute, dir(module)))
+        wrapped = getattr(module, attribute)(env, **(kwargs or {}))
+    except CaffePGError:
+        raise
+    except (gym.error.Error, ImportError, TypeError, ValueError, AssertionError) as error:
+        raise CaffePGError(f"cannot apply the wrapper {name}: {error!r}") from error
+    if not isinstance(wrapped, gym.Env):
+        raise CaffePGError(f"the wrapper {name} returned {wrapped!r}, not a gymnasium.Env")
+    return wrapped

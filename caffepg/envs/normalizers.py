@@ -1,0 +1,121 @@
+"""Running normalisers, with the constants of Stable-Baselines3's VecNormalize."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Mapping
+
+import numpy as np
+
+from caffepg.envs.observations import Inputs, Observations
+from caffepg.estimators.returns import discounted_sums
+
+CLIP, EPSILON = 10.0, 1e-8
+
+Total = Callable[[np.ndarray], np.ndarray]  # adds an array up over all processes
+
+
+class Moments:
+    """Mean and variance from sums. Sums can be added across processes, and taken from an origin
+    near the data they lose no precision when the mean is large."""
+
+    def __init__(self, size: int) -> None:
+        self.origin = np.zeros(size)
+        self.sums = np.zeros((3, size))  # of 1, x − origin, and its square
+        self._shared = self.sums.copy()
+
+    def add(self, rows: np.ndarray) -> None:
+        offsets = rows - self.origin
+        sums = self.sums
+        sums[0] += len(rows)
+        sums[1] += np.add.reduce(offsets)
+        sums[2] += np.add.reduce(offsets * offsets)
+
+    def share(self, total: Total) -> None:
+        """Take in what the other processes have added since the last call."""
+        self.sums = self._shared + total(self.sums - self._shared)
+        self._shared = self.sums.copy()
+
+    def mean_and_scale(self) -> tuple[np.ndarray, np.ndarray]:
+        """The mean, and 1 / standard deviation. Before any data, 0 and 1."""
+        count = self.sums[0, 0]
+        if not count:
+            return self.origin, np.ones_like(self.origin)
+        offset, square = self.sums[1:] / count
+        return self.origin + offset, 1 / np.sqrt(np.abs(square - offset * offset) + EPSILON)
+
+    def state(self) -> dict[str, Any]:
+        return {"origin": self.origin.tolist(), "sums": self.sums.tolist()}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.origin, self.sums = np.array(state["origin"]), np.array(state["sums"])
+        self._shared = self.sums.copy()
+
+
+class ObservationNormalizer:
+    """clip((obs − mean) / std) for each input that is not an image. Only `observe` moves it."""
+
+    def __init__(self, observations: Observations) -> None:
+        self._shapes = {
+            n: s for n, s in observations.shapes.items() if n not in observations.images
+        }
+        self._moments = {name: Moments(int(np.prod(s))) for name, s in self._shapes.items()}
+        self.affine: dict[str, tuple[np.ndarray, np.ndarray]] = {}  # mean and scale, as float32
+        self._refresh()
+
+    def __call__(self, inputs: Inputs) -> Inputs:
+        result = dict(inputs)
+        for name, (mean, scale) in self.affine.items():
+            scaled = (inputs[name] - mean) * scale
+            result[name] = np.minimum(np.maximum(scaled, -CLIP, out=scaled), CLIP, out=scaled)
+        return result
+
+    def centre(self, inputs: Inputs, total: Total) -> None:
+        """Choose the origin, from the first observations."""
+        for name, moments in self._moments.items():
+            rows = inputs[name].reshape(len(inputs[name]), -1)
+            moments.origin = total(rows.sum(0, dtype=float)) / total(np.full(1, float(len(rows))))
+
+    def observe(self, inputs: Inputs, skip: list[int]) -> None:
+        for name, moments in self._moments.items():
+            rows = inputs[name].reshape(len(inputs[name]), -1)
+            moments.add(np.delete(rows, skip, 0) if skip else rows)
+        self._refresh()
+
+    def share(self, total: Total) -> None:
+        for moments in self._moments.values():
+            moments.share(total)
+        self._refresh()
+
+    def _refresh(self) -> None:
+        for name, shape in self._shapes.items():
+            both = np.array(self._moments[name].mean_and_scale(), np.float32).reshape(2, *shape)
+            self.affine[name] = (both[0], both[1])
+
+    def state(self) -> dict[str, Any]:
+        return {name: moments.state() for name, moments in self._moments.items()}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        for name, moments in self._moments.items():
+            moments.restore(state[name])
+        self._refresh()
+
+
+class RewardNormalizer:
+    """Divides rewards by the standard deviation of the discounted return so far."""
+
+    def __init__(self, gamma: float) -> None:
+        self._gamma, self.moments = gamma, Moments(1)
+
+    def running_returns(
+        self, rewards: np.ndarray, starts: np.ndarray, carried: np.ndarray
+    ) -> np.ndarray:
+        """R = γ R + r along pieces of episodes, which begin at `starts` with R = `carried`."""
+        terms, discounts = rewards.copy(), np.full(len(rewards), self._gamma)
+        terms[starts] += self._gamma * carried
+        discounts[starts] = 0
+        return discounted_sums(terms[::-1], discounts[::-1])[::-1]
+
+    def __call__(self, rewards: np.ndarray, returns: np.ndarray, total: Total) -> np.ndarray:
+        self.moments.add(returns[:, None])
+        self.moments.share(total)
+        return (rewards * self.moments.mean_and_scale()[1]).clip(-CLIP, CLIP)

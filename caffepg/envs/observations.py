@@ -1,0 +1,169 @@
+"""Observations as the arrays that a net's inputs take."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Dict, Mapping, Sequence, Tuple
+
+import numpy as np
+from gymnasium import spaces
+
+from caffepg import limits
+from caffepg.envs.spaces import children, choices, leaves
+from caffepg.errors import CaffePGError
+
+Inputs = Dict[str, np.ndarray]  # by the name of the net's input; the first axis is the row
+Shape = Tuple[int, ...]
+
+
+def is_image(space: Any) -> bool:
+    """A uint8 Box up to 255: (H, W), with channels before or after, and perhaps stacked."""
+    return (
+        isinstance(space, spaces.Box)
+        and space.dtype == np.uint8
+        and 2 <= len(space.shape) <= 4
+        and space.high.max() == 255
+    )
+
+
+def channels_last(space: Any) -> bool:
+    shape = space.shape
+    return is_image(space) and len(shape) > 2 and shape[-1] < min(shape[-3:-1])
+
+
+def width(space: Any) -> int:
+    """The length of one flattened observation, with discrete values one-hot."""
+    return sum(
+        math.prod(leaf.shape) if is_numeric(leaf) else int(choices(leaf)[0].sum())
+        for leaf in leaves(space)
+    )
+
+
+def is_numeric(space: Any) -> bool:
+    return isinstance(space, (spaces.Box, spaces.MultiBinary))
+
+
+def input_shape(space: Any, declared: Shape = ()) -> Shape:
+    """The shape of one row of the input for `space`, where the prototxt says `declared`."""
+    size = width(space)
+    if size == 0:
+        raise CaffePGError(f"the observation space {space} is empty")
+    if is_image(space):
+        height, across = space.shape[-3:-1] if channels_last(space) else space.shape[-2:]
+        return (size // (height * across), height, across)
+    if declared and min(declared) > 0 and math.prod(declared) == size:
+        return declared
+    if is_numeric(space) and len(space.shape) > 1 and len(declared) != 1:
+        return (1,) * (len(declared) - len(space.shape)) + space.shape
+    return (size,)
+
+
+class Observations:
+    """With `per_key`, each input is named after a key of a Dict. Otherwise `obs` takes it all."""
+
+    def __init__(self, space: Any, shapes: Mapping[str, Shape], per_key: bool) -> None:
+        self.space, self.shapes, self.per_key = space, dict(shapes), per_key
+        self.spaces = {name: space[name] if per_key else space for name in shapes}
+        self.images = {name for name, part in self.spaces.items() if is_image(part)}
+        self.row_bytes = sum(
+            math.prod(shape) * (1 if name in self.images else 4) for name, shape in shapes.items()
+        )
+        # The usual case, which needs no more than one conversion.
+        plain = is_numeric(space) and not self.images and space.shape == self.shapes["obs"]
+        self._plain_shape = space.shape if plain else None
+        limits.check("an observation", self.row_bytes // 4, limits.BLOB_VALUES, "values")
+
+    def encode(self, batch: Sequence[Any]) -> Inputs:
+        """New arrays with one row for each observation: uint8 for images, otherwise float32."""
+        try:
+            if self._plain_shape:
+                array = np.array(batch, np.float32)
+                if array.shape[1:] == self._plain_shape:
+                    return {"obs": array}
+            return {
+                name: self._encode(name, [obs[name] for obs in batch] if self.per_key else batch)
+                for name in self.shapes
+            }
+        except (ValueError, TypeError, LookupError) as error:
+            cause = f"it has no key {error}" if isinstance(error, KeyError) else error
+            raise CaffePGError(f"an observation does not fit {self.space}: {cause}") from None
+
+    def _encode(self, name: str, batch: Sequence[Any]) -> np.ndarray:
+        space = self.spaces[name]
+        if name not in self.images:
+            array = _flattened(space, batch)
+        else:
+            array = _stacked(space, batch, None)
+            if array.dtype != np.uint8 and not (array.astype(np.uint8) == array).all():
+                raise ValueError("its pixels are not whole numbers from 0 to 255")
+            array = np.moveaxis(array, -1, -3) if channels_last(space) else array
+            array = np.ascontiguousarray(array, np.uint8)
+        return array.reshape(len(batch), *self.shapes[name])
+
+    def unbatch(self, obs: Any) -> tuple[Sequence[Any], bool]:
+        """The observations in `obs`, and whether it was a single one.
+
+        A batch is an array or a list of observations, or a vector env's dict or tuple of arrays.
+        """
+        try:
+            if _extra_axes(self.space, obs) <= 0:
+                return [obs], True
+            return _items(self.space, obs), False
+        except (ValueError, TypeError, LookupError, AttributeError):
+            return (obs, False) if isinstance(obs, list) else ([obs], True)
+
+
+def _extra_axes(space: Any, obs: Any) -> int:
+    if isinstance(space, spaces.Tuple) and isinstance(obs, (list, np.ndarray)):
+        # Unlike a tuple, a list holds observations, unless it can only be one itself.
+        first = obs[0] if len(obs) else ()
+        if isinstance(first, tuple) or np.ndim(first) > len(space[0].shape or ()):
+            raise ValueError("a list of observations")
+    if isinstance(space, (spaces.Dict, spaces.Tuple)):
+        key, child = children(space)[0]
+        return _extra_axes(child, obs[key])
+    return 1 if np.shape(obs) == (0,) else np.ndim(obs) - len(space.shape)
+
+
+def _items(space: Any, batch: Any) -> Sequence[Any]:
+    if not isinstance(space, (spaces.Dict, spaces.Tuple)):
+        return batch
+    keys, parts = zip(*((key, _items(part, batch[key])) for key, part in children(space)))
+    if len(set(map(len, parts))) > 1:
+        raise ValueError("parts of unequal length")
+    return [dict(zip(keys, item)) for item in zip(*parts)]
+
+
+def _stacked(space: Any, batch: Sequence[Any], dtype: Any) -> np.ndarray:
+    array = np.array(batch, dtype)
+    if [n for n in array.shape[1:] if n != 1] != [n for n in space.shape if n != 1]:
+        raise ValueError(f"its shape is {array.shape[1:]}, not {space.shape}")
+    return array.reshape(len(batch), *space.shape)
+
+
+def _flattened(space: Any, batch: Sequence[Any]) -> np.ndarray:
+    """gymnasium.spaces.flatten, for a whole batch at once, and with checks."""
+    if isinstance(space, (spaces.Dict, spaces.Tuple)):
+        parts = [_flattened(part, [obs[key] for obs in batch]) for key, part in children(space)]
+        return np.concatenate(parts, axis=1)
+    if is_numeric(space):
+        return _stacked(space, batch, np.float32).reshape(len(batch), -1)
+    sizes, starts = choices(space)
+    indices = _stacked(space, batch, np.float64).reshape(len(batch), -1) - starts
+    wrong = ~((indices >= 0) & (indices < sizes) & (indices % 1 == 0))
+    if wrong.any():
+        raise ValueError(f"{(indices + starts)[wrong][0]:g} is not a value of {space}")
+    one_hot = np.zeros((len(batch), sizes.sum()), np.float32)
+    np.put_along_axis(one_hot, indices.astype(np.intp) + sizes.cumsum() - sizes, 1, axis=1)
+    return one_hot
+
+
+def first_bad_row(inputs: Inputs) -> int | None:
+    """The first row that holds NaN or infinity."""
+    for array in inputs.values():
+        # The dot product is the quick test. It can overflow, so it does not decide alone.
+        if array.itemsize > 1 and not math.isfinite(np.vdot(array, array)):
+            rows = np.nonzero(~np.isfinite(array))[0]
+            if len(rows):
+                return int(rows[0])
+    return None

@@ -1,0 +1,160 @@
+"""The batch slots: one trajectory in each row of the acting net."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Callable, NamedTuple, Sequence
+
+import numpy as np
+
+from caffepg.envs.actions import Actions
+from caffepg.envs.observations import Inputs, Observations, first_bad_row
+from caffepg.envs.pools import Masks, Pool
+from caffepg.errors import CaffePGError
+
+
+class Ends(NamedTuple):
+    """The episodes that ended in one step, and their final observations."""
+
+    slots: list[int]
+    terminated: list[bool]  # otherwise truncated
+    obs: Inputs
+    legal: np.ndarray | None
+
+
+class Slots:
+    """`obs` and `legal` are what each slot sees now; a step replaces them with new arrays.
+
+    The next step of a slot in `idle` is no transition. Either it has played its one episode, or
+    its vector env spends that step on a reset.
+    """
+
+    def __init__(
+        self,
+        pool: Pool,
+        observations: Observations,
+        actions: Actions,
+        next_seed: Callable[[int], int],
+        first: int = 0,
+    ) -> None:
+        """`next_seed(slot)` is asked once for each episode. `first` numbers slots in errors."""
+        self.pool, self.size, self.clock = pool, pool.size, 0
+        self._encode, self._actions = observations.encode, actions
+        self._next_seed, self._first = next_seed, first
+        self._all = list(range(pool.size))
+        self.obs: Inputs = {}
+        self.legal: np.ndarray | None = None
+        self.idle: list[int] = []
+        self._finished: set[int] = set()
+        self._once = False
+
+    @property
+    def playing(self) -> bool:
+        return len(self._finished) < self.size
+
+    def start(self, once: bool = False) -> None:
+        """Start an episode in every slot. With `once`, no other follows it."""
+        obs, masks = self.pool.start([self._next_seed(slot) for slot in self._all])
+        self._once, self._finished, self.idle = once, set(), []
+        if masks is not None and not self.obs:
+            self.legal = np.ones((self.size, self._actions.width), bool)
+        self._see(self._all, obs, masks)
+        self._check_legal()
+
+    def step(self, raw_actions: np.ndarray) -> tuple[Sequence[float], Ends | None]:
+        slots, commands = self._all, self._actions.commands(raw_actions)
+        if self._finished and self.pool.independent:
+            slots = [slot for slot in slots if slot not in self._finished]
+            commands = [commands[slot] for slot in slots]
+        self.clock += 1
+        obs, rewards, terminated, truncated, masks = self.pool.step(slots, commands)
+        self._see(slots, obs, masks)
+        rewards = self._checked(slots, rewards)
+        ends = None
+        if self.idle:
+            self.idle = list(self._finished)
+        if any(terminated) or any(truncated):
+            flags = zip(slots, terminated, truncated)
+            ends = self._end({slot: bool(term) for slot, term, cut in flags if term or cut})
+        if self.legal is not None:
+            self._check_legal()
+        return rewards, ends
+
+    def _end(self, terminated: dict[int, bool]) -> Ends | None:
+        counted = [slot for slot in terminated if slot not in self._finished]
+        legal = None
+        if self.legal is not None:  # nothing is chosen in a final state, so it may allow nothing
+            self.legal[[slot for slot in self._actions.stuck(self.legal) if slot in terminated]] = 1
+            legal = self.legal[counted]
+        final = {name: array.take(counted, 0) for name, array in self.obs.items()}
+
+        if self._once:
+            self._finished.update(counted)
+        self.idle = list(self._finished)
+        if not (self._once and self.pool.independent):
+            slots = list(terminated)
+            seeds = [0 if self._once else self._next_seed(slot) for slot in slots]
+            start = self.pool.restart(slots, seeds)
+            if start is None:
+                self.idle = list(self._finished.union(slots))
+            else:
+                self._see(slots, *start)
+        return Ends(counted, [terminated[s] for s in counted], final, legal) if counted else None
+
+    def replay(self, slot: int, seed: int, raw_actions: np.ndarray) -> float | None:
+        """Play the start of an episode again. Returns its rewards' sum, or None if it ended."""
+        start = self.pool.restart([slot], [seed])
+        assert start is not None
+        (obs, masks), total = start, 0.0
+        for command in self._actions.commands(raw_actions) if len(raw_actions) else []:
+            obs, rewards, terminated, truncated, masks = self.pool.step([slot], [command])
+            total += float(rewards[0])
+            if terminated[0] or truncated[0]:
+                return None
+        self._see([slot], obs, masks)
+        return total
+
+    def _see(self, slots: list[int], obs: Sequence[Any], masks: Masks) -> None:
+        inputs = self._encode(obs)
+        bad = first_bad_row(inputs)
+        if bad is not None:
+            raise self._error(slots[bad], "an observation with NaN or infinity")
+        if len(slots) == self.size:
+            self.obs = inputs
+        else:
+            self.obs = {name: array.copy() for name, array in self.obs.items()}
+            for name, array in inputs.items():
+                self.obs[name][slots] = array
+        if self.legal is not None:
+            self.legal = self.legal.copy()
+            self.legal[slots] = True if masks is None else self._actions.legal(masks)
+        elif masks is not None:
+            raise self._error(slots[0], "an action mask, although its first reset gave none")
+
+    def _checked(self, slots: list[int], given: Sequence[Any]) -> list[float]:
+        try:
+            rewards = list(map(float, given))
+        except (TypeError, ValueError):
+            rewards = [_number(reward) for reward in given]
+        if not math.isfinite(sum(rewards)):
+            for slot, reward, original in zip(slots, rewards, given):
+                if not math.isfinite(reward):
+                    raise self._error(slot, f"the reward {original!r} (NaN, infinite or no number)")
+        if len(slots) < self.size:
+            by_slot = dict(zip(slots, rewards))
+            return [by_slot.get(slot, 0.0) for slot in self._all]
+        return rewards
+
+    def _check_legal(self) -> None:
+        for slot in [] if self.legal is None else self._actions.stuck(self.legal):
+            raise self._error(slot, "an action mask with no legal action, in an unfinished episode")
+
+    def _error(self, slot: int, what: str) -> CaffePGError:
+        return CaffePGError(f"slot {self._first + slot}, step {self.clock}: the env gave {what}")
+
+
+def _number(value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        return math.nan

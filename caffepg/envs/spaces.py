@@ -1,0 +1,81 @@
+"""Gymnasium spaces as plain data, so that a saved policy needs neither its env nor pickle."""
+
+from __future__ import annotations
+
+from typing import Any, Iterator
+
+import numpy as np
+from gymnasium import spaces
+
+from caffepg.errors import CaffePGError
+
+_LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def children(space: Any) -> list[tuple[Any, Any]]:
+    """The (key, space) pairs of a Dict or a Tuple."""
+    return list(space.items() if isinstance(space, spaces.Dict) else enumerate(space))
+
+
+def leaves(space: Any) -> Iterator[Any]:
+    if isinstance(space, _LEAVES):
+        yield space
+    elif isinstance(space, (spaces.Dict, spaces.Tuple)) and len(space):
+        for _, child in children(space):
+            yield from leaves(child)
+    else:
+        raise CaffePGError(
+            f"the observation space {space} is not supported; use a Box, Discrete, MultiDiscrete "
+            "or MultiBinary, or a Tuple or Dict of those"
+        )
+
+
+def choices(space: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The number of values, and the first value, of each entry of a discrete space."""
+    if isinstance(space, spaces.MultiBinary):
+        sizes = np.full(int(np.prod(space.shape)), 2)
+        return sizes, np.zeros_like(sizes)
+    sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+    return sizes.astype(np.int64), np.ravel(space.start).astype(np.int64)
+
+
+def describe(space: Any) -> dict[str, Any]:
+    if isinstance(space, (spaces.Dict, spaces.Tuple)):
+        kind = "Dict" if isinstance(space, spaces.Dict) else "Tuple"
+        return {"kind": kind, "spaces": [[key, describe(part)] for key, part in children(space)]}
+    if isinstance(space, spaces.Discrete):
+        return {"kind": "Discrete", "n": int(space.n), "start": int(space.start)}
+    if isinstance(space, spaces.MultiBinary):
+        return {"kind": "MultiBinary", "n": list(space.shape)}
+    if isinstance(space, spaces.MultiDiscrete):
+        arrays = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
+        return {"kind": "MultiDiscrete", **arrays, "dtype": str(space.dtype)}
+    bounds = {"low": _compact(space.low), "high": _compact(space.high)}
+    return {"kind": "Box", **bounds, "shape": list(space.shape), "dtype": str(space.dtype)}
+
+
+def _compact(bound: np.ndarray) -> Any:
+    return bound.flat[0].item() if (bound == bound.flat[0]).all() else bound.tolist()
+
+
+def rebuild(description: dict[str, Any]) -> Any:
+    fields = dict(description)
+    kind = fields.pop("kind")
+    if kind in ("Dict", "Tuple"):
+        parts = [(key, rebuild(part)) for key, part in fields["spaces"]]
+        return spaces.Dict(parts) if kind == "Dict" else spaces.Tuple([p for _, p in parts])
+    if kind == "Box":
+        shape, dtype = tuple(fields["shape"]), fields["dtype"]
+        low, high = (np.full(shape, fields[key], dtype) for key in ("low", "high"))
+        return spaces.Box(low, high, shape, dtype)
+    return getattr(spaces, kind)(**fields)
+
+
+def same_layout(one: Any, other: Any) -> bool:
+    """Whether a net for one space fits the other. A Box's bounds and dtype do not matter."""
+    if isinstance(one, spaces.Box) and isinstance(other, spaces.Box):
+        return one.shape == other.shape
+    if isinstance(one, (spaces.Dict, spaces.Tuple)) and type(one) is type(other):
+        ours, theirs = dict(children(one)), dict(children(other))
+        return set(ours) == set(theirs) and all(same_layout(ours[k], theirs[k]) for k in ours)
+    return bool(one == other)

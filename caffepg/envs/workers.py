@@ -1,0 +1,132 @@
+"""Envs in other processes, several to each.
+
+Gymnasium's AsyncVectorEnv runs one env in each process, and cannot step some of them without the
+others, which whole episodes and exact resume both need. So each worker holds a SerialPool.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import time
+import traceback
+from multiprocessing.connection import Connection, wait
+from typing import Any, Callable, Sequence
+
+import gymnasium as gym
+
+from caffepg import signals
+from caffepg.envs.pools import Result, SerialPool, Start, unless_empty
+from caffepg.errors import CaffePGError
+
+
+class WorkerPool:
+    independent = True
+
+    def __init__(self, make: Callable[[], gym.Env], size: int, workers: int) -> None:
+        workers = min(workers, size)
+        self.size = size
+        self._pipes: list[Connection] = []
+        self._processes: list[Any] = []
+        # Forked, so that an env function need not be picklable.
+        context = multiprocessing.get_context("fork")
+        try:
+            for worker in range(workers):
+                ours, theirs = context.Pipe()
+                self._pipes.append(ours)
+                count = len(range(worker, size, workers))  # slot i is worker i % workers's
+                arguments = (theirs, self._pipes, make, count, os.getpid())
+                process = context.Process(target=_serve, args=arguments)
+                process.start()
+                self._processes.append(process)
+                theirs.close()
+            self.observation_space, self.action_space = self._receive(range(workers))[0]
+        except BaseException:
+            self.close()
+            raise
+
+    def start(self, seeds: Sequence[int]) -> Start:
+        return self.restart(range(self.size), seeds)
+
+    def restart(self, slots: Sequence[int], seeds: Sequence[int]) -> Start:
+        obs, masks = self._call("restart", slots, seeds)
+        return obs, unless_empty(masks)
+
+    def step(self, slots: Sequence[int], actions: Sequence[Any]) -> Result:
+        obs, rewards, terminated, truncated, masks = self._call("step", slots, actions)
+        return obs, rewards, terminated, truncated, unless_empty(masks)
+
+    def _call(self, method: str, slots: Sequence[int], arguments: Sequence[Any]) -> list[Any]:
+        """Each worker's part of a SerialPool call, with the results in the order of `slots`."""
+        workers = len(self._pipes)
+        places: dict[int, list[int]] = {}
+        for place, slot in enumerate(slots):
+            places.setdefault(slot % workers, []).append(place)
+        for worker, own in places.items():
+            with contextlib.suppress(OSError):  # _receive reports a dead worker
+                local = [slots[place] // workers for place in own]
+                self._pipes[worker].send((method, local, [arguments[place] for place in own]))
+        rows: list[Any] = [None] * len(slots)
+        for worker, (*columns, masks) in self._receive(list(places)).items():
+            own = places[worker]
+            for place, row in zip(own, zip(*columns, masks or [None] * len(own))):
+                rows[place] = row
+        return list(zip(*rows))
+
+    def _receive(self, workers: Sequence[int]) -> dict[int, Any]:
+        replies, waiting = {}, {self._pipes[worker]: worker for worker in workers}
+        while waiting:
+            ready: Any = wait(list(waiting), timeout=1)
+            # A dead worker's pipe stays open if a process that its env started lives on.
+            for pipe in ready or [p for p in waiting if not self._processes[waiting[p]].is_alive()]:
+                worker = waiting.pop(pipe)
+                try:
+                    if not ready:
+                        raise EOFError
+                    failure, replies[worker] = pipe.recv()
+                except (EOFError, OSError):
+                    failure = self._obituary(worker)
+                if failure:
+                    raise CaffePGError(failure)
+        return replies
+
+    def _obituary(self, worker: int) -> str:
+        self._processes[worker].join(1)
+        code = self._processes[worker].exitcode
+        cause = signal.Signals(-code).name if code and code < 0 else f"exit status {code}"
+        return f"env worker {worker} died ({cause})"
+
+    def close(self) -> None:
+        for pipe in self._pipes:
+            pipe.close()
+        deadline = time.monotonic() + 2  # for the envs to close
+        for process in self._processes:
+            process.join(max(deadline - time.monotonic(), 0))
+            process.kill()
+            process.join()
+
+
+def _serve(
+    pipe: Connection, parents: list[Connection], make: Callable[[], gym.Env], size: int, parent: int
+) -> None:
+    for end in parents:
+        end.close()
+    # A signal to the whole group is the parent's to handle, and the kernel ends us if it dies.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    signals.follow_parent(parent, signal.SIGKILL)
+    try:
+        with contextlib.closing(SerialPool.of(make, size)) as pool:
+            pipe.send((None, (pool.observation_space, pool.action_space)))
+            while True:
+                try:
+                    method, slots, arguments = pipe.recv()
+                except (EOFError, OSError):
+                    return
+                pipe.send((None, getattr(pool, method)(slots, arguments)))
+    except Exception as error:
+        trace = f"an env worker failed:\n{traceback.format_exc().rstrip()}"
+        with contextlib.suppress(OSError):
+            pipe.send((str(error) if isinstance(error, CaffePGError) else trace, None))

@@ -1,0 +1,49 @@
+"""SIGINT and SIGTERM wait for the end of an update, where a run can be saved."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import threading
+import time
+from typing import Iterator, NoReturn
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_ECHO_SECONDS = 2  # launchers often pass one signal on twice
+_PR_SET_PDEATHSIG = 1
+
+
+def leave(number: int) -> NoReturn:
+    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+
+def follow_parent(parent: int, number: int) -> None:
+    """Have the kernel send this process a signal when its parent dies, however that happens."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
+    if os.getppid() != parent:  # it already has
+        os.kill(os.getpid(), number)
+
+
+@contextlib.contextmanager
+def deferred() -> Iterator[list[int]]:
+    """A list that the first signal is put in. A later one leaves at once."""
+    received: list[int] = []
+    first_at = 0.0
+
+    def note(number: int, _: object) -> None:
+        nonlocal first_at
+        if not received:
+            received.append(number)
+            first_at = time.monotonic()
+        elif time.monotonic() > first_at + _ECHO_SECONDS:
+            leave(number)
+
+    ours = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, note) for number in ours}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
