@@ -1,0 +1,84 @@
+"""All that caffepg knows of MPI. Without mpiexec, `world` is one process and MPI is not loaded."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+import traceback
+from typing import Any, Iterator, Sequence
+
+import numpy as np
+
+from caffepg.errors import CaffePGError, optional_import
+
+_SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")  # MPICH and Slurm's PMI; Open MPI
+
+
+class Comm:
+    """One process. Every rank must make the same calls in the same order."""
+
+    rank, size = 0, 1
+
+    def total(self, array: np.ndarray) -> np.ndarray:
+        """The sum over ranks, the same to the bit on each."""
+        return array
+
+    def gather(self, value: Any) -> list[Any]:
+        """Each rank's value, on every rank."""
+        return [value]
+
+    def guard(self) -> contextlib.AbstractContextManager[Any]:
+        """Ends all ranks if this one raises, since they would wait for it forever."""
+        return contextlib.nullcontext()
+
+    def add_up(self, arrays: Sequence[np.ndarray]) -> None:
+        """Replace flat arrays with their sums over ranks, in one message."""
+        flat, start = self.total(np.concatenate(arrays)), 0
+        for array in arrays:
+            array[:] = flat[start : start + len(array)]
+            start += len(array)
+
+    def mean(self, values: np.ndarray) -> float:
+        count, total = self.total(np.array([len(values), values.sum()], float))
+        return float(total / count)
+
+    def share(self, count: int, what: str) -> range:
+        """This rank's part of `count` things."""
+        if count < self.size:
+            raise CaffePGError(f"{self.size} MPI ranks cannot share {count} {what}; raise n_envs")
+        return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+
+
+class _MPI(Comm):
+    def __init__(self) -> None:
+        self._world = optional_import("mpi4py.MPI", "mpi").COMM_WORLD
+        self.rank, self.size = self._world.rank, self._world.size
+
+    def total(self, array: np.ndarray) -> np.ndarray:
+        result = np.empty_like(array)
+        self._world.Allreduce(array, result)
+        return result
+
+    def gather(self, value: Any) -> list[Any]:
+        return self._world.allgather(value)
+
+    @contextlib.contextmanager
+    def _aborting(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            known = isinstance(error, CaffePGError)
+            message = error if known else traceback.format_exc()
+            print(f"caffepg: error on rank {self.rank}: {message}", file=sys.stderr, flush=True)
+            time.sleep(0.2)  # for mpiexec to pass the message on
+            self._world.Abort(2 if known else 1)
+
+    def guard(self) -> contextlib.AbstractContextManager[Any]:
+        return self._aborting()
+
+
+def world() -> Comm:
+    launched = any(os.environ.get(name, "1") != "1" for name in _SIZE_VARIABLES)
+    return _MPI() if launched else Comm()
