@@ -1,0 +1,7 @@
+"""`python -m caffepg`."""
+
+import sys
+
+from caffepg.cli import main
+
+sys.exit(main())

@@ -1,0 +1,36 @@
+"""The command line. Nothing here imports numpy or Caffe until a command needs them."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from typing import Sequence
+
+from caffepg.cli import arguments
+from caffepg.errors import CaffePGError, log
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    handler, level = logging.StreamHandler(), log.level
+    handler.setFormatter(logging.Formatter("caffepg: %(message)s"))
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    if os.getcwd() not in sys.path:  # for the user's own envs, wrappers and layers
+        sys.path.append(os.getcwd())
+    try:
+        args = arguments.parse(sys.argv[1:] if argv is None else argv)
+        if getattr(args, "caffe_log", False):
+            os.environ["GLOG_minloglevel"] = "0"  # noqa: SIM112
+        from caffepg.cli import commands
+
+        return commands.run(args)
+    except CaffePGError as error:
+        print(f"caffepg: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)

@@ -1,0 +1,110 @@
+"""What each command does. Each returns the exit status."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import caffepg
+from caffepg import comm
+from caffepg.cli import arguments
+from caffepg.errors import CaffePGError, log
+from caffepg.policy import Policy
+from caffepg.runs import config, directory
+
+
+def run(args: argparse.Namespace) -> int:
+    return int(_COMMANDS[args.command](args) or 0)
+
+
+def _train(args: argparse.Namespace) -> int | None:
+    file = config.Config({}) if args.config is None else config.read(args.config)
+    algorithm, env = args.algorithm or file.algorithm, args.env or file.env
+    if algorithm is None or env is None:
+        raise CaffePGError("train needs ALGO and ENV, as in: caffepg train ppo CartPole-v1")
+    options = {"config": args.config, "preset": not args.no_preset, "out": args.out}
+    train = functools.partial(caffepg.train, algorithm, env, **options)
+    train.keywords.update(arguments.training_options(args))
+    if args.seeds:
+        from caffepg.cli import seeds
+
+        return seeds.train_each(train, args.seeds, _report)
+    _report(train(verbose=True))
+    return None
+
+
+def _resume(args: argparse.Namespace) -> None:
+    _report(caffepg.resume(args.run, args.steps, args.env, verbose=True), args.env)
+
+
+def _report(finished: directory.Run, env: str | None = None) -> None:
+    if comm.world().rank == 0:
+        try:
+            returns = caffepg.evaluate(finished.policy, _env_of(finished.policy, env))
+            print(_summary(returns))
+        finally:
+            print(f"run saved in {finished.path}", flush=True)
+
+
+def _summary(returns: np.ndarray) -> str:
+    return f"mean return {returns.mean():.1f} +/- {returns.std():.1f} over {len(returns)} episodes"
+
+
+def _env_of(policy: Policy, given: str | None) -> str:
+    env = given or policy._recipe.id
+    if env is None:
+        raise CaffePGError("this run was not trained on an env id, so name one with --env")
+    return env
+
+
+def _eval(args: argparse.Namespace) -> None:
+    policy = caffepg.load(args.run, args.best)
+    env = _env_of(policy, args.env)
+    returns = caffepg.evaluate(policy, env, args.episodes, args.seed)
+    if args.video:
+        from caffepg.runs import video
+
+        video.record(policy, env, args.seed, directory.as_path(args.video))
+        log.info("wrote %s", args.video)
+    figures = {"mean": returns.mean(), "std": returns.std(), "returns": returns.tolist()}
+    print(json.dumps(figures) if args.json else _summary(returns))
+
+
+def _plot(args: argparse.Namespace) -> None:
+    from caffepg.runs import plots
+
+    out = directory.as_path(args.out or Path(args.runs[0], "plot.png"))
+    plots.plot([directory.as_path(path) for path in args.runs], out)
+    print(f"wrote {out}")
+
+
+def _export(args: argparse.Namespace) -> None:
+    from caffepg.export import export
+
+    for path in export(caffepg.load(args.run, args.best), directory.as_path(args.out), args.onnx):
+        print(f"wrote {path}")
+
+
+def _check(args: argparse.Namespace) -> None:
+    from caffepg.cli import check
+
+    try:
+        blobs = {key: name for word in args.blobs for key, name in arguments.pairs(word).items()}
+    except argparse.ArgumentTypeError as error:
+        raise CaffePGError(f"--blobs: {error}") from None
+    check.check(args.prototxt, args.env, blobs, args.weights)
+
+
+_COMMANDS: dict[str, Any] = {
+    "train": _train,
+    "resume": _resume,
+    "eval": _eval,
+    "plot": _plot,
+    "export": _export,
+    "check": _check,
+}

@@ -1,0 +1,72 @@
+"""`caffepg train --seeds`: one process for each run, as many at a time as there are cores."""
+
+from __future__ import annotations
+
+import functools
+import multiprocessing
+import os
+import signal
+import sys
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any, Callable, Sequence
+
+from caffepg import comm, options, signals
+from caffepg.errors import CaffePGError, log
+from caffepg.runs import directory
+from caffepg.settings import Settings
+
+
+def train_each(
+    train: functools.partial[Any], given: Sequence[str], report: Callable[[Any], None]
+) -> int:
+    seeds = [options.declared(Settings)["seed"].convert(seed) for seed in given]
+    if len(set(seeds)) < len(seeds) or "seed" in train.keywords or comm.world().size > 1:
+        raise CaffePGError("--seeds takes different seeds, and goes with neither --seed nor MPI")
+    out = train.keywords["out"]
+    folder = directory.fresh_path(*train.args) if out is None else directory.as_path(out)
+    waiting = [(seed, folder / f"seed{seed}") for seed in seeds]
+    for _, path in waiting:
+        directory.check_unused(path)
+    train.keywords.setdefault("threads", 1)
+
+    context, cores = multiprocessing.get_context("fork"), len(os.sched_getaffinity(0))
+    running: list[Any] = []
+    status, told = 0, False
+    with signals.deferred() as received:
+        try:
+            while running or (waiting and not status and not received):
+                while waiting and len(running) < cores and not status and not received:
+                    arguments = (train, *waiting.pop(0), report, os.getpid())
+                    running.append(context.Process(target=_train_one, args=arguments))
+                    running[-1].start()
+                wait([process.sentinel for process in running], timeout=0.2)
+                for process in [process for process in running if process.exitcode is not None]:
+                    status = status or (process.exitcode if process.exitcode >= 0 else 1)
+                    running.remove(process)
+                if received and not told:
+                    told = True
+                    for process in running:
+                        os.kill(process.pid, received[0])
+        finally:
+            for process in running:
+                process.kill()
+    if not (status or received):
+        log.info("compare them with: caffepg plot %s", folder)
+    return 128 + received[0] if received else status
+
+
+def _train_one(
+    train: Callable[..., Any], seed: int, path: Path, report: Callable[[Any], None], parent: int
+) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signals.follow_parent(parent, signal.SIGTERM)
+    try:
+        log.info("seed %d: training in %s", seed, path)
+        report(train(seed=seed, out=path))
+    except CaffePGError as error:
+        print(f"caffepg: error: seed {seed}: {error}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)

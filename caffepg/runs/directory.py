@@ -1,0 +1,153 @@
+"""The run directory. docs/runs.md describes its files."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import fcntl
+import functools
+import itertools
+import os
+import re
+from pathlib import Path
+from typing import Any, Iterator, TypeVar
+
+from caffepg import files, limits
+from caffepg.backend import runtime
+from caffepg.backend.graph import Graph
+from caffepg.envs.make import Recipe
+from caffepg.errors import CaffePGError
+from caffepg.model import Model
+from caffepg.policy import Policy
+from caffepg.runs import checkpoints, config, metrics
+from caffepg.settings import Settings
+
+S = TypeVar("S", bound=Settings)
+BEST = "best."  # in a checkpoint, the start of the names of the best model's files
+_LOCK = ".lock"
+_held: set[int] = set()
+
+
+class Run:
+    """What `train` and `resume` return."""
+
+    def __init__(self, policy: Policy, path: Path) -> None:
+        self.policy, self.path = policy, path
+        self._csv = (path / "metrics.csv").read_bytes() if (path / "metrics.csv").exists() else b""
+
+    @functools.cached_property
+    def metrics(self) -> list[dict[str, float]]:
+        """One dict for each update, from the run's first."""
+        return metrics.parse(self._csv, self.path / "metrics.csv")
+
+
+def load(path: str | os.PathLike[str], best: bool = False) -> Policy:
+    """The policy of a run's last checkpoint, or with `best` the one that evaluated highest."""
+    checkpoint, saved = open_run(as_path(path))
+    contents = checkpoint.under(BEST) if best else checkpoint.files
+    if not contents:
+        raise CaffePGError(f"{path} has no best model yet; a run keeps one if eval_freq is set")
+    model = Model.from_files(contents, str(checkpoint.path))
+    return Policy(model, recipe(saved.env, saved.options), saved.options["seed"])
+
+
+def recipe(env: str | None, options: dict[str, Any]) -> Recipe:
+    return Recipe(env, options["env_kwargs"], options["wrappers"], options["frame_stack"])
+
+
+def as_path(path: Any) -> Path:
+    if not isinstance(path, (str, os.PathLike)) or not os.fspath(path) or "\0" in str(path):
+        raise CaffePGError(f"{path!r:.80} is not a path")
+    return Path(os.path.expanduser(path))
+
+
+def check_is_run(path: Path) -> None:
+    if not os.path.isdir(path):
+        raise CaffePGError(f"{path} is not a run directory: there is no such folder")
+    try:
+        config.read(path)
+    except config.NewerFormat:
+        raise
+    except CaffePGError:  # the checkpoints have their own copies
+        if not (path / "checkpoints").is_dir():
+            raise CaffePGError(f"{path} is not a run directory: it has no checkpoints") from None
+
+
+def open_run(path: Path) -> tuple[checkpoints.Checkpoint, config.Config]:
+    check_is_run(path)
+    checkpoint = checkpoints.latest(path / "checkpoints")
+    return checkpoint, settings_of(checkpoint)
+
+
+def settings_of(checkpoint: checkpoints.Checkpoint) -> config.Config:
+    """Also lets Caffe find the run's copies of its Python layers."""
+    run = checkpoint.path.parent.parent
+    if any((run / "source").glob("*.py")):
+        runtime.find_modules_in(run.resolve() / "source")
+    return config.parse(checkpoint.files["config.yaml"].decode(), run / "config.yaml")
+
+
+def check_unused(path: Path) -> None:
+    with files.writing(path):
+        if path.exists() and (not path.is_dir() or set(os.listdir(path)) - {_LOCK}):
+            raise CaffePGError(
+                f"{path} already exists, and a run never overwrites anything. Choose another "
+                f"`out`, or continue that run with: caffepg resume {path}"
+            )
+
+
+def fresh_path(*words: Any) -> Path:
+    """Creates runs/WORDS, or runs/WORDS-2 and so on if that is taken."""
+    name = re.sub(r"[^\w.-]+", "_", "-".join(str(word) for word in words if word is not None))
+    for number in itertools.count(1):
+        path = Path("runs", name if number == 1 else f"{name}-{number}")
+        with files.writing(path):
+            path.parent.mkdir(exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                path.mkdir()
+                break
+    return path
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """The right to write a run. The kernel takes it back however the process ends."""
+    with files.writing(path):
+        path.mkdir(parents=True, exist_ok=True)
+        lock = os.open(path / _LOCK, os.O_CREAT | os.O_RDWR, 0o666)
+    _held.add(lock)
+    try:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise CaffePGError(f"{path} is in use: another process is writing this run") from None
+        yield
+    finally:
+        _held.discard(lock)
+        os.close(lock)
+
+
+def _drop_locks() -> None:
+    """A forked child would keep its parent's locks alive after the parent's death."""
+    while _held:
+        os.close(_held.pop())
+
+
+os.register_at_fork(after_in_child=_drop_locks)
+
+
+def keep_sources(path: Path, settings: S, graph: Graph) -> S:
+    """Copy the user's files into the run. Returns the settings that name those copies."""
+    changes: dict[str, Any] = {}
+    modules = [layer.python_param.module for layer in graph.layers if layer.type == "Python"]
+    for name in ("net", "critic_net", "solver", "weights"):
+        if config.is_own_file(name, getattr(settings, name)):
+            source = Path(getattr(settings, name))
+            changes[name] = f"source/{name}.{'caffemodel' if name == 'weights' else 'prototxt'}"
+            files.write_atomic(path / changes[name], files.read_bytes(source, limits.MODEL_BYTES))
+            for module in (source.with_name(f"{m}.py") for m in modules if m.isidentifier()):
+                if module.is_file():
+                    files.write_atomic(path / "source" / module.name, module.read_bytes())
+    if getattr(settings, "reference", None):
+        changes["reference"] = os.path.abspath(vars(settings)["reference"])
+    return dataclasses.replace(settings, **changes)

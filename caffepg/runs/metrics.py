@@ -1,0 +1,70 @@
+"""metrics.csv: one row for each update. A cell is empty where an update has no such figure."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Mapping
+
+from caffepg import files
+from caffepg.errors import CaffePGError
+
+
+class MetricsFile:
+    def __init__(self, path: Path, last_step: int) -> None:
+        """Opens `path` for more rows, and drops those after `last_step`, and any that is torn."""
+        self._path = path
+        header, *rows = _whole_lines(path.read_bytes() if path.exists() else b"") or [""]
+        self._columns = header.split(",") if header.startswith("time/total_timesteps") else []
+        steps = [row.partition(",")[0] for row in rows]
+        kept = [row for row, n in zip(rows, steps) if n.isdigit() and int(n) <= last_step]
+        self._rewrite(kept if self._columns else [])
+
+    def _rewrite(self, rows: list[str]) -> None:
+        lines = [",".join(self._columns), *rows] if self._columns else []
+        files.write_atomic(self._path, "".join(f"{line}\n" for line in lines))
+        self._file = os.open(self._path, os.O_WRONLY | os.O_APPEND)
+        self._known = set(self._columns)
+
+    def add(self, metrics: Mapping[str, float]) -> None:
+        """The first key is time/total_timesteps."""
+        if not self._known.issuperset(metrics):
+            new = [key for key in metrics if key not in self._known]
+            rows = _whole_lines(self._path.read_bytes())[1:]
+            self._columns += new
+            stale = self._file
+            self._rewrite([row + "," * len(new) for row in rows])
+            os.close(stale)
+        line = (",".join([str(metrics.get(key, "")) for key in self._columns]) + "\n").encode()
+        written = 0
+        try:
+            while written < len(line):
+                written += os.write(self._file, line[written:])
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                os.ftruncate(self._file, os.fstat(self._file).st_size - written)
+            raise CaffePGError(f"cannot write {self._path}: {error.strerror}") from None
+
+    def sync(self) -> None:
+        with files.writing(self._path):
+            os.fsync(self._file)
+
+    def close(self) -> None:
+        os.close(self._file)
+
+
+def parse(data: bytes, origin: Path) -> list[dict[str, float]]:
+    header, *rows = [line.split(",") for line in _whole_lines(data)] or [[]]
+    try:
+        return [{key: _number(cell) for key, cell in zip(header, row) if cell} for row in rows]
+    except ValueError as error:
+        raise CaffePGError(f"{origin} is damaged: {error}") from None
+
+
+def _whole_lines(data: bytes) -> list[str]:
+    return data[: data.rfind(b"\n") + 1].decode("utf-8-sig", "replace").splitlines()
+
+
+def _number(cell: str) -> float:
+    return int(cell) if cell.isdigit() else float(cell)

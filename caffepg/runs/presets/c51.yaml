@@ -1,0 +1,12 @@
+# Tuned options by env id, or by a pattern.
+CartPole-v1:
+  steps: 500_000
+  v_min: 0
+  v_max: 100
+  learning_rate: lin_1e-3
+
+Acrobot-v1:
+  steps: 500_000
+  v_min: -100
+  v_max: 0
+  learning_rate: lin_1e-3

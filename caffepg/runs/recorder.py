@@ -1,0 +1,58 @@
+"""Writing a run while it trains. Under MPI, only rank 0 has a recorder."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import Any, Mapping
+
+from caffepg import files
+from caffepg.errors import optional_import
+from caffepg.runs import checkpoints
+from caffepg.runs.metrics import MetricsFile
+from caffepg.runs.progress import Progress
+
+_SECONDS_BETWEEN_SAVES = 10
+_TRAINING_PER_SAVE = 20  # a large checkpoint may take this much less time than the training
+
+
+class Recorder:
+    def __init__(self, path: Path, step: int, steps: int, tensorboard: bool, verbose: bool) -> None:
+        self._path = path
+        self._events: Any = None
+        if tensorboard:  # purge_step hides what an interrupted run wrote after its checkpoint
+            writer = optional_import("tensorboardX", "tensorboard").SummaryWriter
+            self._events = writer(str(path.resolve() / "tensorboard"), purge_step=step + 1)
+        self._metrics = MetricsFile(path / "metrics.csv", step)
+        self._progress = Progress(step, steps) if verbose else None
+        self._next_save = time.monotonic() + _SECONDS_BETWEEN_SAVES
+
+    def add(self, metrics: Mapping[str, float]) -> None:
+        self._metrics.add(metrics)
+        for key, value in metrics.items() if self._events else ():
+            self._events.add_scalar(key, value, metrics["time/total_timesteps"])
+        if self._progress:
+            self._progress.show(metrics)
+
+    def save_is_due(self) -> bool:
+        return time.monotonic() >= self._next_save
+
+    def save(self, step: int, contents: Mapping[str, bytes], began: float) -> None:
+        """`began` is when the packing of `contents` began, by `time.monotonic`."""
+        self._metrics.sync()  # a checkpoint must never be ahead of the metrics
+        checkpoints.save(self._path / "checkpoints", step, contents)
+        publish(self._path, contents)
+        now = time.monotonic()
+        self._next_save = now + max(_SECONDS_BETWEEN_SAVES, _TRAINING_PER_SAVE * (now - began))
+
+    def close(self) -> None:
+        self._metrics.close()
+        for part in (self._events, self._progress):
+            if part:
+                part.close()
+
+
+def publish(path: Path, contents: Mapping[str, bytes]) -> None:
+    """Put a checkpoint's settings and weights at the top of the run, for people and for Caffe."""
+    for name in ("config.yaml", "model.caffemodel"):
+        files.write_atomic(path / name, contents[name])
