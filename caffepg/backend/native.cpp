@@ -18,11 +18,13 @@ namespace google::protobuf {
 using ConstStringParam = const std::string&;
 }
 
+#include "caffe/layers/inner_product_layer.hpp"
 #include "caffe/layers/neuron_layer.hpp"
 #include "caffe/sgd_solvers.hpp"
+#include "products.hpp"
 
 // One copy of a loop for each instruction set, chosen when the library loads.
-#if defined(__x86_64__) && __GNUC__ >= 12
+#if __GNUC__ >= 12
 #define VECTORISED __attribute__((target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
 #else
 #define VECTORISED
@@ -135,6 +137,68 @@ class LogSoftmaxLayer : public caffe::Layer<float> {
   std::vector<float> probs_;
 };
 
+// The stock layer, with products.hpp in place of the BLAS where the shapes suit it.
+class InnerProductLayer : public caffe::InnerProductLayer<float> {
+  using Stock = caffe::InnerProductLayer<float>;
+
+ public:
+  using Stock::Stock;
+  void Reshape(const Blobs& bottom, const Blobs& top) override {
+    if (bottom[0]->shape() == shape_) return;  // Caffe calls this before every forward pass
+    shape_ = bottom[0]->shape();
+    Stock::Reshape(bottom, top);
+    tuned_ = products::Supported() && bias_term_ && !transpose_ && bottom[0] != top[0] &&
+             (N_ % 8 == 0 || K_ % 8 == 0) && long(N_) * K_ <= (M_ < 16 ? 1 << 22 : 1 << 14);
+    if (tuned_ && (M_ >= 16 || K_ % 8)) transposed_.resize(N_ * K_);
+  }
+
+ protected:
+  void Forward_cpu(const Blobs& bottom, const Blobs& top) override {
+    if (!tuned_) return Stock::Forward_cpu(bottom, top);
+    const float *x = bottom[0]->cpu_data(), *w = blobs_[0]->cpu_data(), *b = blobs_[1]->cpu_data();
+    float* y = top[0]->mutable_cpu_data();
+    if (N_ % 8 || transposed_.empty()) return products::Dots(M_, N_, K_, x, w, b, y);
+    products::Transpose(N_, K_, w, transposed_.data());
+    products::Multiply(M_, N_, K_, {x, K_, 1}, transposed_.data(), {b, 0}, y);
+  }
+  void Backward_cpu(const Blobs& top, const std::vector<bool>& down, const Blobs& bottom) override {
+    if (!tuned_ || (down[0] && K_ % 8)) return Stock::Backward_cpu(top, down, bottom);
+    const float *x = bottom[0]->cpu_data(), *dy = top[0]->cpu_diff();
+    if (param_propagate_down_[0]) {
+      float *dw = blobs_[0]->mutable_cpu_diff(), *flipped = transposed_.data();
+      if (K_ % 8 == 0) {
+        products::Multiply(N_, K_, M_, {dy, 1, N_}, x, {dw, K_}, dw);
+      } else {
+        products::Transpose(N_, K_, dw, flipped);
+        products::Multiply(K_, N_, M_, {x, 1, K_}, dy, {flipped, N_}, flipped);
+        products::Transpose(K_, N_, flipped, dw);
+      }
+    }
+    if (param_propagate_down_[1]) AddRows(M_, N_, dy, blobs_[1]->mutable_cpu_diff());
+    if (down[0]) {
+      products::Multiply(M_, K_, N_, {dy, N_, 1}, blobs_[0]->cpu_data(), {nullptr, 0},
+                         bottom[0]->mutable_cpu_diff());
+    }
+  }
+
+ private:
+  void AddRows(int m, int n, const float* rows, float* total) {
+    if (n % 8 == 0) {
+      const float one = 1.f;
+      return products::Multiply(1, n, m, {&one, 0, 0}, rows, {total, 0}, total);
+    }
+    for (int j = 0; j < n; ++j) {
+      float sum = 0;
+      for (long i = 0; i < m; ++i) sum += rows[i * n + j];
+      total[j] += sum;
+    }
+  }
+
+  bool tuned_ = false;
+  std::vector<int> shape_;
+  std::vector<float> transposed_;
+};
+
 // The stock solvers make seven passes over each blob, one or two of them with a scalar pow.
 // These make one, and keep the same history, so their snapshots are stock snapshots.
 
@@ -215,6 +279,7 @@ extern "C" void set_rate_factor(float factor) { rate_factor = factor; }
 
 extern "C" void register_with_caffe() {
   AddLayer<TanHLayer>("TunedTanH");
+  AddLayer<InnerProductLayer>("TunedInnerProduct");
   AddLayer<LogSoftmaxLayer>("TunedLogSoftmax");
   AddSolver<AdamSolver>("TunedAdam");
   AddSolver<RMSPropSolver>("TunedRMSProp");

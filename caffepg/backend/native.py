@@ -23,7 +23,7 @@ from caffepg.errors import CaffePGError, log
 _SOURCE = Path(__file__).with_suffix(".cpp")
 _FLAGS = ["-std=c++17", "-O3", "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math"]
 _FLAGS += ["-shared", "-fPIC", "-DCPU_ONLY", "-DNDEBUG", "-w"]
-_LAYERS = {"TanH": "TunedTanH"}
+_LAYERS = {"TanH": "TunedTanH", "InnerProduct": "TunedInnerProduct"}
 _SOLVERS = {"Adam": "TunedAdam", "RMSProp": "TunedRMSProp"}
 
 
@@ -81,7 +81,8 @@ def _compiled() -> Path:
     if not loaded:
         raise CaffePGError("this pycaffe has no libcaffe.so to link against")
     libcaffe = Path(loaded[1])
-    key = repr((_SOURCE.read_bytes(), _FLAGS, libcaffe, libcaffe.stat().st_size))
+    sources = [path.read_bytes() for path in sorted(_SOURCE.parent.glob("*.?pp"))]
+    key = repr((sources, _FLAGS, libcaffe, libcaffe.stat().st_size))
     name = f"native-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
     home_cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     # Beside the environment's other files if it can be written to, so that it goes with them.

@@ -1,0 +1,84 @@
+"""The learning benchmark: train with the presets, and score each final policy.
+
+    scripts/run python scripts/learning.py [ALGO/ENV ...] [--jobs N]
+
+Scores go to docs/results/learning.json, and the table into docs/learning.md.
+"""
+
+from __future__ import annotations
+
+import argparse
+import multiprocessing
+import statistics
+import tempfile
+from typing import Any, NamedTuple
+
+import report
+
+import caffepg
+
+
+class Task(NamedTuple):
+    target: float
+    published: str = ""
+    seeds: int = 5
+    every_seed: bool = False  # the target is for the lowest seed, not for the median
+
+
+TASKS = {
+    "ppo/CartPole-v1": Task(495, "Zoo 500 (100k), CleanRL 490 (500k)", every_seed=True),
+    "ppo/Acrobot-v1": Task(-85, "Zoo -73.5 (1M), CleanRL -86.4 (500k)"),
+    "ppo/LunarLander-v3": Task(240, "Zoo 242.1 (v2, 1M)"),
+    "ppo/Pendulum-v1": Task(-175, "Zoo -172.2 (100k)"),
+    "ppo/MountainCar-v0": Task(-115, "Zoo -110.4 (1M), CleanRL -200 (500k)"),
+    "ppo/Hopper-v5": Task(2400, "Zoo 2,410 (v3, 1M), CleanRL 2,383 (v4, 1M)", seeds=3),
+    "ppo/HalfCheetah-v5": Task(4000, "Zoo 5,819 (v3, 1M), CleanRL 1,443 (v4, 1M)", seeds=3),
+    "a2c/CartPole-v1": Task(495, "Zoo 500 (500k)"),
+    "a2c/Acrobot-v1": Task(-90, "Zoo -83.4 (500k)"),
+    "a2c/Pendulum-v1": Task(-200, "Zoo -163.0 (1M)"),
+    "reinforce/CartPole-v1": Task(475),
+    "qac/CartPole-v1": Task(400),
+    "rloo/CartPole-v1": Task(475),
+    "grpo/CartPole-v1": Task(475),
+    "c51/CartPole-v1": Task(480, "CleanRL 481 (500k)"),
+    "c51/Acrobot-v1": Task(-88, "CleanRL -87.7 (500k)"),
+}
+
+
+def score(job: tuple[str, int]) -> dict[str, Any]:
+    (algorithm, env), seed = job[0].split("/"), job[1]
+    with tempfile.TemporaryDirectory() as folder:
+        run = caffepg.train(algorithm, env, seed=seed, out=folder)
+    mean = float(caffepg.evaluate(run.policy, env, episodes=20, seed=0).mean())
+    print(f"{job[0]} seed {seed}: {mean:.1f}", flush=True)
+    return {"seed": seed, "score": mean, "steps": run.metrics[-1]["time/total_timesteps"]}
+
+
+def row(name: str, runs: list[dict[str, Any]]) -> list[str]:
+    task, scores = TASKS[name], [run["score"] for run in runs]
+    median = statistics.median(scores)
+    met = (min(scores) if task.every_seed else median) >= task.target
+    target = f"{task.target:,}{' on each' * task.every_seed}: {'met' if met else '**missed**'}"
+    steps = f"{round(statistics.median(run['steps'] for run in runs), -5) // 1000:,}k"
+    each = " / ".join(f"{value:,.0f}" for value in scores)
+    return [*name.split("/"), steps, f"**{median:,.1f}**", each, target, task.published]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tasks", nargs="*", metavar="ALGO/ENV", help="default: all of them")
+    parser.add_argument("--jobs", type=int, default=2, help="runs at a time")
+    args = parser.parse_args()
+    for name in set(args.tasks) - set(TASKS):
+        parser.error(f"{name} is none of {', '.join(TASKS)}")
+    with multiprocessing.Pool(args.jobs, maxtasksperchild=1) as pool:
+        for name in args.tasks or TASKS:
+            runs = pool.map(score, [(name, seed) for seed in range(TASKS[name].seeds)], 1)
+            results = report.store("learning", name, runs)
+            header = ["algorithm", "env", "steps", "median", "each seed", "target", "published"]
+            rows = [row(task, results[task]) for task in TASKS if task in results]
+            report.table("learning.md", "learning", header, rows)
+
+
+if __name__ == "__main__":
+    main()

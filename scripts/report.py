@@ -1,0 +1,42 @@
+"""Where benchmarks and studies put their raw results and their tables."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any, Sequence
+
+DOCS = Path(__file__).resolve().parent.parent / "docs"
+RESULTS = DOCS / "results"
+
+
+def hardware() -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return f"{model[1] if model else 'unknown CPU'}, {os.cpu_count()} cores"
+
+
+def store(name: str, key: str, value: Any) -> dict[str, Any]:
+    """Set one entry of docs/results/NAME.json, and return all of them."""
+    path = RESULTS / f"{name}.json"
+    results = json.loads(path.read_text()) if path.exists() else {}
+    results.update({"hardware": hardware(), key: value})
+    lines = [f" {json.dumps(entry)}: {json.dumps(data)}" for entry, data in results.items()]
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    return results
+
+
+def markdown(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+
+
+def table(page: str, name: str, header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    """Replace what stands between <!-- NAME --> and <!-- end --> on a page of the docs."""
+    start, end, text = f"<!-- {name} -->\n", "<!-- end -->", markdown(header, rows)
+    before, marked, rest = (DOCS / page).read_text().partition(start)
+    if not marked:
+        raise SystemExit(f"docs/{page} has no line {start}")
+    (DOCS / page).write_text(before + start + text + end + rest.partition(end)[2])
+    print(text)
