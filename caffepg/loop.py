@@ -35,7 +35,7 @@ class Loop:
         if new:
             self._save()
         every, signal = settings.checkpoint_freq, 0
-        stop = trainer.steps >= settings.steps or trainer.reached_target
+        stop = trainer.finished
         while not stop:
             before, metrics = trainer.steps, trainer.update()
             if self.recorder:
@@ -52,7 +52,7 @@ class Loop:
                 due = self.recorder is not None and self.recorder.save_is_due()
             votes = (answer is False or answer is np.False_, due, max(received, default=0))
             asked, due, signal = map(max, zip(*trainer.comm.gather(votes)))
-            stop = asked or signal or trainer.steps >= settings.steps or trainer.reached_target
+            stop = bool(asked or signal or trainer.finished)
             if stop or due or trainer.improved:
                 self._save()
         return max(trainer.comm.gather(max(received, default=0)))

@@ -70,7 +70,8 @@ class Policy:
 
     def _legal(self, mask: Any, rows: int, single: bool) -> np.ndarray:
         actions = self._model.actions
-        per_row = not single and np.iterable(mask) and len(mask) == rows and np.iterable(mask[0])
+        sized = isinstance(mask, (list, tuple)) or np.ndim(mask) > 0
+        per_row = not single and sized and len(mask) == rows and np.iterable(mask[0])
         legal = actions.legal(mask if per_row else [mask] * rows)
         for row in actions.stuck(legal):
             raise CaffePGError(f"the action mask of observation {row} leaves no legal action")

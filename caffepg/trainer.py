@@ -68,6 +68,10 @@ class Trainer:
         target = self.settings.target_score
         return target is not None and self.best_score is not None and self.best_score >= target
 
+    @property
+    def finished(self) -> bool:
+        return self.steps >= self.settings.steps or self.reached_target
+
     def update(self) -> dict[str, float]:
         """Collect one rollout, learn from it, and return the metrics."""
         s, began = self.settings, self._clock or time.perf_counter()
@@ -114,7 +118,7 @@ class Trainer:
 
     def _evaluate(self) -> float:
         """Always from the same start states, so that scores can be compared."""
-        score, s = None, self.settings
+        score, s = 0.0, self.settings
         if self._eval_pool:
             score = mean(play(self.model, self._eval_pool, s.n_eval_episodes, s.seed + 10**6))
         score = self.comm.gather(score)[0]

@@ -3,30 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from pathlib import Path
 from typing import Any
 
-from threadpoolctl import threadpool_limits
-
-from caffepg import algorithms, blueprint, comm, files, signals
-from caffepg.backend import spec
-from caffepg.envs.make import Recipe, is_object
-from caffepg.envs.pools import Pool
-from caffepg.errors import CaffePGError, log, optional_import
+from caffepg import algorithms, comm, signals
+from caffepg.assembly import settings_for, trainer_for
+from caffepg.envs.make import Recipe
+from caffepg.errors import CaffePGError, log
 from caffepg.loop import Callback, Loop
-from caffepg.model import Model
 from caffepg.policy import Policy
 from caffepg.runs import checkpoints, directory
 from caffepg.runs import config as configs
 from caffepg.runs.directory import Run
 from caffepg.runs.recorder import publish
-from caffepg.settings import Settings
 from caffepg.trainer import Trainer
 
 PathLike = Any  # str or os.PathLike
-
-_THREADED_FROM = 10**8  # weights × rows in a batch; below this, BLAS threads only cost time
 
 
 def train(
@@ -51,16 +43,17 @@ def train(
     the preset for this algorithm and env id, then the YAML file `config`, then the arguments.
     """
     world = comm.world()
+    _check_callback(callback)
     with signals.deferred() as received, world.guard(), contextlib.ExitStack() as stack:
         named = {"steps": steps, "seed": seed, "net": net, "solver": solver}
         options.update({name: value for name, value in named.items() if value is not None})
-        settings = _settings(algorithm, env, config, preset, options, world)
+        settings = settings_for(algorithm, env, config, preset, options, world)
         path = None if out is None else directory.as_path(out)
         if path and world.rank == 0:
             directory.check_unused(path)
 
         recipe = directory.recipe(env if isinstance(env, str) else None, vars(settings))
-        trainer = _trainer(algorithm, settings, recipe, env, None, callback, world, stack)
+        trainer = trainer_for(algorithm, settings, recipe, env, None, world, stack)
         trainer.begin()
 
         # Only now that nothing is left to refuse does the run appear on disk.
@@ -69,7 +62,7 @@ def train(
             stack.enter_context(directory.locked(path))
             directory.check_unused(path)
             settings = directory.keep_sources(path, settings, trainer.model.graph)
-        path = world.gather(path)[0]
+        path = Path(world.gather(path)[0])
         text = configs.dump(algorithm, recipe.id, settings)
         stopped_by = Loop(trainer, path, text, verbose, stack).run(callback, received, new=True)
     return _finish(trainer, recipe, path, stopped_by)
@@ -88,6 +81,7 @@ def resume(
     `env` is needed only if the run was not given an env id.
     """
     world, path = comm.world(), directory.as_path(path)
+    _check_callback(callback)
     with signals.deferred() as received, world.guard(), contextlib.ExitStack() as stack:
         found = None
         if world.rank == 0:
@@ -107,7 +101,7 @@ def resume(
 
         recipe = directory.recipe(saved.env, vars(settings))
         source = saved.env if env is None else env
-        trainer = _trainer(algorithm, settings, recipe, source, checkpoint, callback, world, stack)
+        trainer = trainer_for(algorithm, settings, recipe, source, checkpoint, world, stack)
         trainer.restore(checkpoint)
         if world.rank == 0:
             checkpoints.set_aside_after(checkpoint.path)
@@ -121,79 +115,9 @@ def resume(
     return _finish(trainer, recipe, path, stopped_by)
 
 
-def _settings(
-    algorithm: str, env: Any, config: Any, preset: bool, options: dict[str, Any], world: comm.Comm
-) -> Settings:
-    kind = algorithms.named(algorithm).settings_type
-    file = None if config is None else configs.read(directory.as_path(config))
-    if file and file.options.pop("preset", True) is False:
-        preset = False
-    tuned = configs.preset(algorithm, env) if preset and isinstance(env, str) else {}
-    if is_object(env):  # it decides the number of slots
-        options.setdefault("n_envs", getattr(env, "num_envs", 1) * world.size)
-    settings = configs.resolve(kind, tuned, file, options)
-    for name in ("env_kwargs", "wrappers", "frame_stack", "workers", "native_vector"):
-        if is_object(env) and getattr(settings, name) != getattr(Settings(), name):
-            raise CaffePGError(f"{name} needs an env id or a function, not an env that exists")
-    configs.dump(algorithm, None, settings)  # refuses what could not be saved
-    return settings
-
-
-def _trainer(
-    algorithm: str,
-    settings: Settings,
-    recipe: Recipe,
-    env: Any,
-    checkpoint: checkpoints.Checkpoint | None,
-    callback: Callback,
-    world: comm.Comm,
-    stack: contextlib.ExitStack,
-) -> Trainer:
+def _check_callback(callback: Callback) -> None:
     if not (callback is None or callable(callback)):
         raise CaffePGError(f"callback must be a function, not {callback!r:.80}")
-    if world.size > 1 and not algorithms.named(algorithm).on_policy:
-        raise CaffePGError(f"{algorithm} does not run under MPI: its replay buffer is not shared")
-    if settings.tensorboard:
-        optional_import("tensorboardX", "tensorboard")
-    stack.enter_context(threadpool_limits(1, "blas"))
-    own_slots, pool, eval_pool = _pools(settings, recipe, env, world, stack)
-
-    if checkpoint:
-        model = Model.from_files(checkpoint.files, str(checkpoint.path))
-        model.check_fits(pool.observation_space, pool.action_space, "the env")
-        solver = checkpoint.files["solver.prototxt"].decode(), str(checkpoint.path)
-    else:
-        model = blueprint.build(settings, pool.observation_space, pool.action_space)
-        solver_path = spec.locate("solvers", settings.solver)
-        solver = files.read_text(solver_path), str(solver_path)
-    trainer = Trainer(algorithm, settings, model, solver, pool, eval_pool, own_slots, world)
-
-    work = sum(array.size for array in model.params.values()) * trainer.learner.batch
-    cores = min(len(os.sched_getaffinity(0)), 8) if world.size == 1 else 1
-    threads = settings.threads or (cores if work >= _THREADED_FROM else 1)
-    if threads > 1:
-        stack.enter_context(threadpool_limits(threads, "blas"))
-    return trainer
-
-
-def _pools(
-    settings: Settings, recipe: Recipe, env: Any, world: comm.Comm, stack: contextlib.ExitStack
-) -> tuple[range, Pool, Pool | None]:
-    size = settings.slots_per_group()  # a group stays in one process
-    groups = world.share(settings.n_envs // size, "slots" if size == 1 else "groups")
-    own_slots = range(groups.start * size, groups.stop * size)
-    pool = recipe.pool(env, len(own_slots), settings.workers, settings.native_vector)
-    stack.callback(pool.close)
-    if pool.size != len(own_slots):
-        raise CaffePGError(
-            f"n_envs asks for {len(own_slots)} envs, and the env object holds {pool.size}; give a "
-            "function that makes one env"
-        )
-    if not settings.evaluates_every() or world.rank:
-        return own_slots, pool, None
-    if is_object(env):
-        raise CaffePGError("evaluation makes envs of its own, so it needs an env id or a function")
-    return own_slots, pool, stack.enter_context(contextlib.closing(recipe.pool(env, 1)))
 
 
 def _finish(trainer: Trainer, recipe: Recipe, path: Path, stopped_by: int) -> Run:

@@ -32,12 +32,12 @@ class Algorithm(abc.ABC, Generic[S]):
         """The share of random actions, for an algorithm whose policy is not random itself."""
         return 0.0
 
-    def begin(self) -> None:  # noqa: B027
+    def begin(self) -> None:
         """Set up what `state` saves. A new run calls this, and a resumed one calls `restore`."""
 
     def state(self) -> dict[str, Any]:
         """Whatever outlives an update, as plain data, arrays and bytes."""
         return {}
 
-    def restore(self, state: Mapping[str, Any]) -> None:  # noqa: B027
+    def restore(self, state: Mapping[str, Any]) -> None:
         """The inverse of `state`."""

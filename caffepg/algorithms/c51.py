@@ -59,6 +59,8 @@ class Settings(settings.Settings):
 class C51(Algorithm[Settings]):
     settings_type = Settings
     on_policy = False
+    steps: int
+    support: np.ndarray
 
     def exploration(self, remaining: float) -> float:
         s = self.settings

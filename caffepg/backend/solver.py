@@ -20,19 +20,15 @@ from caffepg.backend.runtime import as_file, caffe, proto
 from caffepg.backend.sandbox import isolated
 from caffepg.errors import log
 
-Hook = Callable[[], None]
-
-
-def _nothing() -> None:
-    """The hook outside a step."""
+Hook = Callable[[], Any]
+_NOTHING: Hook = tuple  # does nothing, and quickly
 
 
 class _Hooks:
     """What Caffe calls. It holds nothing between steps: a cycle through Caffe is never freed."""
 
-    start: Hook = staticmethod(_nothing)
-    loss: Hook = staticmethod(_nothing)
-    gradients: Hook = staticmethod(_nothing)
+    def __init__(self) -> None:
+        self.start = self.loss = self.gradients = _NOTHING
 
 
 class Solver:
@@ -76,7 +72,7 @@ class Solver:
         are clipped. An exception from any of the three cancels the update.
         """
         hooks = self._hooks
-        hooks.start, hooks.loss, hooks.gradients = start, loss, gradients or _nothing
+        hooks.start, hooks.loss, hooks.gradients = start, loss, gradients or _NOTHING
         try:
             if self._steps < self._last_step:
                 self._update(factor)
@@ -87,7 +83,7 @@ class Solver:
                 start()
                 self.net.forward()
         finally:
-            hooks.start = hooks.loss = hooks.gradients = _nothing
+            hooks.start = hooks.loss = hooks.gradients = _NOTHING
         self._steps += 1
 
     def _update(self, factor: float) -> None:

@@ -64,9 +64,8 @@ def parse(
     if param.net or param.train_net or param.HasField("net_param"):
         log.info("%s: the net that it names is not read; the option `net` gives the net", origin)
 
-    for field, _ in param.ListFields():
-        if field.name not in _KEPT:
-            param.ClearField(field.name)
+    for name in {given.name for given, _ in param.ListFields()} - _KEPT:
+        param.ClearField(name)
     param.solver_mode = param.CPU
     _try(param.SerializeToString(), origin)
     return param

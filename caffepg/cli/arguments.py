@@ -32,7 +32,7 @@ class _Parser(argparse.ArgumentParser):
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     # --n_envs is --n-envs too.
-    argv = [re.sub(r"^--[^=]*", lambda flag: flag[0].replace("_", "-"), word) for word in argv]
+    argv = [re.sub(r"^--[^=]*", lambda m: str(m[0]).replace("_", "-"), word) for word in argv]
     parser = _Parser(prog="caffepg", description="Policy-gradient reinforcement learning on Caffe.")
     parser.add_argument("--version", action="version", version=f"caffepg {caffepg.__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")

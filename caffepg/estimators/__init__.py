@@ -1,4 +1,4 @@
-"""The mathematics of policy gradients, in numpy alone. Arrays are time-major: (T,) or (T, slots)."""
+"""The mathematics of policy gradients, in numpy. Arrays are time-major: (T,) or (T, slots)."""
 
 from caffepg.estimators.categorical import project_categorical
 from caffepg.estimators.groups import group_normalized, leave_one_out

@@ -1,4 +1,4 @@
-"""Settings from four sources, each over the one before: defaults, preset, config file, arguments."""
+"""Settings from four sources, the later winning: defaults, preset, config file, arguments."""
 
 from __future__ import annotations
 
