@@ -1,0 +1,36 @@
+import itertools
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import caffepg
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _work_in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def train(tmp_path):
+    """caffepg.train, small by default, and into a new folder each time."""
+    numbers = itertools.count()
+
+    def small(algorithm="ppo", env="tests.toys:Sign-v0", **options):
+        defaults = {"steps": 128, "n_envs": 4, "out": tmp_path / f"run{next(numbers)}"}
+        if algorithm == "ppo":
+            defaults.update(n_steps=16, n_epochs=2, batch_size=32)
+        if algorithm == "c51":
+            defaults.update(learning_starts=32, gradient_steps=2, batch_size=32, buffer_size=200)
+        return caffepg.train(algorithm, env, **{**defaults, **options})
+
+    return small

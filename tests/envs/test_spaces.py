@@ -1,0 +1,129 @@
+import json
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.vector.utils import batch_space, concatenate, create_empty_array
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+import caffepg
+from caffepg.assembly import in_memory
+from caffepg.envs.actions import for_space
+from caffepg.envs.observations import Observations, input_shape
+from caffepg.envs.spaces import describe, rebuild
+from tests import toys
+from tests.helpers import refused
+
+SHAPES = st.lists(st.integers(1, 3), max_size=2).map(tuple)
+LEAVES = st.one_of(
+    st.builds(lambda shape: spaces.Box(-np.inf, 2, shape), SHAPES),
+    st.builds(spaces.Discrete, st.integers(1, 4), start=st.integers(-2, 2)),
+    st.builds(
+        lambda n: spaces.MultiDiscrete([[2, n], [3, 2]], start=[[1, 0], [-1, 0]]), st.integers(1, 3)
+    ),
+    st.builds(lambda n: spaces.MultiBinary([n]), st.integers(1, 3)),
+)
+SPACES = st.recursive(
+    LEAVES,
+    lambda inner: st.lists(inner, min_size=1, max_size=3).flatmap(
+        lambda parts: st.sampled_from([spaces.Tuple(parts), spaces.Dict(list(zip("zab", parts)))])
+    ),
+    max_leaves=5,
+)
+
+
+def encoder(space):
+    return Observations(space, {"obs": input_shape(space, (1,))}, False)
+
+
+@given(SPACES)
+def test_observations_are_flattened_as_gymnasium_does(space):
+    space.seed(0)
+    batch, observations = [space.sample() for _ in range(3)], encoder(space)
+    expected = np.array([spaces.flatten(space, obs) for obs in batch], np.float32)
+    stacked = concatenate(space, batch, create_empty_array(space, 3))
+    for given_as, rows in [(batch, 3), (stacked, 3), (batch[0], 1)]:
+        items, single = observations.unbatch(given_as)
+        assert single == (rows == 1)
+        assert_array_equal(observations.encode(items)["obs"], expected[:rows])
+
+
+@given(SPACES)
+def test_spaces_survive_json_in_their_order(space):
+    restored = rebuild(json.loads(json.dumps(describe(space))))
+    assert restored == space and repr(restored) == repr(space)
+
+
+@pytest.mark.parametrize(
+    "shape, axes",
+    [((9, 8), None), ((3, 9, 8), (0, 1, 2)), ((9, 8, 3), (2, 0, 1)), ((2, 9, 8, 3), (0, 3, 1, 2))],
+)
+def test_images_stay_uint8_and_go_channels_first(shape, axes):
+    space = spaces.Box(0, 255, shape, np.uint8)
+    image = space.sample()
+    encoded = encoder(space).encode([image])["obs"]
+    assert encoded.dtype == np.uint8
+    assert_array_equal(encoded[0], image.transpose(axes or (0, 1)).reshape(-1, 9, 8))
+
+
+def test_large_images_get_the_nature_trunk_and_uint8_buffers():
+    env = lambda: toys.Random(observation_space=spaces.Box(0, 255, (40, 36, 3), np.uint8))  # noqa: E731
+    with in_memory("a2c", env, n_envs=2, frame_stack=2, normalize_obs=True) as trainer:
+        assert trainer.model.params["conv1.0"].shape == (32, 6, 8, 8)
+        assert trainer.collector.collect()[0].obs["obs"].dtype == np.uint8
+
+
+ACTION_SPACES = [
+    spaces.Discrete(3, start=-1),
+    spaces.MultiDiscrete([[2, 3], [4, 2]], start=[[1, 1], [0, -5]]),
+    spaces.MultiBinary([2, 2]),
+    spaces.Box(np.array([[0, -3], [5, -np.inf]]), np.array([[0.1, -1], [6, 0]]), dtype=float),
+    spaces.Box(-1, 1, ()),
+]
+
+
+@pytest.mark.parametrize("space", ACTION_SPACES, ids=str)
+def test_every_action_space_trains_and_acts_inside_itself(train, space):
+    policy = caffepg.load(train(env=lambda: toys.Random(action_space=space)).path)
+    for deterministic in (True, False):
+        assert space.contains(policy.act([0.3], deterministic))
+        assert batch_space(space, 300).contains(policy.act(np.ones((300, 1)), deterministic))
+
+
+def test_squashing_reaches_for_asymmetric_bounds():
+    actions = for_space(spaces.Box(np.float32([1, -8]), np.float32([3, 0])), squash=True)
+    decoded = actions.decode(np.array([[0, 0], [50, -50], [np.arctanh(0.5)] * 2]))
+    assert_allclose(decoded, [[2, -4], [3, -8], [2.5, -2]])
+    with refused("finite bounds"):
+        for_space(spaces.Box(0, np.inf), squash=True)
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {"observation_space": spaces.Text(5)},
+        {"observation_space": spaces.Dict(a=spaces.Sequence(spaces.Discrete(2)))},
+        {"action_space": spaces.Tuple([spaces.Discrete(2)])},
+        {"action_space": spaces.Box(0, 5, (1,), int)},
+    ],
+)
+def test_unsupported_spaces(train, attributes):
+    with refused("not supported; use a"):
+        train(env=lambda: toys.Toy(**attributes))
+
+
+@pytest.mark.parametrize(
+    "space, obs, cause",
+    [
+        (spaces.Box(0, 1, (4,)), [1, 2, 3], r"shape is \(3,\)"),
+        (spaces.Box(0, 1, (4,)), 1, "shape"),
+        (spaces.Discrete(3, start=1), 0, "0 is not a value"),
+        (spaces.Dict(a=spaces.Discrete(2)), {"b": 1}, "no key 'a'"),
+        (spaces.Box(0, 255, (4, 4), np.uint8), np.full((4, 4), 0.5), "whole numbers"),
+    ],
+)
+def test_an_observation_outside_its_space(space, obs, cause):
+    with refused(cause):
+        encoder(space).encode([obs])

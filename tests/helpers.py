@@ -1,0 +1,123 @@
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from caffepg import CaffePGError
+from caffepg.learner import Weights
+
+ROOT = Path(__file__).resolve().parent.parent
+ENVIRON = {**os.environ, "PYTHONPATH": str(ROOT), "OPENBLAS_NUM_THREADS": "1"}
+CAFFEPG = [sys.executable, "-m", "caffepg"]
+
+INPUT = 'layer { name: "obs" type: "Input" top: "obs" input_param { shape { dim: 20 dim: 1 } } }\n'
+
+
+def dense(name, bottom, size=4, more=""):
+    return (
+        f'layer {{ name: "{name}" type: "InnerProduct" bottom: "{bottom}" top: "{name}" {more}\n'
+        f'  inner_product_param {{ num_output: {size} weight_filler {{ type: "xavier" }} }} }}\n'
+    )
+
+
+def layer(name, kind, bottom, top=None, more=""):
+    return f'layer {{ name: "{name}" type: "{kind}" bottom: "{bottom}" top: "{top or name}" {more} }}\n'
+
+
+def net_text(middle="", last="fc"):
+    """obs, a layer fc on lines 2 and 3, `middle` from line 4 on, and the outputs from `last`."""
+    return INPUT + dense("fc", "obs") + middle + dense("logits", last) + dense("value", last)
+
+
+def written(text, name="net.prototxt"):
+    path = Path(name).resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return path
+
+
+def refused(*words):
+    """Expects a CaffePGError whose message holds each of these patterns."""
+    return pytest.raises(CaffePGError, match="(?s)" + "".join(f"(?=.*{word})" for word in words))
+
+
+def same_weights(one, other):
+    ours, theirs = one.params(), other.params()
+    return ours.keys() == theirs.keys() and all(np.array_equal(ours[k], theirs[k]) for k in ours)
+
+
+def untimed(metrics):
+    clocks = ("time/fps", "time/time_elapsed")
+    return [{key: value for key, value in row.items() if key not in clocks} for row in metrics]
+
+
+def shell(*command, status=0, **options):
+    options = {"env": ENVIRON, "timeout": 120, **options}
+    result = subprocess.run(
+        [str(word) for word in command], capture_output=True, text=True, **options
+    )
+    assert status is None or result.returncode == status, result.stdout + result.stderr
+    return result
+
+
+def start(*command):
+    words = [str(word) for word in command]
+    return subprocess.Popen(words, env=ENVIRON, stderr=subprocess.PIPE, text=True)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.005)
+
+
+def rows_written(run):
+    path = Path(run, "metrics.csv")
+    return path.read_text().count("\n") - 1 if path.exists() else 0
+
+
+def children_of(pid):
+    return [int(word) for word in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+# With these, a step leaves the weights as they are but for 1e-9 of the gradient, which
+# `gradient` reads back.
+PROBING = {"solver": "sgd", "learning_rate": 2.0**-30, "max_grad_norm": None}
+
+
+def gradient(trainer):
+    blobs = trainer.learner.solver.net.blobs
+    return np.concatenate([blob.diff.ravel() for blob in blobs.values()]) * 2.0**30
+
+
+def weighted(trainer, samples, advantages, targets=None):
+    """The gradient for these weights, and for these targets of the critic."""
+
+    def weigh(batch):
+        if targets is None:
+            return Weights(batch.advantages, 0.0, 0.0)
+        return Weights(batch.advantages, targets[batch.rows], 0.5)
+
+    trainer.learner.epoch(samples, advantages, weigh)
+    return gradient(trainer)
+
+
+def randomize(model, scale=0.3):
+    rng = np.random.default_rng(1)
+    model.set_params({k: scale * rng.normal(size=v.shape) for k, v in model.params.items()})
+
+
+def distance(ours, reference):
+    return np.linalg.norm(ours - reference) / np.linalg.norm(reference)

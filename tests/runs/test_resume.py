@@ -1,0 +1,217 @@
+"""A run that is stopped, by any means, goes on to the weights of one that never stopped."""
+
+import random
+import resource
+import shutil
+import signal
+import time
+
+import numpy as np
+import pytest
+from gymnasium.vector import SyncVectorEnv, VectorWrapper
+
+import caffepg
+from tests import toys
+from tests.helpers import (
+    CAFFEPG,
+    ROOT,
+    refused,
+    rows_written,
+    same_weights,
+    shell,
+    start,
+    untimed,
+    wait_until,
+    written,
+)
+
+EVERYTHING = {"normalize_obs": True, "normalize_reward": True, "learning_rate": "lin_1e-3"}
+
+
+@pytest.mark.parametrize(
+    "algorithm, env, options",
+    [
+        ("reinforce", "CartPole-v1", {}),
+        ("qac", "Pendulum-v1", {}),
+        ("a2c", "tests.toys:Masked-v0", {"n_steps": 3, "fast": False}),
+        ("ppo", "CartPole-v1", {"tau": 0.1, "clip_range": "lin_0.2", "eval_freq": 100}),
+        ("ppo", "Pendulum-v1", {"frame_stack": 2, "select": "gather"}),
+        ("rloo", "tests.toys:Ragged-v0", {}),
+        ("grpo", "tests.toys:Aim-v0", {"batch_size": 8}),
+        ("c51", "CartPole-v1", {"target_update_interval": 150}),
+    ],
+    ids=str,
+)
+def test_resume_is_exact(train, algorithm, env, options, caplog):
+    options = {"steps": 700, "preset": False, **EVERYTHING, **options}
+    whole = train(algorithm, env, **options)
+    part = train(algorithm, env, callback=lambda m: m["time/total_timesteps"] < 250, **options)
+    moved = shutil.move(str(part.path), "some other place")
+    middle = caffepg.resume(moved, callback=lambda _: False)
+    resumed = caffepg.resume(moved)
+    assert len(part.metrics) + 1 == len(middle.metrics) < len(whole.metrics)
+    assert same_weights(resumed.policy, whole.policy)
+    assert untimed(resumed.metrics) == untimed(whole.metrics)
+    assert not caplog.text
+
+
+def test_a_schedule_goes_on_from_halfway(train):
+    part = train(steps=640, learning_rate="lin_1e-3", callback=lambda m: m["time/iterations"] < 5)
+    assert caffepg.resume(part.path).metrics[5]["train/learning_rate"] == pytest.approx(5e-4)
+
+
+def test_steps_extends_a_run_and_its_saved_settings(train):
+    run = train()
+    assert caffepg.resume(run.path).metrics == run.metrics
+    assert same_weights(caffepg.resume(run.path, steps=256).policy, train(steps=256).policy)
+    assert "steps: 256\n" in (run.path / "config.yaml").read_text()
+
+
+def test_a_run_on_a_function_needs_it_again(train):
+    run = train(env=toys.Sign)
+    with refused("env="):
+        caffepg.resume(run.path, steps=256)
+    with refused("has the space"):
+        caffepg.resume(run.path, steps=256, env=toys.Aim)
+
+
+class Unseeded(toys.Sign):
+    length = 7
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset()
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: Unseeded, lambda: VectorWrapper(SyncVectorEnv([toys.Sign] * 4))]
+)
+def test_an_env_that_cannot_be_replayed_starts_its_episodes_again(train, caplog, make):
+    resumed = caffepg.resume(train(env=make()).path, steps=256, env=make())
+    assert "cannot be replayed" in caplog.text
+    assert resumed.metrics[-1]["time/total_timesteps"] >= 256
+
+
+COMMAND = "train ppo CartPole-v1 --steps 12000 --n-epochs 2 --normalize-obs"
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    options = {"steps": 12_000, "n_epochs": 2, "normalize_obs": True}
+    return caffepg.train("ppo", "CartPole-v1", out=tmp_path_factory.mktemp("unbroken"), **options)
+
+
+def check_ends_as(unbroken):
+    resumed = caffepg.resume("run")
+    assert same_weights(resumed.policy, unbroken.policy)
+    assert untimed(resumed.metrics) == untimed(unbroken.metrics)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_exits(unbroken, number):
+    with start(*CAFFEPG, *COMMAND.split(), "--out", "run") as process:
+        wait_until(lambda: rows_written("run") > 1)
+        process.send_signal(number)
+        errors = process.communicate()[1]
+    assert process.returncode == 128 + number and "Traceback" not in errors
+    assert f"saved at step {256 * rows_written('run')};" in errors
+    check_ends_as(unbroken)
+
+
+def test_kills_at_random_moments(unbroken):
+    """A checkpoint after every update takes most of the time, so most kills land in one."""
+    rng, command = random.Random(0), [*COMMAND.split(), "--out", "run", "--checkpoint-freq", 1]
+    for _ in range(6):
+        before = rows_written("run")
+        with start(*CAFFEPG, *command) as process:
+            wait_until(lambda: rows_written("run") > before)  # noqa: B023
+            time.sleep(rng.uniform(0, 0.06))
+            process.kill()
+        assert process.returncode == -signal.SIGKILL
+        caffepg.load("run")
+        command = ["resume", "run"]
+    check_ends_as(unbroken)
+
+
+@pytest.mark.parametrize("size", [30_000, 90_000])
+def test_a_disk_that_fills(unbroken, train, size):
+    """A limit on file sizes fails a write in the same way, and needs no special disk."""
+    options = {"steps": 12_000, "n_epochs": 2, "normalize_obs": True, "out": "run"}
+    caffepg.train("ppo", "CartPole-v1", callback=lambda _: False, **options)
+    limit = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))  # noqa: E731
+    if size > 80_000:  # past the solver's state, but not past metrics.csv once that is padded
+        with open("run/metrics.csv", "r+") as file:
+            header, row = file.read().splitlines()
+            file.seek(0)
+            file.write(f"{header}\n{row.replace(',', ',' + '0' * 88_000, 1)}\n")
+        shutil.copy("run/metrics.csv", "padded.csv")
+    errors = shell(*CAFFEPG, "resume", "run", status=2, preexec_fn=limit).stderr
+    assert "cannot write" in errors and "Traceback" not in errors
+    assert open("run/metrics.csv").read().endswith("\n")  # noqa: SIM115
+    check_ends_as(unbroken)
+
+
+def test_damage_to_any_file_is_named_and_the_checkpoint_before_is_used(train, caplog):
+    run, earlier = train(steps=192, checkpoint_freq=1), train(steps=128).policy
+    last = max((run.path / "checkpoints").iterdir())
+    for path in list(last.iterdir()):
+        data = path.read_bytes()
+        for damaged in (data[: len(data) // 2], None):
+            path.unlink() if damaged is None else path.write_bytes(damaged)
+            caplog.clear()
+            assert same_weights(caffepg.load(run.path), earlier)
+            assert str(last) in caplog.text and path.name in caplog.text
+        path.write_bytes(data)
+    (last / "state.npz").write_bytes(b"")
+    with open(run.path / "metrics.csv", "a") as file:
+        file.write("25")
+    resumed = caffepg.resume(run.path)
+    assert same_weights(resumed.policy, run.policy)
+    assert untimed(resumed.metrics) == untimed(run.metrics)
+
+    for path in run.path.glob("checkpoints/*/model.caffemodel"):
+        path.write_bytes(b"")
+    with refused("no whole checkpoint"):
+        caffepg.load(run.path)
+
+
+def test_two_processes_cannot_write_one_run(train):
+    def meanwhile(_):
+        assert "in use" in shell(*CAFFEPG, "resume", "run", status=2).stderr
+        assert caffepg.load("run").params()
+        return False
+
+    assert len(train(out="run", callback=meanwhile).metrics) == 1
+
+
+def test_nothing_is_overwritten(train):
+    run = train(out="run")
+    for out in ("run", written("notes", "mine/notes.txt").parent, "mine/notes.txt"):
+        with refused("already exists"):
+            train(out=out, seed=1)
+    assert same_weights(caffepg.load("run"), run.policy)
+    assert train(out=None).path != train(out=None).path
+
+
+def test_what_is_not_a_run_and_a_run_from_a_later_release(train, tmp_path):
+    for path in ("nowhere", tmp_path):
+        for function in (caffepg.load, caffepg.resume):
+            with refused("not a run directory"):
+                function(path)
+    config = train(out="run").path / "config.yaml"
+    config.write_text(config.read_text().replace("format_version: 1", "format_version: 2"))
+    with refused("version 2", "upgrade"):
+        caffepg.load("run")
+
+
+@pytest.mark.parametrize("name", ["ppo", "grpo", "c51"])
+def test_a_run_of_format_version_1_loads_and_resumes(name, caplog):
+    """These runs stay as they are. A new format gets new ones beside them."""
+    path = shutil.copytree(ROOT / "tests" / "fixtures" / "v1" / name, "run")
+    expected = np.load(ROOT / "tests" / "fixtures" / "v1" / f"{name}.npz")
+    for best in (False, True):
+        actions = caffepg.load(path, best=best).act(expected["obs"])
+        assert np.allclose(actions, expected["best" if best else "actions"], atol=1e-5)
+    before, resumed = rows_written(path), caffepg.resume(path)
+    assert len(resumed.metrics) > before > 0 and not caplog.text
+    for key, array in resumed.policy.params().items():  # another CPU rounds differently
+        assert np.allclose(array, expected[key], atol=1e-4)

@@ -1,0 +1,169 @@
+"""Tiny envs whose right answers are known. `tests.toys:Name-v0` makes one in any process."""
+
+import os
+import signal
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+
+class Toy(gym.Env):
+    """Subclasses give `observe` and `reward`. An episode has `length` steps."""
+
+    observation_space = spaces.Box(-10, 10, (1,))
+    action_space = spaces.Discrete(2)
+    length, truncates = 1, False
+
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+        self.received = []
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self.observe(), self.info()
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        self.received.append(action)
+        reward = self.reward(action)
+        self.t += 1
+        over = self.t >= self.length
+        return (
+            self.observe(),
+            reward,
+            over and not self.truncates,
+            over and self.truncates,
+            self.info(),
+        )
+
+    def observe(self):
+        return np.array([self.t], np.float32)
+
+    def reward(self, action):
+        return 1.0
+
+    def info(self):
+        return {}
+
+
+class Counter(Toy):
+    """Shows 0, 1, 2, and ends on 3."""
+
+    length = 3
+
+
+class Bandit(Toy):
+    pays = (0.0, 1.0)
+
+    def reward(self, action):
+        return self.pays[action]
+
+
+class Sign(Toy):
+    """Pays 1 for the action that matches the sign of the observation, less `centre`."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (1,))
+    length, centre = 4, 0.0
+
+    def observe(self):
+        self.x = self.np_random.choice([-1, 1]) * self.np_random.uniform(0.3, 1)
+        return np.array([self.centre + self.x], np.float32)
+
+    def reward(self, action):
+        return float(action == (self.x > 0))
+
+
+class Aim(Sign):
+    """Pays for an action near 2 + x, in an asymmetric Box."""
+
+    action_space = spaces.Box(0.5, 4, (1,))
+
+    def reward(self, action):
+        return -abs(float(action[0]) - 2 - self.x)
+
+
+class Random(Toy):
+    """Random observations from any space, and rewards that depend on the action."""
+
+    length = 5
+
+    def observe(self):
+        self.observation_space.seed(int(self.np_random.integers(2**31)))
+        return self.observation_space.sample()
+
+    def reward(self, action):
+        return float(np.sum(action))
+
+
+class Masked(Random):
+    """One random action is illegal in each state. It would pay best, and taking it is an error."""
+
+    action_space = spaces.Discrete(3)
+
+    def observe(self):
+        self.illegal = int(self.np_random.integers(3))
+        return super().observe()
+
+    def mask(self):
+        return (np.arange(3) != self.illegal).astype(np.int8)
+
+    def info(self):
+        return {"action_mask": self.mask()}
+
+    def reward(self, action):
+        assert action != self.illegal, "a masked action was taken"
+        return float(action)
+
+
+class MaskedByMethod(Masked):
+    def info(self):
+        return {}
+
+    def action_masks(self):
+        return self.mask().astype(bool)
+
+
+class Ragged(Sign):
+    """Episodes of 1 to 12 steps, by their seed."""
+
+    def reset(self, *, seed=None, options=None):
+        result = super().reset(seed=seed)
+        self.length, self.truncates = int(self.np_random.integers(1, 13)), self.x > 0
+        return result
+
+
+class Square(Toy):
+    """A picture with a bright square on its left or its right. The action must say which."""
+
+    observation_space = spaces.Box(0, 255, (10, 10, 3), np.uint8)
+
+    def observe(self):
+        self.side, row = self.np_random.integers(2), self.np_random.integers(7)
+        picture = np.zeros((10, 10, 3), np.uint8)
+        picture[row : row + 3, 6 * self.side : 6 * self.side + 3, 0] = 255
+        return picture
+
+    def reward(self, action):
+        return float(action == self.side)
+
+
+class Failing(Sign):
+    """Goes wrong in step `at` of its life; with `rank`, only in that MPI rank."""
+
+    how, at, rank = "raise", 30, None
+
+    def step(self, action):
+        obs, reward, *rest = super().step(action)
+        if len(self.received) == self.at and str(self.rank) in ("None", os.getenv("PMI_RANK")):
+            if self.how == "raise":
+                raise RuntimeError("the toy broke")
+            if self.how == "kill":
+                os.kill(os.getpid(), signal.SIGKILL)
+            obs, reward = (obs * np.nan, reward) if self.how == "obs" else (obs, np.nan)
+        return (obs, reward, *rest)
+
+
+for toy in (Counter, Bandit, Sign, Aim, Masked, Ragged, Square, Failing):
+    gym.register(f"{toy.__name__}-v0", toy)
