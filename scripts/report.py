@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import argparse
 import json
 import os
 import re
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 RESULTS = DOCS / "results"
@@ -40,3 +41,15 @@ def table(page: str, name: str, header: Sequence[str], rows: Sequence[Sequence[A
         raise SystemExit(f"docs/{page} has no line {start}")
     (DOCS / page).write_text(before + start + text + end + rest.partition(end)[2])
     print(text)
+
+
+def run_parts(description: str, parts: Sequence[Callable[[], None]]) -> None:
+    """A command line that runs the named functions, or all of them."""
+    by_name = {part.__name__: part for part in parts}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(by_name)}; default: all")
+    names = parser.parse_args().parts or list(by_name)
+    for name in set(names) - set(by_name):
+        parser.error(f"there is no part {name!r}")
+    for name in names:
+        by_name[name]()

@@ -52,7 +52,7 @@ echo "$1" >>"$LOG"
 case $1 in
   create) mkdir -p "$5/bin"; printf '#!/bin/sh\\n' >"$5/bin/python"; chmod +x "$5/bin/python" ;;
   search) echo '{"caffe": [{"url": "file:///channel/caffe-1.0-py38h651ffd7_210.tar.bz2"}]}' ;;
-  install) [[ -z $INTERRUPT && $5 == file:///channel/caffe-* ]] ;;
+  install) [[ -z $INTERRUPT && $6 == file:///channel/caffe-* ]] ;;
 esac
 """
 

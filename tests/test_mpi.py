@@ -10,6 +10,7 @@ import pytest
 import caffepg
 from caffepg.assembly import in_memory
 from caffepg.data.rollout import Samples
+from caffepg.runs import checkpoints
 from tests import toys
 from tests.helpers import (
     CAFFEPG,
@@ -95,8 +96,8 @@ def test_a_rank_that_fails_ends_the_job_and_leaves_the_checkpoint(how, cause):
     command = "train a2c tests.toys:Failing-v0 --out run --checkpoint-freq 1 --env-kwargs rank=1"
     result = shell(*TWO, *CAFFEPG, *command.split(), f"how={how}", status=None)
     assert result.returncode != 0 and cause in result.stderr
-    assert max(Path("run/checkpoints").iterdir()).name == f"{25 * 8:012}"
-    assert caffepg.load("run").params()
+    # Step 30 is in the sixth update, and may come while rank 0 is still saving the fifth.
+    assert int(checkpoints.latest(Path("run/checkpoints")).path.name) in (4 * 40, 5 * 40)
 
 
 def test_a_signal_saves_on_all_ranks():

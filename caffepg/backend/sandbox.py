@@ -9,6 +9,7 @@ import os
 import re
 import resource
 import signal
+import sys
 from pathlib import Path
 from typing import Any, Callable, NoReturn
 
@@ -77,6 +78,8 @@ def _serve(work: Callable[[Mark], Any], sink: int) -> NoReturn:
     except CaffePGError as error:
         send("refusal", str(error))
     except BaseException as error:
-        send("exception", f"{type(error).__name__}: {error}")
+        # When a Python layer cannot be made, Caffe prints the reason and raises a blank error.
+        cause = getattr(sys, "last_value", error) if isinstance(error, SystemError) else error
+        send("exception", f"{type(cause).__name__}: {cause}")
     finally:
         os._exit(0)

@@ -77,6 +77,9 @@ class _Builder:
     def adopt(self, layer: Any, params: Params) -> None:
         added = self.graph.add(layer)
         added.ClearField("propagate_down")
+        if added.type == "LRN":  # OpenCV has other defaults than Caffe, so they are spelled out
+            for field in ("local_size", "alpha", "beta", "k"):
+                setattr(added.lrn_param, field, getattr(added.lrn_param, field))
         for index in itertools.takewhile(
             lambda i: f"{layer.name}.{i}" in params, itertools.count()
         ):

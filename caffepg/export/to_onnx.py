@@ -19,6 +19,7 @@ _SAME_AS = {"Flatten": "Reshape", "Deconvolution": "Convolution", "Bias": "Scale
 
 def convert(graph: Graph, params: Params) -> bytes:
     onnx = optional_import("onnx", "onnx")
+    optional_import("onnx.numpy_helper", "onnx")
     converter = _Converter(onnx, params, probe.shapes(graph).blobs)
     for layer in graph.layers:
         if layer.type != "Input":

@@ -12,6 +12,11 @@ from tests.helpers import INPUT, PROBING, dense, gradient, refused, written
 STATES = [[0], [1], [2]]
 
 
+class Still(toys.Toy):
+    def observe(self):
+        return np.ones(1, np.float32)
+
+
 @pytest.mark.parametrize(
     "algorithm, options",
     [
@@ -32,10 +37,6 @@ def test_the_critic_finds_the_true_values(train, algorithm, options):
 @pytest.mark.parametrize("truncates, value", [(True, 2), (False, 1)])
 @pytest.mark.parametrize("algorithm", ["a2c", "qac", "c51"])
 def test_a_time_limit_is_not_the_end_of_the_world(train, algorithm, truncates, value):
-    class Still(toys.Toy):
-        def observe(self):
-            return np.ones(1, np.float32)
-
     options = {"v_min": 0, "v_max": 4, "target_update_interval": 64} if algorithm == "c51" else {}
     options.update(gamma=0.5, steps=4000, learning_rate="lin_5e-3")
     run = train(algorithm, lambda: Still(truncates=truncates), **options)
@@ -98,7 +99,7 @@ def test_grpo_holds_to_its_reference(train):
 
 
 def test_c51_recovers_a_two_point_distribution():
-    class Coin(toys.Toy):
+    class Coin(Still):
         def reward(self, action):
             return 2.0 if self.np_random.random() < 0.3 else -1.0
 
@@ -106,7 +107,7 @@ def test_c51_recovers_a_two_point_distribution():
     with in_memory("c51", Coin, exploration_final_eps=1, **options) as trainer:
         while not trainer.finished:
             trainer.update()
-        found = trainer.model.greedy_atoms({"obs": np.zeros((1, 1), np.float32)}, None)
+        found = trainer.model.greedy_atoms({"obs": np.ones((1, 1), np.float32)}, None)
     assert_allclose(found[0], [0, 0, 0.7, 0, 0, 0.3, 0], atol=0.03)
 
 

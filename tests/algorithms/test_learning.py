@@ -9,7 +9,7 @@ from tests import toys
 
 POLICY_GRADIENTS = {
     "reinforce": {},
-    "qac": {"normalize_advantage": True, "gamma": 0.1},
+    "qac": {"normalize_advantage": True, "gamma": 0.1, "n_steps": 2},
     "a2c": {},
     "ppo": {},
     "rloo": {"n_envs": 16},

@@ -5,6 +5,7 @@ import resource
 import shutil
 import signal
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -132,22 +133,28 @@ def test_kills_at_random_moments(unbroken):
     check_ends_as(unbroken)
 
 
-@pytest.mark.parametrize("size", [30_000, 90_000])
-def test_a_disk_that_fills(unbroken, train, size):
-    """A limit on file sizes fails a write in the same way, and needs no special disk."""
+def files_of_at_most(size):
+    """A limit on file sizes fails a write as a full disk does, and needs no special disk."""
+    return lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+
+
+def test_a_disk_that_fills_in_a_checkpoint(unbroken):
     options = {"steps": 12_000, "n_epochs": 2, "normalize_obs": True, "out": "run"}
     caffepg.train("ppo", "CartPole-v1", callback=lambda _: False, **options)
-    limit = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))  # noqa: E731
-    if size > 80_000:  # past the solver's state, but not past metrics.csv once that is padded
-        with open("run/metrics.csv", "r+") as file:
-            header, row = file.read().splitlines()
-            file.seek(0)
-            file.write(f"{header}\n{row.replace(',', ',' + '0' * 88_000, 1)}\n")
-        shutil.copy("run/metrics.csv", "padded.csv")
-    errors = shell(*CAFFEPG, "resume", "run", status=2, preexec_fn=limit).stderr
-    assert "cannot write" in errors and "Traceback" not in errors
-    assert open("run/metrics.csv").read().endswith("\n")  # noqa: SIM115
+    for size in (0, 30_000, 60_000):
+        errors = shell(
+            *CAFFEPG, "resume", "run", status=2, preexec_fn=files_of_at_most(size)
+        ).stderr
+        assert "cannot write" in errors and "Traceback" not in errors
     check_ends_as(unbroken)
+
+
+def test_a_disk_that_fills_in_a_row_of_metrics():
+    command = [*CAFFEPG, "train", "a2c", "CartPole-v1", "--out", "run", "--checkpoint-freq", "1e6"]
+    errors = shell(*command, status=2, preexec_fn=files_of_at_most(50_001)).stderr
+    assert "cannot write run/metrics.csv" in errors
+    assert Path("run/metrics.csv").read_text().endswith("\n")
+    assert len(caffepg.resume("run", steps=400).metrics) == 10
 
 
 def test_damage_to_any_file_is_named_and_the_checkpoint_before_is_used(train, caplog):

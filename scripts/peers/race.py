@@ -1,0 +1,124 @@
+"""Stable-Baselines3's and SBX's side of ../race.py."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import stable_baselines3 as sb3
+import torch
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+
+class Clock(BaseCallback):
+    def __init__(self, started: float) -> None:
+        super().__init__()
+        self.started = started
+        self.result: dict[str, Any] = {"seconds": [], "steps": [], "returns": [], "score": None}
+
+    def _on_step(self) -> bool:
+        return True
+
+    def _on_rollout_start(self) -> None:  # which is the end of the update before
+        if self.model.num_timesteps:
+            returns = [episode["r"] for episode in self.model.ep_info_buffer]
+            self.result["seconds"].append(time.time() - self.started)
+            self.result["steps"].append(self.model.num_timesteps)
+            self.result["returns"].append(sum(returns) / len(returns) if returns else None)
+
+    _on_training_end = _on_rollout_start
+
+
+def make_env(name: str, options: dict[str, Any]) -> gym.Env:
+    if name.startswith("ALE/"):
+        import ale_py  # noqa: F401
+    env = gym.make(name, disable_env_checker=True, **options["env_kwargs"])
+    for entry in options["wrappers"]:
+        wrapper, kwargs = next(iter(entry.items())) if isinstance(entry, dict) else (entry, {})
+        env = getattr(gym.wrappers, wrapper)(env, **kwargs)
+    if options["frame_stack"] > 1:
+        env = gym.wrappers.FrameStackObservation(env, options["frame_stack"])
+    return env
+
+
+def make_model(job: dict[str, Any]) -> Any:
+    options = dict(job["options"])
+
+    def monitored() -> gym.Env:
+        env, limit = Monitor(make_env(job["env"], options)), options["clip_reward"]
+        return gym.wrappers.ClipReward(env, -limit, limit) if limit else env
+
+    envs = DummyVecEnv([monitored] * options["n_envs"])
+    normalized = {"norm_obs": options["normalize_obs"], "norm_reward": options["normalize_reward"]}
+    if any(normalized.values()):
+        envs = VecNormalize(envs, gamma=options["gamma"], **normalized)
+
+    library, relu = sb3, torch.nn.ReLU
+    if job["library"] == "sbx":
+        import flax.linen
+        import sbx
+
+        library, relu = sbx, flax.linen.relu
+    policy = {"log_std_init": options["log_std_init"] or 0.0}
+    if options["net"] == "wide":
+        policy.update(net_arch=[256, 256], activation_fn=relu)
+    name = (
+        "MultiInputPolicy" if isinstance(envs.observation_space, gym.spaces.Dict) else "MlpPolicy"
+    )
+    name = "CnnPolicy" if is_image_space(envs.observation_space) else name
+
+    known = ["seed", "n_steps", "learning_rate", "gamma", "gae_lambda", "ent_coef", "vf_coef"]
+    known += ["normalize_advantage"]
+    if job["algorithm"] == "ppo":
+        options["batch_size"] = options["batch_size"] or options["n_envs"] * options["n_steps"]
+        known += ["batch_size", "n_epochs", "clip_range", "clip_range_vf", "target_kl"]
+    settings = {key: _schedule(options[key]) for key in known if options[key] is not None}
+    settings["max_grad_norm"] = options["max_grad_norm"] or float("inf")
+    return getattr(library, job["algorithm"].upper())(name, envs, policy_kwargs=policy, **settings)
+
+
+def _schedule(value: Any) -> Any:
+    if isinstance(value, str):
+        return lambda remaining: float(value.removeprefix("lin_")) * max(remaining, 0)
+    return value
+
+
+def score(model: Any, job: dict[str, Any]) -> float:
+    """On the episodes that caffepg.evaluate plays."""
+    env, normalizer, total = (
+        make_env(job["env"], job["options"]),
+        model.get_vec_normalize_env(),
+        0.0,
+    )
+    for seed in range(job["episodes"]):
+        obs, over = env.reset(seed=seed)[0], False
+        while not over:
+            seen = normalizer.normalize_obs(obs) if normalizer else obs
+            action = model.predict(seen, deterministic=True)[0]
+            obs, reward, *flags, _ = env.step(action.item() if np.ndim(action) == 0 else action)
+            total, over = total + float(reward), any(flags)
+    return total / job["episodes"]
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    job = json.loads(sys.argv[1])
+    model, clock = make_model(job), Clock(job["started"])
+    model.learn(job["options"]["steps"], callback=clock, log_interval=None)
+    if job["episodes"]:
+        clock.result["score"] = score(model, job)
+    peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
+    print(json.dumps({**clock.result, "peak_mb": int(peak) / 1024}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+"""One timed training run in a process of its own, by caffepg, Stable-Baselines3 or SBX.
+
+`run` starts it. As a program, this file is caffepg's side; peers/race.py is the others'.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, Sequence
+
+HERE = Path(__file__).resolve().parent
+NAMES = {"caffepg": "caffepg", "sb3": "Stable-Baselines3", "sbx": "SBX"}
+# What the peers are given. Any other option must be at its default.
+SHARED = (
+    *("steps", "seed", "n_envs", "n_steps", "batch_size", "n_epochs", "learning_rate", "gamma"),
+    *("gae_lambda", "clip_range", "clip_range_vf", "ent_coef", "vf_coef", "max_grad_norm"),
+    *("target_kl", "normalize_advantage", "normalize_obs", "normalize_reward", "log_std_init"),
+    *("net", "env_kwargs", "wrappers", "frame_stack", "clip_reward"),
+)
+
+
+def run(
+    library: str,
+    algorithm: str,
+    env: str,
+    options: dict[str, Any],
+    episodes: int = 0,
+    cores: Sequence[int] = (),
+    launcher: Sequence[str] = (),
+) -> dict[str, Any]:
+    """Train with `options` on top of caffepg's defaults, and evaluate on `episodes` episodes.
+
+    The result has, for each update, the `seconds` since the process was started, the `steps` and
+    the mean `returns`; and `score`, `peak_mb`, `total` seconds and `steady` steps per second.
+    """
+    command = [*launcher, sys.executable, str(HERE / "race.py")]
+    if library != "caffepg":
+        subprocess.run([HERE / "peers" / "run", "true"], check=True)  # not on the clock
+        command = [str(HERE / "peers" / "run"), "python", str(HERE / "peers" / "race.py")]
+        options = for_peers(algorithm, options)
+    if cores:
+        command = ["taskset", "-c", ",".join(map(str, cores)), *command]
+    job = {"library": library, "algorithm": algorithm, "env": env, "options": options}
+    job.update(episodes=episodes, started=(started := time.time()))
+    environ = {**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    process = subprocess.run(
+        [*command, json.dumps(job)], capture_output=True, text=True, env=environ
+    )
+    total = time.time() - started
+    if process.returncode:
+        raise SystemExit(f"{NAMES[library]} failed:\n{process.stderr}")
+    result = json.loads(process.stdout.splitlines()[-1])
+    seconds, steps = result["seconds"], result["steps"]
+    warm = min(1, len(steps) - 2)  # the first two updates compile and allocate
+    steady = (steps[-1] - steps[warm]) / (seconds[-1] - seconds[warm]) if warm >= 0 else None
+    return {**result, "total": total, "steady": steady or steps[0] / seconds[0]}
+
+
+def for_peers(algorithm: str, options: dict[str, Any]) -> dict[str, Any]:
+    from caffepg import algorithms
+    from caffepg.runs import config
+
+    kind = algorithms.named(algorithm).settings_type
+    settings, defaults = vars(config.resolve(kind, {}, None, options)), vars(kind())
+    for name, value in settings.items():
+        odd_net = name == "net" and value not in (None, "separate", "wide", "nature_cnn")
+        if odd_net or (name not in SHARED and value != defaults[name]):
+            raise SystemExit(f"Stable-Baselines3 has nothing like {name}={value}")
+    return {name: settings[name] for name in SHARED if name in settings}
+
+
+def main() -> None:
+    import caffepg
+
+    job = json.loads(sys.argv[1])
+    result: dict[str, Any] = {"seconds": [], "steps": [], "returns": [], "score": None}
+
+    def note(metrics: dict[str, float]) -> None:
+        result["seconds"].append(time.time() - job["started"])
+        result["steps"].append(metrics["time/total_timesteps"])
+        result["returns"].append(metrics.get("rollout/ep_rew_mean"))
+
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"out": folder, "preset": False, "callback": note, "threads": 1, **job["options"]}
+        policy = caffepg.train(job["algorithm"], job["env"], **options).policy
+    if job["episodes"]:
+        result["score"] = caffepg.evaluate(policy, job["env"], job["episodes"]).mean()
+    result["peak_mb"] = peak_mb()
+    if os.environ.get("PMI_RANK", "0") == "0":
+        print(json.dumps(result))
+
+
+def peak_mb() -> float:
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+
+if __name__ == "__main__":
+    main()

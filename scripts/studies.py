@@ -1,0 +1,213 @@
+"""The post's claims, measured. Each study writes raw results, a table and a figure into docs/.
+
+scripts/run python scripts/studies.py [slots] [updates] [select] [variance]
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import time
+from statistics import median
+from typing import Any
+
+import gymnasium as gym
+import intervals
+import numpy as np
+import race
+import report
+
+from caffepg import estimators
+from caffepg.assembly import in_memory
+from caffepg.data.rollout import Samples
+from caffepg.learner import Batch, Weights
+from caffepg.runs import plots
+
+SEEDS = range(10)
+ENV = "CartPole-v1"
+
+
+def _publish(name: str, raw: Any, header: list[str], rows: list[Any], drawing: Any) -> None:
+    report.store("studies", name, raw)
+    report.table("post.md", name, header, rows)
+    for axes in drawing.axes:
+        axes.spines[["top", "right"]].set_visible(False)
+    plots.save(drawing, report.RESULTS / f"{name}.png")
+
+
+def _with_errors(groups: list[Any]) -> tuple[np.ndarray, np.ndarray]:
+    centre, low, high = np.transpose([intervals.interval(values) for values in groups])
+    return centre, np.array([centre - low, high - centre]).clip(0)
+
+
+def _acting_speed(trajectories: int, seed: int, fast: bool) -> float:
+    """Steps per second of a batch-20 net whose first slots hold trajectories."""
+    with in_memory("reinforce", ENV, seed=seed, fast=fast) as trainer:
+        net, (logits,) = trainer.model.net(("logits",), 20)
+        envs, rng = [gym.make(ENV) for _ in range(trajectories)], np.random.default_rng(seed)
+        obs = net.inputs["obs"]
+        obs[:trajectories] = [env.reset(seed=seed + slot)[0] for slot, env in enumerate(envs)]
+        began = time.perf_counter()
+        for noise in rng.gumbel(size=(4000 // trajectories, trajectories, 2)):
+            net.forward()
+            for slot, action in enumerate((logits[:trajectories] + noise).argmax(1).tolist()):
+                seen, _, terminated, truncated, _ = envs[slot].step(action)
+                obs[slot] = envs[slot].reset()[0] if terminated or truncated else seen
+        return 4000 / (time.perf_counter() - began)
+
+
+def slots() -> None:
+    ways = [(fast, count) for fast in (False, True) for count in (1, 20)]
+    speeds = np.transpose([[_acting_speed(n, seed, fast) for fast, n in ways] for seed in SEEDS])
+    rows = [
+        [name, intervals.shown(one), intervals.shown(full), f"{intervals.shown(full / one, 1)}"]
+        for name, (one, full) in zip(("stock", "tuned"), speeds.reshape(2, 2, -1))
+    ]
+    drawing = plots.figure(7, 2)
+    axes, (centre, errors) = drawing.add_subplot(), _with_errors(list(speeds))
+    labels = [f"{'tuned' if fast else 'stock'}, {count} of 20 slots" for fast, count in ways]
+    axes.barh(labels, centre, xerr=errors, color=["C1", "C0"] * 2)
+    axes.set(xlabel="env steps per second while acting", ylim=(3.6, -0.6))
+    header = ["layers", "1 trajectory", "20 trajectories", "ratio"]
+    _publish("slots", dict(zip(labels, speeds.round().tolist())), header, rows, drawing)
+
+
+def _update_run(batches: int, update: str, seed: int) -> tuple[float, float]:
+    """The mean drift of a log-probability before its batch is reached, and the mean return."""
+    rate = 0.01 * (batches if update == "accumulate" else 1)  # the same step for each sample
+    options = {"n_envs": 20, "n_steps": batches, "batch_size": 20, "update": update, "seed": seed}
+    options.update(solver="sgd", learning_rate=rate, steps=40_000, max_grad_norm=None)
+    with in_memory("a2c", ENV, normalize_obs=True, normalize_reward=True, **options) as trainer:
+        drifts, returns, run_epoch = [], [], trainer.learner.epoch
+
+        def watched(samples: Samples, *arguments: Any) -> Any:
+            before, epoch = trainer.model.log_probs(samples), run_epoch(samples, *arguments)
+            drifts.append(np.abs(epoch.seen.log_probs - before[epoch.seen.rows]).mean())
+            return epoch
+
+        vars(trainer.learner)["epoch"] = watched
+        while not trainer.finished:
+            returns.append(trainer.update().get("rollout/ep_rew_mean"))
+    return float(np.mean(drifts)), float(returns[-1] or 0)
+
+
+def updates() -> None:
+    counts, raw, drawing = [2, 8, 32], {}, plots.figure(8, 2.8)
+    panels = drawing.subplots(1, 2)
+    for update in ("sequential", "accumulate"):
+        runs = np.array([[_update_run(n, update, seed) for seed in SEEDS] for n in counts])
+        raw[update] = {"drift": runs[..., 0].tolist(), "return": runs[..., 1].tolist()}
+        for axes, groups in zip(panels, raw[update].values()):
+            axes.errorbar(counts, *_with_errors(groups), marker="o", capsize=3, label=update)
+    for axes, label in zip(panels, ("mean drift of log π", "mean return after 40k steps")):
+        axes.set(xscale="log", xlabel="batches of 20 in a rollout", ylabel=label)
+        axes.set_xticks(counts, counts)
+        axes.minorticks_off()
+    panels[0].legend(frameon=False)
+    columns = [(update, key) for key in ("drift", "return") for update in raw]
+    rows = [
+        [n, *(intervals.shown(raw[u][key][i], 4 * (key == "drift")) for u, key in columns)]
+        for i, n in enumerate(counts)
+    ]
+    _publish("updates", raw, ["batches", *(f"{k}, {u}" for u, k in columns)], rows, drawing)
+
+
+class _ManyActions(gym.Env):
+    observation_space = gym.spaces.Box(-1, 1, (4,))
+
+    def __init__(self, actions: int) -> None:
+        self.action_space = gym.spaces.Discrete(actions)
+
+    def reset(self, **_: Any) -> Any:
+        return np.zeros(4, np.float32), {}
+
+
+def _select_cost(actions: int, select: str) -> tuple[float, float]:
+    """Milliseconds for an update of 64 rows, and the process's peak memory."""
+    rng, times = np.random.default_rng(0), []
+    obs = {"obs": rng.normal(size=(64, 4)).astype(np.float32)}
+    samples = Samples(obs, None, rng.integers(actions, size=(64, 1)))
+    options = {"select": select, "batch_size": 64, "ortho_init": False, "threads": 1}
+    with in_memory("reinforce", _ManyActions(actions), **options) as trainer:
+        for _ in range(max(5, 20_000 // (actions + 100))):
+            began = time.perf_counter()
+            trainer.learner.epoch(samples, np.ones(64), lambda batch: Weights(batch.advantages))
+            times.append(time.perf_counter() - began)
+    return 1000 * median(times), race.peak_mb()
+
+
+def select() -> None:
+    counts, kinds = [2, 10, 100, 1_000, 10_000, 100_000], ("mask", "gather")
+    jobs = [(count, kind) for count in counts for _ in range(3) for kind in kinds]
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        costs = np.reshape(pool.starmap(_select_cost, jobs, 1), (len(counts), 3, 2, 2))
+    middle, drawing = np.median(costs, axis=1), plots.figure(8, 2.8)
+    for index, label in enumerate(("ms for one update", "peak memory of the process, MB")):
+        axes = drawing.add_subplot(1, 2, index + 1, xlabel="actions", ylabel=label, xscale="log")
+        axes.plot(counts, middle[..., index], marker="o", label=kinds)
+    drawing.axes[0].set_yscale("log")
+    drawing.axes[0].legend(frameon=False)
+    rows = [
+        [f"{count:,}", *(f"{ms:.3g}" for ms in row[:, 0]), *(f"{mb:.0f}" for mb in row[:, 1])]
+        for count, row in zip(counts, middle)
+    ]
+    header = ["actions", "mask, ms", "gather, ms", "mask, MB", "gather, MB"]
+    _publish("select", dict(zip(counts, costs.round(3).tolist())), header, rows, drawing)
+
+
+def _estimates(rollout: Any, values: np.ndarray, gamma: float) -> dict[str, np.ndarray]:
+    now, following = values[: len(rollout)], values[rollout.next_row]
+    ends, zeros = (rollout.terminated, rollout.truncated), np.zeros(len(rollout))
+    to_go = estimators.gae(rollout.rewards, zeros, zeros, *ends, gamma=gamma, lam=1)
+    whole = to_go[rollout.starts]
+    return {
+        "whole return": rollout.per_row(whole),
+        "reward-to-go": to_go,
+        "leave-one-out": rollout.per_row(estimators.leave_one_out(whole.reshape(-1, 4)).ravel()),
+        "reward-to-go minus V": to_go - now,
+        "GAE(0.95)": estimators.gae(rollout.rewards, now, following, *ends, gamma=gamma, lam=0.95),
+    }
+
+
+def variance() -> None:
+    def weigh(batch: Batch) -> Weights:
+        return Weights(batch.advantages)
+
+    with in_memory("ppo", ENV, steps=6000) as teacher:
+        while not teacher.finished:
+            teacher.update()
+    # The step is too small to move a float32 weight far, and it leaves the gradient in the diffs.
+    still = {"solver": "sgd", "learning_rate": 2.0**-60, "max_grad_norm": None}
+    variances: dict[str, list[float]] = {}
+    means: dict[str, Any] = {}
+    for seed in SEEDS:
+        gradients: dict[str, list[np.ndarray]] = {}
+        with in_memory("rloo", ENV, seed=seed, **still) as trainer:
+            trainer.model.set_params(teacher.model.params)
+            for _ in range(40):
+                rollout = trainer.collector.collect()[0]
+                for name, weights in _estimates(
+                    rollout, teacher.model.values(rollout.obs), 0.99
+                ).items():
+                    trainer.learner.epoch(rollout, weights, weigh)
+                    flat = np.concatenate(trainer.learner.solver.gradients).astype(float)
+                    gradients.setdefault(name, []).append(flat * 2.0**60 * len(rollout) / 16)
+        for name, found in gradients.items():
+            variances.setdefault(name, []).append(float(np.var(found, axis=0, ddof=1).sum()))
+            means[name] = means.get(name, 0) + np.mean(found, axis=0) / len(SEEDS)
+
+    unbiased = means["reward-to-go minus V"]
+    rows = []
+    for name, mean in means.items():
+        length = np.linalg.norm(mean)
+        cosine = mean @ unbiased / length / np.linalg.norm(unbiased)
+        rows.append([name, intervals.shown(variances[name]), f"{length:.0f}", f"{cosine:.2f}"])
+    drawing = plots.figure(7, 2.2)
+    axes, (centre, errors) = drawing.add_subplot(), _with_errors(list(variances.values()))
+    axes.barh(list(variances), centre, xerr=errors)
+    axes.set(xscale="log", xlabel="total variance of the gradient of 16 episodes", ylim=(4.6, -0.6))
+    header = ["weights", "variance", "length of the mean", "its cosine with that of `minus V`"]
+    _publish("variance", variances, header, rows, drawing)
+
+
+if __name__ == "__main__":
+    report.run_parts(__doc__, [slots, updates, select, variance])
