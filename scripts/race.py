@@ -47,7 +47,12 @@ def run(
         options = for_peers(algorithm, options)
     if cores:
         command = ["taskset", "-c", ",".join(map(str, cores)), *command]
-    job = {"library": library, "algorithm": algorithm, "env": env, "options": options}
+    job: dict[str, Any] = {
+        "library": library,
+        "algorithm": algorithm,
+        "env": env,
+        "options": options,
+    }
     job.update(episodes=episodes, started=(started := time.time()))
     environ = {**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     process = subprocess.run(
@@ -79,7 +84,7 @@ def for_peers(algorithm: str, options: dict[str, Any]) -> dict[str, Any]:
 def main() -> None:
     import caffepg
 
-    job = json.loads(sys.argv[1])
+    job: dict[str, Any] = json.loads(sys.argv[1])
     result: dict[str, Any] = {"seconds": [], "steps": [], "returns": [], "score": None}
 
     def note(metrics: dict[str, float]) -> None:

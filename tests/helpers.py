@@ -25,7 +25,8 @@ def dense(name, bottom, size=4, more=""):
 
 
 def layer(name, kind, bottom, top=None, more=""):
-    return f'layer {{ name: "{name}" type: "{kind}" bottom: "{bottom}" top: "{top or name}" {more} }}\n'
+    wiring = f'bottom: "{bottom}" top: "{top or name}"'
+    return f'layer {{ name: "{name}" type: "{kind}" {wiring} {more} }}\n'
 
 
 def net_text(middle="", last="fc"):

@@ -39,9 +39,8 @@ def test_an_installed_package_trains_outside_the_checkout(route):
     environ = {**ENVIRON, "PYTHONPATH": str(Path("site").resolve())}
     where = "from caffepg.backend import spec; print(spec.SHIPPED)"
     assert shell(sys.executable, "-c", where, env=environ).stdout.startswith(environ["PYTHONPATH"])
-    result = shell(
-        "site/bin/caffepg", *"train ppo CartPole-v1 --steps 1 --out run".split(), env=environ
-    )
+    command = "site/bin/caffepg train ppo CartPole-v1 --steps 1 --out run"
+    result = shell(*command.split(), env=environ)
     assert "n_epochs: 20" in Path("run/config.yaml").read_text()
     assert "stock layers" not in result.stderr
 
@@ -60,7 +59,8 @@ esac
 def test_the_launcher_builds_once_and_again_when_it_has_to(tmp_path):
     project = copy_of_the_project("scripts", "environment.yml")
     Path("tools").mkdir()
-    for tool in "bash cat chmod dirname env flock grep ls mkdir readlink rm sed sha256sum".split():
+    needed = "bash cat chmod dirname env flock grep ls mkdir readlink rm sed sha256sum"
+    for tool in needed.split():
         os.symlink(shutil.which(tool), f"tools/{tool}")
     log = written("", "log")
 

@@ -82,5 +82,5 @@ def test_without_pycaffe_it_says_how_to_get_one():
 
 
 def test_caffe_io_still_works_for_a_program_that_uses_it():
-    code = "from caffepg.backend import runtime; runtime.caffe(); import caffe; print(caffe.io.Transformer)"
+    code = "from caffepg.backend.runtime import caffe; print(caffe().io.Transformer)"
     assert "Transformer" in shell(sys.executable, "-c", code).stdout

@@ -1,4 +1,4 @@
-"""Against stored results of PyTorch and Stable-Baselines3; scripts/peers/reference.py makes them."""
+"""Against PyTorch and Stable-Baselines3, as scripts/peers/reference.py stored their results."""
 
 import parity
 import pytest

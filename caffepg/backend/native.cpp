@@ -85,6 +85,29 @@ class TanHLayer : public caffe::NeuronLayer<float> {
   }
 };
 
+// y = v where x > 0, and slope v elsewhere. Both passes of ReLU are this.
+VECTORISED void Gate(int n, const float* x, const float* v, float slope, float* y) {
+#pragma omp simd
+  for (int i = 0; i < n; ++i) y[i] = v[i] * (x[i] > 0.f ? 1.f : slope);
+}
+
+class ReLULayer : public caffe::NeuronLayer<float> {
+ public:
+  using NeuronLayer::NeuronLayer;
+  const char* type() const override { return "TunedReLU"; }
+
+ protected:
+  void Forward_cpu(const Blobs& bottom, const Blobs& top) override {
+    const float *x = bottom[0]->cpu_data(), slope = layer_param_.relu_param().negative_slope();
+    Gate(top[0]->count(), x, x, slope, top[0]->mutable_cpu_data());
+  }
+  void Backward_cpu(const Blobs& top, const std::vector<bool>& down, const Blobs& bottom) override {
+    if (!down[0]) return;
+    Gate(top[0]->count(), bottom[0]->cpu_data(), top[0]->cpu_diff(),
+         layer_param_.relu_param().negative_slope(), bottom[0]->mutable_cpu_diff());
+  }
+};
+
 VECTORISED void ExpForward(int n, const float* x, float* y) {
 #pragma omp simd
   for (int i = 0; i < n; ++i) y[i] = Exp(x[i]);
@@ -147,8 +170,9 @@ class InnerProductLayer : public caffe::InnerProductLayer<float> {
     if (bottom[0]->shape() == shape_) return;  // Caffe calls this before every forward pass
     shape_ = bottom[0]->shape();
     Stock::Reshape(bottom, top);
-    tuned_ = products::Supported() && bias_term_ && !transpose_ && bottom[0] != top[0] &&
-             (N_ % 8 == 0 || K_ % 8 == 0) && long(N_) * K_ <= (M_ < 16 ? 1 << 22 : 1 << 14);
+    const bool small = long(N_) * K_ <= (M_ < 16 ? 1 << 22 : 1 << 14);
+    const bool even = N_ % 8 == 0 || (K_ % 8 == 0 && (M_ < 16 || N_ < 8));
+    tuned_ = products::Supported() && small && even && bias_term_ && !transpose_;
     if (tuned_ && (M_ >= 16 || K_ % 8)) transposed_.resize(N_ * K_);
   }
 
@@ -280,6 +304,7 @@ extern "C" void set_rate_factor(float factor) { rate_factor = factor; }
 extern "C" void register_with_caffe() {
   AddLayer<TanHLayer>("TunedTanH");
   AddLayer<InnerProductLayer>("TunedInnerProduct");
+  AddLayer<ReLULayer>("TunedReLU");
   AddLayer<LogSoftmaxLayer>("TunedLogSoftmax");
   AddSolver<AdamSolver>("TunedAdam");
   AddSolver<RMSPropSolver>("TunedRMSProp");

@@ -23,7 +23,7 @@ from caffepg.errors import CaffePGError, log
 _SOURCE = Path(__file__).with_suffix(".cpp")
 _FLAGS = ["-std=c++17", "-O3", "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math"]
 _FLAGS += ["-shared", "-fPIC", "-DCPU_ONLY", "-DNDEBUG", "-w"]
-_LAYERS = {"TanH": "TunedTanH", "InnerProduct": "TunedInnerProduct"}
+_LAYERS = {name: f"Tuned{name}" for name in ("TanH", "ReLU", "InnerProduct")}
 _SOLVERS = {"Adam": "TunedAdam", "RMSProp": "TunedRMSProp"}
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Dict, Iterator, Tuple
 
 import numpy as np
 import torch
@@ -12,16 +12,16 @@ GAMMA, LAMBDA, CLIP, ENT, VF, KL = 0.9, 0.8, 0.2, 0.05, 0.7, 0.3
 STEPS, SLOTS, CHOICES, DIMENSIONS, ATOMS = 10, 4, 3, 2, 7
 SUPPORT = torch.linspace(-3, 3, ATOMS, dtype=torch.float64)
 
-Tensors = dict[str, torch.Tensor]
-Case = tuple[str, dict[str, Any], dict[str, np.ndarray]]  # name, caffepg's options, arrays
+Tensors = Dict[str, torch.Tensor]
+Case = Tuple[str, Dict[str, Any], Dict[str, np.ndarray]]  # name, caffepg's options, arrays
 
 
 def weights(rng: np.random.Generator) -> Tensors:
     sizes = {"pi1": (16, 3), "pi2": (16, 16), "vf1": (16, 3), "vf2": (16, 16), "value": (1, 16)}
-    sizes |= {"logits": (CHOICES, 16), "q": (CHOICES, 16), "mean": (DIMENSIONS, 16)}
+    sizes.update({"logits": (CHOICES, 16), "q": (CHOICES, 16), "mean": (DIMENSIONS, 16)})
     sizes["atom_logits"] = (CHOICES * ATOMS, 16)
     shapes = {f"{name}.{i}": size[: 2 - i] for name, size in sizes.items() for i in (0, 1)}
-    shapes["log_std.0"] = (DIMENSIONS,)  # type: ignore[assignment]
+    shapes["log_std.0"] = (DIMENSIONS,)
     return {name: _exact(0.4 * rng.normal(size=s)).requires_grad_() for name, s in shapes.items()}
 
 
@@ -131,7 +131,7 @@ def grpo(w: Tensors, d: Tensors, log_probs: torch.Tensor, rng: Any) -> torch.Ten
     returns = to_go(d["rewards"], GAMMA, d)[0]
     advantages = (returns - returns.mean()) / (returns.std(correction=0) + 1e-8)
     other = {name: 0.8 * value.detach() for name, value in w.items()}
-    d |= {f"other/{name}": value for name, value in other.items()}
+    d.update({f"other/{name}": value for name, value in other.items()})
     gap = policy(other, d["obs"], d["actions"].ndim == 3).log_prob(d["actions"]) - log_probs
     return clipped_loss(log_probs, advantages.expand(STEPS, -1), d, rng) + KL * (
         gap.exp() - gap - 1
@@ -143,7 +143,7 @@ def c51(w: Tensors, d: Tensors, log_probs: torch.Tensor, rng: Any) -> torch.Tens
         return logits.take_along_dim(actions[..., None, None], 2)[:, :, 0]
 
     other = {name: value.detach() for name, value in weights(rng).items()}
-    d |= {f"other/{name}": value for name, value in other.items()}
+    d.update({f"other/{name}": value for name, value in other.items()})
     following = output(other, "atom_logits", d["next_obs"]).unflatten(2, (-1, ATOMS)).softmax(3)
     best = of_action(following, (following @ SUPPORT).argmax(2))
     moved = d["rewards"][..., None] + GAMMA * SUPPORT * ~d["terminated"][..., None]
@@ -178,7 +178,7 @@ def cases() -> Iterator[Case]:
             if loss is not c51:
                 terms, options = terms - ENT * distribution.entropy(), {**options, "ent_coef": ENT}
             terms[d["real"]].mean().backward()
-            d |= {f"before/{name}": value for name, value in w.items()}
-            d |= {f"gradient/{name}": v.grad for name, v in w.items() if v.grad is not None}
+            d.update({f"before/{name}": value for name, value in w.items()})
+            d.update({f"gradient/{name}": v.grad for name, v in w.items() if v.grad is not None})
             name = f"{loss.__name__} {'Gaussian' if gaussian else 'softmax'}"
             yield name, {**options, "gamma": GAMMA}, {k: v.detach().numpy() for k, v in d.items()}

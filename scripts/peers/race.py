@@ -88,7 +88,7 @@ def make_model(job: dict[str, Any]) -> Any:
 
 def _schedule(value: Any) -> Any:
     if isinstance(value, str):
-        return lambda remaining: float(value.removeprefix("lin_")) * max(remaining, 0)
+        return lambda remaining: float(value[len("lin_") :]) * max(remaining, 0)
     return value
 
 

@@ -73,7 +73,7 @@ def update(algorithm: str, env: str, match_epsilon: bool) -> dict[str, np.ndarra
     arrays["orders"] = np.array([rng.permutation(arrays["real"].size) for _ in range(4)])
     with mock.patch("numpy.random.permutation", side_effect=list(arrays["orders"])):
         model.train()
-    return arrays | {f"after/{name}": value for name, value in _weights(model).items()}
+    return {**arrays, **{f"after/{name}": value for name, value in _weights(model).items()}}
 
 
 def cases() -> Iterator[Case]:

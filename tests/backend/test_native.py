@@ -29,6 +29,19 @@ def test_tanh_is_accurate_to_1e_6():
     assert_allclose(net.view("y")[:, 0], np.tanh(net.inputs["obs"][:, 0].astype(float)), atol=1e-6)
 
 
+@pytest.mark.parametrize("top", ["h", "y"])
+def test_relu_in_place_and_not(top):
+    relu = layer("relu", "ReLU", "h", top, "relu_param { negative_slope: 0.25 }")
+    text = INPUT + dense("h", "obs", 37) + relu + dense("out", top, 1, "loss_weight: 1")
+    tuned, stock = (Net.load(spec.parse_net(text, "test"), fast) for fast in (True, False))
+    for net in (tuned, stock):
+        net.inputs["obs"][:, 0] = np.linspace(-1, 2, 20)
+        net.forward()
+        net.backward()
+    assert_allclose(tuned.view(top), stock.view(top))
+    assert_allclose(tuned.blobs["h.0"].diff, stock.blobs["h.0"].diff, rtol=1e-6)
+
+
 SIZES = st.sampled_from([1, 2, 3, 5, 8, 13, 16, 24, 64, 72, 136])
 
 

@@ -101,7 +101,8 @@ def test_a_dict_observation_feeds_several_inputs_and_a_convolution(train):
             "Convolution",
             "eye",
             "c",
-            'convolution_param { num_output: 2 kernel_size: 3 weight_filler { type: "gaussian" std: 0.001 } }',
+            "convolution_param { num_output: 2 kernel_size: 3 "
+            'weight_filler { type: "gaussian" std: 0.001 } }',
         )
         + layer("flat", "Flatten", "c")
         + layer("both", "Concat", "flat", "both", 'bottom: "gear"')

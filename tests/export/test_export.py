@@ -92,7 +92,8 @@ def test_a_normaliser_near_1000_acts_the_same_trained_loaded_and_exported(train,
 
 
 def test_a_net_of_many_layer_types_with_two_inputs(train, tmp_path):
-    conv = 'convolution_param { num_output: 4 kernel_h: 3 kernel_w: 2 pad: 1 weight_filler { type: "xavier" } }'
+    conv = "convolution_param { num_output: 4 kernel_h: 3 kernel_w: 2 pad: 1 "
+    conv += 'weight_filler { type: "xavier" } }'
     chain = [
         ("Convolution", conv),
         ("PReLU", ""),

@@ -9,4 +9,5 @@ Acrobot-v1:
   steps: 500_000
   v_min: -100
   v_max: 0
+  gradient_steps: 4
   learning_rate: lin_1e-3

@@ -1,0 +1,96 @@
+"""Workers, MPI and pixels, timed. Run it on an idle machine with at least two cores.
+
+scripts/run python scripts/scaling.py [ranks] [workers] [pixels]
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from statistics import median
+from typing import Any
+
+import gymnasium as gym
+import race
+import report
+
+from caffepg.assembly import in_memory
+from caffepg.runs import config
+
+REPEATS = 5
+LINKS = {"10 Gb/s Ethernet": (30e-6, 1.25e9), "100 Gb/s InfiniBand": (2e-6, 12.5e9)}  # s, bytes/s
+
+
+class Slow(gym.Wrapper):
+    """Computes for a millisecond in each step."""
+
+    def step(self, action: Any) -> Any:
+        until = time.thread_time() + 1e-3
+        while time.thread_time() < until:
+            pass
+        return self.env.step(action)
+
+
+def _pair(
+    name: str, env: str, options: dict[str, Any], second: dict[str, Any], **how: Any
+) -> float:
+    """Alternate one process with the `second` way. Returns the first's steps per second."""
+    speeds = [
+        (
+            race.run("caffepg", "ppo", env, options)["steady"],
+            race.run("caffepg", "ppo", env, {**options, **second}, **how)["steady"],
+        )
+        for _ in range(REPEATS)
+    ]
+    report.store("scaling", name, [[round(speed) for speed in pair] for pair in speeds])
+    (one, two), ratios = map(median, zip(*speeds)), [b / a for a, b in speeds]
+    ratio = f"**{median(ratios):.2f}x** ({min(ratios):.2f} to {max(ratios):.2f})"
+    header = ["one process, steps/s", f"two {name}, steps/s", "ratio"]
+    report.table("scaling.md", name, header, [[f"{one:,.0f}", f"{two:,.0f}", ratio]])
+    return one
+
+
+def ranks() -> None:
+    env = "HalfCheetah-v5"
+    options = {**config.preset("ppo", env), "steps": 14_336}
+    speed = _pair("ranks", env, options, {}, launcher=["mpiexec", "-n", "2"])
+
+    # Each rank keeps the work of one process, and adds one allreduce to each solver step.
+    with in_memory("ppo", env, **options) as trainer:
+        size = sum(array.nbytes for array in trainer.model.params.values())
+        compute = trainer.learner.batch / trainer.settings.n_epochs / speed  # type: ignore[attr-defined]
+    rows = []
+    for link, (latency, bandwidth) in LINKS.items():
+        waits = {
+            n: 2 * math.log2(n) * latency + 2 * (n - 1) / n * size / bandwidth for n in (8, 64)
+        }
+        gains = [f"{n * compute / (compute + wait):.1f}x" for n, wait in waits.items()]
+        rows.append([link, f"{1000 * compute:.1f} ms", f"{size / 1000:.0f} kB", *gains])
+    header = ["assumed link", "measured compute", "message", "8 ranks", "64 ranks"]
+    report.table("scaling.md", "estimate", header, rows)
+
+
+def workers() -> None:
+    os.environ["PYTHONPATH"] = str(race.HERE)
+    options = {"wrappers": ["scaling:Slow"], "n_envs": 16, "n_steps": 64, "steps": 5120}
+    _pair("workers", "CartPole-v1", {**options, "batch_size": 256, "n_epochs": 4}, {"workers": 2})
+
+
+def pixels() -> None:
+    env, core = "ALE/Pong-v5", [max(os.sched_getaffinity(0))]
+    options = {**config.preset("ppo", env), "steps": 2048}
+    runs: dict[str, list[Any]] = {"caffepg": [], "sb3": []}
+    for _ in range(3):
+        for library, found in runs.items():
+            result = race.run(library, "ppo", env, options, cores=core)
+            found.append([round(result["steady"], 1), round(result["peak_mb"])])
+    report.store("scaling", "pixels", runs)
+    rows = [
+        [race.NAMES[n], *(f"{median(x):,.0f}" for x in zip(*found))] for n, found in runs.items()
+    ]
+    report.table("scaling.md", "pixels", ["library", "steps/s", "peak MB"], rows)
+
+
+if __name__ == "__main__":
+    report.run_parts(__doc__, [ranks, workers, pixels])
