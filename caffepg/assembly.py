@@ -9,7 +9,7 @@ from typing import Any, Iterator
 from threadpoolctl import threadpool_limits
 
 from caffepg import algorithms, blueprint, comm, files
-from caffepg.backend import spec
+from caffepg.backend import runtime, spec
 from caffepg.envs.make import Recipe, is_object
 from caffepg.envs.pools import Pool
 from caffepg.errors import CaffePGError, optional_import
@@ -65,6 +65,7 @@ def trainer_for(
         raise CaffePGError(f"{algorithm} does not run under MPI: its replay buffer is not shared")
     if settings.tensorboard:
         optional_import("tensorboardX", "tensorboard")
+    runtime.caffe()  # first, since the limit reaches only the BLAS libraries that are loaded
     stack.enter_context(threadpool_limits(1, "blas"))
     own_slots, pool, eval_pool = _pools(settings, recipe, env, world, stack)
 

@@ -13,8 +13,9 @@ from typing import Iterator
 from caffepg import limits
 from caffepg.errors import CaffePGError
 
-# Comments and quoted strings, which prototxt and YAML write alike.
-COMMENT_OR_STRING = r"""#[^\n]*|"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'"""
+# Comments and quoted strings, which prototxt and YAML write alike. An unclosed string runs to the
+# end of its line, or matching would take quadratic time.
+COMMENT_OR_STRING = r"""#[^\n]*|"(?:[^"\\\n]|\\.)*"?|'(?:[^'\\\n]|\\.)*'?"""
 _ODD_SPACE = re.compile(
     f"({COMMENT_OR_STRING})|([\t\xa0\u2000-\u200a\u202f\u205f\u3000])|[\u200b\u2060\ufeff\x1a]"
 )

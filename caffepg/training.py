@@ -105,6 +105,7 @@ def resume(
         trainer.restore(checkpoint)
         if world.rank == 0:
             checkpoints.set_aside_after(checkpoint.path)
+            directory.keep_edits(path, checkpoint)
             publish(path, checkpoint.files)
         if trainer.steps >= settings.steps:
             log.info("%s has done its %d steps; a higher `steps` extends it", path, trainer.steps)

@@ -103,11 +103,11 @@ def _exercise(graph: Graph, mark: Mark) -> None:
     apart = _out_of_place(graph)
     net, gradients = _gradients(apart, mark)
     _check_rows(apart, net)
-    if _agree(_gradients(graph, mark)[1], gradients):
+    if all(map(_agree, _gradients(graph, mark)[1], gradients)):
         return
     suspects = [layer.name for layer in graph.layers if set(layer.top) & set(layer.bottom)]
     for name in suspects:
-        if not _agree(_gradients(_out_of_place(graph, keep=name), mark)[1], gradients):
+        if not all(map(_agree, _gradients(_out_of_place(graph, keep=name), mark)[1], gradients)):
             suspects = [name]
             break
     raise CaffePGError(
@@ -128,7 +128,7 @@ def _out_of_place(graph: Graph, keep: str | None = None) -> Graph:
     return graph
 
 
-def _gradients(graph: Graph, mark: Mark) -> tuple[Any, np.ndarray]:
+def _gradients(graph: Graph, mark: Mark) -> tuple[Any, list[np.ndarray]]:
     """One pass each way, on weights and inputs that are random but the same in every call."""
     net, rng = build(graph), np.random.default_rng(0)
     names = list(net._layer_names)
@@ -144,7 +144,7 @@ def _gradients(graph: Graph, mark: Mark) -> tuple[Any, np.ndarray]:
         net.blobs[name].data[...] = rng.uniform(0.1, 1, net.blobs[name].data.shape)
     net._forward(0, len(names) - 1)
     net._backward(len(names) - 1, 0)
-    return net, np.concatenate([blob.diff.ravel() for blob in params] or [np.zeros(1)])
+    return net, [blob.diff.copy() for blob in params]
 
 
 def _agree(ours: np.ndarray, reference: np.ndarray) -> bool:

@@ -85,7 +85,7 @@ def _explained(name: str) -> Iterator[None]:
         spec = gym.registry.get(name)
         clues = f"{error} {spec.entry_point if spec else ''}".lower()
         extra = next((extra for clue, extra in _EXTRAS.items() if clue in clues), None)
-        if extra:
+        if extra and "mujoco_py" not in clues:  # which only retired versions need
             raise CaffePGError(f"{name} needs a missing package; {install_hint(extra)}") from None
         raise CaffePGError(f"cannot make {name}: {error}") from None
     except gym.error.UnregisteredEnv:

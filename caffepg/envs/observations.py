@@ -162,7 +162,8 @@ def first_bad_row(inputs: Inputs) -> int | None:
     """The first row that holds NaN or infinity."""
     for array in inputs.values():
         # The dot product is the quick test. It can overflow, so it does not decide alone.
-        if array.itemsize > 1 and not math.isfinite(np.vdot(array, array)):
+        flat = array.ravel()
+        if flat.itemsize > 1 and not math.isfinite(flat.dot(flat)):
             rows = np.nonzero(~np.isfinite(array))[0]
             if len(rows):
                 return int(rows[0])

@@ -85,6 +85,9 @@ def resolve(
             if is_own_file(name, layer.get(name)):
                 values.update({key: None for key in decided if hasattr(kind, key)})
         values.update(layer)
+        if "group_size" in layer and "n_envs" not in layer:  # round the slots up to whole groups
+            slots = values.get("n_envs", kind.n_envs)
+            values["n_envs"] = slots + -slots % layer["group_size"]
     settings = kind(**values)
     settings.check()
     return settings

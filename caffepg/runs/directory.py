@@ -16,7 +16,7 @@ from caffepg import files, limits
 from caffepg.backend import runtime
 from caffepg.backend.graph import Graph
 from caffepg.envs.make import Recipe
-from caffepg.errors import CaffePGError
+from caffepg.errors import CaffePGError, log
 from caffepg.model import Model
 from caffepg.policy import Policy
 from caffepg.runs import checkpoints, config, metrics
@@ -85,6 +85,14 @@ def settings_of(checkpoint: checkpoints.Checkpoint) -> config.Config:
     if any((run / "source").glob("*.py")):
         runtime.find_modules_in(run.resolve() / "source")
     return config.parse(checkpoint.files["config.yaml"].decode(), run / "config.yaml")
+
+
+def keep_edits(path: Path, checkpoint: checkpoints.Checkpoint) -> None:
+    """Resuming rewrites config.yaml from the checkpoint, so a changed one is put aside first."""
+    current, aside = path / "config.yaml", path / "config.edited.yaml"
+    if current.is_file() and current.read_bytes() != checkpoint.files["config.yaml"]:
+        files.write_atomic(aside, current.read_bytes())
+        log.warning("a run resumes with its checkpoint's settings; other ones are now in %s", aside)
 
 
 def check_unused(path: Path) -> None:

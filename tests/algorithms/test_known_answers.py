@@ -85,6 +85,11 @@ def test_a_groups_episodes_share_their_start_and_their_steps_share_an_advantage(
         assert advantages.any() and (advantages == advantages[:, :1]).all()
 
 
+def test_a_group_size_alone_rounds_the_slots_up():
+    with in_memory("rloo", toys.Bandit, group_size=5) as trainer:
+        assert trainer.settings.n_envs == 20
+
+
 def test_grpo_holds_to_its_reference(train):
     def chance_of_arm_one(**options):
         run = train("grpo", toys.Bandit, n_envs=32, steps=2000, learning_rate=3e-3, **options)

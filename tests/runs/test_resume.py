@@ -68,6 +68,13 @@ def test_steps_extends_a_run_and_its_saved_settings(train):
     assert "steps: 256\n" in (run.path / "config.yaml").read_text()
 
 
+def test_an_edited_config_is_neither_followed_nor_lost(train, caplog):
+    config = train(out="run").path / "config.yaml"
+    config.write_text(edited := config.read_text().replace("n_envs: 4", "n_envs: 3"))
+    assert same_weights(caffepg.resume("run", steps=256).policy, train(steps=256).policy)
+    assert Path("run/config.edited.yaml").read_text() == edited and "edited.yaml" in caplog.text
+
+
 def test_a_run_on_a_function_needs_it_again(train):
     run = train(env=toys.Sign)
     with refused("env="):

@@ -12,13 +12,12 @@ Acrobot-v1:
 
 Pendulum-v1:
   steps: 1_000_000
-  n_envs: 8
-  n_steps: 8
+  n_envs: 64
+  n_steps: 4
   gamma: 0.9
   gae_lambda: 0.9
   vf_coef: 0.4
-  learning_rate: lin_7e-4
-  normalize_obs: true
+  learning_rate: lin_3e-3
   normalize_reward: true
 
 ALE/*-v5:

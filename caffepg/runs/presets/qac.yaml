@@ -1,9 +1,11 @@
 # Tuned options by env id, or by a pattern.
 CartPole-v1:
   steps: 1_000_000
-  n_envs: 16
-  n_steps: 8
+  n_envs: 64
+  n_steps: 16
   gamma: 0.98
+  ent_coef: 0.01
+  normalize_advantage: true
   normalize_obs: true
   normalize_reward: true
-  learning_rate: lin_1e-3
+  learning_rate: lin_3e-3
