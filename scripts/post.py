@@ -20,7 +20,7 @@ SLOTS = np.arange(BATCH)
 
 
 def play(net: caffe.Net, rng: np.random.Generator) -> list:
-    """Problem 1, the fixed batch: each of its 20 slots holds a trajectory of its own."""
+    """Problem 3, the fixed batch: each of its 20 slots holds a trajectory of its own."""
     x, steps = rng.uniform(-1, 1, BATCH), []
     for _ in range(STEPS):
         net.blobs["obs"].data[:, 0] = x
@@ -33,8 +33,8 @@ def play(net: caffe.Net, rng: np.random.Generator) -> list:
 
 
 def learn(net: caffe.Net, states: np.ndarray, actions: np.ndarray, advantages: np.ndarray) -> None:
-    """Problem 3, more samples than one batch: gradients add up until they are cleared."""
-    net.clear_param_diffs()
+    """Problem 1, advantages come late: the stored states go through the net a second time."""
+    net.clear_param_diffs()  # from here on, the batches' gradients add up
     for t in range(STEPS):
         net.blobs["obs"].data[:, 0] = states[t]
         # Problem 2, no indexing in the graph: a mask picks out the action that each row took.

@@ -11,7 +11,7 @@ from typing import Any, Mapping, TypeVar
 
 from caffepg import files, options, yamltext
 from caffepg.backend import spec
-from caffepg.errors import CaffePGError, unknown
+from caffepg.errors import CaffePGError, log, unknown
 from caffepg.settings import Settings
 
 FORMAT_VERSION = 1  # of config files, run directories and checkpoints
@@ -44,6 +44,8 @@ def parse(text: str, path: Path) -> Config:
     data = yamltext.parse(text, str(path))
     if not isinstance(data, (dict, type(None))):
         raise CaffePGError(f"{path} must hold lines of the form `option: value`")
+    if data is None:
+        log.warning("%s is empty, so it sets nothing", path)
     data = {str(key).replace("-", "_"): value for key, value in (data or {}).items()}
     version = data.pop("format_version", FORMAT_VERSION)
     if version != FORMAT_VERSION:
