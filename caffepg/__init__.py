@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from caffepg.errors import CaffePGError
 
 if TYPE_CHECKING:
-    from caffepg.evaluation import evaluate
+    from caffepg.agent.evaluation import evaluate
     from caffepg.runs.directory import load
     from caffepg.training import resume, train
 
@@ -19,7 +19,7 @@ __all__ = ["CaffePGError", "evaluate", "load", "resume", "train"]
 __version__ = "0.1.0"
 
 _HOMES = {
-    "evaluate": "caffepg.evaluation",
+    "evaluate": "caffepg.agent.evaluation",
     "load": "caffepg.runs.directory",
     "resume": "caffepg.training",
     "train": "caffepg.training",

@@ -17,9 +17,9 @@ import gymnasium as gym
 import numpy as np
 import report
 
-from caffepg.assembly import in_memory
 from caffepg.data.rollout import Rollout, assemble
 from caffepg.envs.slots import Ends
+from caffepg.training.assembly import in_memory
 
 PEERS = Path(__file__).resolve().parent / "peers"
 Arrays = Dict[str, np.ndarray]

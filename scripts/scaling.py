@@ -15,8 +15,8 @@ import gymnasium as gym
 import race
 import report
 
-from caffepg.assembly import in_memory
 from caffepg.runs import config
+from caffepg.training.assembly import in_memory
 
 REPEATS = 5
 LINKS = {"10 Gb/s Ethernet": (30e-6, 1.25e9), "100 Gb/s InfiniBand": (2e-6, 12.5e9)}  # s, bytes/s

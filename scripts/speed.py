@@ -18,8 +18,8 @@ import numpy as np
 import race as racing
 import report
 
-from caffepg.assembly import in_memory
 from caffepg.runs import plots
+from caffepg.training.assembly import in_memory
 
 REPEATS = 5
 CORE = [max(os.sched_getaffinity(0))]

@@ -17,10 +17,10 @@ import race
 import report
 
 from caffepg import estimators
-from caffepg.assembly import in_memory
+from caffepg.agent.learner import Batch, Weights
 from caffepg.data.rollout import Samples
-from caffepg.learner import Batch, Weights
 from caffepg.runs import plots
+from caffepg.training.assembly import in_memory
 
 SEEDS = range(10)
 ENV = "CartPole-v1"

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from caffepg import CaffePGError
-from caffepg.learner import Weights
+from caffepg.agent.learner import Weights
 
 ROOT = Path(__file__).resolve().parent.parent
 ENVIRON = {**os.environ, "PYTHONPATH": str(ROOT), "OPENBLAS_NUM_THREADS": "1"}

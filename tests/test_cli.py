@@ -5,10 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gymnasium as gym
 import imageio_ffmpeg
 import numpy as np
 import pytest
 from matplotlib.image import imread
+from PIL import Image
 from tensorboardX.proto.event_pb2 import Event
 
 import caffepg
@@ -104,6 +106,14 @@ def test_eval_as_json_and_as_a_video(train, capsys):
     assert json.loads(capsys.readouterr().out) == expected
     assert imageio_ffmpeg.count_frames_and_secs("a/b.mp4")[0] == returns[0] + 1
     assert cli("eval --episodes 0", run.path) == cli("eval --video b.txt", run.path) == 2
+
+
+def test_a_gif_shows_what_the_env_rendered(train):
+    assert cli("eval --episodes 1 --video a.gif", train(env="CartPole-v1").path) == 0
+    env = gym.make("CartPole-v1", render_mode="rgb_array")
+    env.reset(seed=0)
+    first = np.asarray(Image.open("a.gif").convert("RGB"), float)
+    assert np.abs(first - env.render()).mean() < 0.1
 
 
 def test_seeds_train_in_parallel_and_plot_as_one_band():

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from caffepg.agent.learner import Batch, Weights
 from caffepg.algorithms.base import Algorithm
 from caffepg.data.rollout import Rollout
 from caffepg.errors import CaffePGError
 from caffepg.estimators import gae
 from caffepg.estimators.diagnostics import explained_variance
-from caffepg.learner import Batch, Weights
 from caffepg.options import File, option
 from caffepg.settings import PolicySettings
 

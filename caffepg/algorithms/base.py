@@ -7,9 +7,9 @@ from typing import Any, Generic, Mapping, TypeVar
 
 import numpy as np
 
+from caffepg.agent.learner import Learner
+from caffepg.agent.model import Model
 from caffepg.data.rollout import Rollout
-from caffepg.learner import Learner
-from caffepg.model import Model
 from caffepg.settings import Settings
 
 S = TypeVar("S", bound=Settings)

@@ -12,12 +12,12 @@ from typing import Any, Mapping
 import numpy as np
 
 from caffepg import limits, settings
+from caffepg.agent.learner import Batch, Weights
 from caffepg.algorithms.base import Algorithm
 from caffepg.data.replay import Replay
 from caffepg.data.rollout import Rollout, Samples
 from caffepg.errors import CaffePGError
 from caffepg.estimators import project_categorical
-from caffepg.learner import Batch, Weights
 from caffepg.options import Schedule, option
 
 

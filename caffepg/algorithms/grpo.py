@@ -11,6 +11,8 @@ from typing import Any, Mapping
 
 import numpy as np
 
+from caffepg.agent.learner import Batch, Weights
+from caffepg.agent.model import Model
 from caffepg.algorithms.base import Algorithm
 from caffepg.algorithms.ppo import ClipSettings
 from caffepg.algorithms.rloo import GroupSettings, group_advantages
@@ -18,8 +20,6 @@ from caffepg.data.rollout import Rollout, Samples
 from caffepg.errors import CaffePGError
 from caffepg.estimators import diagnostics
 from caffepg.estimators.weights import clipped_weights, kl_weights
-from caffepg.learner import Batch, Weights
-from caffepg.model import Model
 from caffepg.options import File, option, scheduled
 from caffepg.runs.directory import load
 

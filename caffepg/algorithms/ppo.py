@@ -11,12 +11,12 @@ from typing import Any, Mapping
 
 import numpy as np
 
+from caffepg.agent.learner import Batch, Weights
 from caffepg.algorithms.a2c import advantages_and_values
 from caffepg.algorithms.base import Algorithm
 from caffepg.data.rollout import Rollout
 from caffepg.estimators import diagnostics
 from caffepg.estimators.weights import clipped_weights
-from caffepg.learner import Batch, Weights
 from caffepg.options import Schedule, option, scheduled
 from caffepg.settings import PolicySettings
 

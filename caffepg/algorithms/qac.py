@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from caffepg.agent.learner import Batch, Weights
 from caffepg.algorithms.base import Algorithm
 from caffepg.data.rollout import Rollout
 from caffepg.estimators.diagnostics import explained_variance
-from caffepg.learner import Batch, Weights
 from caffepg.options import Schedule, option
 from caffepg.settings import PolicySettings
 

@@ -7,11 +7,11 @@ from typing import Any, Mapping
 
 import numpy as np
 
+from caffepg.agent.learner import Batch, Weights
 from caffepg.algorithms.base import Algorithm
 from caffepg.data.rollout import Rollout
 from caffepg.estimators.diagnostics import explained_variance
 from caffepg.estimators.returns import discounted_sums
-from caffepg.learner import Batch, Weights
 from caffepg.options import Schedule, option
 from caffepg.settings import PolicySettings
 

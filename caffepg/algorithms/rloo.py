@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from caffepg.agent.learner import Weights
 from caffepg.algorithms.base import Algorithm
 from caffepg.data.rollout import Rollout
 from caffepg.errors import CaffePGError
 from caffepg.estimators import groups
-from caffepg.learner import Weights
 from caffepg.options import Schedule, option
 from caffepg.settings import PolicySettings
 

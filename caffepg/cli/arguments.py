@@ -68,7 +68,7 @@ def _add_run_flags(commands: dict[str, Any]) -> None:
     add = commands["eval"].add_argument
     add("--episodes", metavar="N", default=20, help="how many (default: 20)")
     add("--seed", metavar="S", default=0, help="the first episode's seed (default: 0)")
-    add("--video", metavar="FILE", help="film the first episode, as .mp4, .webm or .gif")
+    add("--video", metavar="FILE", help="film the first episode, as .mp4 or .gif")
     add("--json", action="store_true", help='print {"mean", "std", "returns"}')
 
     add = commands["plot"].add_argument

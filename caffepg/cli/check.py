@@ -7,18 +7,18 @@ import math
 from pathlib import Path
 from typing import Mapping
 
-from caffepg import blueprint
+from caffepg.agent import blueprint
+from caffepg.agent.model import ACTION
 from caffepg.backend import probe, validate, weights
 from caffepg.backend.graph import Graph
 from caffepg.backend.net import Net
 from caffepg.envs.actions import Choices, for_space
 from caffepg.envs.make import Recipe
 from caffepg.errors import CaffePGError
-from caffepg.model import ACTION
 
 
 def check(name: str, env: str | None, blobs: Mapping[str, str], caffemodel: str | None) -> None:
-    graph = blueprint.renamed(name, blobs)
+    graph = blueprint.renamed(name, blobs, list(blobs))
     outputs = [output for output in blueprint.OUTPUTS if output in graph.blobs]
     problems = []
     if not outputs:

@@ -12,9 +12,9 @@ import numpy as np
 
 import caffepg
 from caffepg import comm
+from caffepg.agent.policy import Policy
 from caffepg.cli import arguments
 from caffepg.errors import CaffePGError, log
-from caffepg.policy import Policy
 from caffepg.runs import config, directory
 
 

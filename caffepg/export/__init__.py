@@ -5,9 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 
 from caffepg import files
+from caffepg.agent.policy import Policy
 from caffepg.backend import weights
 from caffepg.export import deploy, verify
-from caffepg.policy import Policy
 
 
 def export(policy: Policy, out: Path, onnx: bool = False) -> list[Path]:

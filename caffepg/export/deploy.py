@@ -12,17 +12,17 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from caffepg.agent.distributions import Atoms
+from caffepg.agent.model import Model
 from caffepg.backend import heads
 from caffepg.backend.graph import Graph
 from caffepg.backend.runtime import proto
 from caffepg.backend.weights import Params
-from caffepg.distributions import Atoms
 from caffepg.envs import normalizers
 from caffepg.envs.actions import Continuous
 from caffepg.envs.observations import channels_last, is_numeric
 from caffepg.envs.spaces import choices, leaves
 from caffepg.errors import CaffePGError
-from caffepg.model import Model
 
 _LARGEST = float(np.finfo(np.float32).max)
 

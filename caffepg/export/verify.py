@@ -7,6 +7,7 @@ from typing import Any, Callable
 import numpy as np
 from gymnasium import spaces
 
+from caffepg.agent.policy import Policy
 from caffepg.backend import spec, weights
 from caffepg.backend.net import Net
 from caffepg.envs.actions import Choices
@@ -14,7 +15,6 @@ from caffepg.envs.observations import Inputs, is_image
 from caffepg.envs.spaces import children, choices
 from caffepg.errors import CaffePGError, optional_import
 from caffepg.export.deploy import raw_shape
-from caffepg.policy import Policy
 
 Runner = Callable[[Inputs], np.ndarray]  # one row of each raw input, to one row of `action`
 _TRIALS = 64

@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any, Iterator, TypeVar
 
 from caffepg import files, limits
+from caffepg.agent.model import Model
+from caffepg.agent.policy import Policy
 from caffepg.backend import runtime
 from caffepg.backend.graph import Graph
 from caffepg.envs.make import Recipe
 from caffepg.errors import CaffePGError, log
-from caffepg.model import Model
-from caffepg.policy import Policy
 from caffepg.runs import checkpoints, config, metrics
 from caffepg.settings import Settings
 

@@ -10,16 +10,27 @@ from typing import Any
 import numpy as np
 
 from caffepg import files
+from caffepg.agent.evaluation import play
+from caffepg.agent.policy import Policy
 from caffepg.envs.pools import SerialPool
 from caffepg.errors import CaffePGError, optional_import
-from caffepg.evaluation import play
-from caffepg.policy import Policy
+
+_OWN_PALETTE = ["-filter_complex", "split[a][b];[a]palettegen[p];[b][p]paletteuse"]
+_FORMATS: dict[str, dict[str, Any]] = {
+    ".mp4": {"macro_block_size": 2},
+    ".gif": {
+        "codec": "gif",
+        "pix_fmt_out": "pal8",
+        "macro_block_size": 1,
+        "output_params": _OWN_PALETTE,
+    },
+}
 
 
 def record(policy: Policy, env_id: str, seed: int, path: Path) -> None:
-    """Write the episode that starts from `seed` as .mp4, .webm or .gif."""
-    if path.suffix not in (".mp4", ".webm", ".gif"):
-        raise CaffePGError(f"cannot write a video as {path.name}; use .mp4, .webm or .gif")
+    """Write the episode that starts from `seed` as .mp4 or .gif."""
+    if path.suffix not in _FORMATS:
+        raise CaffePGError(f"cannot write a video as {path.name}; use .mp4 or .gif")
     ffmpeg = optional_import("imageio_ffmpeg", "video")
     for name in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
         os.environ.setdefault(name, "dummy")
@@ -36,11 +47,10 @@ def record(policy: Policy, env_id: str, seed: int, path: Path) -> None:
         if np.ndim(frame) != 3:
             raise CaffePGError(f"{env_id} renders no pictures in the mode rgb_array")
         if writer is None:
-            codec = {".mp4": "libx264", ".webm": "libvpx-vp9", ".gif": "gif"}[path.suffix]
-            pixels = "rgb8" if codec == "gif" else "yuv420p"
-            fps, size = env.metadata.get("render_fps", 30), frame.shape[1::-1]
+            options = {"fps": env.metadata.get("render_fps", 30), "ffmpeg_log_level": "error"}
+            size = frame.shape[1::-1]
             writer = ffmpeg.write_frames(
-                str(draft.resolve()), size, "rgb24", pixels, fps, codec=codec, macro_block_size=2
+                str(draft.resolve()), size, **options, **_FORMATS[path.suffix]
             )
             writer.send(None)
         writer.send(np.ascontiguousarray(frame, np.uint8))

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import caffepg
-from caffepg.assembly import in_memory
+from caffepg.training.assembly import in_memory
 from tests import toys
 from tests.helpers import INPUT, PROBING, dense, gradient, refused, written
 

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from caffepg import CaffePGError, limits
-from caffepg.assembly import in_memory
 from caffepg.backend import sandbox, spec
+from caffepg.training.assembly import in_memory
 from tests import toys
 from tests.helpers import INPUT, dense, layer, net_text, refused, written
 

@@ -8,9 +8,9 @@ from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 
 import caffepg
-from caffepg.assembly import in_memory
 from caffepg.backend import solver_spec, spec
 from caffepg.backend.runtime import caffe, proto
+from caffepg.training.assembly import in_memory
 from tests import toys
 from tests.helpers import (
     CAFFEPG,
@@ -175,6 +175,8 @@ def test_a_v1_caffemodel_loads(train):
 
 def test_a_separate_critic_net(train):
     assert "vf_fc1.0" in train(net="post", critic_net="value").policy.params()
+    old = train(net=written(V1), blobs={"logits": "scores"}, critic_net="value")
+    assert "vf_fc1.0" in old.policy.params()
     with refused("has that name too"):
         train(
             net="separate",

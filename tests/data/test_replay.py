@@ -1,8 +1,8 @@
 import numpy as np
 from numpy.testing import assert_array_equal
 
-from caffepg.assembly import in_memory
 from caffepg.data.replay import Replay
+from caffepg.training.assembly import in_memory
 from tests import toys
 
 

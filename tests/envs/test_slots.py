@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import caffepg
 from caffepg import limits
-from caffepg.assembly import in_memory
+from caffepg.training.assembly import in_memory
 from tests import toys
 from tests.helpers import refused, same_weights
 

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import caffepg
-from caffepg.assembly import in_memory
 from caffepg.envs.actions import for_space
 from caffepg.envs.observations import Observations, input_shape
 from caffepg.envs.spaces import describe, rebuild
+from caffepg.training.assembly import in_memory
 from tests import toys
 from tests.helpers import refused
 

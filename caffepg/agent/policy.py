@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from caffepg.agent.model import Model
 from caffepg.backend import heads
 from caffepg.envs.make import Recipe
 from caffepg.envs.observations import Inputs, first_bad_row
 from caffepg.errors import CaffePGError
-from caffepg.model import Model
 
 
 class Policy:

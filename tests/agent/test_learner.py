@@ -5,10 +5,10 @@ import pytest
 from gymnasium import spaces
 from numpy.testing import assert_allclose
 
-from caffepg.assembly import in_memory
+from caffepg.agent.learner import Weights
 from caffepg.backend import heads
 from caffepg.data.rollout import Samples
-from caffepg.learner import Weights
+from caffepg.training.assembly import in_memory
 from tests import toys
 from tests.helpers import INPUT, PROBING, dense, distance, gradient, randomize, weighted, written
 

@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from caffepg import algorithms, comm, signals
-from caffepg.assembly import settings_for, trainer_for
+from caffepg.agent.policy import Policy
 from caffepg.envs.make import Recipe
 from caffepg.errors import CaffePGError, log
-from caffepg.loop import Callback, Loop
-from caffepg.policy import Policy
 from caffepg.runs import checkpoints, directory
 from caffepg.runs import config as configs
 from caffepg.runs.directory import Run
 from caffepg.runs.recorder import publish
-from caffepg.trainer import Trainer
+from caffepg.training.assembly import settings_for, trainer_for
+from caffepg.training.loop import Callback, Loop
+from caffepg.training.trainer import Trainer
 
 PathLike = Any  # str or os.PathLike
 

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import math
 from pathlib import Path
-from typing import Any, Iterable, Mapping
+from typing import Any, Iterable, Mapping, Sequence
 
 import numpy as np
 from gymnasium import spaces
 
 from caffepg import files, limits
+from caffepg.agent.model import ACTION, Model, distribution_for
 from caffepg.backend import probe, runtime, spec, validate, weights
 from caffepg.backend.graph import Graph
 from caffepg.envs.actions import Actions, for_space
 from caffepg.envs.normalizers import ObservationNormalizer
 from caffepg.envs.observations import Observations, input_shape, is_image
 from caffepg.errors import CaffePGError, log, unknown
-from caffepg.model import ACTION, Model, distribution_for
 from caffepg.settings import Settings
 
 OUTPUTS = ("logits", "mean", "log_std", "value", "q", "atom_logits")
@@ -36,13 +36,14 @@ def build(settings: Settings, observation_space: Any, action_space: Any) -> Mode
         critic_name = critic_name or "action_value"
     if critic_name and critic not in ("value", "q"):
         raise CaffePGError("critic_net is set, but with these settings no critic is learnt")
-    graph = read(
-        name, settings.blobs, [*outputs, *([critic] if critic and not critic_name else [])]
-    )
-    if critic and critic_name:
-        graph.merge(read(critic_name, settings.blobs, [critic]))
-
+    wanted = [*outputs, critic] if critic and not critic_name else list(outputs)
+    graph = read(name, settings.blobs, wanted)
     graph, observations = bind(graph, observation_space, actions, settings.n_envs)
+    if critic and critic_name:
+        second = read(critic_name, settings.blobs, [critic])
+        graph.merge(bind(second, observation_space, actions, settings.n_envs)[0])
+        graph, observations = bind(graph, observation_space, actions, settings.n_envs)
+
     takes_action = ACTION in graph.inputs and ACTION not in observations.shapes
     if takes_action and (critic != "q" or ACTION in graph.pruned(outputs).inputs):
         raise CaffePGError(f"{graph.origin}: only `q` may depend on the input {ACTION!r}")
@@ -86,7 +87,7 @@ def refuse(problems: Iterable[str]) -> None:
 
 def read(name: str, blobs: Mapping[str, str], outputs: list[str]) -> Graph:
     """The layers of a net that `outputs` need, with our names for its blobs."""
-    graph = renamed(name, blobs)
+    graph = renamed(name, blobs, outputs)
     for output in outputs:
         if output not in graph.blobs:
             advice = "; critic_net=value adds a critic" if output in ("value", "q") else ""
@@ -99,14 +100,15 @@ def read(name: str, blobs: Mapping[str, str], outputs: list[str]) -> Graph:
     return graph
 
 
-def renamed(name: str, blobs: Mapping[str, str]) -> Graph:
+def renamed(name: str, blobs: Mapping[str, str], outputs: Sequence[str]) -> Graph:
+    """Only the names of `outputs` must be in this net; the others may be for a second one."""
     path = spec.locate("nets", name)
     graph = spec.read_net(path)
     if any(layer.type == "Python" for layer in graph.layers):
         runtime.find_modules_in(path.resolve().parent)
     if name not in spec.shipped("nets"):
         for ours, theirs in blobs.items():
-            if theirs not in graph.blobs and ours not in ("value", "q", ACTION):
+            if theirs not in graph.blobs and ours in outputs:
                 raise CaffePGError(f"{graph.origin}: {unknown('blob', theirs, graph.blobs)}")
         if len(set(map(str, blobs.values()))) < len(blobs):
             raise CaffePGError(f"blobs gives one blob two names: {dict(blobs)}")

@@ -10,15 +10,15 @@ from typing import Any, Mapping
 import numpy as np
 
 from caffepg import algorithms
+from caffepg.agent.collector import Collector
+from caffepg.agent.evaluation import play
+from caffepg.agent.learner import Learner
+from caffepg.agent.model import Model
 from caffepg.backend import solver_spec
-from caffepg.collector import Collector
 from caffepg.comm import Comm
 from caffepg.envs.pools import Pool
 from caffepg.errors import log
 from caffepg.estimators.diagnostics import mean
-from caffepg.evaluation import play
-from caffepg.learner import Learner
-from caffepg.model import Model
 from caffepg.options import scheduled
 from caffepg.runs import checkpoints
 from caffepg.runs.directory import BEST

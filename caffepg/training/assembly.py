@@ -8,16 +8,17 @@ from typing import Any, Iterator
 
 from threadpoolctl import threadpool_limits
 
-from caffepg import algorithms, blueprint, comm, files
+from caffepg import algorithms, comm, files
+from caffepg.agent import blueprint
+from caffepg.agent.model import Model
 from caffepg.backend import runtime, spec
 from caffepg.envs.make import Recipe, is_object
 from caffepg.envs.pools import Pool
 from caffepg.errors import CaffePGError, optional_import
-from caffepg.model import Model
 from caffepg.runs import checkpoints, directory
 from caffepg.runs import config as configs
 from caffepg.settings import Settings
-from caffepg.trainer import Trainer
+from caffepg.training.trainer import Trainer
 
 _THREADED_FROM = 10**8  # weights × rows in a batch; below this, BLAS threads only cost time
 

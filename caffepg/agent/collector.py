@@ -7,6 +7,7 @@ from typing import Any, Iterator, Mapping, Sequence
 import numpy as np
 
 from caffepg import limits
+from caffepg.agent.model import Model
 from caffepg.comm import Comm
 from caffepg.data.episodes import Episodes
 from caffepg.data.rollout import Rollout, assemble
@@ -14,7 +15,6 @@ from caffepg.envs.normalizers import RewardNormalizer
 from caffepg.envs.pools import Pool
 from caffepg.envs.slots import Slots
 from caffepg.errors import CaffePGError, log
-from caffepg.model import Model
 from caffepg.settings import Settings
 
 

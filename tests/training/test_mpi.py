@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import caffepg
-from caffepg.assembly import in_memory
 from caffepg.data.rollout import Samples
 from caffepg.runs import checkpoints
+from caffepg.training.assembly import in_memory
 from tests import toys
 from tests.helpers import (
     CAFFEPG,
@@ -39,7 +39,8 @@ ALGORITHMS = {
 
 
 def on_two_ranks(function):
-    call = f"import os, tests.test_mpi as t; t.{function.__name__}(int(os.environ['PMI_RANK']))"
+    call = "import os; from tests.training import test_mpi;"
+    call += f"test_mpi.{function.__name__}(int(os.environ['PMI_RANK']))"
     shell(*TWO, sys.executable, "-c", call)
 
 

@@ -8,6 +8,7 @@ from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
+from caffepg.agent.model import ACTION, Model
 from caffepg.backend import heads
 from caffepg.backend.solver import Solver
 from caffepg.comm import Comm
@@ -15,7 +16,6 @@ from caffepg.data.rollout import Samples
 from caffepg.envs.observations import Inputs
 from caffepg.errors import CaffePGError
 from caffepg.estimators.diagnostics import mean
-from caffepg.model import ACTION, Model
 from caffepg.settings import Settings
 
 

@@ -8,12 +8,12 @@ from typing import Any, Callable
 import numpy as np
 
 from caffepg import limits
+from caffepg.agent.model import Model
+from caffepg.agent.policy import Policy
 from caffepg.envs.pools import Pool
 from caffepg.envs.slots import Slots
 from caffepg.errors import CaffePGError
-from caffepg.model import Model
 from caffepg.options import Option
-from caffepg.policy import Policy
 
 
 def evaluate(policy: Policy, env: Any, episodes: int = 20, seed: int = 0) -> np.ndarray:

@@ -8,11 +8,11 @@ from typing import Any, Callable, Mapping, Sequence
 import numpy as np
 from gymnasium import spaces as gym_spaces
 
+from caffepg.agent.distributions import Atoms, Categorical, Distribution, Gaussian
 from caffepg.backend import heads, spec, weights
 from caffepg.backend.graph import Graph
 from caffepg.backend.net import Net
 from caffepg.data.rollout import Samples
-from caffepg.distributions import Atoms, Categorical, Distribution, Gaussian
 from caffepg.envs import spaces
 from caffepg.envs.actions import Actions, Choices, for_space
 from caffepg.envs.normalizers import ObservationNormalizer

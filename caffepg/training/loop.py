@@ -13,7 +13,7 @@ import numpy as np
 from caffepg import files
 from caffepg.backend import solver_spec
 from caffepg.runs.recorder import Recorder
-from caffepg.trainer import Trainer
+from caffepg.training.trainer import Trainer
 
 Callback = Optional[Callable[[Dict[str, float]], Any]]
 
