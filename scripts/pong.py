@@ -1,4 +1,4 @@
-"""As much of PPO's learning curve on Pong as an hour on one core gives.
+"""As much of PPO's learning curve on Pong as an hour on one thread gives.
 
 scripts/run python scripts/pong.py [--seconds N]
 """
@@ -8,10 +8,13 @@ from __future__ import annotations
 import argparse
 import tempfile
 
+import numpy as np
 import report
 
 import caffepg
 from caffepg.runs import plots
+
+_KEYS = ("time/total_timesteps", "time/time_elapsed", "rollout/ep_rew_mean")
 
 
 def main() -> None:
@@ -27,15 +30,18 @@ def main() -> None:
             verbose=True,
             callback=lambda metrics: metrics["time/time_elapsed"] < seconds,
         )
-    keys = ("time/total_timesteps", "time/time_elapsed", "rollout/ep_rew_mean")
-    rows = [{key: row[key] for key in keys} for row in run.metrics if keys[2] in row]
-    report.store("pong", "curve", {key: [round(row[key], 2) for row in rows] for key in keys})
+    rows = [row for row in run.metrics if _KEYS[2] in row]
+    curve = {key: [round(row[key], 2) for row in rows] for key in _KEYS}
+    draw(report.store("pong", "curve", curve)["curve"])
 
-    drawing = plots.figure(7, 3.2)
-    axes = drawing.add_subplot()
-    plots.band(axes, [plots.curve(rows, keys[2])], "", "C0")
-    title = f"PPO on Pong: the first {seconds / 60:.0f} minutes, one core, one seed"
-    axes.set(title=title, xlabel="env steps (4 frames each)", ylabel="mean of last 100 episodes")
+
+def draw(curve: dict[str, list[float]]) -> None:
+    steps, seconds, returns = (np.array(curve[key]) for key in _KEYS)
+    drawing = plots.figure(7, 2.8)
+    axes = drawing.add_subplot(xlabel="env steps (4 frames each)", ylim=(-21.5, max(-15, *returns)))
+    plots.band(axes, [(steps, returns)], "", "C0")
+    axes.set_title(f"PPO on Pong: only the first {seconds[-1] / 60:.0f} minutes, one seed")
+    axes.set_ylabel("mean of last 100 episodes")
     plots.save(drawing, report.RESULTS / "pong.png")
 
 
