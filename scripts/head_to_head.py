@@ -1,6 +1,6 @@
-"""compare.py on the five tasks of docs/comparison.md, as one table and one figure.
+"""compare.py on the tasks of docs/comparison.md, as one table and one figure.
 
-scripts/run python scripts/head_to_head.py [ALGO/ENV ...] [--jobs N]
+scripts/run python scripts/head_to_head.py [ALGO/ENV/STEPS ...] [--jobs N]
 """
 
 from __future__ import annotations
@@ -14,27 +14,28 @@ import report
 from caffepg.runs import config, plots
 
 SEEDS = 10
-STEPS = {
-    "ppo/CartPole-v1": 50_000,
-    "a2c/CartPole-v1": 100_000,
-    "ppo/Acrobot-v1": 80_000,
-    "a2c/Acrobot-v1": 80_000,
-    "ppo/Pendulum-v1": 60_000,
-}
+TASKS = (
+    "ppo/CartPole-v1/100k",
+    "ppo/CartPole-v1/50k",
+    "a2c/CartPole-v1/100k",
+    "ppo/Acrobot-v1/80k",
+    "a2c/Acrobot-v1/80k",
+    "ppo/Pendulum-v1/60k",
+)
 
 
 def publish(results: dict[str, compare.Results]) -> None:
-    rows, drawing = [], plots.figure(2.6 * len(results), 5.2)
+    rows, drawing = [], plots.figure(2.3 * len(results), 5.2)
     columns = drawing.subplots(2, len(results), sharey="col", squeeze=False).T
     for (name, runs), column in zip(results.items(), columns):
         ours, theirs = ([run["score"] for run in runs[library]] for library in compare.LIBRARIES)
         mean, (_, low, high) = intervals.interval(ours)[0], intervals.interval(theirs)
         verdict = "**below**" if mean < low else "above" if mean > high else "inside"
         scores = [intervals.shown(ours, 1), intervals.shown(theirs, 1)]
-        rows.append([*name.split("/"), f"{STEPS[name] // 1000}k", *scores, verdict])
+        rows.append([*name.split("/"), *scores, verdict])
         for axes, against in zip(column, ("steps", "seconds")):
             compare.draw(axes, runs, against)
-        column[0].set_title(f"{name[:3].upper()}, {name[4:]}", fontsize=10)
+        column[0].set_title(name.replace("/", " "), fontsize=10)
         column[1].set_xlabel("seconds")
     for axes in columns[0]:
         axes.set_ylabel("mean return")
@@ -53,16 +54,16 @@ def publish(results: dict[str, compare.Results]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tasks", nargs="*", metavar="ALGO/ENV", help="default: all of them")
+    parser.add_argument("tasks", nargs="*", metavar="ALGO/ENV/STEPS", help="default: all of them")
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
     args = parser.parse_args()
-    for name in args.tasks or STEPS:
-        algorithm, env = name.split("/")
-        options = {**config.preset(algorithm, env), "steps": STEPS[name]}
+    for name in args.tasks or TASKS:
+        algorithm, env, steps = name.split("/")
+        options = {**config.preset(algorithm, env), "steps": 1000 * int(steps.rstrip("k"))}
         stored = report.store(
             "head_to_head", name, compare.compare(algorithm, env, options, SEEDS, args.jobs)
         )
-        publish({task: stored[task] for task in STEPS if task in stored})
+        publish({task: stored[task] for task in TASKS if task in stored})
 
 
 if __name__ == "__main__":
