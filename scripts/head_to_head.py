@@ -25,22 +25,13 @@ TASKS = (
 
 
 def publish(results: dict[str, compare.Results]) -> None:
-    rows, drawing = [], plots.figure(2.3 * len(results), 5.2)
-    columns = drawing.subplots(2, len(results), sharey="col", squeeze=False).T
-    for (name, runs), column in zip(results.items(), columns):
+    rows = []
+    for name, runs in results.items():
         ours, theirs = ([run["score"] for run in runs[library]] for library in compare.LIBRARIES)
         mean, (_, low, high) = intervals.interval(ours)[0], intervals.interval(theirs)
         verdict = "**below**" if mean < low else "above" if mean > high else "inside"
         scores = [intervals.shown(ours, 1), intervals.shown(theirs, 1)]
         rows.append([*name.split("/"), *scores, verdict])
-        for axes, against in zip(column, ("steps", "seconds")):
-            compare.draw(axes, runs, against)
-        column[0].set_title(name.replace("/", " "), fontsize=10)
-        column[1].set_xlabel("seconds")
-    for axes in columns[0]:
-        axes.set_ylabel("mean return")
-    columns[0][1].legend(frameon=False, fontsize=8, loc="lower right")
-    plots.save(drawing, report.RESULTS / "head_to_head.png")
     header = [
         "algorithm",
         "env",
@@ -50,6 +41,20 @@ def publish(results: dict[str, compare.Results]) -> None:
         "ours, to their interval",
     ]
     report.table("comparison.md", "head to head", header, rows)
+
+
+def draw(results: dict[str, compare.Results]) -> None:
+    drawing = plots.figure(2.4 * len(results), 5.2)
+    columns = drawing.subplots(2, len(results), sharey="col", squeeze=False).T
+    for (name, runs), column in zip(results.items(), columns):
+        for axes, against in zip(column, ("steps", "seconds")):
+            compare.draw(axes, runs, against)
+        column[0].set_title(name.replace("/", " "), fontsize=10)
+        column[1].set_xlabel("seconds")
+    for axes in columns[0]:
+        axes.set_ylabel("mean return")
+    drawing.legend(*columns[0][0].get_legend_handles_labels(), loc="outside lower center", ncol=2)
+    plots.save(drawing, report.RESULTS / "head_to_head.png")
 
 
 def main() -> None:
@@ -63,7 +68,9 @@ def main() -> None:
         stored = report.store(
             "head_to_head", name, compare.compare(algorithm, env, options, SEEDS, args.jobs)
         )
-        publish({task: stored[task] for task in TASKS if task in stored})
+        results = {task: stored[task] for task in TASKS if task in stored}
+        publish(results)
+        draw({task: runs for task, runs in results.items() if "steps" in runs["sb3"][0]})
 
 
 if __name__ == "__main__":
