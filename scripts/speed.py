@@ -11,7 +11,7 @@ import sys
 import time
 from functools import partial
 from statistics import median
-from typing import Any, Callable
+from typing import Any, Callable, Iterable
 
 import gymnasium as gym
 import numpy as np
@@ -30,26 +30,27 @@ def _ppo(*sizes: int, **more: Any) -> dict[str, Any]:
     return {**dict(zip(("n_envs", "n_steps", "batch_size", "n_epochs"), sizes)), **more}
 
 
-# Each task: the algorithm, the env, the options, the steps, and Stable-Baselines3's steps. It is
-# timed on a shorter run, which keeps the whole benchmark under half an hour.
+# Each task: the algorithm, the env, the options, and the steps of caffepg, Stable-Baselines3 and
+# SBX. The last two are mostly timed on shorter runs, which keeps the benchmark to half an hour.
 TASKS = {
-    "PPO 1 x 2048 / 64 / 10": ("ppo", CARTPOLE, _ppo(1, 2048, 64, 10), 100_000, 8_192),
-    "PPO 8 x 32 / 256 / 20": ("ppo", CARTPOLE, _ppo(8, 32, 256, 20), 100_000, 10_000),
-    "PPO 4 x 128 / 128 / 4": ("ppo", CARTPOLE, _ppo(4, 128, 128, 4), 100_000, 15_000),
-    "PPO 64 x 128 / 1024 / 4": ("ppo", CARTPOLE, _ppo(64, 128, 1024, 4), 100_000, 65_536),
-    "A2C 8 x 5": ("a2c", CARTPOLE, {"n_envs": 8, "n_steps": 5}, 100_000, 15_000),
+    "PPO 1 x 2048 / 64 / 10": ("ppo", CARTPOLE, _ppo(1, 2048, 64, 10), 100_000, 8_192, 100_000),
+    "PPO 8 x 32 / 256 / 20": ("ppo", CARTPOLE, _ppo(8, 32, 256, 20), 100_000, 8_000, 8_000),
+    "PPO 4 x 128 / 128 / 4": ("ppo", CARTPOLE, _ppo(4, 128, 128, 4), 100_000, 10_000, 8_000),
+    "PPO 64 x 128 / 1024 / 4": ("ppo", CARTPOLE, _ppo(64, 128, 1024, 4), 100_000, 57_344, 57_344),
+    "A2C 8 x 5": ("a2c", CARTPOLE, {"n_envs": 8, "n_steps": 5}, 100_000, 10_000, 0),
     "PPO 8 x 256 / 256 / 10, HalfCheetah, 256-256": (
         *("ppo", "HalfCheetah-v5", _ppo(8, 256, 256, 10, net="wide")),
-        *(10_240, 10_240),
+        *(8_192, 8_192, 8_192),
     ),
 }
 
 
-def race() -> None:
-    for name, (algorithm, env, options, steps, sb3_steps) in TASKS.items():
+def race(names: Iterable[str] = TASKS) -> None:
+    for name in names:
+        algorithm, env, options, steps, sb3_steps, sbx_steps = TASKS[name]
         entries = {"caffepg": ("caffepg", {}), "sb3": ("sb3", {"steps": sb3_steps})}
-        if algorithm == "ppo":  # SBX has no A2C
-            entries["sbx"] = ("sbx", {})
+        if sbx_steps:  # it has no A2C
+            entries["sbx"] = ("sbx", {"steps": sbx_steps})
         if env == CARTPOLE:
             entries["native"] = ("caffepg", {"native_vector": True, "steps": 40_000})
         runs: dict[str, list[Any]] = {entry: [] for entry in entries}
@@ -85,14 +86,14 @@ def _publish_race(results: dict[str, Any]) -> None:
         cells = [
             " / ".join(cell(runs, e, key, f) or "-" for e in entries) for key, f, entries in columns
         ]
-        whole.append([name, f"{TASKS[name][3]:,}", *cells])
+        whole.append([name, f"{TASKS[name][3]:,} / {TASKS[name][5]:,}".replace("/ 0", "/ -"), *cells])
     for name, runs in results.items():
         if "native" in runs:
             speed = cell(runs, "native", "steady", ",.0f")
             steady.append([f"{name}, native vector env", "", "", speed, "", times(runs, "native")])
     header = ["task", "SB3", "SBX", "caffepg", "SBX over SB3", "caffepg over SB3"]
     report.table("speed.md", "steady", header, steady)
-    header = ["task", "steps", "whole process, s: caffepg / SBX"]
+    header = ["task", "steps: caffepg / SBX", "whole process, s: caffepg / SBX"]
     header += ["first update, s: caffepg / SB3 / SBX", "peak MB: caffepg / SB3 / SBX"]
     report.table("speed.md", "whole", header, whole)
 
@@ -155,7 +156,7 @@ def _product_floor(trainer: Any) -> float:
 
 def floor() -> None:
     rows = []
-    for name, (algorithm, env, options, steps, _) in TASKS.items():
+    for name, (algorithm, env, options, steps, _, _) in TASKS.items():
         samples = []
         with in_memory(algorithm, env, threads=1, **options) as trainer:
             spent = dict.fromkeys(("envs", "collect", "solver", "weights"), 0.0)

@@ -44,11 +44,12 @@ def curve(rows: Rows, key: str, against: str = "time/total_timesteps") -> Curve:
 
 
 def band(axes: Any, curves: Sequence[Curve], label: str, color: str) -> None:
-    """The median of the curves, in a band from the lowest to the highest."""
+    """The median of the curves, in a band from the lowest to the highest. A curve that ends early
+    keeps its last value, or the median would jump to whichever runs are left."""
     curves = [(x, y) for x, y in curves if len(x)]
     if curves:
         grid = np.unique(np.concatenate([x for x, _ in curves]))
-        table = np.array([np.interp(grid, x, y, left=np.nan, right=np.nan) for x, y in curves])
+        table = np.array([np.interp(grid, x, y, left=np.nan) for x, y in curves])
         marker = "o" if len(grid) < 20 else None
         axes.plot(grid, np.nanmedian(table, 0), label=label, color=color, marker=marker, ms=3)
         axes.fill_between(
