@@ -37,24 +37,27 @@ def _pair(
 ) -> float:
     """Alternate one process with the `second` way. Returns the first's steps per second."""
     speeds = [
-        (
-            race.run("caffepg", "ppo", env, options)["steady"],
-            race.run("caffepg", "ppo", env, {**options, **second}, **how)["steady"],
-        )
+        [
+            round(race.run("caffepg", "ppo", env, options)["steady"]),
+            round(race.run("caffepg", "ppo", env, {**options, **second}, **how)["steady"]),
+        ]
         for _ in range(REPEATS)
     ]
-    report.store("scaling", name, [[round(speed) for speed in pair] for pair in speeds])
-    (one, two), ratios = map(median, zip(*speeds)), [b / a for a, b in speeds]
-    ratio = f"**{median(ratios):.2f}x** ({min(ratios):.2f} to {max(ratios):.2f})"
-    header = ["one process, steps/s", f"two {name}, steps/s", "ratio"]
-    report.table("scaling.md", name, header, [[f"{one:,.0f}", f"{two:,.0f}", ratio]])
-    return one
+    rows = []
+    for key, pairs in report.store("scaling", f"{name} {env}", speeds).items():
+        if key.startswith(f"{name} "):
+            ratios = [two / one for one, two in pairs]
+            ratio = f"**{median(ratios):.2f}x** ({min(ratios):.2f} to {max(ratios):.2f})"
+            rows.append([key.split()[1], *(f"{median(x):,.0f}" for x in zip(*pairs)), ratio])
+    header = ["env", "one process, steps/s", f"two {name}, steps/s", "ratio"]
+    report.table("scaling.md", name, header, rows)
+    return median(one for one, _ in speeds)
 
 
 def ranks() -> None:
-    env = "HalfCheetah-v5"
-    options = {**config.preset("ppo", env), "steps": 14_336}
-    speed = _pair("ranks", env, options, {}, launcher=["mpiexec", "-n", "2"])
+    for env in ("Hopper-v5", "HalfCheetah-v5"):
+        options = {**config.preset("ppo", env), "steps": 14_336}
+        speed = _pair("ranks", env, options, {}, launcher=["mpiexec", "-n", "2"])
 
     # Each rank keeps the work of one process, and adds one allreduce to each solver step.
     with in_memory("ppo", env, **options) as trainer:

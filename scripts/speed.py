@@ -86,7 +86,9 @@ def _publish_race(results: dict[str, Any]) -> None:
         cells = [
             " / ".join(cell(runs, e, key, f) or "-" for e in entries) for key, f, entries in columns
         ]
-        whole.append([name, f"{TASKS[name][3]:,} / {TASKS[name][5]:,}".replace("/ 0", "/ -"), *cells])
+        whole.append(
+            [name, f"{TASKS[name][3]:,} / {TASKS[name][5]:,}".replace("/ 0", "/ -"), *cells]
+        )
     for name, runs in results.items():
         if "native" in runs:
             speed = cell(runs, "native", "steady", ",.0f")
