@@ -1,4 +1,4 @@
-"""The tuned path: compiling native.cpp once, and swapping its layers into a graph in memory."""
+"""The tuned path: compiling tuned/ once, and swapping its layers into a graph in memory."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ from caffepg.backend.runtime import caffe
 from caffepg.backend.sandbox import isolated
 from caffepg.errors import CaffePGError, log
 
-_SOURCE = Path(__file__).with_suffix(".cpp")
+_SOURCE = Path(__file__).with_name("tuned") / "library.cpp"
 _FLAGS = ["-std=c++17", "-O3", "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math"]
-_FLAGS += ["-shared", "-fPIC", "-DCPU_ONLY", "-DNDEBUG", "-w"]
-_LAYERS = {name: f"Tuned{name}" for name in ("TanH", "ReLU", "InnerProduct")}
+_FLAGS += ["-shared", "-fPIC", "-pthread", "-DCPU_ONLY", "-DNDEBUG", "-w"]
+_LAYERS = {name: f"Tuned{name}" for name in ("TanH", "ReLU", "InnerProduct", "Convolution")}
 _SOLVERS = {"Adam": "TunedAdam", "RMSProp": "TunedRMSProp"}
 
 

@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from threadpoolctl import threadpool_limits
 
 from caffepg.backend import heads, native, spec
 from caffepg.backend.net import Net
@@ -62,6 +63,62 @@ def test_inner_products_of_any_shape(rows, inputs, hidden, outputs):
     assert distance(net.view("y"), h @ w2.T + b2) < 1e-5
     for blob, expected in zip(net.blobs.values(), [dh.T @ x, dh.sum(0), dy.T @ h, dy.sum(0)]):
         assert distance(blob.diff, 2 * expected) < 1e-5
+
+
+CONVOLUTIONS = st.fixed_dictionaries(
+    {
+        "num_output": st.sampled_from([8, 8, 16, 24, 72, 6]),
+        "group": st.sampled_from([1, 1, 1, 2]),
+        "bias_term": st.sampled_from(["true", "false"]),
+        "dilation": st.integers(1, 2),
+        **{f"kernel_{axis}": st.integers(1, 4) for axis in "hw"},
+        **{f"stride_{axis}": st.integers(1, 3) for axis in "hw"},
+        **{f"pad_{axis}": st.integers(0, 2) for axis in "hw"},
+    }
+)
+
+
+def convolution_passes(fields, rows, image, fast, frozen=""):
+    """The output, and the gradients of the image and of each parameter after two passes."""
+    param = " ".join(f"{key}: {value}" for key, value in fields.items())
+    text = INPUT + layer("x", "Bias", "obs", "x", "bias_param { num_axes: 0 }")
+    text += layer("y", "Convolution", "x", "y", f"{frozen} convolution_param {{ {param} }}")
+    text += dense("out", "y", 1, "loss_weight: 1")
+    net = Net.load(spec.parse_net(text, "test").bind(rows, {"obs": image}), fast)
+    rng = np.random.default_rng(0)
+    for array in (net.inputs["obs"], net.handle.blobs["out"].diff, *net.params.values()):
+        array[...] = rng.normal(size=array.shape)
+    for _ in range(2):
+        net.forward()
+        net.backward()
+    gradients = [blob.diff for name, blob in net.blobs.items() if name.startswith("y.")]
+    return [array.copy() for array in (net.view("y"), net.handle.blobs["x"].diff, *gradients)]
+
+
+@settings(max_examples=60)
+@given(
+    CONVOLUTIONS,
+    st.sampled_from([1, 3, 11]),
+    st.tuples(st.sampled_from([8, 8, 24, 4]), st.integers(7, 13), st.integers(7, 13)),
+    st.sampled_from(["", "", "param { lr_mult: 0 }"]),
+)
+@example({"num_output": 8, "kernel_size": 4, "stride": 3}, 2, (8, 3, 3), "")  # it overhangs
+@example({"num_output": 8, "kernel_size": 3, "pad": 2}, 2, (8, 1, 1), "")
+def test_convolutions_of_any_shape(fields, rows, image, frozen):
+    both = (convolution_passes(fields, rows, image, fast, frozen) for fast in (True, False))
+    for tuned, stock in zip(*both):
+        assert_allclose(tuned, stock, rtol=0, atol=1e-5 * np.abs(stock).max())
+
+
+def test_a_convolution_rounds_alike_on_any_number_of_threads():
+    results, fields = [], {"num_output": 32, "kernel_size": 3, "pad": 1}
+    for threads in (1, 3):
+        with threadpool_limits(threads, "blas"):
+            results.append(convolution_passes(fields, 37, (16, 20, 20), True))
+    stock = convolution_passes(fields, 37, (16, 20, 20), False)
+    assert all(map(np.array_equal, *results))
+    assert all(distance(ours, theirs) < 1e-5 for ours, theirs in zip(results[0], stock))
+    assert not np.array_equal(results[0][2], stock[2])  # so the tuned layer did run
 
 
 @pytest.mark.parametrize("solver", ["adam", "rmsprop", "sgd"])

@@ -14,6 +14,18 @@ inline bool Supported() { return __builtin_cpu_supports("avx2") && __builtin_cpu
 struct Strided {
   const float* data;
   long down, across;
+  const float* Row(int i) const { return data + i * down; }
+  long Column(int j) const { return j * across; }
+  Strided From(int j) const { return {data + j * across, down, across}; }
+};
+
+// A matrix whose entry (i, j) is data[rows[i] + columns[j]], such as the patches of an image.
+struct Gathered {
+  const float* data;
+  const int *rows, *columns;
+  const float* Row(int i) const { return data + rows[i]; }
+  long Column(int j) const { return columns[j]; }
+  Gathered From(int j) const { return {data, rows, columns + j}; }
 };
 
 // What a product is added to: nothing, one row for all rows (down = 0), or a whole matrix.
@@ -23,23 +35,24 @@ struct Start {
 };
 
 // A tile of ROWS x 8 VECTORS results, kept in registers throughout.
-template <int ROWS, int VECTORS>
-AVX2 inline void Tile(int i, int j, int n, int depth, Strided a, const float* b, Start start,
-                      float* c) {
+template <int ROWS, int VECTORS, class A>
+AVX2 inline void Tile(int i, int j, int n, int depth, A a, const float* b, Start start, float* c) {
   __m256 sums[ROWS][VECTORS];
+  const float* left[ROWS];
 #pragma GCC unroll 6
   for (int r = 0; r < ROWS; ++r) {
+    left[r] = a.Row(i + r);
 #pragma GCC unroll 2
     for (int v = 0; v < VECTORS; ++v) {
       sums[r][v] = start.data ? _mm256_loadu_ps(start.data + (i + r) * start.down + j + 8 * v)
                               : _mm256_setzero_ps();
     }
   }
-  const float *left = a.data + i * a.down, *right = b + j;
-  for (int k = 0; k < depth; ++k, left += a.across, right += n) {
+  const float* right = b + j;
+  for (int k = 0; k < depth; ++k, right += n) {
 #pragma GCC unroll 6
     for (int r = 0; r < ROWS; ++r) {
-      const __m256 factor = _mm256_set1_ps(left[r * a.down]);
+      const __m256 factor = _mm256_set1_ps(left[r][a.Column(k)]);
 #pragma GCC unroll 2
       for (int v = 0; v < VECTORS; ++v) {
         sums[r][v] = _mm256_fmadd_ps(factor, _mm256_loadu_ps(right + 8 * v), sums[r][v]);
@@ -53,25 +66,39 @@ AVX2 inline void Tile(int i, int j, int n, int depth, Strided a, const float* b,
   }
 }
 
-template <int ROWS>
-AVX2 inline void Band(int i, int n, int depth, Strided a, const float* b, Start start, float* c) {
+template <int ROWS, class A>
+AVX2 inline void Band(int i, int n, int depth, A a, const float* b, Start start, float* c) {
   int j = 0;
   for (; j + 16 <= n; j += 16) Tile<ROWS, 2>(i, j, n, depth, a, b, start, c);
   if (j < n) Tile<ROWS, 1>(i, j, n, depth, a, b, start, c);
 }
 
 // c (m x n) = start + a (m x depth) b (depth x n), where 8 divides n.
-AVX2 inline void Multiply(int m, int n, int depth, Strided a, const float* b, Start start, float* c) {
+template <class A = Strided>
+AVX2 inline void Multiply(int m, int n, int depth, A a, const float* b, Start start, float* c) {
   const int slab = 64;  // rows of b at a time, so that they stay in the first cache
   for (int k = 0; k < depth; k += slab, start = {c, n}) {
     const int part = depth - k < slab ? depth - k : slab;
-    const Strided left = {a.data + k * a.across, a.down, a.across};
+    const A left = a.From(k);
     const float* right = b + long(k) * n;
     int i = 0;
     for (; i + 6 <= m; i += 6) Band<6>(i, n, part, left, right, start, c);
     for (; i + 4 <= m; i += 4) Band<4>(i, n, part, left, right, start, c);
     for (; i + 2 <= m; i += 2) Band<2>(i, n, part, left, right, start, c);
     if (i < m) Band<1>(i, n, part, left, right, start, c);
+  }
+}
+
+// total (n) += the sum of the m rows.
+inline void AddRows(int m, int n, const float* rows, float* total) {
+  if (n % 8 == 0) {
+    const float one = 1.f;
+    return Multiply(1, n, m, {&one, 0, 0}, rows, {total, 0}, total);
+  }
+  for (int j = 0; j < n; ++j) {
+    float sum = 0;
+    for (long i = 0; i < m; ++i) sum += rows[i * n + j];
+    total[j] += sum;
   }
 }
 
@@ -99,8 +126,8 @@ AVX2 inline __m128 FourDots(int depth, const float* one, const float* others, lo
 AVX2 inline void Dots(int m, int n, int depth, const float* x, const float* w, const float* bias,
                       float* y) {
   const int fours = n / 4 * 4;
-  for (long i = 0; i < m; ++i) {
-    for (long j = 0; j < fours; j += 4) {
+  for (long j = 0; j < fours; j += 4) {  // outermost, so that large weights are fetched once
+    for (long i = 0; i < m; ++i) {
       const __m128 dots = FourDots(depth, x + i * depth, w + j * depth, depth);
       _mm_storeu_ps(y + i * n + j, dots + _mm_loadu_ps(bias + j));
     }
