@@ -7,7 +7,7 @@ import os
 import sys
 import time
 import traceback
-from typing import Any, Iterator, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -33,12 +33,10 @@ class Comm:
         """Ends all ranks if this one raises, since they would wait for it forever."""
         return contextlib.nullcontext()
 
-    def add_up(self, arrays: Sequence[np.ndarray]) -> None:
-        """Replace flat arrays with their sums over ranks, in one message."""
-        flat, start = self.total(np.concatenate(arrays)), 0
-        for array in arrays:
-            array[:] = flat[start : start + len(array)]
-            start += len(array)
+    def adder(self, arrays: Sequence[np.ndarray]) -> Callable[[], None] | None:
+        """A function that replaces these flat arrays with their sums over ranks, in one message.
+        None where there is nothing to add."""
+        return None
 
     def mean(self, values: np.ndarray) -> float:
         count, total = self.total(np.array([len(values), values.sum()], float))
@@ -53,13 +51,27 @@ class Comm:
 
 class _MPI(Comm):
     def __init__(self) -> None:
-        self._world = optional_import("mpi4py.MPI", "mpi").COMM_WORLD
+        mpi = optional_import("mpi4py.MPI", "mpi")
+        self._world, self._in_place = mpi.COMM_WORLD, mpi.IN_PLACE
         self.rank, self.size = self._world.rank, self._world.size
 
     def total(self, array: np.ndarray) -> np.ndarray:
         result = np.empty_like(array)
         self._world.Allreduce(array, result)
         return result
+
+    def adder(self, arrays: Sequence[np.ndarray]) -> Callable[[], None]:
+        # One buffer for the whole run: the page faults of a new one take longer than the message.
+        flat = np.concatenate(arrays)
+        parts = np.split(flat, np.cumsum([len(array) for array in arrays[:-1]], dtype=int))
+
+        def add_up() -> None:
+            np.concatenate(arrays, out=flat)
+            self._world.Allreduce(self._in_place, flat)
+            for array, part in zip(arrays, parts):
+                array[:] = part
+
+        return add_up
 
     def gather(self, value: Any) -> list[Any]:
         return self._world.allgather(value)

@@ -108,9 +108,7 @@ class Learner:
         self._values = net.view(self._critic).ravel() if self._critic else _EMPTY
         self._into = {name: array.reshape(-1) for name, array in net.inputs.items()}
         self._row_starts = np.arange(self.batch)[:, None] * distribution.width
-        self._share_gradients = None
-        if comm.size > 1:
-            self._share_gradients = functools.partial(comm.add_up, self.solver.gradients)
+        self._share_gradients = comm.adder(self.solver.gradients)
 
     def mean(self, values: np.ndarray) -> float:
         """The mean over all of the run's slots."""
@@ -136,24 +134,24 @@ class Learner:
         order = (
             self._rng.permutation(len(samples)) if max(counts) > span else np.arange(len(samples))
         )
+        starts = range(0, max(counts), span)
+        steps = [order[start : start + span] for start in starts]
+        totals = [sum([min(max(count - start, 0), span) for count in counts]) for start in starts]
+        scaled = self._normalized([advantages.take(rows) for rows in steps], totals)
         try:
-            for start in range(0, max(counts), span):
-                rows = order[start : start + span]
-                total = sum([min(max(count - start, 0), span) for count in counts])
-                scaled = self._normalized(advantages.take(rows), total)
-                self._step(inputs, columns, rows, scaled, total, weigh, max_kl, epoch)
+            for rows, part, total in zip(steps, scaled, totals):
+                self._step(inputs, columns, rows, part, total, weigh, max_kl, epoch)
         except _TooFar:
             epoch.stopped = True
         return epoch
 
-    def _normalized(self, advantages: np.ndarray, total: int) -> np.ndarray:
-        if not self._normalize or total < 2:
-            return advantages
-        wide = advantages.astype(float)  # so that the difference of the two sums keeps its digits
-        first, second = self._comm.total(np.array([np.add.reduce(wide), wide.dot(wide)])).tolist()
-        centre = first / total
-        deviation = math.sqrt(max(second - first * centre, 0) / (total - 1))
-        return (advantages - centre) * (1 / (deviation + 1e-8))
+    def _normalized(self, parts: list[np.ndarray], totals: list[int]) -> list[np.ndarray]:
+        """Standardise each step's advantages over all processes, with one message for them all."""
+        if not self._normalize:
+            return parts
+        wide = [part.astype(float) for part in parts]  # so that the sums' difference keeps digits
+        sums = self._comm.total(np.array([(np.add.reduce(w), w.dot(w)) for w in wide])).tolist()
+        return [_standardized(part, n, *both) for part, n, both in zip(parts, totals, sums)]
 
     def _step(
         self,
@@ -232,3 +230,12 @@ class Learner:
                 "an update made the weights NaN or infinite. Lower learning_rate, or set "
                 "max_grad_norm, normalize_obs or normalize_reward. The last checkpoint is intact"
             )
+
+
+def _standardized(part: np.ndarray, count: int, total: float, squares: float) -> np.ndarray:
+    """`part` is some of `count` values, which have this `total` and this sum of `squares`."""
+    if count < 2:
+        return part
+    centre = total / count
+    deviation = math.sqrt(max(squares - total * centre, 0) / (count - 1))
+    return (part - centre) * (1 / (deviation + 1e-8))
