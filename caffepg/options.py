@@ -81,6 +81,11 @@ def scheduled(value: Schedule, remaining: float) -> float:
     return float(value[4:]) * remaining if isinstance(value, str) else value
 
 
+def passed_multiple(every: int, before: int, after: int) -> bool:
+    """Whether a thing that is due `every` so many steps fell due between these two counts."""
+    return before // every < after // every
+
+
 def _float(value: Any) -> float:
     if isinstance(value, bool) or not math.isfinite(float(value)):
         raise ValueError

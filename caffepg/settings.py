@@ -77,6 +77,14 @@ class Settings:
         """The output that the algorithm needs besides the policy's: value, q or atom_logits."""
         return None
 
+    def support(self) -> list[float] | None:
+        """The atoms, for an algorithm that learns the distribution of the return."""
+        return None
+
+    def policy(self) -> PolicySettings:
+        """The options of a policy gradient; an algorithm that is none gets their defaults."""
+        return self if isinstance(self, PolicySettings) else PolicySettings()
+
     def horizon(self) -> int | None:
         """Steps for each slot in a rollout. None for one whole episode in each."""
         return None

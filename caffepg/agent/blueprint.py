@@ -24,9 +24,8 @@ _GAINS = {"logits": 0.01, "mean": 0.01, "log_std": 0.01, "atom_logits": 0.01, "v
 
 
 def build(settings: Settings, observation_space: Any, action_space: Any) -> Model:
-    actions = for_space(action_space, getattr(settings, "squash", False))
-    critic = settings.critic()
-    support = settings.support() if hasattr(settings, "support") else None
+    actions = for_space(action_space, settings.policy().squash)
+    critic, support = settings.critic(), settings.support()
     outputs = dict(distribution_for(actions, support).outputs)
 
     name = settings.net or default_net(observation_space, critic)
@@ -53,7 +52,7 @@ def build(settings: Settings, observation_space: Any, action_space: Any) -> Mode
             "critic_net=action_value is such a critic"
         )
     if critic in ("value", "q"):
-        outputs[critic] = actions.width if critic == "q" and not takes_action else 1
+        outputs[critic] = critic_size(critic, actions, takes_action)
     ours = {name, critic_name or name} <= set(spec.shipped("nets"))
     fit(graph, outputs, trusted=ours)
 
@@ -67,7 +66,7 @@ def build(settings: Settings, observation_space: Any, action_space: Any) -> Mode
     )
     if orthogonal:
         weights.make_orthogonal(graph, model.params, {o: _GAINS[o] for o in outputs}, rng)
-    _set_log_std(model, getattr(settings, "log_std_init", None))
+    _set_log_std(model, settings.policy().log_std_init)
     if settings.weights:
         load_weights(graph, model.params, Path(settings.weights))
     refuse(weights.dead_layers(graph, model.params, list(outputs)))
@@ -78,6 +77,10 @@ def default_net(observation_space: Any, critic: str | None) -> str:
     if is_image(observation_space):  # the Nature DQN's kernels need 36 × 36
         return "nature_cnn" if min(input_shape(observation_space)[1:]) >= 36 else "small_cnn"
     return "c51" if critic == "atom_logits" else "separate"
+
+
+def critic_size(critic: str, actions: Actions, takes_action: bool) -> int:
+    return actions.width if critic == "q" and not takes_action else 1
 
 
 def refuse(problems: Iterable[str]) -> None:

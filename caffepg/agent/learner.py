@@ -82,8 +82,8 @@ class Learner:
     ) -> None:
         self._model, self._comm, self._rng = model, comm, rng
         self._accumulate = settings.update == "accumulate"
-        self._normalize = getattr(settings, "normalize_advantage", False)
-        self._ent_coef = getattr(settings, "ent_coef", 0.0)
+        self._normalize = settings.policy().normalize_advantage
+        self._ent_coef = settings.policy().ent_coef
         self._critic = model.critic if model.critic in ("value", "q") else None
         self._per_action = self._critic == "q" and not model.takes_action
         self.batch = math.ceil(settings.rows_per_batch() / comm.size)

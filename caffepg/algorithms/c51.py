@@ -18,7 +18,7 @@ from caffepg.data.replay import Replay
 from caffepg.data.rollout import Rollout, Samples
 from caffepg.errors import CaffePGError
 from caffepg.estimators import project_categorical
-from caffepg.options import Schedule, option
+from caffepg.options import Schedule, option, passed_multiple
 
 
 @dataclass
@@ -91,7 +91,7 @@ class C51(Algorithm[Settings]):
 
         samples = Samples(model.normalized(drawn["obs"]), None, drawn["actions"])
         epoch = self.learner.epoch(samples, np.zeros(len(samples)), weigh)
-        if before // s.target_update_interval < self.steps // s.target_update_interval:
+        if passed_multiple(s.target_update_interval, before, self.steps):
             self.target.set_params(model.params)
         last = epoch.batches[-1]
         metrics["train/loss"] = -float((targets[last.rows] * last.log_probs).sum(axis=1).mean())

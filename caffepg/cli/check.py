@@ -9,6 +9,7 @@ from typing import Mapping
 
 from caffepg.agent import blueprint
 from caffepg.agent.model import ACTION
+from caffepg.algorithms import c51
 from caffepg.backend import probe, validate, weights
 from caffepg.backend.graph import Graph
 from caffepg.backend.net import Net
@@ -59,11 +60,11 @@ def _for_env(graph: Graph, outputs: list[str], env: str) -> tuple[Graph, list[st
     if not set(policy) <= set(outputs) and {"logits", "mean", "log_std"} & set(outputs):
         raise CaffePGError(f"{graph.origin}: {actions.space} needs the outputs {policy}")
     outputs = [o for o in outputs if o in (*policy, "value", "q", "atom_logits")]
-    graph = blueprint.bind(graph.pruned(outputs), space, actions, graph.batch)[0]
-    sizes = dict.fromkeys(outputs, actions.width)
-    sizes.update(value=1, atom_logits=51 * actions.width)
-    if ACTION in graph.inputs:
-        sizes["q"] = 1
+    graph, observations = blueprint.bind(graph.pruned(outputs), space, actions, graph.batch)
+    takes_action = ACTION in graph.inputs and ACTION not in observations.shapes
+    sizes = {name: blueprint.critic_size(name, actions, takes_action) for name in ("value", "q")}
+    sizes.update(dict.fromkeys(policy, actions.width))
+    sizes["atom_logits"] = c51.Settings.n_atoms * actions.width
     for output in outputs:
         graph.resize(output, sizes[output])
     return graph, outputs

@@ -12,6 +12,7 @@ import numpy as np
 
 from caffepg import files
 from caffepg.backend import solver_spec
+from caffepg.options import passed_multiple
 from caffepg.runs.recorder import Recorder
 from caffepg.training.trainer import Trainer
 
@@ -34,8 +35,7 @@ class Loop:
             self._open(new)
         if new:
             self._save()
-        every, signal = settings.checkpoint_freq, 0
-        stop = trainer.finished
+        every, stop = settings.checkpoint_freq, trainer.finished
         while not stop:
             before, metrics = trainer.steps, trainer.update()
             if self.recorder:
@@ -47,7 +47,7 @@ class Loop:
                     self._save()
                 raise
             if every:
-                due = before // every < trainer.steps // every
+                due = passed_multiple(every, before, trainer.steps)
             else:
                 due = self.recorder is not None and self.recorder.save_is_due()
             votes = (answer is False or answer is np.False_, due, max(received, default=0))
@@ -61,7 +61,6 @@ class Loop:
         trainer, settings = self.trainer, self.trainer.settings
         if new:
             solver = solver_spec.text(trainer.learner.solver.param, net="train.prototxt")
-            files.write_atomic(self.path / "config.yaml", self.config_text)
             files.write_atomic(self.path / "net.prototxt", trainer.model.graph.text())
             files.write_atomic(self.path / "train.prototxt", trainer.learner.graph.text())
             files.write_atomic(self.path / "solver.prototxt", solver)

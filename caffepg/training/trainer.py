@@ -19,7 +19,7 @@ from caffepg.comm import Comm
 from caffepg.envs.pools import Pool
 from caffepg.errors import log
 from caffepg.estimators.diagnostics import mean
-from caffepg.options import scheduled
+from caffepg.options import passed_multiple, scheduled
 from caffepg.runs import checkpoints
 from caffepg.runs.directory import BEST
 from caffepg.settings import Settings
@@ -93,7 +93,7 @@ class Trainer:
         self._note([episode for part in episodes for episode in part])
         self.improved = False
         every = s.evaluates_every()
-        if every and (before // every < self.steps // every or self.steps >= s.steps):
+        if every and (passed_multiple(every, before, self.steps) or self.steps >= s.steps):
             learnt["eval/mean_reward"] = self._evaluate()
 
         self._clock = time.perf_counter()
