@@ -7,25 +7,33 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Any, Callable, Sequence
+from statistics import median
+from typing import Any, Callable, Collection, Sequence
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 RESULTS = DOCS / "results"
 
 
 def hardware() -> str:
-    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return f"{model[1] if model else 'unknown CPU'}, {os.cpu_count()} cores"
+    cpu = dict(re.findall(r"^(.*?)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    name, family, model = (cpu.get(key, "unknown") for key in ("model name", "cpu family", "model"))
+    return f"{name} (family {family}, model {model}), {os.cpu_count()} cores"
 
 
 def store(name: str, key: str, value: Any) -> dict[str, Any]:
-    """Set one entry of docs/results/NAME.json, and return all of them."""
+    """Set one entry of docs/results/NAME.json, with the machine it is from, and return them all."""
     path = RESULTS / f"{name}.json"
-    results = json.loads(path.read_text()) if path.exists() else {}
-    results.update({"hardware": hardware(), key: value})
+    results = json.loads(path.read_text()) if path.exists() else {"hardware": {}}
+    results["hardware"][key], results[key] = hardware(), value
     lines = [f" {json.dumps(entry)}: {json.dumps(data)}" for entry, data in results.items()]
     path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
     return results
+
+
+def times(ratios: Collection[float], digits: int) -> str:
+    """The median of `ratios`, with their range."""
+    middle, low, high = (f"{pick(ratios):.{digits}f}" for pick in (median, min, max))
+    return f"{middle}x ({low} to {high})"
 
 
 def markdown(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:

@@ -8,17 +8,19 @@ from __future__ import annotations
 import math
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 import race
 import report
 
 from caffepg.runs import config
 from caffepg.training.assembly import in_memory
 
-REPEATS = 5
+TURNS = 9
 LINKS = {"10 Gb/s Ethernet": (30e-6, 1.25e9), "100 Gb/s InfiniBand": (2e-6, 12.5e9)}  # s, bytes/s
 
 
@@ -32,32 +34,36 @@ class Slow(gym.Wrapper):
         return self.env.step(action)
 
 
-def _pair(
+def _speed(env: str, options: dict[str, Any], **how: Any) -> int:
+    return round(race.run("caffepg", "ppo", env, options, **how)["steady"])
+
+
+def _turns(
     name: str, env: str, options: dict[str, Any], second: dict[str, Any], **how: Any
 ) -> float:
-    """Alternate one process with the `second` way. Returns the first's steps per second."""
-    speeds = [
-        [
-            round(race.run("caffepg", "ppo", env, options)["steady"]),
-            round(race.run("caffepg", "ppo", env, {**options, **second}, **how)["steady"]),
-        ]
-        for _ in range(REPEATS)
-    ]
+    """Take turns at one process, the `second` way, and two lone processes at once, which show what
+    the machine's second core is worth. Returns one process's steps per second."""
+    speeds = []
+    for _ in range(TURNS):
+        one, two = _speed(env, options), _speed(env, {**options, **second}, **how)
+        with ThreadPoolExecutor(2) as pool:
+            speeds.append([one, two, sum(pool.map(_speed, [env] * 2, [options] * 2))])
     rows = []
-    for key, pairs in report.store("scaling", f"{name} {env}", speeds).items():
+    for key, turns in report.store("scaling", f"{name} {env}", speeds).items():
         if key.startswith(f"{name} "):
-            ratios = [two / one for one, two in pairs]
-            ratio = f"**{median(ratios):.2f}x** ({min(ratios):.2f} to {max(ratios):.2f})"
-            rows.append([key.split()[1], *(f"{median(x):,.0f}" for x in zip(*pairs)), ratio])
-    header = ["env", "one process, steps/s", f"two {name}, steps/s", "ratio"]
+            ones, twos, lone = np.transpose(turns)
+            medians = (f"{median(x):,.0f}" for x in (ones, twos))
+            ratios = (f"**{report.times(twos / ones, 2)}**", report.times(lone / ones, 2))
+            rows.append([key.split()[1], *medians, *ratios])
+    header = ["env", "one process, steps/s", f"two {name}, steps/s", "ratio", "two lone runs"]
     report.table("scaling.md", name, header, rows)
-    return median(one for one, _ in speeds)
+    return median(turn[0] for turn in speeds)
 
 
 def ranks() -> None:
     for env in ("Hopper-v5", "HalfCheetah-v5"):
         options = {**config.preset("ppo", env), "steps": 14_336}
-        speed = _pair("ranks", env, options, {}, launcher=["mpiexec", "-n", "2"])
+        speed = _turns("ranks", env, options, {}, launcher=["mpiexec", "-n", "2"])
 
     # Each rank keeps the work of one process, and adds one allreduce to each solver step.
     with in_memory("ppo", env, **options) as trainer:
@@ -77,22 +83,25 @@ def ranks() -> None:
 def workers() -> None:
     os.environ["PYTHONPATH"] = str(race.HERE)
     options = {"wrappers": ["scaling:Slow"], "n_envs": 16, "n_steps": 64, "steps": 5120}
-    _pair("workers", "CartPole-v1", {**options, "batch_size": 256, "n_epochs": 4}, {"workers": 2})
+    _turns("workers", "CartPole-v1", {**options, "batch_size": 256, "n_epochs": 4}, {"workers": 2})
 
 
 def pixels() -> None:
     env, core = "ALE/Pong-v5", [max(os.sched_getaffinity(0))]
     options = {**config.preset("ppo", env), "steps": 2048}
     runs: dict[str, list[Any]] = {"caffepg": [], "sb3": []}
-    for _ in range(3):
+    for _ in range(5):
         for library, found in runs.items():
             result = race.run(library, "ppo", env, options, cores=core)
             found.append([round(result["steady"], 1), round(result["peak_mb"])])
     report.store("scaling", "pixels", runs)
     rows = [
-        [race.NAMES[n], *(f"{median(x):,.0f}" for x in zip(*found))] for n, found in runs.items()
+        [race.NAMES[n], *(f"{median(x):,.0f}" for x in zip(*found)), ""]
+        for n, found in runs.items()
     ]
-    report.table("scaling.md", "pixels", ["library", "steps/s", "peak MB"], rows)
+    ratios = [ours[0] / theirs[0] for ours, theirs in zip(*runs.values())]
+    rows[0][-1] = f"**{report.times(ratios, 2)}**"
+    report.table("scaling.md", "pixels", ["library", "steps/s", "peak MB", "speed ratio"], rows)
 
 
 if __name__ == "__main__":

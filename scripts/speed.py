@@ -31,7 +31,7 @@ def _ppo(*sizes: int, **more: Any) -> dict[str, Any]:
 
 
 # Each task: the algorithm, the env, the options, and the steps of caffepg, Stable-Baselines3 and
-# SBX. The last two are mostly timed on shorter runs, which keeps the benchmark to half an hour.
+# SBX. The last two are mostly timed on shorter runs, which keeps the benchmark short.
 TASKS = {
     "PPO 1 x 2048 / 64 / 10": ("ppo", CARTPOLE, _ppo(1, 2048, 64, 10), 100_000, 8_192, 100_000),
     "PPO 8 x 32 / 256 / 20": ("ppo", CARTPOLE, _ppo(8, 32, 256, 20), 100_000, 8_000, 8_000),
@@ -74,8 +74,7 @@ def _publish_race(results: dict[str, Any]) -> None:
         return [ours["steady"] / theirs["steady"] for ours, theirs in pairs]
 
     def times(runs: Any, entry: str) -> str:
-        found = ratios(runs, entry)
-        return f"{median(found):.1f}x ({min(found):.1f} to {max(found):.1f})" if found else ""
+        return report.times(ratios(runs, entry), 1) if entry in runs else ""
 
     steady, whole = [], []
     for name, runs in results.items():

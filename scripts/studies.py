@@ -141,7 +141,7 @@ def select() -> None:
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         costs = np.reshape(pool.starmap(_select_cost, jobs, 1), (len(counts), 3, 2, 2))
     middle, drawing = np.median(costs, axis=1), plots.figure(8, 2.8)
-    for index, label in enumerate(("ms for one update", "peak memory of the process, MB")):
+    for index, label in enumerate(("ms for one update", "peak memory, MB")):
         axes = drawing.add_subplot(1, 2, index + 1, xlabel="actions", ylabel=label, xscale="log")
         axes.plot(counts, middle[..., index], marker="o", label=kinds)
     drawing.axes[0].set_yscale("log")
