@@ -70,7 +70,7 @@ def main() -> None:
         )
         results = {task: stored[task] for task in TASKS if task in stored}
         publish(results)
-        draw({task: runs for task, runs in results.items() if "steps" in runs["sb3"][0]})
+        draw(results)
 
 
 if __name__ == "__main__":
