@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import caffepg
+from caffepg.agent.learner import Weights
 from caffepg.data.rollout import Samples
 from caffepg.runs import checkpoints
 from caffepg.training.assembly import in_memory
@@ -60,6 +61,25 @@ def test_two_ranks_give_the_gradient_of_one_on_the_joined_batch():
     clipped_gradient()
     assert np.array_equal(np.load("gradient0.npy"), np.load("gradient1.npy"))
     assert distance(np.load("gradient0.npy"), np.load("gradientNone.npy")) < 1e-5
+
+
+def advantages_of_each_step(rank):
+    options = {"normalize_advantage": True, "update": "sequential", "batch_size": 16}
+    with in_memory("a2c", toys.Sign, **options) as trainer:
+        given = np.random.default_rng(rank).normal(3 * rank, size=(11, 30)[rank])
+        obs, actions = np.zeros((len(given), 1), np.float32), np.zeros((len(given), 1), int)
+        samples = Samples({"obs": obs}, None, actions)
+        epoch = trainer.learner.epoch(samples, given, lambda b: Weights(b.advantages, b.values))
+    np.savez(f"steps{rank}", *([given[b.rows], b.advantages] for b in epoch.batches))
+
+
+def test_each_steps_advantages_are_standardised_over_both_ranks():
+    on_two_ranks(advantages_of_each_step)
+    first, second = np.load("steps0.npz"), np.load("steps1.npz")
+    steps = [np.hstack([first[key], second[key]]) for key in second]
+    assert [len(given) for given, _ in steps] == [8 + 8, 3 + 8, 8, 6]
+    for given, seen in steps:
+        assert distance(seen, (given - given.mean()) / given.std(ddof=1)) < 1e-5
 
 
 def every_algorithm(rank):
