@@ -61,8 +61,7 @@ class _MPI(Comm):
         return result
 
     def adder(self, arrays: Sequence[np.ndarray]) -> Callable[[], None]:
-        # One buffer for the whole run: the page faults of a new one take longer than the message.
-        flat = np.concatenate(arrays)
+        flat = np.concatenate(arrays)  # the message, which every update uses again
         parts = np.split(flat, np.cumsum([len(array) for array in arrays[:-1]], dtype=int))
 
         def add_up() -> None:
