@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from caffepg import files, limits
-from caffepg.agent.model import ACTION, Model, distribution_for
+from caffepg.agent.model import ACTION, Model, distribution_for, has_action_input
 from caffepg.backend import probe, runtime, spec, validate, weights
 from caffepg.backend.graph import Graph
 from caffepg.envs.actions import Actions, for_space
@@ -43,7 +43,7 @@ def build(settings: Settings, observation_space: Any, action_space: Any) -> Mode
         graph.merge(bind(second, observation_space, actions, settings.n_envs)[0])
         graph, observations = bind(graph, observation_space, actions, settings.n_envs)
 
-    takes_action = ACTION in graph.inputs and ACTION not in observations.shapes
+    takes_action = has_action_input(graph, observations)
     if takes_action and (critic != "q" or ACTION in graph.pruned(outputs).inputs):
         raise CaffePGError(f"{graph.origin}: only `q` may depend on the input {ACTION!r}")
     if critic == "q" and not (listable or takes_action):

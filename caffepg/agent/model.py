@@ -31,6 +31,11 @@ def distribution_for(actions: Actions, support: Sequence[float] | None) -> Distr
     return Categorical(actions) if isinstance(actions, Choices) else Gaussian(actions.width)
 
 
+def has_action_input(graph: Graph, observations: Observations) -> bool:
+    """Whether ACTION is an input, and not just a key of the observation."""
+    return ACTION in graph.inputs and ACTION not in observations.shapes
+
+
 class Model:
     def __init__(
         self,
@@ -49,7 +54,7 @@ class Model:
         self.normalizer: ObservationNormalizer | None = None
         self.owner = Net.load(graph.bind(1), fast, seed=seed)
         self.params = self.owner.params
-        self.takes_action = ACTION in graph.inputs and ACTION not in observations.shapes
+        self.takes_action = has_action_input(graph, observations)
         # A batch of any length goes through the smallest of these that holds what is left of it.
         self._batches = (1, 16) if observations.row_bytes > 2**14 else (1, 16, 64, 256)
         self._nets: dict[tuple[Any, ...], tuple[Net, list[np.ndarray]]] = {}

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Mapping
 
 from caffepg.agent import blueprint
-from caffepg.agent.model import ACTION
+from caffepg.agent.model import has_action_input
 from caffepg.algorithms import c51
 from caffepg.backend import probe, validate, weights
 from caffepg.backend.graph import Graph
@@ -61,7 +61,7 @@ def _for_env(graph: Graph, outputs: list[str], env: str) -> tuple[Graph, list[st
         raise CaffePGError(f"{graph.origin}: {actions.space} needs the outputs {policy}")
     outputs = [o for o in outputs if o in (*policy, "value", "q", "atom_logits")]
     graph, observations = blueprint.bind(graph.pruned(outputs), space, actions, graph.batch)
-    takes_action = ACTION in graph.inputs and ACTION not in observations.shapes
+    takes_action = has_action_input(graph, observations)
     sizes = {name: blueprint.critic_size(name, actions, takes_action) for name in ("value", "q")}
     sizes.update(dict.fromkeys(policy, actions.width))
     sizes["atom_logits"] = c51.Settings.n_atoms * actions.width
