@@ -41,6 +41,7 @@ dependencies:
       - threadpoolctl==3.5.0
       - typing_extensions==4.13.2
       - cloudpickle==3.1.1
+      - eval_type_backport==0.4.0
       - pygame==2.6.1
       # The newest releases that leave Caffe's protobuf alone.
       - protobuf==3.12.4
@@ -53,3 +54,4 @@ dependencies:
       - mypy==1.14.1
       - types-PyYAML==6.0.12.20241230
       - ruff==0.17.8
+      - import-linter==2.0

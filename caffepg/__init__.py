@@ -1,6 +1,6 @@
 """Policy-gradient reinforcement learning on Caffe.
 
-The public interface is the names below and `caffepg.estimators`. Every other module is private.
+The public interface is the names below. Every other module is private.
 """
 
 from __future__ import annotations
@@ -11,16 +11,46 @@ from typing import TYPE_CHECKING, Any
 from caffepg.errors import CaffePGError
 
 if TYPE_CHECKING:
+    from caffepg import estimators
+    from caffepg.agent.agent import Agent
+    from caffepg.agent.algorithm import Algorithm
     from caffepg.agent.evaluation import evaluate
-    from caffepg.runs.directory import load
+    from caffepg.agent.saving import load
+    from caffepg.config.kinds import Schedule
+    from caffepg.config.options import option
+    from caffepg.config.settings import GroupSettings, PolicyGradientSettings, Settings
+    from caffepg.outputs.atoms import Atoms
     from caffepg.training import resume, train
 
-__all__ = ["CaffePGError", "evaluate", "load", "resume", "train"]
+__all__ = [
+    "Agent",
+    "Algorithm",
+    "Atoms",
+    "CaffePGError",
+    "GroupSettings",
+    "PolicyGradientSettings",
+    "Schedule",
+    "Settings",
+    "estimators",
+    "evaluate",
+    "load",
+    "option",
+    "resume",
+    "train",
+]
 __version__ = "0.1.0"
 
 _HOMES = {
+    "Agent": "caffepg.agent.agent",
+    "Algorithm": "caffepg.agent.algorithm",
+    "Atoms": "caffepg.outputs.atoms",
+    "GroupSettings": "caffepg.config.settings",
+    "PolicyGradientSettings": "caffepg.config.settings",
+    "Schedule": "caffepg.config.kinds",
+    "Settings": "caffepg.config.settings",
     "evaluate": "caffepg.agent.evaluation",
-    "load": "caffepg.runs.directory",
+    "load": "caffepg.agent.saving",
+    "option": "caffepg.config.options",
     "resume": "caffepg.training",
     "train": "caffepg.training",
 }
@@ -28,6 +58,12 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that `caffepg --help` waits for neither numpy nor Gymnasium.
+    if name == "estimators":
+        return importlib.import_module("caffepg.estimators")
     if name not in _HOMES:
         raise AttributeError(f"module 'caffepg' has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import sys
 import time
@@ -33,16 +34,15 @@ class Comm:
         """Ends all ranks if this one raises, since they would wait for it forever."""
         return contextlib.nullcontext()
 
-    def adder(self, arrays: Sequence[np.ndarray]) -> Callable[[], None] | None:
-        """A function that replaces these flat arrays with their sums over ranks, in one message.
-        None where there is nothing to add."""
-        return None
+    def adder(self, arrays: Sequence[np.ndarray]) -> Callable[[], None]:
+        """A function that replaces these flat arrays with their sums over ranks, in one message."""
+        return lambda: None
 
     def mean(self, values: np.ndarray) -> float:
-        count, total = self.total(np.array([len(values), values.sum()], float))
-        return float(total / count)
+        count, total = self.total(np.array([values.size, values.sum()], float))
+        return float(total / count) if count else math.nan
 
-    def share(self, count: int, what: str) -> range:
+    def own_part(self, count: int, what: str) -> range:
         """This rank's part of `count` things."""
         if count < self.size:
             raise CaffePGError(f"{self.size} MPI ranks cannot share {count} {what}; raise n_envs")
@@ -53,9 +53,22 @@ class _MPI(Comm):
     def __init__(self) -> None:
         mpi = optional_import("mpi4py.MPI", "mpi")
         self._world, self._in_place = mpi.COMM_WORLD, mpi.IN_PLACE
+        self._largest = mpi.MAX
         self.rank, self.size = self._world.rank, self._world.size
 
+    def _check_in_step(self, values: int) -> None:
+        """Ranks that make different calls would wait for each other forever, or mix their numbers.
+        So each call first compares how many `values` it sends."""
+        extremes = np.array([values, -values])
+        self._world.Allreduce(self._in_place, extremes, self._largest)
+        if extremes[0] != -extremes[1]:
+            raise CaffePGError(
+                "the MPI ranks have taken different paths through the algorithm. Decide on figures "
+                "that are the same on every rank, such as those of agent.mean"
+            )
+
     def total(self, array: np.ndarray) -> np.ndarray:
+        self._check_in_step(array.size)
         result = np.empty_like(array)
         self._world.Allreduce(array, result)
         return result
@@ -66,6 +79,7 @@ class _MPI(Comm):
 
         def add_up() -> None:
             np.concatenate(arrays, out=flat)
+            self._check_in_step(flat.size)
             self._world.Allreduce(self._in_place, flat)
             for array, part in zip(arrays, parts):
                 array[:] = part
@@ -73,6 +87,7 @@ class _MPI(Comm):
         return add_up
 
     def gather(self, value: Any) -> list[Any]:
+        self._check_in_step(0)
         return self._world.allgather(value)
 
     @contextlib.contextmanager

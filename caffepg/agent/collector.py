@@ -9,87 +9,104 @@ import numpy as np
 from caffepg import limits
 from caffepg.agent.model import Model
 from caffepg.comm import Comm
-from caffepg.data.episodes import Episodes
-from caffepg.data.rollout import Rollout, assemble
+from caffepg.config.settings import AgentSettings
+from caffepg.data.episodes import Episode, Episodes
+from caffepg.data.rollout import Rollout, Step, assemble
 from caffepg.envs.normalizers import RewardNormalizer
+from caffepg.envs.observations import Inputs
 from caffepg.envs.pools import Pool
 from caffepg.envs.slots import Slots
 from caffepg.errors import CaffePGError, log
-from caffepg.settings import Settings
+
+_BOOKKEEPING_BYTES = 64  # a row's reward, flags and indices
+_NOISE_BLOCK = 2**14  # random numbers that are drawn at once
 
 
 class Collector:
     def __init__(
-        self,
-        model: Model,
-        pool: Pool,
-        own_slots: range,
-        settings: Settings,
-        comm: Comm,
-        rng: np.random.Generator,
+        self, model: Model, pool: Pool, own_slots: range, settings: AgentSettings, comm: Comm
     ) -> None:
-        self._model, self._settings, self._comm, self._rng = model, settings, comm, rng
-        self._horizon = settings.horizon()
-        self._step_bytes = pool.size * (model.observations.row_bytes + 8 * model.actions.width + 64)
-        self._check_size(self._horizon or 1)
-        if settings.slots_per_group() > 1 and not getattr(pool, "seeds_each", True):
+        self._model, self._settings, self._comm = model, settings, comm
+        self._rng = np.random.default_rng([settings.seed, 1, comm.rank])
+        row_bytes = model.observations.row_bytes + 8 * model.actions.width + _BOOKKEEPING_BYTES
+        self._step_bytes = pool.size * row_bytes
+        self._check_size(settings.horizon() or 1)
+        if settings.slots_per_group() > 1 and not pool.seeds_each:
             raise CaffePGError("a group's envs need one seed, and this vector env takes no list")
 
         self._episodes = Episodes(settings.seed, own_slots, settings.slots_per_group())
-        spaces = (model.observations, model.actions)
-        self._slots = Slots(pool, *spaces, self._episodes.next_seed, own_slots.start)
-        self._slots.start(once=self._horizon is None)
-        self.masked = self._slots.legal is not None
+        self.slots = Slots(pool, *model.codecs, self._episodes.next_seed, own_slots.start)
+        self.slots.start()
+        self._mid_episode = True  # whether the slots can go on from where they are
+        self._saved_obs: Inputs | None = None  # where they were at a checkpoint, until replayed
         self._act = model.actor(pool.size)
         self._rewards = RewardNormalizer(settings.gamma) if settings.normalize_reward else None
         self._groups_checked = settings.slots_per_group() == 1
 
-    def centre_normalizer(self) -> None:
-        if self._model.normalizer:
-            self._model.normalizer.centre(self._slots.obs, self._comm.total)
-
-    def collect(self, explore: float = 0.0) -> tuple[Rollout, list[tuple[float, int]]]:
-        """A rollout, and the return and length of each episode that ended in it."""
-        slots, act, normalizer = self._slots, self._act, self._model.normalizer
-        if self._horizon is None:
-            slots.start(once=True)
+    def collect(self, n_steps: int | None, epsilon: float) -> tuple[Rollout, list[Episode]]:
+        """`n_steps` in each slot, or one whole episode. Also returns the episodes that ended."""
+        slots, act, normalizer = self.slots, self._act, self._model.normalizer
+        if n_steps is None:
+            self._start_episodes(once=True)
             self._check_groups()
-        steps = []
-        for noise in self._noise(explore):
-            raw_obs = obs = slots.obs
+        else:
+            self._check_size(n_steps)
+            self._continue_episodes()
+
+        self._mid_episode, steps = False, []  # an exception would leave steps unrecorded
+        for noise in self._noise(n_steps, epsilon):
+            raw_inputs = inputs = slots.obs
             legal, idle = slots.legal, slots.idle
             if normalizer:
-                normalizer.observe(raw_obs, idle)
-                obs = normalizer(raw_obs)
-            actions = act(obs, legal, noise)
+                normalizer.observe(raw_inputs, idle)
+                inputs = normalizer(raw_inputs)
+            actions = act(inputs, legal, noise)
             rewards, ends = slots.step(actions)
-            steps.append((raw_obs, obs, legal, idle, actions, rewards, ends))
+            steps.append(Step(raw_inputs, inputs, legal, idle, actions, rewards, ends))
+        self._mid_episode = n_steps is not None
 
-        rollout = assemble(steps, slots.obs, slots.legal)
+        rollout = assemble(self._model.codecs, steps, slots.obs, slots.legal)
         if normalizer:
-            normalizer.share(self._comm.total)
-            tails = {name: array[len(rollout) :] for name, array in rollout.raw_obs.items()}
-            for name, array in normalizer(tails).items():
-                rollout.obs[name][len(rollout) :] = array
+            normalizer.merge(self._comm.total)
+            last = {name: array[len(rollout) :] for name, array in rollout.raw_inputs.items()}
+            for name, array in normalizer(last).items():
+                rollout.inputs[name][len(rollout) :] = array
         ended = self._episodes.record(rollout)
+        rollout.episode_returns = np.array([episode.total for episode in ended])
         rollout.rewards = self._shaped(rollout)
         return rollout, ended
 
-    def _noise(self, explore: float) -> Iterator[np.ndarray]:
+    def _start_episodes(self, once: bool = False) -> None:
+        self._saved_obs = None
+        self._episodes.abandon()
+        self.slots.start(once)
+
+    def _continue_episodes(self) -> None:
+        saved, self._saved_obs = self._saved_obs, None
+        if not self._mid_episode:
+            self._start_episodes()
+        elif saved is not None and not self._replay(saved):
+            log.warning(
+                "the env cannot be replayed from its seeds and actions, so the unfinished "
+                "episodes start again, and this run will differ from one that never stopped"
+            )
+            self._start_episodes()
+
+    def _noise(self, n_steps: int | None, epsilon: float) -> Iterator[np.ndarray]:
         """The noise for each step of one rollout, drawn in blocks."""
-        slots, draw = self._slots, self._model.distribution.noise
-        block = max(1, 2**14 // (slots.size * self._model.actions.width))
-        if self._horizon is not None:
-            # One step more, if a vector env would spend the only one on resets.
-            steps = max(self._horizon, 1 + (len(slots.idle) == slots.size))
-            for done in range(0, steps, block):
-                yield from draw(self._rng, (min(block, steps - done), slots.size), explore)
+        slots, draw = self.slots, self._model.outputs.policy.noise
+        block = max(1, _NOISE_BLOCK // (slots.size * self._model.actions.width))
+        if n_steps is not None:
+            if n_steps == 1 and len(slots.idle) == slots.size:
+                n_steps = 2  # a vector env spends the first on resets
+            for done in range(0, n_steps, block):
+                yield from draw(self._rng, (min(block, n_steps - done), slots.size), epsilon)
             return
         start = slots.clock
         while slots.playing:
             limits.check_episode(slots.clock - start)
             self._check_size(slots.clock - start)
-            for noise in draw(self._rng, (min(block, 64), slots.size), explore):
+            for noise in draw(self._rng, (min(block, 64), slots.size), epsilon):
                 if slots.playing:
                     yield noise
 
@@ -115,44 +132,40 @@ class Collector:
     def _check_groups(self) -> None:
         if not self._groups_checked:
             self._groups_checked, size = True, self._settings.slots_per_group()
-            groups = [a.reshape(len(a) // size, size, -1) for a in self._slots.obs.values()]
+            groups = [a.reshape(len(a) // size, size, -1) for a in self.slots.obs.values()]
             if any((group != group[:, :1]).any() for group in groups):
                 log.warning("the env ignores reset's seed, so a group's episodes start apart")
 
     def state(self) -> dict[str, Any]:
         return {
             "rng": self._rng.bit_generator.state,
-            "clock": self._slots.clock,
-            "obs": self._slots.obs,
+            "clock": self.slots.clock,
+            "obs": self._saved_obs or self.slots.obs,
+            "mid_episode": self._mid_episode,
             "episodes": self._episodes.state(),
             "rewards": self._rewards and self._rewards.moments.state(),
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
+        """The unfinished episodes are replayed only when a rollout goes on with them."""
         self._restore_statistics(state)
         self._rng.bit_generator.state = state["rng"]
         self._episodes.restore(state["episodes"])
-        if self._horizon is not None and not self._replay(state["obs"]):
-            log.warning(
-                "the env cannot be replayed from its seeds and actions, so the unfinished "
-                "episodes start again, and this run will differ from one that never stopped"
-            )
-            self._episodes.abandon()
-            self._slots.start()
+        self._mid_episode, self._saved_obs = state["mid_episode"], state["obs"]
 
     def restart(self, states: Sequence[Mapping[str, Any]]) -> None:
         """Go on from the states of another number of processes, with new episodes."""
         self._restore_statistics(states[0])
         self._episodes.abandon(max(max(state["episodes"]["started"]) for state in states))
-        self._slots.start()
+        self.slots.start()
 
     def _restore_statistics(self, state: Mapping[str, Any]) -> None:
-        self._slots.clock = state["clock"]
+        self.slots.clock = state["clock"]
         if self._rewards:
             self._rewards.moments.restore(state["rewards"])
 
     def _replay(self, expected: Mapping[str, np.ndarray]) -> bool:
-        slots, episodes = self._slots, self._episodes
+        slots, episodes = self.slots, self._episodes
         if not slots.pool.independent or episodes.lengths.max() > limits.REPLAYED_STEPS:
             return False
         for slot in range(slots.size):

@@ -10,10 +10,10 @@ import numpy as np
 from caffepg import limits
 from caffepg.agent.model import Model
 from caffepg.agent.policy import Policy
+from caffepg.config.options import whole_number
 from caffepg.envs.pools import Pool
 from caffepg.envs.slots import Slots
 from caffepg.errors import CaffePGError
-from caffepg.options import Option
 
 
 def evaluate(policy: Policy, env: Any, episodes: int = 20, seed: int = 0) -> np.ndarray:
@@ -24,16 +24,16 @@ def evaluate(policy: Policy, env: Any, episodes: int = 20, seed: int = 0) -> np.
     """
     if not isinstance(policy, Policy):
         raise CaffePGError(f"evaluate takes run.policy, or what load returns, not {policy!r:.80}")
-    with contextlib.closing(policy._recipe.pool(env, 1)) as pool:
-        return play(policy._model, pool, episodes, seed)
+    with contextlib.closing(policy.recipe.pool(env, 1)) as pool:
+        return play(policy.model, pool, episodes, seed)
 
 
 def play(
     model: Model, pool: Pool, episodes: int, seed: int, watch: Callable[[], None] | None = None
 ) -> np.ndarray:
     """`watch` is called for each state that an episode passes through."""
-    episodes = Option("episodes", "int", False, None, {"at_least": 1}).convert(episodes)
-    seed = Option("seed", "int", False, None, {"at_least": 0}).convert(seed)
+    episodes = whole_number("episodes", episodes, at_least=1)
+    seed = whole_number("seed", seed, at_least=0)
     model.check_fits(pool.observation_space, pool.action_space, "the env")
     returns: list[float] = []
     slots = Slots(pool, model.observations, model.actions, lambda slot: seed + len(returns) + slot)

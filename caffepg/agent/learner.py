@@ -1,241 +1,187 @@
-"""The backward pass. An algorithm says what the weights w are; Caffe descends −Σ w log π(a|s)."""
+"""The training net and its solver. It is told what the weights w are, and Caffe descends
+
+    −Σ w log π(a|s) + Σ c (V − target)² − Σ e H
+
+one padded batch at a time: `forward` up to the losses, `backward` from there, and `step`.
+"""
 
 from __future__ import annotations
 
-import functools
 import math
-from typing import Any, Callable, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from caffepg.agent.model import ACTION, Model
+from caffepg.agent.lessons import Lessons
+from caffepg.agent.model import Model
 from caffepg.backend import heads
 from caffepg.backend.solver import Solver
 from caffepg.comm import Comm
-from caffepg.data.rollout import Samples
+from caffepg.config.settings import AgentSettings
+from caffepg.data.samples import Samples
 from caffepg.envs.observations import Inputs
 from caffepg.errors import CaffePGError
-from caffepg.estimators.diagnostics import mean
-from caffepg.settings import Settings
+from caffepg.estimators.checks import all_finite
+from caffepg.estimators.weights import fill_mask
+
+_DIVERGED = (
+    "an update made the {} NaN or infinite. Lower learning_rate, or set max_grad_norm, "
+    "normalize_obs or normalize_reward. A run's last checkpoint is intact"
+)
 
 
-class Batch(NamedTuple):
-    """The real rows of one batch, in the middle of its forward pass."""
+class Table(NamedTuple):
+    """Samples, with all that the training net takes from them."""
 
-    rows: np.ndarray  # their indices among the samples
-    advantages: np.ndarray  # normalised, if the settings say so
-    log_probs: np.ndarray  # of the actions taken, under the weights of now; C51 has each atom's
-    values: np.ndarray  # V(s) or Q(s, a); empty without a critic
-    entropies: np.ndarray
+    inputs: Inputs
+    raw_actions: np.ndarray
+    columns: np.ndarray  # (samples, picks), of LOG_PROBS
 
 
-class Weights(NamedTuple):
-    """An algorithm's answer to a batch. The learner divides by the number of rows."""
+class Pass(NamedTuple):
+    """What a forward pass found for its real rows, and where their weights go."""
 
-    policy: np.ndarray  # (rows,), or (rows, atoms) for C51
-    targets: np.ndarray | None = None  # for the critic's squared error,
-    critic: np.ndarray | float = 0.0  # and that error's weight
-    kl: np.ndarray | None = None  # terms whose mean is held against `max_kl`
-
-
-Weigh = Callable[[Batch], Weights]
-_EMPTY = np.zeros(0, np.float32)
+    log_probs: np.ndarray
+    values: np.ndarray | None
+    entropies: np.ndarray | None
+    columns: np.ndarray
+    cells: np.ndarray  # (rows, picks), in the flat mask
+    critic_cells: Any
 
 
-class _TooFar(Exception):
-    """Cancels a solver step."""
+class Loss(NamedTuple):
+    """The terms of the formula above for some rows, each already divided by the divisor."""
 
+    weights: np.ndarray  # w: (rows, picks), or (rows, 1) for the same on each pick
+    targets: np.ndarray | None
+    critic_weights: np.ndarray | float  # c
+    entropy_weights: np.ndarray | float  # e
 
-class Epoch:
-    """The batches of one pass over the samples."""
-
-    def __init__(self) -> None:
-        self.batches: list[Batch] = []
-        self.stopped = False  # by `max_kl`
-
-    @functools.cached_property
-    def seen(self) -> Batch:
-        if len(self.batches) == 1:
-            return self.batches[0]
-        return Batch(*map(np.concatenate, zip(*self.batches)))
-
-    def metrics(self, targets: np.ndarray | None = None) -> dict[str, float]:
-        seen = self.seen
-        metrics = {
-            "train/policy_loss": -mean(seen.advantages * seen.log_probs),
-            "train/entropy_loss": -mean(seen.entropies),
-        }
-        if targets is not None:
-            metrics["train/value_loss"] = mean((seen.values - targets[seen.rows]) ** 2)
-        return metrics
+    def part(self, rows: slice) -> Loss:
+        return Loss._make(term[rows] if isinstance(term, np.ndarray) else term for term in self)
 
 
 class Learner:
     def __init__(
-        self,
-        model: Model,
-        solver: Any,
-        settings: Settings,
-        masked: bool,
-        comm: Comm,
-        rng: np.random.Generator,
+        self, model: Model, solver: Any, settings: AgentSettings, has_legal: bool, comm: Comm
     ) -> None:
-        self._model, self._comm, self._rng = model, comm, rng
-        self._accumulate = settings.update == "accumulate"
-        self._normalize = settings.policy().normalize_advantage
-        self._ent_coef = settings.policy().ent_coef
-        self._critic = model.critic if model.critic in ("value", "q") else None
-        self._per_action = self._critic == "q" and not model.takes_action
-        self.batch = math.ceil(settings.rows_per_batch() / comm.size)
-        self.rate_factor = 1.0
+        """`solver` is a SolverParameter. `has_legal` says whether the env gives action masks."""
+        self.model, self.comm, self._has_legal = model, comm, has_legal
+        self.size = math.ceil(settings.rows_in_net() / comm.size)
+        self._policy, self._critic = model.outputs
 
-        distribution, graph = model.distribution, model.graph.bind(self.batch)
-        distribution.attach(graph, masked)
+        graph = self.graph = model.graph.bind(self.size)
+        self._policy.attach(graph, has_legal)
         first_loss = len(graph.layers)
-        heads.policy_loss(graph, settings.select, distribution.width, distribution.picks)
-        if self._ent_coef:
+        heads.policy_loss(graph, settings.select, self._policy.width, self._policy.picks)
+        has_entropy = heads.ENTROPY in graph.blobs
+        if has_entropy:
             heads.entropy_bonus(graph)
         if self._critic:
-            heads.critic_loss(graph, self._critic, model.actions.width if self._per_action else 1)
-        self.graph = graph
-        self.solver = Solver(solver, graph, graph.layers[first_loss].name, model.owner, model.fast)
+            self._critic.attach_loss(graph)
+        self.solver = Solver(solver, graph, model.owner, model.fast)
 
-        net = self._net = self.solver.net
+        net = self.net = self.solver.net
+        self._forward_to_losses, self._forward_losses = net.halves(graph.layers[first_loss].name)
         self._log_probs = net.view(heads.LOG_PROBS).ravel()
-        self._entropies = (
-            net.view(heads.ENTROPY).ravel() if heads.ENTROPY in graph.blobs else _EMPTY
-        )
-        self._values = net.view(self._critic).ravel() if self._critic else _EMPTY
-        self._into = {name: array.reshape(-1) for name, array in net.inputs.items()}
-        self._row_starts = np.arange(self.batch)[:, None] * distribution.width
-        self._share_gradients = comm.adder(self.solver.gradients)
+        self._entropies = net.view(heads.ENTROPY).ravel() if has_entropy else None
+        self._values = net.view(self._critic.blob).ravel() if self._critic else None
+        self._flat_inputs = {name: array.reshape(-1) for name, array in net.inputs.items()}
+        self._row_starts = np.arange(self.size)[:, None] * self._policy.width
+        self._add_up_ranks = comm.adder(self.solver.gradients)
+        self.passes = 0  # counts the forward passes, each of which overwrites the one before
+        self.has_gradients = self.is_closed = False
+        self.lessons: Lessons | None = None  # of the latest epoch that had a backward pass
+        self._finite_version = model.version
 
-    def mean(self, values: np.ndarray) -> float:
-        """The mean over all of the run's slots."""
-        return self._comm.mean(values)
-
-    def epoch(
-        self, samples: Samples, advantages: np.ndarray, weigh: Weigh, max_kl: float | None = None
-    ) -> Epoch:
-        """One pass over `samples`, with one forward and one backward pass for each batch.
-
-        If the mean of `Weights.kl` in an update is above `max_kl`, the epoch ends without it.
-        """
-        model, epoch = self._model, Epoch()
-        inputs = {**samples.obs, **model.distribution.head_inputs(samples.actions, samples.legal)}
-        if model.takes_action:
-            inputs[ACTION] = model.actions.features(samples.actions)
-        columns = model.distribution.columns(samples.actions)
-        advantages = advantages.astype(np.float32)
-
-        # All processes take the same steps, however many rows each has.
-        counts = self._comm.gather(len(samples))
-        span = max(counts) if self._accumulate else self.batch  # rows of one solver step
-        order = (
-            self._rng.permutation(len(samples)) if max(counts) > span else np.arange(len(samples))
-        )
-        starts = range(0, max(counts), span)
-        steps = [order[start : start + span] for start in starts]
-        totals = [sum([min(max(count - start, 0), span) for count in counts]) for start in starts]
-        scaled = self._normalized([advantages.take(rows) for rows in steps], totals)
-        try:
-            for rows, part, total in zip(steps, scaled, totals):
-                self._step(inputs, columns, rows, part, total, weigh, max_kl, epoch)
-        except _TooFar:
-            epoch.stopped = True
-        return epoch
-
-    def _normalized(self, parts: list[np.ndarray], totals: list[int]) -> list[np.ndarray]:
-        """Standardise each step's advantages over all processes, with one message for them all."""
-        if not self._normalize:
-            return parts
-        wide = [part.astype(float) for part in parts]  # so that the sums' difference keeps digits
-        sums = self._comm.total(np.array([(np.add.reduce(w), w.dot(w)) for w in wide])).tolist()
-        return [_standardized(part, n, *both) for part, n, both in zip(parts, totals, sums)]
-
-    def _step(
-        self,
-        inputs: Inputs,
-        columns: np.ndarray,
-        rows: np.ndarray,
-        advantages: np.ndarray,
-        total: int,
-        weigh: Weigh,
-        max_kl: float | None,
-        epoch: Epoch,
-    ) -> None:
-        """One update from `rows`, which are this process's part of `total`."""
-        size, solver = self.batch, self.solver
-        last = max(len(rows) - 1, 0) // size * size
-        start, kl = 0, 0.0
-
-        def feed() -> None:
-            nonlocal start
-            for start in range(0, last + 1, size):
-                self._net.feed(inputs, rows[start : start + size])
-                if start < last:
-                    solver.accumulate()
-
-        def at_loss() -> None:
-            nonlocal kl
-            part = slice(start, start + size)
-            batch, weights = self._answer(rows[part], advantages[part], columns, 1 / total, weigh)
-            epoch.batches.append(batch)
-            if max_kl is not None and weights.kl is not None:
-                kl += float(weights.kl.sum())
-                if start == last and self._comm.total(np.array([kl]))[0] > max_kl * total:
-                    raise _TooFar
-
-        solver.step(feed, at_loss, self._share_gradients, self.rate_factor)
-
-    def _answer(
-        self,
-        rows: np.ndarray,
-        advantages: np.ndarray,
-        table: np.ndarray,
-        share: float,
-        weigh: Weigh,
-    ) -> tuple[Batch, Weights]:
-        """Ask the algorithm for this batch's weights, and write them into the graph."""
-        count, into = len(rows), self._into
-        columns = table.take(rows, 0)
-        cells = columns + self._row_starts[:count]
-        log_probs = self._model.distribution.combine(self._log_probs.take(cells))
-        critic_cells = cells[:, 0] if self._per_action else slice(count)
-        values = self._values[critic_cells].copy()
-        batch = Batch(rows, advantages, log_probs, values, self._entropies[:count].copy())
-        weights = weigh(batch)
-
-        policy = weights.policy * share
-        policy = policy[:, None] if policy.ndim == 1 else policy
-        if heads.MASK in into:
-            into[heads.MASK].fill(0)
-            into[heads.MASK][cells] = policy
-        else:
-            self._net.inputs[heads.COLUMNS][:count] = columns
-            self._net.inputs[heads.WEIGHTS][:count] = policy
-            self._net.inputs[heads.WEIGHTS][count:] = 0
-        if self._ent_coef:
-            into[heads.ENTROPY_MASK][:count] = self._ent_coef * share
-            into[heads.ENTROPY_MASK][count:] = 0
+    def table(self, samples: Samples) -> Table:
+        actions, legal = samples.raw_actions, samples.legal
+        if legal is not None and not self._has_legal:
+            raise CaffePGError("these samples have action masks, and the agent's env gives none")
+        if legal is None and self._has_legal:
+            legal = np.ones((len(samples), self.model.actions.width), bool)
+        inputs = {**samples.inputs, **self._policy.head_inputs(actions, legal)}
         if self._critic:
-            into[heads.CRITIC_MASK].fill(0)
-            into[heads.CRITIC_MASK][critic_cells] = weights.critic * share
-            into[heads.TARGET][critic_cells] = weights.targets
-        return batch, weights
+            inputs.update(self._critic.net_inputs(actions))
+        return Table(inputs, actions, self._policy.columns(actions))
+
+    def forward(self, table: Table, rows: np.ndarray) -> Pass:
+        """Run at most `size` rows of `table` up to the losses."""
+        self.passes += 1
+        self.net.feed(table.inputs, rows)
+        self._forward_to_losses()
+
+        columns = table.columns.take(rows, 0)
+        cells = columns + self._row_starts[: len(rows)]
+        log_probs = self._policy.combine(self._log_probs.take(cells))
+        if not all_finite(log_probs):
+            raise CaffePGError(_DIVERGED.format("weights, or the log-probabilities,"))
+        values = entropies = critic_cells = None
+        if self._critic and self._values is not None:
+            critic_cells = self._critic.cells(table.raw_actions, rows)
+            values = self._values[critic_cells].copy()
+        if self._entropies is not None:
+            entropies = self._entropies[: len(rows)].copy()
+        return Pass(log_probs, values, entropies, columns, cells, critic_cells)
+
+    def backward(self, latest: Pass, loss: Loss) -> None:
+        """Write the losses' inputs, in which padding gets zeros, and add up their gradient."""
+        into, count = self._flat_inputs, len(latest.cells)
+        if heads.MASK in into:
+            fill_mask(into[heads.MASK], latest.cells, loss.weights)
+        else:
+            self.net.inputs[heads.COLUMNS][:count] = latest.columns
+            self.net.inputs[heads.WEIGHTS][:count] = loss.weights
+            self.net.inputs[heads.WEIGHTS][count:] = 0
+        if self._entropies is not None:
+            fill_mask(into[heads.ENTROPY_MASK], slice(count), loss.entropy_weights)
+        if self._critic:
+            fill_mask(into[heads.CRITIC_MASK], latest.critic_cells, loss.critic_weights)
+            if loss.targets is not None:
+                into[heads.TARGET][latest.critic_cells] = loss.targets
+        self._forward_losses()
+        self.net.backward()
+        self.has_gradients = True
+
+    def mask(self, done: Pass, loss: Loss) -> np.ndarray:
+        """(size, columns): the mask that `backward` wrote, or that the gather layer stands for."""
+        mask = np.empty((self.size, self._policy.width), np.float32)
+        fill_mask(mask.reshape(-1), done.cells, loss.weights)
+        return mask
+
+    def step(self, rate_factor: float) -> None:
+        self._add_up_ranks()
+        self.solver.step(rate_factor)
+        self.model.version += 1
+        self.has_gradients = False
+
+    def gradients(self) -> dict[str, np.ndarray]:
+        return {name: self.comm.total(blob.diff.copy()) for name, blob in self.net.blobs.items()}
+
+    def clear_gradients(self) -> None:
+        self.solver.clear_gradients()
+        self.has_gradients = False
+
+    def take_metrics(self) -> dict[str, float]:
+        """Those of the latest epoch since the last call."""
+        lessons, self.lessons = self.lessons, None
+        return {**lessons.metrics(), **self._policy.metrics(self.net)} if lessons else {}
+
+    def unapplied(self) -> list[np.ndarray] | None:
+        """This rank's gradients that wait for a step, for a checkpoint."""
+        return self.solver.gradients if self.has_gradients else None
+
+    def add_unapplied(self, gradients: list[np.ndarray] | None) -> None:
+        if gradients is not None:
+            for ours, saved in zip(self.solver.gradients, gradients):
+                ours += saved
+
+    def check_open(self) -> None:
+        if self.is_closed:
+            raise CaffePGError("this agent is closed; only its policy can still be used")
 
     def check_finite(self) -> None:
-        if not np.isfinite(np.concatenate(self.solver.weights)).all():
-            raise CaffePGError(
-                "an update made the weights NaN or infinite. Lower learning_rate, or set "
-                "max_grad_norm, normalize_obs or normalize_reward. The last checkpoint is intact"
-            )
-
-
-def _standardized(part: np.ndarray, count: int, total: float, squares: float) -> np.ndarray:
-    """`part` is some of `count` values, which have this `total` and this sum of `squares`."""
-    if count < 2:
-        return part
-    centre = total / count
-    deviation = math.sqrt(max(squares - total * centre, 0) / (count - 1))
-    return (part - centre) * (1 / (deviation + 1e-8))
+        if self._finite_version != self.model.version:
+            if not all(map(all_finite, self.solver.params)):
+                raise CaffePGError(_DIVERGED.format("weights"))
+            self._finite_version = self.model.version

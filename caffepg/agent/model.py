@@ -3,32 +3,26 @@
 from __future__ import annotations
 
 import json
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Callable, Mapping
 
 import numpy as np
-from gymnasium import spaces as gym_spaces
 
-from caffepg.agent.distributions import Atoms, Categorical, Distribution, Gaussian
-from caffepg.backend import heads, spec, weights
+from caffepg import outputs
+from caffepg.backend import heads, spec
 from caffepg.backend.graph import Graph
 from caffepg.backend.net import Net
-from caffepg.data.rollout import Samples
+from caffepg.backend.params import load_caffemodel, to_caffemodel
+from caffepg.data.samples import Codecs
 from caffepg.envs import spaces
-from caffepg.envs.actions import Actions, Choices, for_space
+from caffepg.envs.actions import for_space
 from caffepg.envs.normalizers import ObservationNormalizer
-from caffepg.envs.observations import Inputs, Observations
-from caffepg.errors import CaffePGError
+from caffepg.envs.observations import Inputs, Observations, count_rows
+from caffepg.errors import CaffePGError, unknown
+from caffepg.estimators.checks import all_finite
+from caffepg.outputs import Outputs
+from caffepg.outputs.base import ACTION
 
-ACTION = "action"  # the input of a critic that gives Q(s, a) for one action
-Actor = Callable[[Inputs, Any, Any], np.ndarray]  # obs, legal and noise, to raw actions
-
-
-def distribution_for(actions: Actions, support: Sequence[float] | None) -> Distribution:
-    if support is not None:
-        if not (isinstance(actions, Choices) and isinstance(actions.space, gym_spaces.Discrete)):
-            raise CaffePGError(f"c51 needs Discrete actions, not {actions.space}; ppo takes those")
-        return Atoms(actions, np.array(support))
-    return Categorical(actions) if isinstance(actions, Choices) else Gaussian(actions.width)
+Actor = Callable[[Inputs, Any, Any], np.ndarray]  # inputs, legal and noise, to raw actions
 
 
 def has_action_input(graph: Graph, observations: Observations) -> bool:
@@ -36,68 +30,70 @@ def has_action_input(graph: Graph, observations: Observations) -> bool:
     return ACTION in graph.inputs and ACTION not in observations.shapes
 
 
+def wired(wanted: Outputs, graph: Graph, observations: Observations) -> Outputs:
+    """The outputs as this net has them: a critic may be given the action."""
+    takes_action = has_action_input(graph, observations)
+    if takes_action and ACTION in graph.pruned(wanted.policy.sizes).inputs:
+        raise CaffePGError(f"{graph.origin}: only `q` may depend on the input {ACTION!r}")
+    return Outputs(wanted.policy, wanted.critic and wanted.critic.wired(takes_action, graph.origin))
+
+
 class Model:
     def __init__(
-        self,
-        graph: Graph,
-        observations: Observations,
-        actions: Actions,
-        critic: str | None,
-        support: Sequence[float] | None = None,
-        fast: bool = True,
-        seed: int = 0,
+        self, graph: Graph, codecs: Codecs, outputs: Outputs, fast: bool = True, seed: int = 0
     ) -> None:
         """`graph` is resolved: it has our blob names, and the shapes of these spaces."""
-        self.graph, self.observations, self.actions = graph, observations, actions
-        self.critic, self.support, self.fast = critic, support, fast
-        self.distribution = distribution_for(actions, support)
+        self.graph, self.codecs, self.outputs, self.fast = graph, codecs, outputs, fast
+        self.observations, self.actions = codecs
         self.normalizer: ObservationNormalizer | None = None
         self.owner = Net.load(graph.bind(1), fast, seed=seed)
         self.params = self.owner.params
-        self.takes_action = has_action_input(graph, observations)
+        self.version = 0  # counts the changes of `params`
         # A batch of any length goes through the smallest of these that holds what is left of it.
-        self._batches = (1, 16) if observations.row_bytes > 2**14 else (1, 16, 64, 256)
+        self._batches = (1, 16) if self.observations.row_bytes > 2**14 else (1, 16, 64, 256)
         self._nets: dict[tuple[Any, ...], tuple[Net, list[np.ndarray]]] = {}
+        self._twin: Model | None = None
 
     def normalized(self, inputs: Inputs) -> Inputs:
         return self.normalizer(inputs) if self.normalizer else inputs
 
     def net(
-        self, outputs: tuple[str, ...], batch: int, masked: bool = False
+        self, blobs: tuple[str, ...], batch: int, has_legal: bool = False
     ) -> tuple[Net, list[np.ndarray]]:
-        """The layers that `outputs` need, at this batch size, and a view of each output."""
-        key = (outputs, batch, masked)
+        """The layers that `blobs` need, at this batch size, and a view of each of those."""
+        key = (blobs, batch, has_legal)
         if key not in self._nets:
-            graph, distribution = self.graph.bind(batch), self.distribution
-            if heads.LOG_PROBS in outputs:
-                distribution.attach(graph, masked)
-            if isinstance(distribution, Atoms):
-                heads.expected_return(graph, self.actions.width, distribution.picks)
-            net = Net.load(graph.pruned(outputs), self.fast, self.owner)
-            if heads.SUPPORT in net.params:
-                net.params[heads.SUPPORT][:] = self.support
-            self._nets[key] = net, [net.view(name) for name in outputs]
+            graph, policy = self.graph.bind(batch), self.outputs.policy
+            if heads.LOG_PROBS in blobs:
+                policy.attach(graph, has_legal)
+            constants = policy.attach_for_acting(graph)
+            net = Net.load(graph.pruned(blobs), self.fast, self.owner)
+            for name in constants.keys() & net.params.keys():
+                net.params[name][...] = constants[name]
+            self._nets[key] = net, [net.view(name) for name in blobs]
         return self._nets[key]
 
     def actor(self, slots: int) -> Actor:
         """Acts for all slots in one forward pass."""
-        net, outputs = self.net(self.distribution.acts_on, slots)
-        targets, forward, choose = list(net.inputs.items()), net.forward, self.distribution.choose
+        net, blobs = self.net(self.outputs.policy.acts_on, slots)
+        targets, forward, choose = list(net.inputs.items()), net.forward, self.outputs.policy.choose
 
-        def act(obs: Inputs, legal: Any, noise: Any) -> np.ndarray:
+        def act(inputs: Inputs, legal: Any, noise: Any) -> np.ndarray:
             for name, target in targets:
-                target[...] = obs[name]
+                target[...] = inputs[name]
             forward()
-            return choose(outputs, legal, noise)
+            return choose(blobs, legal, noise)
 
         return act
 
-    def read(self, outputs: tuple[str, ...], inputs: Inputs, rows: int) -> list[np.ndarray]:
-        """`outputs` for the first `rows` rows of `inputs`, however many that is."""
+    def read(self, blobs: tuple[str, ...], inputs: Inputs, rows: int) -> list[np.ndarray]:
+        """Each of `blobs` as (rows, values), for the first `rows` rows of `inputs`."""
+        if not rows:
+            return [view[:0].copy() for view in self.net(blobs, 1)[1]]
         parts, start = [], 0
         while start < rows:
             batch = next((n for n in self._batches if n >= rows - start), self._batches[-1])
-            net, views = self.net(outputs, batch, heads.PENALTY in inputs)
+            net, views = self.net(blobs, batch, heads.PENALTY in inputs)
             size = min(batch, rows - start)
             net.feed(inputs, slice(start, start + size))
             net.forward()
@@ -105,41 +101,44 @@ class Model:
             start += size
         return parts[0] if len(parts) == 1 else [np.concatenate(part) for part in zip(*parts)]
 
-    def choose(self, obs: Inputs, legal: np.ndarray | None, noise: Any = None) -> np.ndarray:
-        outputs = self.read(self.distribution.acts_on, obs, _rows(obs))
-        return self.distribution.choose(outputs, legal, noise)
+    def choose(
+        self, inputs: Inputs, legal: np.ndarray | None, rng: np.random.Generator | None = None
+    ) -> np.ndarray:
+        """A raw action for each row: a sample, or without `rng` the likeliest."""
+        policy, rows = self.outputs.policy, count_rows(inputs)
+        noise = None if rng is None else policy.noise(rng, (rows,), policy.epsilon or 0.0)
+        return policy.choose(self.read(policy.acts_on, inputs, rows), legal, noise)
 
-    def log_probs(self, samples: Samples) -> np.ndarray:
-        inputs = {**samples.obs, **self.distribution.head_inputs(samples.actions, samples.legal)}
-        (table,) = self.read((heads.LOG_PROBS,), inputs, len(samples))
-        columns = self.distribution.columns(samples.actions)
-        return self.distribution.combine(table[np.arange(len(table))[:, None], columns])
+    def set_params(self, params: Mapping[str, Any]) -> None:
+        """Replace the named weights: all of them, or after an error none."""
+        if not isinstance(params, Mapping):
+            raise CaffePGError(f"params must be a dict like policy.params(), not {params!r:.80}")
+        arrays = {name: self._checked(name, values) for name, values in params.items()}
+        for name, array in arrays.items():
+            self.params[name][...] = array
+        self.version += 1
 
-    def values(self, obs: Inputs) -> np.ndarray:
-        return self.read(("value",), obs, _rows(obs))[0][:, 0]
+    def _checked(self, name: str, values: Any) -> np.ndarray:
+        if name not in self.params:
+            raise CaffePGError(unknown("param", name, self.params))
+        try:
+            array, shape = np.asarray(values, np.float32), self.params[name].shape
+        except (TypeError, ValueError):
+            raise CaffePGError(f"the param {name} must be an array of numbers") from None
+        if array.shape != shape:
+            raise CaffePGError(f"the param {name} has shape {array.shape}, not {shape}")
+        if not all_finite(array):
+            raise CaffePGError(f"the param {name} holds NaN or infinity")
+        return array
 
-    def action_values(self, obs: Inputs, actions: np.ndarray) -> np.ndarray:
-        if self.takes_action:
-            inputs = {**obs, ACTION: self.actions.features(actions)}
-            return self.read(("q",), inputs, len(actions))[0][:, 0]
-        return np.take_along_axis(self.read(("q",), obs, len(actions))[0], actions, 1)[:, 0]
-
-    def greedy_atoms(self, obs: Inputs, legal: np.ndarray | None) -> np.ndarray:
-        """C51: the return distribution of each row's best action."""
-        scores, probs = self.read((heads.SCORES, heads.ATOM_PROBS), obs, _rows(obs))
-        best = self.distribution.choose([scores], legal, None)[:, 0]
-        return probs.reshape(*scores.shape, -1)[np.arange(len(best)), best]
-
-    def twin(self) -> Model:
-        """A model with a copy of these weights, for observations that this one has normalised."""
-        shared = (self.graph, self.observations, self.actions, self.critic, self.support)
-        twin = Model(*shared, self.fast)
-        twin.set_params(self.params)
-        return twin
-
-    def set_params(self, params: Mapping[str, np.ndarray]) -> None:
-        for name, target in self.params.items():
-            target[...] = params[name]
+    def with_params(self, params: Mapping[str, Any]) -> Model:
+        """The same net with other weights, until the next call. It has no normaliser."""
+        if self._twin is None:
+            self._twin = Model(self.graph, self.codecs, self.outputs, self.fast)
+        self._twin.set_params(params)
+        if len(params) < len(self.params):
+            raise CaffePGError(f"the params lack {', '.join(self.params.keys() - params.keys())}")
+        return self._twin
 
     def to_files(self) -> dict[str, bytes]:
         description = {
@@ -149,13 +148,12 @@ class Model:
             "normalizer": self.normalizer and self.normalizer.state(),
             "action_space": spaces.describe(self.actions.space),
             "squash": getattr(self.actions, "squash", False),
-            "critic": self.critic,
-            "support": self.support,
+            **self.outputs.describe(),
             "fast": self.fast,
         }
         return {
             "net.prototxt": self.graph.text().encode(),
-            "model.caffemodel": weights.to_caffemodel(self.graph, self.params),
+            "model.caffemodel": to_caffemodel(self.graph, self.params),
             "model.json": json.dumps(description, indent=1).encode(),
         }
 
@@ -167,8 +165,9 @@ class Model:
         space = spaces.rebuild(saved["observation_space"])
         observations = Observations(space, shapes, saved["per_key"])
         actions = for_space(spaces.rebuild(saved["action_space"]), saved["squash"])
-        model = cls(graph, observations, actions, saved["critic"], saved["support"], saved["fast"])
-        weights.load_caffemodel(graph, model.params, files["model.caffemodel"], origin)
+        predicted = wired(outputs.from_description(saved, actions), graph, observations)
+        model = cls(graph, Codecs(observations, actions), predicted, saved["fast"])
+        load_caffemodel(graph, model.params, files["model.caffemodel"], origin)
         if saved["normalizer"] is not None:
             model.normalizer = ObservationNormalizer(observations)
             model.normalizer.restore(saved["normalizer"])
@@ -182,6 +181,9 @@ class Model:
             if not spaces.same_layout(ours, theirs):
                 raise CaffePGError(f"{what} has the space {theirs}, and the policy is for {ours}")
 
-
-def _rows(obs: Inputs) -> int:
-    return len(next(iter(obs.values())))
+    def check_reads(self, codecs: Codecs, what: str) -> None:
+        """Refuse data that was encoded for another kind of net."""
+        self.check_fits(codecs.observations.space, codecs.actions.space, what)
+        ours, theirs = self.observations.shapes, codecs.observations.shapes
+        if ours != theirs:
+            raise CaffePGError(f"{what} has the inputs {theirs}, and the policy's net has {ours}")

@@ -1,19 +1,116 @@
-"""One short file for each algorithm. Each says what the weights of −Σ w log π(a|s) are."""
+"""One short file for each algorithm, written with the public interface alone.
+
+This file finds them, and users' ones, by the names that runs record.
+"""
 
 from __future__ import annotations
 
+import fnmatch
+import functools
 import importlib
-from typing import TYPE_CHECKING
+import inspect
+import sys
+from pathlib import Path
+from typing import Any
 
+from caffepg import files
+from caffepg.agent.algorithm import Algorithm
+from caffepg.config import options
+from caffepg.config.settings import Settings
 from caffepg.errors import CaffePGError, unknown
 
-if TYPE_CHECKING:
-    from caffepg.algorithms.base import Algorithm
-
 NAMES = ("reinforce", "qac", "a2c", "ppo", "rloo", "grpo", "c51")
+_SHIPPED = {name: f"{__name__}.{name}:{name.upper()}" for name in NAMES}
 
 
-def named(name: object) -> type[Algorithm]:
-    if name not in NAMES:
-        raise CaffePGError(unknown("algorithm", name, NAMES))
-    return getattr(importlib.import_module(f"{__name__}.{name}"), str(name).upper())
+def find(algorithm: Any) -> type[Algorithm]:
+    """From a shipped algorithm's name, "module:Class", or the class itself."""
+    if isinstance(algorithm, str):
+        if algorithm not in NAMES and ":" not in algorithm:
+            raise CaffePGError(f"{unknown('algorithm', algorithm, NAMES)}; yours is module:Class")
+        algorithm = _imported(_SHIPPED.get(algorithm, algorithm))
+    if not (isinstance(algorithm, type) and issubclass(algorithm, Algorithm)):
+        raise CaffePGError(f"{algorithm!r:.80} is no subclass of caffepg.Algorithm")
+    _check(algorithm)
+    return algorithm
+
+
+def find_again(recorded: str | None, given: Any, run: Path) -> type[Algorithm]:
+    """The algorithm that a run was trained with. `given` may say where it is now."""
+    if recorded is None:
+        raise CaffePGError(f"{run} was saved by an Agent, so it has no algorithm to resume")
+    if given is not None:
+        algorithm = find(given)
+        if _class_name(name_of(algorithm)) != _class_name(recorded):
+            raise CaffePGError(f"{run} was trained with {recorded}, not {name_of(algorithm)}")
+        return algorithm
+    try:
+        return find(recorded)
+    except CaffePGError as error:
+        raise CaffePGError(
+            f"{run} needs its algorithm to resume: {error}. Resume from the folder that has it, or "
+            "say where it is now, with --algorithm or algorithm="
+        ) from error
+
+
+def name_of(algorithm: type[Algorithm]) -> str:
+    module = algorithm.__module__
+    name = f"{_main_name() if module == '__main__' else module}:{algorithm.__qualname__}"
+    return next((short for short, full in _SHIPPED.items() if full == name), name)
+
+
+def preset(algorithm: str, env: str | None) -> dict[str, Any]:
+    """The tuned options of a shipped algorithm for an env id. The files' keys may be patterns."""
+    if env and algorithm in NAMES:
+        for pattern, values in presets(algorithm).items():
+            if fnmatch.fnmatchcase(env.split(":")[-1], pattern):
+                return dict(values)
+    return {}
+
+
+@functools.lru_cache(maxsize=None)
+def presets(algorithm: str) -> dict[str, Any]:
+    from caffepg.config import yamltext  # `caffepg --help` need not wait for it
+
+    path = Path(__file__).with_name("presets") / f"{algorithm}.yaml"
+    return yamltext.parse(files.read_text(path), str(path))
+
+
+def _class_name(name: str) -> str:
+    """A shipped algorithm's name stays as it is, so that no class of a user's passes for it."""
+    return name if name in NAMES else ":" + name.partition(":")[2].rpartition(".")[2]
+
+
+def _main_name() -> str:
+    """The name under which another process can import the running script."""
+    main = sys.modules["__main__"]
+    if getattr(main, "__spec__", None) and main.__spec__:
+        return main.__spec__.name
+    return Path(getattr(main, "__file__", "__main__")).stem
+
+
+def _imported(name: str) -> Any:
+    module_name, _, path = name.partition(":")
+    if module_name.endswith(".py") or "/" in module_name:
+        raise CaffePGError(f"{name} names a file; name its module, as in mine:Mine for mine.py")
+    importlib.invalidate_caches()  # the file may be newer than this process
+    try:
+        found = importlib.import_module("__main__" if module_name == _main_name() else module_name)
+        return functools.reduce(getattr, path.split("."), found)
+    except Exception as error:  # a user's module can raise anything
+        raise CaffePGError(f"cannot import {name} ({type(error).__name__}: {error})") from error
+
+
+def _check(algorithm: type[Algorithm]) -> None:
+    name = algorithm.__name__
+    if algorithm.update is Algorithm.update:
+        raise CaffePGError(f"{name} needs a method update(self, agent)")
+    if algorithm.state is not Algorithm.state and algorithm.restore is Algorithm.restore:
+        raise CaffePGError(f"{name} has a state but no restore, so a resumed run would lose it")
+    if not (isinstance(algorithm.Settings, type) and issubclass(algorithm.Settings, Settings)):
+        raise CaffePGError(f"{name}.Settings must be a subclass of caffepg.Settings")
+    options.declared(algorithm.Settings)
+    try:
+        inspect.signature(algorithm).bind("settings")
+    except TypeError:
+        raise CaffePGError(f"{name}.__init__ must take the settings, and pass them on") from None

@@ -7,76 +7,102 @@ divergence from a frozen reference policy.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Mapping
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from caffepg.agent.learner import Batch, Weights
-from caffepg.agent.model import Model
-from caffepg.algorithms.base import Algorithm
-from caffepg.algorithms.ppo import ClipSettings
-from caffepg.algorithms.rloo import GroupSettings, group_advantages
-from caffepg.data.rollout import Rollout, Samples
-from caffepg.errors import CaffePGError
-from caffepg.estimators import diagnostics
-from caffepg.estimators.weights import clipped_weights, kl_weights
-from caffepg.options import File, option, scheduled
-from caffepg.runs.directory import load
+import caffepg
+from caffepg import Schedule, estimators, option
+
+BASELINES = {
+    "leave_one_out": estimators.leave_one_out,
+    "mean": estimators.group_centred,
+    "normalized": estimators.group_normalized,
+}
 
 
-@dataclass
-class Settings(GroupSettings, ClipSettings):
-    kl_coef: float = option(0.01, "the weight of the KL penalty", at_least=0)
-    reference: File | None = option(
-        None, "the run whose policy the penalty holds to; by default, the starting policy"
-    )
-    baseline: str = "normalized"
-    update: str = "sequential"
-    n_epochs: int = 4
+class GRPO(caffepg.Algorithm):
+    @dataclass
+    class Settings(caffepg.GroupSettings):
+        n_epochs: int = option(4, "passes over each rollout", at_least=1)
+        clip_range: Schedule = option(0.2, "ε, how far the ratio may move from 1", above=0)
+        target_kl: float | None = option(None, "end an update at 1.5 times this KL", above=0)
+        kl_coef: float = option(0.01, "the weight of the KL penalty", at_least=0)
+        reference: Path | None = option(
+            None, "the run whose policy the penalty holds to; by default, the starting policy"
+        )
+        average: str = option(
+            "steps",
+            "average the loss over all steps; or sum each episode's steps, or average within each "
+            "episode, and then average over the episodes",
+            choices=("steps", "episodes", "within_episodes"),
+        )
+        baseline: str = "normalized"
 
+    settings: Settings
+    outputs = ("policy",)
 
-class GRPO(Algorithm[Settings]):
-    settings_type = Settings
+    def begin(self, agent: caffepg.Agent) -> None:
+        self.reference: Any = agent.policy.params()
+        if self.settings.reference:
+            self.reference = caffepg.load(self.settings.reference)
+            agent.check_fits(self.reference)
 
-    def update(self, rollout: Rollout, remaining: float) -> dict[str, float]:
+    def update(self, agent: caffepg.Agent) -> dict[str, float]:
         s = self.settings
-        clip = scheduled(s.clip_range, remaining)
-        advantages = group_advantages(rollout, s)
-        old_log_probs = self.model.log_probs(rollout)
-        # Another run's policy has a normaliser of its own.
-        obs = self.reference.normalized(rollout.raw_obs) if s.reference else rollout.obs
-        reference_log_probs = self.reference.log_probs(Samples(obs, rollout.legal, rollout.actions))
 
-        def weigh(batch: Batch) -> Weights:
-            log_ratio = batch.log_probs - old_log_probs[batch.rows]
-            policy = clipped_weights(np.exp(log_ratio), batch.advantages, clip)
-            policy += s.kl_coef * kl_weights(batch.log_probs, reference_log_probs[batch.rows])
-            return Weights(policy, kl=diagnostics.kl_terms(log_ratio))
+        # Collect.
+        rollout = agent.collect()
+        clip_range, ent_coef = agent.scheduled(s.clip_range), agent.scheduled(s.ent_coef)
+        old_log_probs = agent.log_probs(rollout)
+        reference_log_probs = agent.log_probs(rollout, under=self.reference)
 
+        # Advantages. Each step gets its episode's.
+        to_go = estimators.reward_to_go(rollout.rewards, gamma=s.gamma, ended=rollout.ended)
+        returns = to_go[rollout.starts].reshape(-1, s.group_size)
+        advantages = np.repeat(BASELINES[s.baseline](returns).ravel(), rollout.lengths)
+
+        # How much each step counts.
+        divisor = None if s.average == "steps" else len(rollout.starts)
+        step_scales = np.ones(len(rollout))
+        if s.average == "within_episodes":
+            step_scales /= np.repeat(rollout.lengths, rollout.lengths)
+
+        too_far = False
         for _ in range(s.n_epochs):
-            epoch = self.learner.epoch(rollout, advantages, weigh, s.max_kl())
-            if epoch.stopped:
+            seen = []
+            for batch in agent.batches(rollout):
+                advantage = advantages[batch.rows]
+                if s.normalize_advantage:
+                    advantage = agent.standardized(advantage)
+                ratio = np.exp(batch.log_probs - old_log_probs[batch.rows])
+                seen.append((batch.log_probs, ratio, advantage))
+                if s.target_kl and agent.mean(estimators.kl_terms(ratio)) > 1.5 * s.target_kl:
+                    too_far = True
+                    break
+
+                # Weights.
+                clipped = estimators.ppo_weights(ratio, advantage, clip_range=clip_range)
+                penalty = estimators.kl_weights(batch.log_probs, reference_log_probs[batch.rows])
+                weights, scale = clipped + s.kl_coef * penalty, step_scales[batch.rows]
+
+                # Step.
+                batch.backward(scale * weights, ent_coef=scale * ent_coef, divisor=divisor)
+                agent.step()
+            if too_far:
                 break
 
-        last = epoch.seen
-        drift = diagnostics.kl_terms(reference_log_probs - old_log_probs)
+        log_probs, ratio, advantage = map(np.concatenate, zip(*seen))  # of the last epoch
+        drift = estimators.kl_terms(np.exp(reference_log_probs - old_log_probs))
         return {
-            **epoch.metrics(),
-            **diagnostics.clipping(
-                last.log_probs - old_log_probs[last.rows], last.advantages, clip
-            ),
-            "train/reference_kl": diagnostics.mean(drift),
+            "train/policy_loss": -agent.mean(advantage * log_probs),
+            **estimators.ppo_diagnostics(ratio, advantage, clip_range=clip_range),
+            "train/reference_kl": agent.mean(drift),
         }
 
-    def begin(self) -> None:
-        ours, path = self.model, self.settings.reference
-        self.reference = theirs = load(path)._model if path else ours.twin()
-        theirs.check_fits(ours.observations.space, ours.actions.space, f"beside {path}, the env")
-        if theirs.support or theirs.observations.shapes != ours.observations.shapes:
-            raise CaffePGError(f"the reference {path} must be a policy with the net's inputs")
-
     def state(self) -> dict[str, Any]:
-        return {"reference": self.reference.to_files()}
+        return {"reference": self.reference}
 
-    def restore(self, state: Mapping[str, Any]) -> None:
-        self.reference = Model.from_files(state["reference"], "the reference policy")
+    def restore(self, state: dict[str, Any]) -> None:
+        self.reference = state["reference"]

@@ -7,104 +7,104 @@ active, and zero where it is. So the clip needs no layer: it only decides the we
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Mapping
+from typing import Any
 
 import numpy as np
 
-from caffepg.agent.learner import Batch, Weights
-from caffepg.algorithms.a2c import advantages_and_values
-from caffepg.algorithms.base import Algorithm
-from caffepg.data.rollout import Rollout
-from caffepg.estimators import diagnostics
-from caffepg.estimators.weights import clipped_weights
-from caffepg.options import Schedule, option, scheduled
-from caffepg.settings import PolicySettings
+import caffepg
+from caffepg import Schedule, estimators, option
 
 
-@dataclass
-class ClipSettings(PolicySettings):
-    n_epochs: int = option(10, "passes over each rollout", at_least=1)
-    clip_range: Schedule = option(0.2, "ε, how far the ratio may move from 1", above=0)
-    target_kl: float | None = option(None, "end an update at 1.5 times this KL estimate", above=0)
-    update: str = "sequential"
+class PPO(caffepg.Algorithm):
+    @dataclass
+    class Settings(caffepg.PolicyGradientSettings):
+        n_steps: int = option(256, "steps of each slot in a rollout", at_least=1)
+        n_epochs: int = option(10, "passes over each rollout", at_least=1)
+        gae_lambda: float = option(0.95, "λ of the advantage estimate", at_least=0, at_most=1)
+        clip_range: Schedule = option(0.2, "ε, how far the ratio may move from 1", above=0)
+        target_kl: float | None = option(None, "end an update at 1.5 times this KL", above=0)
+        vf_coef: float = option(0.5, "the weight of the critic's loss", at_least=0)
+        clip_range_vf: Schedule | None = option(None, "how far a value may move", above=0)
+        normalize_value_loss: bool = option(
+            False, "divide the critic's loss by the returns' deviation"
+        )
+        tau: float | None = option(
+            None,
+            "estimate advantages with a target critic that follows at this rate",
+            above=0,
+            at_most=1,
+        )
+        batch_size: int | None = 64
+        normalize_advantage: bool = True
 
-    def max_kl(self) -> float | None:
-        return self.target_kl and 1.5 * self.target_kl
+        def horizon(self) -> int:
+            return self.n_steps
 
+    settings: Settings
 
-@dataclass
-class Settings(ClipSettings):
-    n_steps: int = option(256, "steps of each slot in a rollout", at_least=1)
-    gae_lambda: float = option(0.95, "λ of the advantage estimate", at_least=0, at_most=1)
-    vf_coef: float = option(0.5, "the weight of the critic's loss", at_least=0)
-    clip_range_vf: Schedule | None = option(None, "how far a value may move", above=0)
-    normalize_value_loss: bool = option(False, "divide the critic's loss by the returns' deviation")
-    tau: float | None = option(
-        None,
-        "estimate advantages with a target critic that follows at this rate",
-        above=0,
-        at_most=1,
-    )
-    batch_size: int | None = 64
-    normalize_advantage: bool = True
+    def begin(self, agent: caffepg.Agent) -> None:
+        self.target_critic = agent.policy.params() if self.settings.tau else None
 
-    def critic(self) -> str | None:
-        return "value"
+    def update(self, agent: caffepg.Agent) -> dict[str, float]:
+        s = self.settings
 
-    def horizon(self) -> int | None:
-        return self.n_steps
+        # Collect.
+        rollout = agent.collect(s.n_steps)
+        clip_range, ent_coef = agent.scheduled(s.clip_range), agent.scheduled(s.ent_coef)
+        old_log_probs = agent.log_probs(rollout)
+        if s.clip_range_vf:
+            clip_range_vf = agent.scheduled(s.clip_range_vf)
+            old_values, _ = agent.values(rollout)
 
-
-class PPO(Algorithm[Settings]):
-    settings_type = Settings
-
-    def update(self, rollout: Rollout, remaining: float) -> dict[str, float]:
-        s, learner = self.settings, self.learner
-        clip = scheduled(s.clip_range, remaining)
-        value_clip = s.clip_range_vf and scheduled(s.clip_range_vf, remaining)
-
-        old_log_probs = self.model.log_probs(rollout)
-        estimates = self.critic.values(rollout.obs)
-        advantages, values = advantages_and_values(rollout, estimates, s.gamma, s.gae_lambda)
-        targets = advantages + values
-        old_values = self.model.values(rollout.obs) if value_clip and s.tau else values
+        # Advantages.
+        advantages, targets = agent.advantages(
+            rollout, gamma=s.gamma, lam=s.gae_lambda, under=self.target_critic
+        )
         vf_coef = s.vf_coef
         if s.normalize_value_loss:
-            vf_coef /= np.sqrt(learner.mean((targets - learner.mean(targets)) ** 2)) + 1e-6
+            vf_coef /= np.sqrt(agent.mean((targets - agent.mean(targets)) ** 2)) + 1e-6
 
-        def weigh(batch: Batch) -> Weights:
-            log_ratio = batch.log_probs - old_log_probs[batch.rows]
-            policy = clipped_weights(np.exp(log_ratio), batch.advantages, clip)
-            critic: Any = vf_coef
-            if value_clip:  # a value that has moved too far is held there, and gets no gradient
-                critic = vf_coef * (np.abs(batch.values - old_values[batch.rows]) <= value_clip)
-            kl = diagnostics.kl_terms(log_ratio) if s.target_kl else None
-            return Weights(policy, targets[batch.rows], critic, kl)
-
+        too_far = False
         for _ in range(s.n_epochs):
-            epoch = learner.epoch(rollout, advantages, weigh, s.max_kl())
-            if epoch.stopped:
-                break
-        if s.tau:
-            for name, target in self.critic.params.items():
-                target += s.tau * (self.model.params[name] - target)
+            seen = []
+            for batch in agent.batches(rollout):
+                advantage = advantages[batch.rows]
+                if s.normalize_advantage:
+                    advantage = agent.standardized(advantage)
+                ratio = np.exp(batch.log_probs - old_log_probs[batch.rows])
+                seen.append((batch.log_probs, ratio, advantage))
+                if s.target_kl and agent.mean(estimators.kl_terms(ratio)) > 1.5 * s.target_kl:
+                    too_far = True
+                    break
 
-        last = epoch.seen
+                # Weights. A value that has moved too far is held there, and gets no gradient.
+                weights = estimators.ppo_weights(ratio, advantage, clip_range=clip_range)
+                value_weights = vf_coef
+                if s.clip_range_vf:
+                    moved = np.abs(batch.values - old_values[batch.rows])
+                    value_weights = vf_coef * (moved <= clip_range_vf)
+
+                # Step.
+                batch.backward(weights, targets[batch.rows], value_weights, ent_coef)
+                agent.step()
+            if too_far:
+                break
+
+        if self.target_critic is not None:
+            for name, live in agent.policy.params().items():
+                self.target_critic[name] += s.tau * (live - self.target_critic[name])
+
+        log_probs, ratio, advantage = map(np.concatenate, zip(*seen))  # of the last epoch
         return {
-            **epoch.metrics(targets),
-            **diagnostics.clipping(
-                last.log_probs - old_log_probs[last.rows], last.advantages, clip
+            "train/policy_loss": -agent.mean(advantage * log_probs),
+            **estimators.ppo_diagnostics(ratio, advantage, clip_range=clip_range),
+            "train/explained_variance": estimators.explained_variance(
+                targets - advantages, targets
             ),
-            "train/explained_variance": diagnostics.explained_variance(values, targets),
         }
 
-    def begin(self) -> None:
-        self.critic = self.model.twin() if self.settings.tau else self.model
-
     def state(self) -> dict[str, Any]:
-        return {"target_critic": self.critic.params} if self.settings.tau else {}
+        return {"target_critic": self.target_critic}
 
-    def restore(self, state: Mapping[str, Any]) -> None:
-        self.begin()
-        if self.settings.tau:
-            self.critic.set_params(state["target_critic"])
+    def restore(self, state: dict[str, Any]) -> None:
+        self.target_critic = state["target_critic"]

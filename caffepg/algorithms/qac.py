@@ -4,47 +4,43 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import numpy as np
-
-from caffepg.agent.learner import Batch, Weights
-from caffepg.algorithms.base import Algorithm
-from caffepg.data.rollout import Rollout
-from caffepg.estimators.diagnostics import explained_variance
-from caffepg.options import Schedule, option
-from caffepg.settings import PolicySettings
+import caffepg
+from caffepg import Schedule, estimators, option
 
 
-@dataclass
-class Settings(PolicySettings):
-    n_steps: int = option(8, "steps of each slot in a rollout", at_least=1)
-    vf_coef: float = option(0.5, "the weight of the critic's loss", at_least=0)
-    batch_size: int | None = None
-    learning_rate: Schedule | None = 1e-3
+class QAC(caffepg.Algorithm):
+    @dataclass
+    class Settings(caffepg.PolicyGradientSettings):
+        n_steps: int = option(8, "steps of each slot in a rollout", at_least=1)
+        vf_coef: float = option(0.5, "the weight of the critic's loss", at_least=0)
+        batch_size: int | None = None
+        learning_rate: Schedule | None = 1e-3
+        update: str = "accumulate"
 
-    def critic(self) -> str | None:
-        return "q"
+        def horizon(self) -> int:
+            return self.n_steps
 
-    def horizon(self) -> int | None:
-        return self.n_steps
+    settings: Settings
+    outputs = ("policy", "q")
 
+    def update(self, agent: caffepg.Agent) -> dict[str, float]:
+        s = self.settings
 
-class QAC(Algorithm[Settings]):
-    settings_type = Settings
+        # Collect.
+        rollout = agent.collect(s.n_steps)
+        ent_coef = agent.scheduled(s.ent_coef)
 
-    def update(self, rollout: Rollout, remaining: float) -> dict[str, float]:
-        s, model, rows = self.settings, self.model, len(rollout)
-        # a′ is the action that came next. Where the rollout has none, the policy draws one.
-        last_obs = {name: array[rows:] for name, array in rollout.obs.items()}
-        last_legal = None if rollout.legal is None else rollout.legal[rows:]
-        noise = model.distribution.noise(self.rng, rollout.starts.shape, 0.0)
-        actions = np.concatenate([rollout.actions, model.choose(last_obs, last_legal, noise)])
+        # Q takes the place of an advantage.
+        q, next_q = agent.values(rollout)
+        targets = rollout.rewards + s.gamma * ~rollout.terminated * next_q
 
-        q = model.action_values(rollout.obs, actions)
-        targets = rollout.rewards + s.gamma * ~rollout.terminated * q[rollout.next_row]
+        for batch in agent.batches(rollout):
+            # Weights.
+            weights = q[batch.rows]
+            if s.normalize_advantage:
+                weights = agent.standardized(weights)
 
-        def weigh(batch: Batch) -> Weights:
-            return Weights(batch.advantages, targets[batch.rows], s.vf_coef)
-
-        epoch = self.learner.epoch(rollout, q[:rows], weigh)
-        fit = explained_variance(q[:rows], targets)
-        return {**epoch.metrics(targets), "train/explained_variance": fit}
+            # Step.
+            batch.backward(weights, targets[batch.rows], s.vf_coef, ent_coef)
+            agent.step()
+        return {"train/explained_variance": estimators.explained_variance(q, targets)}

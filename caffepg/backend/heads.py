@@ -16,7 +16,7 @@ LOG_PROBS, ENTROPY, SCORES = "pg/log_probs", "pg/entropy", "pg/scores"
 ATOM_PROBS = "pg/expected_return/probs"
 # what they take before a forward pass,
 PENALTY, SAMPLE = "pg/penalty", "pg/sample"
-# and what they take in the middle of one, just before the first loss.
+# and what the losses take, which the driver writes once it has read those.
 MASK, COLUMNS, WEIGHTS = "pg/mask", "pg/columns", "pg/weights"
 ENTROPY_MASK, TARGET, CRITIC_MASK = "pg/entropy_mask", "pg/target", "pg/critic_mask"
 SUPPORT = "pg/expected_return/mean.0"  # the parameter that holds C51's atoms
@@ -45,9 +45,9 @@ def _plain(graph: Graph, kind: str, bottoms: list[str], tops: list[str]) -> Any:
     return graph.add(proto().LayerParameter(name=tops[0], type=kind, bottom=bottoms, top=tops))
 
 
-def categorical(graph: Graph, logits: str, sizes: Sequence[int], masked: bool = False) -> None:
+def categorical(graph: Graph, logits: str, sizes: Sequence[int], has_legal: bool = False) -> None:
     """LOG_PROBS: a log-softmax over each run of `sizes` logits, side by side."""
-    if masked:
+    if has_legal:
         _inputs(graph, (sum(sizes),), PENALTY)
         attach(graph, "legal", logits=logits, penalty=PENALTY, legal_logits="pg/legal_logits")
         logits = "pg/legal_logits"
@@ -105,3 +105,11 @@ def entropy_bonus(graph: Graph) -> None:
 def critic_loss(graph: Graph, estimate: str, width: int) -> None:
     _inputs(graph, (width,), TARGET, CRITIC_MASK)
     attach(graph, "squared_error", estimate=estimate, target=TARGET, mask=CRITIC_MASK)
+
+
+def hand_over(graph: Graph, instance: str, shared: str, size: int) -> str:
+    """An input, whose name is returned, that becomes the gradient of the param named `shared`."""
+    name = f"{SCOPE}gradient{instance}"
+    _inputs(graph, (size,), name)
+    attach(graph, "hand_over", instance, gradient=name)["loss"].param[0].name = shared
+    return name

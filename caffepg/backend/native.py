@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any, Callable
+from typing import Callable
 
 from caffepg.backend import heads
 from caffepg.backend.graph import Graph
@@ -46,13 +46,17 @@ def tuned(graph: Graph) -> Graph:
     return result
 
 
-def tune_solver(param: Any) -> Callable[[float], None] | None:
-    """Switch `param` to a tuned solver, if there is one, and return its setter of the rate."""
+def tuned_solver(kind: str) -> str | None:
+    """The solver type that takes the place of this one, if there is one."""
+    return _SOLVERS.get(kind) if available() else None
+
+
+def newest_updater() -> Callable[[float], None]:
+    """For the tuned solver that this thread made last: a function that applies the gradients in
+    its net, at a factor of its learning rate, and clears them."""
     library = _library()
-    if library is None or param.type not in _SOLVERS:
-        return None
-    param.type = _SOLVERS[param.type]
-    return library.set_rate_factor
+    assert library is not None
+    return functools.partial(library.apply_update, library.newest_solver())
 
 
 @functools.lru_cache(maxsize=None)
@@ -69,7 +73,8 @@ def _library() -> ctypes.PyDLL | None:
 
 def _registered(path: Path) -> ctypes.PyDLL:
     library = ctypes.PyDLL(str(path))
-    library.set_rate_factor.argtypes = [ctypes.c_float]
+    library.newest_solver.restype = ctypes.c_void_p
+    library.apply_update.argtypes = [ctypes.c_void_p, ctypes.c_float]
     library.register_with_caffe()
     if "TunedTanH" not in caffe().layer_type_list():
         raise CaffePGError("this Caffe does not share its layer registry with other libraries")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Mapping
+from typing import Any, Callable, Mapping
 
 import numpy as np
 
@@ -16,9 +16,10 @@ class Net:
     """`params` and `inputs` are views into Caffe's memory, and so is what `view` returns."""
 
     def __init__(self, graph: Graph, handle: Any, owner: Net | None = None) -> None:
-        self.batch, self.handle = graph.batch, handle
+        self.graph, self.batch, self.handle = graph, graph.batch, handle
         self._last = len(handle.layers) - 1
         self.forward = functools.partial(handle._forward, 0, self._last)
+        self.backward = functools.partial(handle._backward, self._last, 0)
         # share_with and the first forward pass both move blobs, so no view is taken before them.
         if owner:
             handle.share_with(owner.handle)
@@ -43,8 +44,20 @@ class Net:
         """A blob as (batch, values). Each forward pass overwrites it."""
         return self.handle.blobs[blob].data.reshape(self.batch, -1)
 
-    def backward(self) -> None:
-        self.handle._backward(self._last, 0)
+    def halves(self, layer: str) -> tuple[Callable[[], None], Callable[[], None]]:
+        """The forward pass in two parts: up to `layer`, and from there on."""
+        middle = list(self.handle._layer_names).index(layer)
+        forward = self.handle._forward
+        return functools.partial(forward, 0, middle - 1), functools.partial(
+            forward, middle, self._last
+        )
+
+    def learnable(self) -> dict[str, Any]:
+        """The blobs, without the second name of one that layers share."""
+        by_address: dict[int, str] = {}
+        for name, blob in self.blobs.items():
+            by_address.setdefault(blob.diff.ctypes.data, name)
+        return {name: self.blobs[name] for name in by_address.values()}
 
     def feed(self, inputs: Mapping[str, np.ndarray], rows: np.ndarray | slice) -> None:
         """Put these rows into the first slots. Copies of the first one pad the rest, since zeros

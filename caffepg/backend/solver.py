@@ -1,5 +1,5 @@
-"""Caffe's solver, with the three things that pycaffe lacks for policy gradients: weights set in
-the middle of a forward pass, any number of batches for one update, and a learning rate to set."""
+"""Caffe's solver, with the update apart from the passes: the driver runs any number of forward and
+backward passes in the training net, and `step` then applies what they have added up."""
 
 from __future__ import annotations
 
@@ -7,92 +7,74 @@ import copy
 import os
 import tempfile
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any
 
 import numpy as np
 from google.protobuf import text_format
 
 from caffepg import files
-from caffepg.backend import native, probe, solver_spec
+from caffepg.backend import heads, native, probe, solver_spec
 from caffepg.backend.graph import Graph
 from caffepg.backend.net import Net
 from caffepg.backend.runtime import as_file, caffe, proto
 from caffepg.backend.sandbox import isolated
 from caffepg.errors import log
 
-Hook = Callable[[], Any]
-_NOTHING: Hook = tuple  # does nothing, and quickly
-
-
-class _Hooks:
-    """What Caffe calls. It holds nothing between steps: a cycle through Caffe is never freed."""
-
-    def __init__(self) -> None:
-        self.start = self.loss = self.gradients = _NOTHING
-
 
 class Solver:
-    def __init__(self, param: Any, graph: Graph, first_loss: str, owner: Net, fast: bool) -> None:
-        """`first_loss` is the first layer of `graph` that needs the weights."""
-        probe.shapes(graph)
-        self.param, self._hooks = param, _Hooks()
-        running = copy.deepcopy(param)
-        running.net_param.CopyFrom((native.tuned(graph) if fast else graph).net)
-        running.snapshot_prefix = "solver"
-        self._rate_factor = native.tune_solver(running) if fast else None
-        with as_file(text_format.MessageToString(running)) as path:
-            self._handle = caffe().get_solver(path)
-        self.net = Net(graph, self._handle.net, owner)
+    """`net` is the training net. `params` and `gradients` are flat views of its learnable blobs."""
 
-        # Layers that share a named parameter share its memory, which must count once.
-        blobs = {blob.diff.ctypes.data: blob for blob in self.net.blobs.values()}.values()
-        self.weights = [blob.data.reshape(-1) for blob in blobs]
+    def __init__(self, param: Any, graph: Graph, owner: Net, fast: bool) -> None:
+        self.param = param
+        tuned_type = native.tuned_solver(param.type) if fast else None
+        if tuned_type:
+            probe.shapes(graph)
+            self._handle = _solver_on(native.tuned(graph), param, tuned_type)
+            self._update = native.newest_updater()
+            self.net = Net(graph, self._handle.net, owner)
+        else:
+            self.net = Net.load(graph, fast, owner)
+            carrier, inputs = _carrier(owner.graph, self.net)
+            probe.shapes(carrier)
+            self._handle = _solver_on(native.tuned(carrier) if fast else carrier, param, param.type)
+            self._update = self._update_through_carrier
+            self._carrier = Net(carrier, self._handle.net, owner)
+            self._handover = [
+                (self.net.blobs[name].diff.reshape(-1), self._carrier.inputs[given])
+                for name, given in inputs.items()
+            ]
+        blobs = self.net.learnable().values()
+        self.params = [blob.data.reshape(-1) for blob in blobs]
         self.gradients = [blob.diff.reshape(-1) for blob in blobs]
-
-        hooks, pause = self._hooks, list(self.net.handle._layer_names).index(first_loss)
-        self.net.handle.before_forward(lambda index: index == pause and hooks.loss())
-        self._handle.add_callback(lambda: hooks.start(), lambda: hooks.gradients())
         self._last_step = param.max_iter if param.lr_policy == "poly" else float("inf")
-        self._steps, self._warned = 0, False
+        self.steps, self._warned = 0, False
 
     def rate(self, factor: float) -> float:
         """The learning rate of the latest step."""
-        return factor * solver_spec.rate(self.param, max(self._steps - 1, 0))
+        return factor * solver_spec.rate(self.param, max(self.steps - 1, 0))
 
-    def accumulate(self) -> None:
-        """Add the gradient of the batch that is in the net. For use inside `start`."""
-        self.net.forward()
-        self.net.backward()
+    def step(self, factor: float) -> None:
+        """Clip the gradients, apply them at `factor` times the learning rate, and clear them."""
+        if self.steps < self._last_step:
+            self._update(factor)
+        else:  # Caffe's rate would turn negative or NaN
+            if not self._warned:
+                log.warning("the solver's poly schedule is past max_iter, so learning stops")
+            self._warned = True
+            self.clear_gradients()
+        self.steps += 1
 
-    def step(self, start: Hook, loss: Hook, gradients: Hook | None, factor: float) -> None:
-        """One update, at `factor` times the solver's learning rate.
+    def clear_gradients(self) -> None:
+        self.net.handle.clear_param_diffs()
 
-        `start` runs once the gradients are cleared, and leaves the last batch in the net. `loss`
-        runs in each forward pass, between the outputs and the loss. `gradients` runs before they
-        are clipped. An exception from any of the three cancels the update.
-        """
-        hooks = self._hooks
-        hooks.start, hooks.loss, hooks.gradients = start, loss, gradients or _NOTHING
-        try:
-            if self._steps < self._last_step:
-                self._update(factor)
-            else:  # Caffe's rate would turn negative or NaN
-                if not self._warned:
-                    log.warning("the solver's poly schedule is past max_iter, so learning stops")
-                self._warned = True
-                start()
-                self.net.forward()
-        finally:
-            hooks.start = hooks.loss = hooks.gradients = _NOTHING
-        self._steps += 1
-
-    def _update(self, factor: float) -> None:
-        if self._rate_factor is not None:
-            self._rate_factor(factor)
+    def _update_through_carrier(self, factor: float) -> None:
+        for gradient, carrier_input in self._handover:
+            carrier_input[0] = gradient
         self._handle.step(1)
-        if self._rate_factor is None and factor != 1:
-            for weights, update in zip(self.weights, self.gradients):  # the step left it there
-                weights += np.float32(1 - factor) * update
+        if factor != 1:  # pycaffe cannot set the rate, so the excess is taken back
+            for name, blob in self._carrier.learnable().items():
+                self.net.params[name] += np.float32(1 - factor) * blob.diff  # holds the update
+        self.clear_gradients()
 
     def state(self) -> bytes:
         """The history and the iteration, as a .solverstate."""
@@ -119,4 +101,33 @@ class Solver:
 
         isolated(load_and_step, origin)
         load()
-        self._steps = self._handle.iter
+        self.steps = self._handle.iter
+
+
+def _solver_on(graph: Graph, param: Any, kind: str) -> Any:
+    running = copy.deepcopy(param)
+    running.type, running.snapshot_prefix = kind, "solver"
+    with as_file(graph.text()) as net_path:  # Caffe upgrades a file, and not a net given inline
+        running.net = net_path
+        with as_file(text_format.MessageToString(running)) as path:
+            return caffe().get_solver(path)
+
+
+def _carrier(trunk: Graph, net: Net) -> tuple[Graph, dict[str, str]]:
+    """A stock solver's step clears the gradients and runs its own net, and pycaffe has no way
+    around that. So its net is this one: `trunk` at a batch of 1, and for each learnable blob θ the
+    loss θ · g, whose gradient is the input g. Also returns the name of each blob's input."""
+    graph = trunk.bind(1)
+    inputs: dict[str, str] = {}
+    layers = {layer.name: layer for layer in graph.layers}
+    for name, blob in net.learnable().items():
+        layer_name, _, index = name.rpartition(".")
+        layer = layers[layer_name]
+        if layer.type == "BatchNorm":  # Caffe never learns its blobs
+            continue
+        while len(layer.param) <= int(index):
+            layer.param.add()
+        shared = layer.param[int(index)]
+        shared.name = shared.name or f"{heads.SCOPE}{name}"
+        inputs[name] = heads.hand_over(graph, str(len(inputs)), shared.name, blob.count)
+    return graph, inputs

@@ -55,7 +55,9 @@ def parse(
         raise CaffePGError(f"{origin} needs a positive base_lr, or the option learning_rate")
     if max_grad_norm is not None:
         param.clip_gradients = max_grad_norm
-    for field, cause in _problems(param):
+    problem = next(_problems(param), None)
+    if problem:
+        field, cause = problem
         found = re.search(rf"^[^#\n]*\b{field}\s*:", text, re.MULTILINE)
         line = f", line {text.count(chr(10), 0, found.start()) + 1}" if found else ""
         raise CaffePGError(f"{origin}{line}: {cause}")

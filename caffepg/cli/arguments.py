@@ -1,4 +1,4 @@
-"""The commands and their flags. The training flags come from the algorithms' settings."""
+"""The commands and their flags."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import re
 from typing import Any, NoReturn, Sequence
 
 import caffepg
-from caffepg import algorithms, options
+from caffepg.cli import training_flags
 from caffepg.errors import CaffePGError, unknown
 
 _COMMANDS = {
@@ -18,7 +18,6 @@ _COMMANDS = {
     "export": "write a run's policy as a plain Caffe model",
     "check": "show a net's layers, shapes and weights, and what training would refuse",
 }
-_METAVARS = {"int": "N", "float": "X", "Schedule": "X", "File": "FILE", "dict": "KEY=VALUE"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -41,7 +40,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         raise CaffePGError(unknown("command", argv[0], commands))
     _add_run_flags(commands)
     if argv[:1] == ["train"]:
-        _add_training_flags(commands["train"], argv)
+        training_flags.add(commands["train"], argv[1:])
 
     args, extra = parser.parse_known_args(argv)
     for word in extra:
@@ -64,6 +63,8 @@ def _add_run_flags(commands: dict[str, Any]) -> None:
     for name in ("train", "resume", "eval", "export", "check"):
         commands[name].add_argument("--caffe-log", action="store_true", help="show Caffe's log")
     commands["resume"].add_argument("--steps", metavar="N", help="a new total of env steps")
+    text = "where the run's own algorithm is now, if it has moved"
+    commands["resume"].add_argument("--algorithm", metavar="MODULE:CLASS", help=text)
 
     add = commands["eval"].add_argument
     add("--episodes", metavar="N", default=20, help="how many (default: 20)")
@@ -84,69 +85,3 @@ def _add_run_flags(commands: dict[str, Any]) -> None:
     add("--env", help="take the inputs' and outputs' shapes from this env id")
     add("--blobs", metavar="KEY=VALUE", nargs="+", default=[], help="the net's names for our blobs")
     add("--weights", metavar="FILE", help="a caffemodel to start from")
-
-
-def _add_training_flags(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
-    add = parser.add_argument
-    add("algorithm", metavar="ALGO", nargs="?", help=", ".join(algorithms.NAMES))
-    add("env", metavar="ENV", nargs="?", help="a Gymnasium id, or module:Id")
-    add("--out", metavar="DIR", help="the run directory (default: a new one under runs/)")
-    add("--config", metavar="FILE", help="settings in YAML, such as a run's config.yaml")
-    add("--no-preset", action="store_true", help="skip the tuned settings for this env")
-    add("--seeds", metavar="S", nargs="+", help="one run for each seed, in parallel, inside --out")
-
-    # With no algorithm in sight (a config file may name it), every flag is taken.
-    chosen = [word for word in argv if word in algorithms.NAMES][:1]
-    tables = [
-        options.declared(algorithms.named(n).settings_type) for n in chosen or algorithms.NAMES
-    ]
-    group = parser.add_argument_group("options (a preset for ENV may change these defaults)")
-    for name, option in {name: option for t in tables for name, option in t.items()}.items():
-        text = option.rules["help"].replace("%", "%%")
-        if chosen and option.default not in (None, [], {}):
-            text += f" (default: {option.default})"
-        if not all(name in table for table in tables):
-            text = argparse.SUPPRESS
-        flag = name.replace("_", "-")
-        common: dict[str, Any] = {"dest": f"option:{name}", "default": argparse.SUPPRESS}
-        if option.kind == "bool":
-            group.add_argument(
-                f"--{flag}", nargs="?", const=True, metavar="BOOL", help=text, **common
-            )
-            hidden = argparse.SUPPRESS
-            group.add_argument(f"--no-{flag}", action="store_false", help=hidden, **common)
-            continue
-        if option.kind in ("dict", "list"):
-            common.update(
-                nargs="+", action="extend", type={"dict": pairs, "list": _data}[option.kind]
-            )
-        metavar = "|".join(option.rules.get("choices", [])) or _METAVARS.get(option.kind, "NAME")
-        group.add_argument(f"--{flag}", metavar=metavar, help=text, **common)
-
-
-def training_options(args: argparse.Namespace) -> dict[str, Any]:
-    given = {key[7:]: value for key, value in vars(args).items() if key.startswith("option:")}
-    for name in given.keys() & {"blobs", "env_kwargs"}:
-        given[name] = {key: value for part in given[name] for key, value in part.items()}
-    if "wrappers" in given:
-        lists = [part if isinstance(part, list) else [part] for part in given["wrappers"]]
-        given["wrappers"] = [entry for part in lists for entry in part]
-    return given
-
-
-def pairs(word: str) -> dict[str, Any]:
-    """KEY=VALUE, or a whole mapping in JSON or YAML."""
-    key, equals, value = word.partition("=")
-    data = {key: _data(value)} if equals and word[0] != "{" else _data(word)
-    if not isinstance(data, dict):
-        raise argparse.ArgumentTypeError(f"{word!r} is neither KEY=VALUE nor a mapping")
-    return data
-
-
-def _data(word: str) -> Any:
-    from caffepg import yamltext
-
-    try:
-        return None if word == "None" else yamltext.parse(word, repr(word))
-    except CaffePGError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None

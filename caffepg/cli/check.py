@@ -7,29 +7,33 @@ import math
 from pathlib import Path
 from typing import Mapping
 
+from caffepg import outputs
 from caffepg.agent import blueprint
 from caffepg.agent.model import has_action_input
-from caffepg.algorithms import c51
-from caffepg.backend import probe, validate, weights
+from caffepg.algorithms.c51 import C51
+from caffepg.backend import probe, validate
 from caffepg.backend.graph import Graph
 from caffepg.backend.net import Net
-from caffepg.envs.actions import Choices, for_space
+from caffepg.backend.params import dead_layers
+from caffepg.envs.actions import for_space
 from caffepg.envs.make import Recipe
 from caffepg.errors import CaffePGError
+from caffepg.outputs.q import Q, QOfAction
+from caffepg.outputs.value import Value
 
 
 def check(name: str, env: str | None, blobs: Mapping[str, str], caffemodel: str | None) -> None:
     graph = blueprint.renamed(name, blobs, list(blobs))
-    outputs = [output for output in blueprint.OUTPUTS if output in graph.blobs]
+    present = [output for output in outputs.BLOBS if output in graph.blobs]
     problems = []
-    if not outputs:
+    if not present:
         problems.append(
-            f"{graph.origin} has none of the outputs {', '.join(blueprint.OUTPUTS)}; "
+            f"{graph.origin} has none of the outputs {', '.join(outputs.BLOBS)}; "
             "name its own, as in --blobs logits=fc3"
         )
-    graph = graph.pruned(outputs) if outputs else graph
-    if env and outputs:
-        graph, outputs = _for_env(graph, outputs, env)
+    graph = graph.pruned(present) if present else graph
+    if env and present:
+        graph, present = _for_env(graph, present, env)
     problems += validate.problems(graph)
     try:
         for input_name, shape in graph.inputs.items():
@@ -38,36 +42,35 @@ def check(name: str, env: str | None, blobs: Mapping[str, str], caffemodel: str 
         graph = graph.bind(graph.batch, {})
         found = probe.shapes(graph)
         _print_table(graph, found)
-        if outputs:
+        if present:
             params = Net.load(graph.bind(1), False).params if not problems else None
-            probe.check_behaviour(graph, {o: math.prod(found.blobs[o][1:]) for o in outputs})
+            probe.check_behaviour(graph, {o: math.prod(found.blobs[o][1:]) for o in present})
             if params is not None:
                 if caffemodel:
                     blueprint.load_weights(graph, params, Path(caffemodel))
-                problems += weights.dead_layers(graph, params, outputs)
+                problems += dead_layers(graph, params, present)
     except CaffePGError as error:
         if not any(str(error).split(": ")[0] == problem.split(": ")[0] for problem in problems):
             problems.append(str(error))
     if problems:
         raise CaffePGError("training would refuse this net:\n  " + "\n  ".join(problems))
-    print(f"outputs: {', '.join(outputs)}\nnothing to refuse")
+    print(f"outputs: {', '.join(present)}\nnothing to refuse")
 
 
-def _for_env(graph: Graph, outputs: list[str], env: str) -> tuple[Graph, list[str]]:
+def _for_env(graph: Graph, blobs: list[str], env: str) -> tuple[Graph, list[str]]:
     with contextlib.closing(Recipe(env).pool(env, 1)) as pool:
         space, actions = pool.observation_space, for_space(pool.action_space)
-    policy = ["logits"] if isinstance(actions, Choices) else ["mean", "log_std"]
-    if not set(policy) <= set(outputs) and {"logits", "mean", "log_std"} & set(outputs):
-        raise CaffePGError(f"{graph.origin}: {actions.space} needs the outputs {policy}")
-    outputs = [o for o in outputs if o in (*policy, "value", "q", "atom_logits")]
-    graph, observations = blueprint.bind(graph.pruned(outputs), space, actions, graph.batch)
-    takes_action = has_action_input(graph, observations)
-    sizes = {name: blueprint.critic_size(name, actions, takes_action) for name in ("value", "q")}
-    sizes.update(dict.fromkeys(policy, actions.width))
-    sizes["atom_logits"] = c51.Settings.n_atoms * actions.width
-    for output in outputs:
-        graph.resize(output, sizes[output])
-    return graph, outputs
+    policy = outputs.policy_for(actions).sizes
+    if not policy.keys() <= set(blobs) and {"logits", "mean", "log_std"} & set(blobs):
+        raise CaffePGError(f"{graph.origin}: {actions.space} needs the outputs {list(policy)}")
+    blobs = [blob for blob in blobs if blob in (*policy, "value", "q", "atom_logits")]
+    graph, observations = blueprint.bind(graph.pruned(blobs), space, actions, graph.batch)
+    q = QOfAction(actions) if has_action_input(graph, observations) else Q(actions)
+    sizes = {**policy, **Value(actions).sizes, **q.sizes}
+    sizes["atom_logits"] = C51.Settings.n_atoms * actions.width
+    for blob in blobs:
+        graph.resize(blob, sizes[blob])
+    return graph, blobs
 
 
 def _print_table(graph: Graph, found: probe.Shapes) -> None:

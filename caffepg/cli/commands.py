@@ -13,9 +13,11 @@ import numpy as np
 import caffepg
 from caffepg import comm
 from caffepg.agent.policy import Policy
-from caffepg.cli import arguments
+from caffepg.cli import training_flags
+from caffepg.config import sources
 from caffepg.errors import CaffePGError, log
-from caffepg.runs import config, directory
+from caffepg.runs import directory
+from caffepg.training import Run
 
 
 def run(args: argparse.Namespace) -> int:
@@ -23,13 +25,13 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _train(args: argparse.Namespace) -> int | None:
-    file = config.Config({}) if args.config is None else config.read(args.config)
+    file = sources.Config({}) if args.config is None else sources.read(args.config)
     algorithm, env = args.algorithm or file.algorithm, args.env or file.env
     if algorithm is None or env is None:
         raise CaffePGError("train needs ALGO and ENV, as in: caffepg train ppo CartPole-v1")
     options = {"config": args.config, "preset": not args.no_preset, "out": args.out}
     train = functools.partial(caffepg.train, algorithm, env, **options)
-    train.keywords.update(arguments.training_options(args))
+    train.keywords.update(training_flags.given(args))
     if args.seeds:
         from caffepg.cli import seeds
 
@@ -39,10 +41,13 @@ def _train(args: argparse.Namespace) -> int | None:
 
 
 def _resume(args: argparse.Namespace) -> None:
-    _report(caffepg.resume(args.run, args.steps, args.env, verbose=True), args.env)
+    finished = caffepg.resume(
+        args.run, args.steps, args.env, verbose=True, algorithm=args.algorithm
+    )
+    _report(finished, args.env)
 
 
-def _report(finished: directory.Run, env: str | None = None) -> None:
+def _report(finished: Run, env: str | None = None) -> None:
     if comm.world().rank == 0:
         try:
             returns = caffepg.evaluate(finished.policy, _env_of(finished.policy, env))
@@ -56,7 +61,7 @@ def _summary(returns: np.ndarray) -> str:
 
 
 def _env_of(policy: Policy, given: str | None) -> str:
-    env = given or policy._recipe.id
+    env = given or policy.recipe.id
     if env is None:
         raise CaffePGError("this run was not trained on an env id, so name one with --env")
     return env
@@ -67,7 +72,7 @@ def _eval(args: argparse.Namespace) -> None:
     env = _env_of(policy, args.env)
     returns = caffepg.evaluate(policy, env, args.episodes, args.seed)
     if args.video:
-        from caffepg.runs import video
+        from caffepg.report import video
 
         video.record(policy, env, args.seed, directory.as_path(args.video))
         log.info("wrote %s", args.video)
@@ -76,7 +81,7 @@ def _eval(args: argparse.Namespace) -> None:
 
 
 def _plot(args: argparse.Namespace) -> None:
-    from caffepg.runs import plots
+    from caffepg.report import plots
 
     out = directory.as_path(args.out or Path(args.runs[0], "plot.png"))
     plots.plot([directory.as_path(path) for path in args.runs], out)
@@ -94,7 +99,9 @@ def _check(args: argparse.Namespace) -> None:
     from caffepg.cli import check
 
     try:
-        blobs = {key: name for word in args.blobs for key, name in arguments.pairs(word).items()}
+        blobs = {
+            key: name for word in args.blobs for key, name in training_flags.pairs(word).items()
+        }
     except argparse.ArgumentTypeError as error:
         raise CaffePGError(f"--blobs: {error}") from None
     check.check(args.prototxt, args.env, blobs, args.weights)

@@ -11,10 +11,11 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, Callable, Sequence
 
-from caffepg import comm, options, signals
+from caffepg import comm, signals
+from caffepg.config import options
+from caffepg.config.settings import Settings
 from caffepg.errors import CaffePGError, log
 from caffepg.runs import directory
-from caffepg.settings import Settings
 
 
 def train_each(

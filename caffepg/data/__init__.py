@@ -1,1 +1,1 @@
-"""What the slots have played: a rollout for the policy gradients, and a replay buffer for C51."""
+"""What the slots have played: samples, rollouts and a replay buffer."""

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping
+from typing import Any, Mapping, NamedTuple
 
 import numpy as np
 
 from caffepg import limits
 from caffepg.data.rollout import Rollout
+
+
+class Episode(NamedTuple):
+    total: float  # the env's own return
+    length: int
 
 
 class Episodes:
@@ -31,20 +36,20 @@ class Episodes:
         # An odd stride, so that a slot's seeds do not repeat. Some envs take no more than 31 bits.
         return (self._first_seeds[slot] + 0x9E3779B1 * self._started[slot]) % 2**31
 
-    def record(self, rollout: Rollout) -> list[tuple[float, int]]:
-        """Returns the return and the length of each episode that ended."""
+    def record(self, rollout: Rollout) -> list[Episode]:
+        """Returns the episodes that ended."""
         ended = []
         columns = (rollout.slots, rollout.starts, rollout.lengths, rollout.finished)
-        sums = rollout.per_piece(rollout.rewards).tolist()
+        sums = np.add.reduceat(rollout.rewards, rollout.starts).tolist()
         for slot, start, length, finished, reward in zip(*(c.tolist() for c in columns), sums):
             self.returns[slot] += reward
             self.lengths[slot] += length
             if finished:
-                ended.append((float(self.returns[slot]), int(self.lengths[slot])))
+                ended.append(Episode(float(self.returns[slot]), int(self.lengths[slot])))
                 self.returns[slot] = self.lengths[slot] = 0
                 self._actions[slot] = []
             elif self.lengths[slot] <= limits.REPLAYED_STEPS:
-                self._actions[slot].append(rollout.actions[start : start + length].copy())
+                self._actions[slot].append(rollout.raw_actions[start : start + length].copy())
         return ended
 
     def abandon(self, started: int = 0) -> None:

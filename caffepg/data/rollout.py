@@ -2,37 +2,38 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Sequence
 
 import numpy as np
 
+from caffepg.data.samples import Codecs, Samples
 from caffepg.envs.observations import Inputs
+from caffepg.envs.slots import Ends
 
 
-@dataclass
-class Samples:
-    """What a training batch is drawn from. `obs` and `legal` may have more rows than `actions`."""
+class Step(NamedTuple):
+    """One step of all slots. Each array has a row for each slot."""
 
-    obs: Inputs  # as the net saw them
+    raw_inputs: Inputs
+    inputs: Inputs
     legal: np.ndarray | None
-    actions: np.ndarray  # raw samples
+    idle: list[int]  # the slots for which this step is no transition
+    raw_actions: np.ndarray
+    rewards: Sequence[float]
+    ends: Ends | None
 
-    def __len__(self) -> int:
-        return len(self.actions)
 
-
-@dataclass
+@dataclass(eq=False, repr=False)
 class Rollout(Samples):
-    """Row i of `obs` leads to row `next_row[i]`. That is i + 1 inside an episode; the last
-    observations of episodes, and of the rollout, follow after the rows of all transitions.
-
-    The rows fall into pieces, each all or part of one episode. A piece that the rollout's end
+    """The rows fall into pieces, each all or part of one episode. A piece that the rollout's end
     cuts short counts as truncated, which is just what an estimator should do with it.
+
+    Row i of `inputs` leads to row `next_row[i]`. That is i + 1 inside a piece; the pieces' last
+    observations follow after the rows of all transitions.
     """
 
-    raw_obs: Inputs  # before normalisation
-    rewards: np.ndarray
+    rewards: np.ndarray  # to learn from: after any clipping and scaling
     terminated: np.ndarray
     truncated: np.ndarray
     next_row: np.ndarray
@@ -40,63 +41,73 @@ class Rollout(Samples):
     lengths: np.ndarray  # its number of rows,
     slots: np.ndarray  # its slot,
     finished: np.ndarray  # and whether its episode ended
+    # The env's own return of each episode that ended, from its start.
+    episode_returns: np.ndarray = field(default_factory=lambda: np.zeros(0))
 
-    def per_piece(self, values: np.ndarray) -> np.ndarray:
-        return np.add.reduceat(values, self.starts)
-
-    def per_row(self, values: np.ndarray) -> np.ndarray:
-        return np.repeat(values, self.lengths)
+    @property
+    def ended(self) -> np.ndarray:
+        return self.terminated | self.truncated
 
 
-def assemble(steps: Sequence[tuple], last_obs: Inputs, last_legal: np.ndarray | None) -> Rollout:
-    """Each of `steps` is one step of all slots, laid out as in the first line below. `obs` is
-    left raw in the rows that follow the transitions."""
-    raw_obs, obs, legal, idle, actions, rewards, ends = zip(*steps)
-    shape = (len(actions[0]), len(steps))  # slot, time
-    real, terminated = np.ones(shape, bool), np.zeros(shape, bool)
-    tail = np.full(shape, -1)  # where a piece ends, the index of its last observation
-    tails, count = [], 0
-    for time in [time for time, slots in enumerate(idle) if slots]:
-        real[idle[time], time] = False
-    for time in [time for time, end in enumerate(ends) if end]:
-        for slot, flag in zip(ends[time].slots, ends[time].terminated):
-            terminated[slot, time], tail[slot, time], count = flag, count, count + 1
-        tails.append(ends[time])
+def assemble(
+    codecs: Codecs, steps: Sequence[Step], last_inputs: Inputs, last_legal: np.ndarray | None
+) -> Rollout:
+    """The pieces' last observations are left raw, in `inputs` too."""
+    n_slots = len(steps[0].raw_actions)
+
+    # Tables by slot and time. Where a piece ends, `tail` numbers its last observation: first those
+    # of the episodes that ended, and then those of the slots that the rollout's end cuts off.
+    real = np.ones((n_slots, len(steps)), bool)
+    terminated, tail = np.zeros_like(real), np.full(real.shape, -1)
+    ends, n_ended = [], 0
+    for time, step in enumerate(steps):
+        if step.idle:
+            real[step.idle, time] = False
+        if step.ends:
+            ends.append(step.ends)
+            for slot, flag in zip(step.ends.slots, step.ends.terminated):
+                terminated[slot, time], tail[slot, time] = flag, n_ended
+                n_ended += 1
     cut = (real[:, -1] & (tail[:, -1] < 0)).nonzero()[0]
-    tail[cut, -1] = np.arange(count, count + len(cut))
+    tail[cut, -1] = np.arange(n_ended, n_ended + len(cut))
 
+    # The real cells become the rows. `order` is each one's place among the steps, end to end.
     slot_of, time_of = real.nonzero()
-    order = time_of * shape[0] + slot_of  # each row's place among the steps, laid end to end
+    order = time_of * n_slots + slot_of
     tail, terminated = tail[real], terminated[real]
     last_rows = (tail >= 0).nonzero()[0]
     next_row = np.arange(1, len(order) + 1)
     next_row[last_rows] = len(order) + tail[last_rows]
     starts = np.concatenate([[0], last_rows[:-1] + 1])
-    with_tails = np.concatenate([order, np.arange(real.size, real.size + count + len(cut))])
+    with_tails = np.concatenate([order, real.size + np.arange(n_ended + len(cut))])
 
-    def joined(
-        parts: Sequence[np.ndarray], finals: list[np.ndarray], last: np.ndarray
-    ) -> np.ndarray:
-        return np.concatenate([*parts, *finals, last[cut]]).take(with_tails, 0)
+    def joined(seen: list[np.ndarray], finals: list[np.ndarray], last: np.ndarray) -> np.ndarray:
+        return np.concatenate([*seen, *finals, last[cut]]).take(with_tails, 0)
 
-    def inputs(parts: Sequence[Inputs]) -> Inputs:
+    def joined_inputs(seen: list[Inputs]) -> Inputs:
         return {
-            name: joined([part[name] for part in parts], [end.obs[name] for end in tails], last)
-            for name, last in last_obs.items()
+            name: joined([part[name] for part in seen], [end.obs[name] for end in ends], last)
+            for name, last in last_inputs.items()
         }
 
-    seen = inputs(obs)
+    inputs = raw_inputs = joined_inputs([step.inputs for step in steps])
+    if steps[0].raw_inputs is not steps[0].inputs:
+        raw_inputs = joined_inputs([step.raw_inputs for step in steps])
+    legal = None
+    if last_legal is not None:
+        legal = joined([step.legal for step in steps], [end.legal for end in ends], last_legal)  # type: ignore[misc]
     return Rollout(
-        obs=seen,
-        raw_obs=seen if obs[0] is raw_obs[0] else inputs(raw_obs),
-        legal=None if last_legal is None else joined(legal, [e.legal for e in tails], last_legal),
-        actions=np.concatenate(actions).take(order, 0),
-        rewards=np.array(rewards).take(order),
+        codecs=codecs,
+        inputs=inputs,
+        raw_inputs=raw_inputs,
+        legal=legal,
+        raw_actions=np.concatenate([step.raw_actions for step in steps]).take(order, 0),
+        rewards=np.array([step.rewards for step in steps]).take(order),
         terminated=terminated,
         truncated=(tail >= 0) & ~terminated,
         next_row=next_row,
         starts=starts,
         lengths=last_rows + 1 - starts,
         slots=slot_of[starts],
-        finished=tail[last_rows] < count,
+        finished=tail[last_rows] < n_ended,
     )

@@ -11,6 +11,9 @@ from gymnasium import spaces
 from caffepg import limits
 from caffepg.envs.spaces import choices
 from caffepg.errors import CaffePGError
+from caffepg.estimators.checks import floats
+
+_NEARLY_ONE = 1 - 1e-12  # tanh never reaches a bound
 
 
 class Choices:
@@ -26,6 +29,31 @@ class Choices:
 
     def decode(self, raw: np.ndarray) -> np.ndarray:
         return (raw + self.starts).reshape(len(raw), *self.space.shape).astype(self.space.dtype)
+
+    def unclipped(self, raw: np.ndarray) -> np.ndarray:
+        return self.decode(raw)
+
+    def encode(self, actions: Any, rows: int) -> np.ndarray:
+        """The inverse of `unclipped`."""
+        raw = _as_rows(self.space, actions, rows) - self.starts
+        wrong = (raw < 0) | (raw >= self.sizes) | (raw % 1 != 0)
+        if wrong.any():
+            raise CaffePGError(f"{(raw + self.starts)[wrong][0]:g} is no action of {self.space}")
+        return raw.astype(np.intp)
+
+    def check_legal(self, raw: np.ndarray, legal: np.ndarray) -> None:
+        allowed = np.take_along_axis(legal, raw + self.offsets, 1).all(axis=1)
+        if not allowed.all():
+            raise CaffePGError(f"action {allowed.argmin()} is one that its action mask forbids")
+
+    def best(self, scores: np.ndarray, legal: np.ndarray | None) -> np.ndarray:
+        """The raw sample with each entry's highest legal score. `scores` is (rows, width)."""
+        if legal is not None:
+            scores = np.where(legal, scores, -np.inf)
+        if len(self.sizes) == 1:
+            return scores.argmax(1)[:, None]
+        spans = zip(self.offsets, self.sizes)
+        return np.stack([scores[:, at : at + size].argmax(1) for at, size in spans], axis=1)
 
     def commands(self, raw: np.ndarray) -> Sequence[Any]:
         """Like `decode`, but with Discrete actions as ints, which envs check faster."""
@@ -70,12 +98,31 @@ class Continuous:
         self.low, self.high = space.low.ravel(), space.high.ravel()
         if squash and not space.is_bounded():
             raise CaffePGError(f"squash needs finite bounds, and the action space is {space}")
+        if squash:
+            self._radius = self.high.astype(float) / 2 - self.low.astype(float) / 2
+            self._centre = self.low + self._radius
 
     def decode(self, raw: np.ndarray) -> np.ndarray:
         if self.squash:
             raw = self.low + (np.tanh(raw) + 1) * (self.high / 2 - self.low / 2)
         bounded = np.minimum(np.maximum(raw, self.low), self.high)
         return bounded.reshape(len(raw), *self.space.shape).astype(self.space.dtype, copy=False)
+
+    def unclipped(self, raw: np.ndarray) -> np.ndarray:
+        """In the env's shape and units, but not clipped, which would lose the sample."""
+        if self.squash:  # in float64, since float32 would round many samples onto a bound
+            raw = self._centre + np.tanh(raw, dtype=float) * self._radius
+        return raw.reshape(len(raw), *self.space.shape)
+
+    def encode(self, actions: Any, rows: int) -> np.ndarray:
+        """The inverse of `unclipped`."""
+        raw = _as_rows(self.space, actions, rows)
+        if self.squash:
+            squashed = (raw - self._centre) / np.maximum(self._radius, 1e-300)
+            if (np.abs(squashed) > 1 + 1e-6).any():
+                raise CaffePGError(f"with squash, every action must lie within {self.space}")
+            raw = np.arctanh(squashed.clip(-_NEARLY_ONE, _NEARLY_ONE))
+        return raw.astype(np.float32)
 
     def commands(self, raw: np.ndarray) -> Sequence[Any]:
         return list(self.decode(raw))
@@ -86,11 +133,24 @@ class Continuous:
     def legal(self, masks: Sequence[Any]) -> np.ndarray:
         raise CaffePGError(f"an action mask needs discrete actions, and these are {self.space}")
 
+    def check_legal(self, raw: np.ndarray, legal: np.ndarray) -> None:
+        """`legal` refuses every mask."""
+
     def stuck(self, legal: np.ndarray) -> np.ndarray:
         return np.zeros(0, int)
 
 
 Actions = Union[Choices, Continuous]
+
+
+def _as_rows(space: Any, actions: Any, rows: int) -> np.ndarray:
+    """(rows, entries). Axes of length 1 may be there or not."""
+    array, wanted = floats("actions", actions), (rows, *space.shape)
+    if [n for n in array.shape if n != 1] != [n for n in wanted if n != 1]:
+        raise CaffePGError(
+            f"actions has shape {array.shape}, and {rows} observations need {wanted}"
+        )
+    return array.reshape(rows, math.prod(space.shape))
 
 
 def for_space(space: Any, squash: bool = False) -> Actions:

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import importlib
 from dataclasses import dataclass, field
-from typing import Any, Iterator
+from typing import Any, Iterator, Mapping
 
 import gymnasium as gym
 
@@ -25,6 +25,11 @@ class Recipe:
     kwargs: dict[str, Any] = field(default_factory=dict)
     wrappers: list[Any] = field(default_factory=list)
     frame_stack: int = 1
+
+    @classmethod
+    def of(cls, env: Any, options: Mapping[str, Any]) -> Recipe:
+        name = env if isinstance(env, str) else None
+        return cls(name, options["env_kwargs"], options["wrappers"], options["frame_stack"])
 
     def make(self, source: Any, **extra: Any) -> gym.Env:
         """`source` is an id or a function. The run's arguments are only for the run's own id."""

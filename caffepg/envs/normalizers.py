@@ -21,7 +21,7 @@ class Moments:
     def __init__(self, size: int) -> None:
         self.origin = np.zeros(size)
         self.sums = np.zeros((3, size))  # of 1, x − origin, and its square
-        self._shared = self.sums.copy()
+        self._merged = self.sums.copy()
 
     def add(self, rows: np.ndarray) -> None:
         offsets = rows - self.origin
@@ -30,10 +30,10 @@ class Moments:
         sums[1] += np.add.reduce(offsets)
         sums[2] += np.add.reduce(offsets * offsets)
 
-    def share(self, total: Total) -> None:
+    def merge(self, total: Total) -> None:
         """Take in what the other processes have added since the last call."""
-        self.sums = self._shared + total(self.sums - self._shared)
-        self._shared = self.sums.copy()
+        self.sums = self._merged + total(self.sums - self._merged)
+        self._merged = self.sums.copy()
 
     def mean_and_scale(self) -> tuple[np.ndarray, np.ndarray]:
         """The mean, and 1 / standard deviation. Before any data, 0 and 1."""
@@ -48,7 +48,7 @@ class Moments:
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.origin, self.sums = np.array(state["origin"]), np.array(state["sums"])
-        self._shared = self.sums.copy()
+        self._merged = self.sums.copy()
 
 
 class ObservationNormalizer:
@@ -69,6 +69,11 @@ class ObservationNormalizer:
             result[name] = np.minimum(np.maximum(scaled, -CLIP, out=scaled), CLIP, out=scaled)
         return result
 
+    @property
+    def is_fresh(self) -> bool:
+        """Whether it has observed nothing yet."""
+        return not any(moments.sums[0, 0] for moments in self._moments.values())
+
     def centre(self, inputs: Inputs, total: Total) -> None:
         """Choose the origin, from the first observations."""
         for name, moments in self._moments.items():
@@ -81,9 +86,9 @@ class ObservationNormalizer:
             moments.add(np.delete(rows, skip, 0) if skip else rows)
         self._refresh()
 
-    def share(self, total: Total) -> None:
+    def merge(self, total: Total) -> None:
         for moments in self._moments.values():
-            moments.share(total)
+            moments.merge(total)
         self._refresh()
 
     def _refresh(self) -> None:
@@ -117,5 +122,5 @@ class RewardNormalizer:
 
     def __call__(self, rewards: np.ndarray, returns: np.ndarray, total: Total) -> np.ndarray:
         self.moments.add(returns[:, None])
-        self.moments.share(total)
+        self.moments.merge(total)
         return (rewards * self.moments.mean_and_scale()[1]).clip(-CLIP, CLIP)

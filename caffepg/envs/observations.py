@@ -11,6 +11,7 @@ from gymnasium import spaces
 from caffepg import limits
 from caffepg.envs.spaces import children, choices, leaves
 from caffepg.errors import CaffePGError
+from caffepg.estimators.checks import all_finite
 
 Inputs = Dict[str, np.ndarray]  # by the name of the net's input; the first axis is the row
 Shape = Tuple[int, ...]
@@ -64,6 +65,7 @@ class Observations:
     def __init__(self, space: Any, shapes: Mapping[str, Shape], per_key: bool) -> None:
         self.space, self.shapes, self.per_key = space, dict(shapes), per_key
         self.spaces = {name: space[name] if per_key else space for name in shapes}
+        self._used = spaces.Dict(self.spaces) if per_key else space
         self.images = {name for name, part in self.spaces.items() if is_image(part)}
         self.row_bytes = sum(
             math.prod(shape) * (1 if name in self.images else 4) for name, shape in shapes.items()
@@ -100,15 +102,28 @@ class Observations:
             array = np.ascontiguousarray(array, np.uint8)
         return array.reshape(len(batch), *self.shapes[name])
 
+    def decode(self, inputs: Inputs) -> Any:
+        """The inverse of `encode`: an array, or as from a vector env a dict or tuple of arrays."""
+        parts = {}
+        for name, space in self.spaces.items():
+            array = inputs[name]
+            if channels_last(space):
+                *frames, height, across, channels = space.shape
+                planes = array.reshape(len(array), *frames, channels, height, across)
+                parts[name] = np.moveaxis(planes, -3, -1)
+            else:
+                parts[name] = _unflattened(space, array.reshape(len(array), -1))
+        return parts if self.per_key else parts["obs"]
+
     def unbatch(self, obs: Any) -> tuple[Sequence[Any], bool]:
         """The observations in `obs`, and whether it was a single one.
 
         A batch is an array or a list of observations, or a vector env's dict or tuple of arrays.
         """
         try:
-            if _extra_axes(self.space, obs) <= 0:
+            if _extra_axes(self._used, obs) <= 0:
                 return [obs], True
-            return _items(self.space, obs), False
+            return _items(self._used, obs), False
         except (ValueError, TypeError, LookupError, AttributeError):
             return (obs, False) if isinstance(obs, list) else ([obs], True)
 
@@ -158,13 +173,28 @@ def _flattened(space: Any, batch: Sequence[Any]) -> np.ndarray:
     return one_hot
 
 
+def _unflattened(space: Any, array: np.ndarray) -> Any:
+    """The inverse of `_flattened`."""
+    if isinstance(space, (spaces.Dict, spaces.Tuple)):
+        parts, start = {}, 0
+        for key, part in children(space):
+            parts[key] = _unflattened(part, array[:, start : start + width(part)])
+            start += width(part)
+        return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
+    if not is_numeric(space):
+        sizes, starts = choices(space)
+        hot = array.nonzero()[1].reshape(len(array), len(sizes))
+        array = hot - (sizes.cumsum() - sizes) + starts
+    return array.reshape(len(array), *space.shape).astype(space.dtype, copy=False)
+
+
+def count_rows(inputs: Inputs) -> int:
+    return len(next(iter(inputs.values())))
+
+
 def first_bad_row(inputs: Inputs) -> int | None:
     """The first row that holds NaN or infinity."""
     for array in inputs.values():
-        # The dot product is the quick test. It can overflow, so it does not decide alone.
-        flat = array.ravel()
-        if flat.itemsize > 1 and not math.isfinite(flat.dot(flat)):
-            rows = np.nonzero(~np.isfinite(array))[0]
-            if len(rows):
-                return int(rows[0])
+        if array.dtype != np.uint8 and not all_finite(array):
+            return int(np.nonzero(~np.isfinite(array))[0][0])
     return None

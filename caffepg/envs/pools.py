@@ -23,6 +23,7 @@ class Pool(Protocol):
     observation_space: Any
     action_space: Any
     independent: bool  # whether some envs can be stepped and seeded without the others
+    seeds_each: bool  # whether `start` gives each env its own seed
 
     def start(self, seeds: Sequence[int]) -> Start:
         """Reset every env."""
@@ -38,7 +39,7 @@ class Pool(Protocol):
 class SerialPool:
     """Plain envs in this process. Gymnasium's vector wrappers cost more than a small env does."""
 
-    independent = True
+    independent = seeds_each = True
 
     def __init__(self, envs: Sequence[gym.Env], owned: bool) -> None:
         self.envs, self.size, self._owned = list(envs), len(envs), owned
@@ -85,8 +86,9 @@ class SerialPool:
         return unless_empty([info.get("action_mask") if info else None for info in infos])
 
     def close(self) -> None:
-        for env in self.envs if self._owned else []:
-            env.close()
+        if self._owned:
+            for env in self.envs:
+                env.close()
 
 
 def unless_empty(masks: Sequence[Any]) -> Masks:

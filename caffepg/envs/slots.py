@@ -46,7 +46,7 @@ class Slots:
         self.legal: np.ndarray | None = None
         self.idle: list[int] = []
         self._finished: set[int] = set()
-        self._once = False
+        self._once = False  # whether each slot plays one episode, and then waits
 
     @property
     def playing(self) -> bool:
@@ -76,8 +76,7 @@ class Slots:
         if any(terminated) or any(truncated):
             flags = zip(slots, terminated, truncated)
             ends = self._end({slot: bool(term) for slot, term, cut in flags if term or cut})
-        if self.legal is not None:
-            self._check_legal()
+        self._check_legal()
         return rewards, ends
 
     def _end(self, terminated: dict[int, bool]) -> Ends | None:
@@ -106,7 +105,8 @@ class Slots:
         start = self.pool.restart([slot], [seed])
         assert start is not None
         (obs, masks), total = start, 0.0
-        for command in self._actions.commands(raw_actions) if len(raw_actions) else []:
+        commands = self._actions.commands(raw_actions) if len(raw_actions) else []
+        for command in commands:
             obs, rewards, terminated, truncated, masks = self.pool.step([slot], [command])
             total += float(rewards[0])
             if terminated[0] or truncated[0]:
@@ -146,8 +146,12 @@ class Slots:
         return rewards
 
     def _check_legal(self) -> None:
-        for slot in [] if self.legal is None else self._actions.stuck(self.legal):
-            raise self._error(slot, "an action mask with no legal action, in an unfinished episode")
+        if self.legal is None:
+            return
+        stuck = self._actions.stuck(self.legal)
+        if len(stuck):
+            cause = "an action mask with no legal action, in an unfinished episode"
+            raise self._error(stuck[0], cause)
 
     def _error(self, slot: int, what: str) -> CaffePGError:
         return CaffePGError(f"slot {self._first + slot}, step {self.clock}: the env gave {what}")

@@ -23,7 +23,7 @@ from caffepg.errors import CaffePGError
 
 
 class WorkerPool:
-    independent = True
+    independent = seeds_each = True
 
     def __init__(self, make: Callable[[], gym.Env], size: int, workers: int) -> None:
         workers = min(workers, size)

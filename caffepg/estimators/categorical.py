@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from caffepg.errors import CaffePGError
+from caffepg.estimators import checks
 from caffepg.estimators.checks import floats, fraction
 
 
@@ -17,9 +18,7 @@ def project_categorical(
     `probs` and the result are (B, atoms); `rewards` and `terminated` are (B,); `support` is
     (atoms,) and increasing. Mass beyond the support goes to its end, and each row keeps its sum.
     """
-    support, rewards = floats("support", support), floats("rewards", rewards)
-    if support.ndim != 1 or len(support) < 2 or (np.diff(support) <= 0).any():
-        raise CaffePGError("support must be an increasing sequence of at least 2 atoms")
+    support, rewards = checks.support(support), floats("rewards", rewards)
     if rewards.ndim != 1:
         raise CaffePGError(f"rewards has shape {rewards.shape}, not (B,)")
     rows, atoms = len(rewards), len(support)

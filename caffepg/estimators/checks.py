@@ -1,8 +1,10 @@
-"""Argument checks for the public estimators. Broadcasting would hide a wrong shape."""
+"""Checks of the arrays that users pass in. Broadcasting would hide a wrong shape."""
 
 from __future__ import annotations
 
+import math
 import numbers
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,20 +12,61 @@ from numpy.typing import ArrayLike
 from caffepg.errors import CaffePGError
 
 
-def floats(name: str, values: ArrayLike, shape: tuple[int, ...] | None = None) -> np.ndarray:
-    """`values` as finite float64, with at least one axis, and of `shape` if that is given."""
+def all_finite(array: np.ndarray) -> bool:
+    # The dot product is the quick test. It can overflow, so it does not decide alone.
+    return math.isfinite(np.vdot(array, array)) or bool(np.isfinite(array).all())
+
+
+def shaped(
+    name: str, values: ArrayLike, shape: tuple[int, ...] | None = None, dtype: Any = np.float64
+) -> np.ndarray:
+    """`values` as an array with at least one axis, and of `shape` if that is given."""
     try:
-        array = np.asarray(values, dtype=np.float64)
+        array = np.asarray(values, dtype)
     except (TypeError, ValueError):
         raise CaffePGError(f"{name} must be an array of numbers") from None
     if array.ndim == 0 or (shape is not None and array.shape != shape):
         raise CaffePGError(f"{name} has shape {array.shape}, not {shape or 'that of a sequence'}")
-    if not np.isfinite(array).all():
+    return array
+
+
+def floats(
+    name: str, values: ArrayLike, shape: tuple[int, ...] | None = None, dtype: Any = np.float64
+) -> np.ndarray:
+    """`shaped`, and finite too."""
+    array = shaped(name, values, shape, dtype)
+    if not all_finite(array):
         raise CaffePGError(f"{name} holds NaN or infinity")
     return array
 
 
-def fraction(name: str, value: float) -> float:
-    if not (isinstance(value, numbers.Real) and 0 <= float(value) <= 1):
-        raise CaffePGError(f"{name} must be between 0 and 1, not {value!r}")
+def precision(values: ArrayLike) -> Any:
+    """float32 for what a net has computed, and float64 for anything else."""
+    return np.float32 if getattr(values, "dtype", None) == np.float32 else np.float64
+
+
+def is_scalar(value: Any) -> bool:
+    if isinstance(value, (np.ndarray, np.generic)):
+        return value.shape == () and value.dtype.kind in "biuf"
+    return isinstance(value, numbers.Real)
+
+
+def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    is_number = type(value) is float or is_scalar(value)
+    if not (is_number and low <= value <= high and math.isfinite(value)):
+        allowed = f"at least {low}" if low > -math.inf else "a finite number"
+        if high < math.inf:
+            allowed = f"between {low} and {high}"
+        raise CaffePGError(f"{name} must be {allowed}, not {value!r:.80}")
     return float(value)
+
+
+def fraction(name: str, value: float) -> float:
+    return number(name, value, 0, 1)
+
+
+def support(values: ArrayLike) -> np.ndarray:
+    atoms = floats("support", values)
+    if atoms.ndim != 1 or len(atoms) < 2 or (np.diff(atoms) <= 0).any():
+        raise CaffePGError("support must be an increasing sequence of at least 2 atoms")
+    return atoms

@@ -2,16 +2,50 @@
 
 from __future__ import annotations
 
+import numbers
+
 import numpy as np
 from numpy.typing import ArrayLike
 
+from caffepg.errors import CaffePGError
 from caffepg.estimators.checks import floats, fraction
 
 
-def reward_to_go(rewards: ArrayLike, *, gamma: float) -> np.ndarray:
-    """G[t] = r[t] + γ G[t+1], for one episode (T,) or one episode in each slot (T, slots)."""
+def reward_to_go(rewards: ArrayLike, *, gamma: float, ended: ArrayLike | None = None) -> np.ndarray:
+    """G[t] = r[t] + γ (1 − ended[t]) G[t+1]. Without `ended`, `rewards` is one episode (T,), or
+    one episode in each slot (T, slots)."""
     rewards = floats("rewards", rewards)
-    return discounted_sums(rewards, np.full(rewards.shape, fraction("gamma", gamma)))
+    goes_on = np.ones(rewards.shape) if ended is None else _not("ended", ended, rewards.shape)
+    return discounted_sums(rewards, fraction("gamma", gamma) * goes_on)
+
+
+def n_step_returns(
+    rewards: ArrayLike,
+    next_values: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike,
+    *,
+    gamma: float,
+    n: int,
+) -> np.ndarray:
+    """G[t] = r[t] + … + γⁿ⁻¹ r[t+n−1] + γⁿ next_values[t+n−1]. The arrays are as for `gae`.
+
+    The sum is cut short at an episode's end and at the array's. It bootstraps from there, unless
+    the episode terminated.
+    """
+    rewards = floats("rewards", rewards)
+    next_values = floats("next_values", next_values, rewards.shape)
+    alive = _not("terminated", terminated, rewards.shape)
+    goes_on = alive & _not("truncated", truncated, rewards.shape)
+    gamma = fraction("gamma", gamma)
+    if not isinstance(n, numbers.Integral) or n < 1:
+        raise CaffePGError(f"n must be a positive integer, not {n!r}")
+
+    returns = rewards + gamma * alive * next_values
+    for _ in range(min(n, len(rewards)) - 1):  # each turn looks one step further
+        longer = rewards[:-1] + gamma * returns[1:]
+        returns[:-1] = np.where(goes_on[:-1], longer, returns[:-1])
+    return returns
 
 
 def gae(
@@ -36,10 +70,14 @@ def gae(
     rewards = floats("rewards", rewards)
     values = floats("values", values, rewards.shape)
     next_values = floats("next_values", next_values, rewards.shape)
-    alive = floats("terminated", terminated, rewards.shape) == 0
-    goes_on = alive & (floats("truncated", truncated, rewards.shape) == 0)
+    alive = _not("terminated", terminated, rewards.shape)
+    goes_on = alive & _not("truncated", truncated, rewards.shape)
     gamma, lam = fraction("gamma", gamma), fraction("lam", lam)
     return discounted_sums(rewards + gamma * alive * next_values - values, gamma * lam * goes_on)
+
+
+def _not(name: str, flags: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
+    return floats(name, flags, shape) == 0
 
 
 def discounted_sums(terms: np.ndarray, discounts: np.ndarray) -> np.ndarray:
@@ -50,5 +88,6 @@ def discounted_sums(terms: np.ndarray, discounts: np.ndarray) -> np.ndarray:
     factors = discounts.tolist() if flat else list(discounts)
     later = 0.0
     for t in range(len(sums) - 1, -1, -1):
-        later = sums[t] = sums[t] + factors[t] * later
+        later = sums[t] + factors[t] * later
+        sums[t] = later
     return np.array(sums, dtype=np.float64).reshape(terms.shape)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from caffepg.errors import CaffePGError
-from caffepg.estimators.checks import floats
+from caffepg.estimators.checks import all_finite, floats, number, precision, shaped
 
 
 def advantage_mask(actions: ArrayLike, advantages: ArrayLike, n_actions: int) -> np.ndarray:
@@ -19,23 +19,39 @@ def advantage_mask(actions: ArrayLike, advantages: ArrayLike, n_actions: int) ->
         raise CaffePGError(f"n_actions must be a positive integer, not {n_actions!r}")
     if ((actions < 0) | (actions >= n_actions) | (actions % 1 != 0)).any():
         raise CaffePGError(f"actions must be integers from 0 to {n_actions - 1}")
-    mask = np.zeros((*actions.shape, n_actions))
-    np.put_along_axis(mask, actions.astype(int)[..., None], advantages[..., None], axis=-1)
+    mask = np.empty((*actions.shape, n_actions))
+    cells = np.arange(actions.size) * n_actions + actions.ravel().astype(int)
+    fill_mask(mask.reshape(-1), cells, advantages.ravel())
     return mask
 
 
-def is_clipped(ratio: np.ndarray, advantages: np.ndarray, clip: float) -> np.ndarray:
+def fill_mask(mask: np.ndarray, cells: np.ndarray | slice, weights: np.ndarray | float) -> None:
+    """Write a flat mask in place, which in training is Caffe's own memory."""
+    mask.fill(0)
+    mask[cells] = weights
+
+
+def is_clipped(ratio: np.ndarray, advantages: np.ndarray, clip_range: float) -> np.ndarray:
     """Where PPO's objective is flat: ρ > 1 + ε with A > 0, or ρ < 1 − ε with A < 0."""
-    return (ratio - 1) * np.sign(advantages) > clip
+    return (ratio - 1) * np.sign(advantages) > clip_range
 
 
-def clipped_weights(ratio: np.ndarray, advantages: np.ndarray, clip: float) -> np.ndarray:
-    """ρ A where PPO's clip is not active and 0 where it is, since ∇(ρ A) = ρ A ∇log π."""
+def ppo_weights(ratio: ArrayLike, advantages: ArrayLike, *, clip_range: float) -> np.ndarray:
+    """The weights of min(ρ A, clip(ρ, 1 − ε, 1 + ε) A), where ρ = π / π_old.
+
+    They are ρ A where the clip is not active, since ∇(ρ A) = ρ A ∇log π, and 0 where it is.
+    """
+    ratio = shaped("ratio", ratio, dtype=precision(ratio))
+    advantages = floats("advantages", advantages, ratio.shape, ratio.dtype)
     weights = ratio * advantages
-    weights[is_clipped(ratio, advantages, clip)] = 0
+    weights[is_clipped(ratio, advantages, number("clip_range", clip_range, 0))] = 0
+    if not all_finite(weights):
+        raise CaffePGError("ratio holds NaN or infinity; in training, lower learning_rate")
     return weights
 
 
-def kl_weights(log_probs: np.ndarray, reference_log_probs: np.ndarray) -> np.ndarray:
-    """The weights of the penalty r − 1 − log r, where r = π_ref / π."""
-    return np.expm1(reference_log_probs - log_probs)
+def kl_weights(log_probs: ArrayLike, reference_log_probs: ArrayLike) -> np.ndarray:
+    """The weights r − 1 of the penalty r − 1 − log r, where r = π_ref / π."""
+    log_probs = floats("log_probs", log_probs, dtype=precision(log_probs))
+    reference = floats("reference_log_probs", reference_log_probs, log_probs.shape, log_probs.dtype)
+    return np.expm1(reference - log_probs)

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from caffepg import files
 from caffepg.agent.policy import Policy
-from caffepg.backend import weights
+from caffepg.backend.params import to_caffemodel
 from caffepg.export import deploy, verify
 
 
 def export(policy: Policy, out: Path, onnx: bool = False) -> list[Path]:
     """Write the files, once each has been seen to act as `policy` does. Returns their paths."""
-    graph, params = deploy.build(policy._model)
-    text, caffemodel = graph.text().encode(), weights.to_caffemodel(graph, params)
+    graph, params = deploy.build(policy.model)
+    text, caffemodel = graph.text().encode(), to_caffemodel(graph, params)
     contents = {"deploy.prototxt": text, "deploy.caffemodel": caffemodel}
     verify.verify(policy, verify.in_caffe(text, caffemodel), "the Caffe model")
     if onnx:

@@ -9,7 +9,7 @@ import numpy as np
 
 from caffepg.backend import probe
 from caffepg.backend.graph import Graph
-from caffepg.backend.weights import Params
+from caffepg.backend.params import Params
 from caffepg.errors import CaffePGError, optional_import
 
 _OPSET = 13

@@ -8,8 +8,9 @@ import numpy as np
 from gymnasium import spaces
 
 from caffepg.agent.policy import Policy
-from caffepg.backend import spec, weights
+from caffepg.backend import spec
 from caffepg.backend.net import Net
+from caffepg.backend.params import load_caffemodel
 from caffepg.envs.actions import Choices
 from caffepg.envs.observations import Inputs, is_image
 from caffepg.envs.spaces import children, choices
@@ -23,7 +24,7 @@ _TRIALS = 64
 def in_caffe(text: bytes, caffemodel: bytes) -> Runner:
     graph = spec.parse_net(text.decode(), "deploy.prototxt")
     net = Net.load(graph, fast=False)
-    weights.load_caffemodel(graph, net.params, caffemodel, "deploy.caffemodel")
+    load_caffemodel(graph, net.params, caffemodel, "deploy.caffemodel")
 
     def run(inputs: Inputs) -> np.ndarray:
         net.feed(inputs, slice(1))
@@ -40,7 +41,7 @@ def in_onnxruntime(model: bytes) -> Runner:
 
 
 def verify(policy: Policy, run: Runner, what: str) -> None:
-    model, rng = policy._model, np.random.default_rng(0)
+    model, rng = policy.model, np.random.default_rng(0)
     observations, actions = model.observations, model.actions
     for _ in range(_TRIALS):
         obs = _draw(observations.space, rng)

@@ -1,1 +1,1 @@
-"""A run on disk: its settings, metrics and checkpoints, and the ways to look at them."""
+"""A run on disk: its directory, checkpoints and metrics."""

@@ -5,54 +5,30 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import fcntl
-import functools
 import itertools
 import os
 import re
 from pathlib import Path
-from typing import Any, Iterator, TypeVar
+from typing import Any, Iterator, Mapping, TypeVar
 
 from caffepg import files, limits
-from caffepg.agent.model import Model
-from caffepg.agent.policy import Policy
 from caffepg.backend import runtime
 from caffepg.backend.graph import Graph
-from caffepg.envs.make import Recipe
+from caffepg.config import sources
+from caffepg.config.settings import AgentSettings
 from caffepg.errors import CaffePGError, log
-from caffepg.runs import checkpoints, config, metrics
-from caffepg.settings import Settings
+from caffepg.runs import checkpoints
 
-S = TypeVar("S", bound=Settings)
+S = TypeVar("S", bound=AgentSettings)
 BEST = "best."  # in a checkpoint, the start of the names of the best model's files
+_COPIED = {
+    "net": "prototxt",
+    "critic_net": "prototxt",
+    "solver": "prototxt",
+    "weights": "caffemodel",
+}
 _LOCK = ".lock"
 _held: set[int] = set()
-
-
-class Run:
-    """What `train` and `resume` return."""
-
-    def __init__(self, policy: Policy, path: Path) -> None:
-        self.policy, self.path = policy, path
-        self._csv = (path / "metrics.csv").read_bytes() if (path / "metrics.csv").exists() else b""
-
-    @functools.cached_property
-    def metrics(self) -> list[dict[str, float]]:
-        """One dict for each update, from the run's first."""
-        return metrics.parse(self._csv, self.path / "metrics.csv")
-
-
-def load(path: str | os.PathLike[str], best: bool = False) -> Policy:
-    """The policy of a run's last checkpoint, or with `best` the one that evaluated highest."""
-    checkpoint, saved = open_run(as_path(path))
-    contents = checkpoint.under(BEST) if best else checkpoint.files
-    if not contents:
-        raise CaffePGError(f"{path} has no best model yet; a run keeps one if eval_freq is set")
-    model = Model.from_files(contents, str(checkpoint.path))
-    return Policy(model, recipe(saved.env, saved.options), saved.options["seed"])
-
-
-def recipe(env: str | None, options: dict[str, Any]) -> Recipe:
-    return Recipe(env, options["env_kwargs"], options["wrappers"], options["frame_stack"])
 
 
 def as_path(path: Any) -> Path:
@@ -65,26 +41,32 @@ def check_is_run(path: Path) -> None:
     if not os.path.isdir(path):
         raise CaffePGError(f"{path} is not a run directory: there is no such folder")
     try:
-        config.read(path)
-    except config.NewerFormat:
+        sources.read(path)
+    except sources.NewerFormat:
         raise
     except CaffePGError:  # the checkpoints have their own copies
         if not (path / "checkpoints").is_dir():
             raise CaffePGError(f"{path} is not a run directory: it has no checkpoints") from None
 
 
-def open_run(path: Path) -> tuple[checkpoints.Checkpoint, config.Config]:
+def open_run(path: Path) -> tuple[checkpoints.Checkpoint, sources.Config]:
     check_is_run(path)
     checkpoint = checkpoints.latest(path / "checkpoints")
     return checkpoint, settings_of(checkpoint)
 
 
-def settings_of(checkpoint: checkpoints.Checkpoint) -> config.Config:
+def settings_of(checkpoint: checkpoints.Checkpoint) -> sources.Config:
     """Also lets Caffe find the run's copies of its Python layers."""
     run = checkpoint.path.parent.parent
     if any((run / "source").glob("*.py")):
         runtime.find_modules_in(run.resolve() / "source")
-    return config.parse(checkpoint.files["config.yaml"].decode(), run / "config.yaml")
+    return sources.parse(checkpoint.files["config.yaml"].decode(), run / "config.yaml")
+
+
+def publish(path: Path, contents: Mapping[str, bytes]) -> None:
+    """Put a checkpoint's settings and weights at the top of the run, for people and for Caffe."""
+    for name in ("config.yaml", "model.caffemodel"):
+        files.write_atomic(path / name, contents[name])
 
 
 def keep_edits(path: Path, checkpoint: checkpoints.Checkpoint) -> None:
@@ -148,14 +130,13 @@ def keep_sources(path: Path, settings: S, graph: Graph) -> S:
     """Copy the user's files into the run. Returns the settings that name those copies."""
     changes: dict[str, Any] = {}
     modules = [layer.python_param.module for layer in graph.layers if layer.type == "Python"]
-    for name in ("net", "critic_net", "solver", "weights"):
-        if config.is_own_file(name, getattr(settings, name)):
-            source = Path(getattr(settings, name))
-            changes[name] = f"source/{name}.{'caffemodel' if name == 'weights' else 'prototxt'}"
-            files.write_atomic(path / changes[name], files.read_bytes(source, limits.MODEL_BYTES))
-            for module in (source.with_name(f"{m}.py") for m in modules if m.isidentifier()):
-                if module.is_file():
-                    files.write_atomic(path / "source" / module.name, module.read_bytes())
-    if getattr(settings, "reference", None):
-        changes["reference"] = os.path.abspath(vars(settings)["reference"])
+    for name, value in sources.own_files(settings).items():
+        if name not in _COPIED:  # an algorithm's own; it must be found from the run's directory too
+            changes[name] = os.path.abspath(value)
+            continue
+        source, changes[name] = Path(value), f"source/{name}.{_COPIED[name]}"
+        files.write_atomic(path / changes[name], files.read_bytes(source, limits.MODEL_BYTES))
+        for module in (source.with_name(f"{m}.py") for m in modules if m.isidentifier()):
+            if module.is_file():
+                files.write_atomic(path / "source" / module.name, module.read_bytes())
     return dataclasses.replace(settings, **changes)

@@ -3,26 +3,39 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from pathlib import Path
 from typing import Any
 
 from caffepg import algorithms, comm, signals
+from caffepg.agent.algorithm import Algorithm
+from caffepg.agent.parts import settings_for
 from caffepg.agent.policy import Policy
+from caffepg.config import sources
 from caffepg.envs.make import Recipe
 from caffepg.errors import CaffePGError, log
-from caffepg.runs import checkpoints, directory
-from caffepg.runs import config as configs
-from caffepg.runs.directory import Run
-from caffepg.runs.recorder import publish
-from caffepg.training.assembly import settings_for, trainer_for
+from caffepg.runs import checkpoints, directory, metrics
 from caffepg.training.loop import Callback, Loop
 from caffepg.training.trainer import Trainer
 
 PathLike = Any  # str or os.PathLike
 
 
+class Run:
+    """What `train` and `resume` return."""
+
+    def __init__(self, policy: Policy, path: Path) -> None:
+        self.policy, self.path = policy, path
+        self._csv = (path / "metrics.csv").read_bytes() if (path / "metrics.csv").exists() else b""
+
+    @functools.cached_property
+    def metrics(self) -> list[dict[str, float]]:
+        """One dict for each update, from the run's first."""
+        return metrics.parse(self._csv, self.path / "metrics.csv")
+
+
 def train(
-    algorithm: str,
+    algorithm: str | type[Algorithm],
     env: Any,
     steps: int | None = None,
     seed: int | None = None,
@@ -38,6 +51,7 @@ def train(
 ) -> Run:
     """Train a new run in the directory `out`, by default a new one under runs/.
 
+    `algorithm` is a shipped one's name, a subclass of `Algorithm`, or "module:Class".
     `env` is a Gymnasium id, a function that returns an env, or a VectorEnv. `callback` gets each
     update's metrics, and stops the run by returning False. Settings come from the defaults, then
     the preset for this algorithm and env id, then the YAML file `config`, then the arguments.
@@ -47,25 +61,31 @@ def train(
     with signals.deferred() as received, world.guard(), contextlib.ExitStack() as stack:
         named = {"steps": steps, "seed": seed, "net": net, "solver": solver}
         options.update({name: value for name, value in named.items() if value is not None})
-        settings = settings_for(algorithm, env, config, preset, options, world)
+        kind = algorithms.find(algorithm)
+        name = algorithms.name_of(kind)
+        file = None if config is None else sources.read(directory.as_path(config))
+        if file and file.options.pop("preset", True) is False:
+            preset = False
+        tuned = algorithms.preset(name, env) if preset and isinstance(env, str) else {}
+        settings = settings_for(kind.Settings, env, options, world, tuned, file)
         path = None if out is None else directory.as_path(out)
         if path and world.rank == 0:
             directory.check_unused(path)
 
-        recipe = directory.recipe(env if isinstance(env, str) else None, vars(settings))
-        trainer = trainer_for(algorithm, settings, recipe, env, None, world, stack)
+        recipe = Recipe.of(env, vars(settings))
+        trainer = Trainer(kind, settings, env, recipe, world, stack)
         trainer.begin()
 
         # Only now that nothing is left to refuse does the run appear on disk.
         if world.rank == 0:
-            path = path or directory.fresh_path(algorithm, recipe.id, f"seed{settings.seed}")
+            path = path or directory.fresh_path(name, recipe.id, f"seed{settings.seed}")
             stack.enter_context(directory.locked(path))
             directory.check_unused(path)
-            settings = directory.keep_sources(path, settings, trainer.model.graph)
+            settings = directory.keep_sources(path, settings, trainer.parts.model.graph)
         path = Path(world.gather(path)[0])
-        text = configs.dump(algorithm, recipe.id, settings)
+        text = sources.dump(name, recipe.id, settings)
         stopped_by = Loop(trainer, path, text, verbose, stack).run(callback, received, new=True)
-    return _finish(trainer, recipe, path, stopped_by)
+    return _finish(trainer, path, stopped_by)
 
 
 def resume(
@@ -75,10 +95,12 @@ def resume(
     callback: Callback = None,
     *,
     verbose: bool = False,
+    algorithm: str | type[Algorithm] | None = None,
 ) -> Run:
     """Continue a run from its last whole checkpoint. `steps` is a new total.
 
-    `env` is needed only if the run was not given an env id.
+    `env` is needed only if the run was not given an env id, and `algorithm` only if its class
+    cannot be imported from where it was.
     """
     world, path = comm.world(), directory.as_path(path)
     _check_callback(callback)
@@ -90,30 +112,30 @@ def resume(
             found = checkpoints.latest(path / "checkpoints")
         checkpoint = world.gather(found)[0]
         saved = directory.settings_of(checkpoint)
-        algorithm, changes = str(saved.algorithm), {} if steps is None else {"steps": steps}
-        kind = algorithms.named(algorithm).settings_type
-        settings = configs.resolve(kind, {}, None, {**saved.options, **changes})
+        kind = algorithms.find_again(saved.algorithm, algorithm, path)
+        name, changes = algorithms.name_of(kind), {} if steps is None else {"steps": steps}
+        settings = sources.resolve(kind.Settings, {}, None, {**saved.options, **changes})
         if env is None and saved.env is None:
             raise CaffePGError(
                 f"{path} was not trained on an env id, so give its env again: "
                 "caffepg.resume(path, env=...)"
             )
 
-        recipe = directory.recipe(saved.env, vars(settings))
+        recipe = Recipe.of(saved.env, vars(settings))
         source = saved.env if env is None else env
-        trainer = trainer_for(algorithm, settings, recipe, source, checkpoint, world, stack)
-        trainer.restore(checkpoint)
+        trainer = Trainer(kind, settings, source, recipe, world, stack, checkpoint)
+        trainer.restore(checkpoint, saved)
         if world.rank == 0:
             checkpoints.set_aside_after(checkpoint.path)
             directory.keep_edits(path, checkpoint)
-            publish(path, checkpoint.files)
+            directory.publish(path, checkpoint.files)
         if trainer.steps >= settings.steps:
             log.info("%s has done its %d steps; a higher `steps` extends it", path, trainer.steps)
         elif steps is not None and trainer.reached_target:
             trainer.settings.target_score = None  # or the run could not be extended
-        text = configs.dump(algorithm, recipe.id, settings)
+        text = sources.dump(name, recipe.id, settings)
         stopped_by = Loop(trainer, path, text, verbose, stack).run(callback, received, new=False)
-    return _finish(trainer, recipe, path, stopped_by)
+    return _finish(trainer, path, stopped_by)
 
 
 def _check_callback(callback: Callback) -> None:
@@ -121,9 +143,9 @@ def _check_callback(callback: Callback) -> None:
         raise CaffePGError(f"callback must be a function, not {callback!r:.80}")
 
 
-def _finish(trainer: Trainer, recipe: Recipe, path: Path, stopped_by: int) -> Run:
+def _finish(trainer: Trainer, path: Path, stopped_by: int) -> Run:
     if stopped_by:
         if trainer.comm.rank == 0:
             log.warning("saved at step %d; continue with: caffepg resume %s", trainer.steps, path)
         signals.leave(stopped_by)
-    return Run(Policy(trainer.model, recipe, trainer.settings.seed), path)
+    return Run(trainer.parts.policy, path)

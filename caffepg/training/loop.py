@@ -6,17 +6,23 @@ import contextlib
 import dataclasses
 import time
 from pathlib import Path
-from typing import Any, Callable, Dict, Optional
+from typing import Any, Callable, Dict, NamedTuple, Optional
 
 import numpy as np
 
 from caffepg import files
 from caffepg.backend import solver_spec
-from caffepg.options import passed_multiple
-from caffepg.runs.recorder import Recorder
-from caffepg.training.trainer import Trainer
+from caffepg.training.recorder import Recorder
+from caffepg.training.trainer import Trainer, passed_multiple
 
 Callback = Optional[Callable[[Dict[str, float]], Any]]
+
+
+class _Vote(NamedTuple):
+    """What one rank asks for after an update. If any does, all do it."""
+
+    stop: bool
+    save: bool
 
 
 @dataclasses.dataclass
@@ -50,19 +56,20 @@ class Loop:
                 due = passed_multiple(every, before, trainer.steps)
             else:
                 due = self.recorder is not None and self.recorder.save_is_due()
-            votes = (answer is False or answer is np.False_, due, max(received, default=0))
-            asked, due, signal = map(max, zip(*trainer.comm.gather(votes)))
-            stop = bool(asked or signal or trainer.finished)
-            if stop or due or trainer.improved:
+            asked_to_stop = answer is False or answer is np.False_
+            votes = trainer.comm.gather(_Vote(stop=asked_to_stop or bool(received), save=due))
+            stop = trainer.finished or any(vote.stop for vote in votes)
+            if stop or trainer.improved or any(vote.save for vote in votes):
                 self._save()
-        return max(trainer.comm.gather(max(received, default=0)))
+        own_signal = received[0] if received else 0
+        return max(trainer.comm.gather(own_signal))
 
     def _open(self, new: bool) -> None:
         trainer, settings = self.trainer, self.trainer.settings
         if new:
-            solver = solver_spec.text(trainer.learner.solver.param, net="train.prototxt")
-            files.write_atomic(self.path / "net.prototxt", trainer.model.graph.text())
-            files.write_atomic(self.path / "train.prototxt", trainer.learner.graph.text())
+            solver = solver_spec.text(trainer.parts.learner.solver.param, net="train.prototxt")
+            files.write_atomic(self.path / "net.prototxt", trainer.parts.model.graph.text())
+            files.write_atomic(self.path / "train.prototxt", trainer.parts.learner.graph.text())
             files.write_atomic(self.path / "solver.prototxt", solver)
         shown = (settings.tensorboard, self.verbose)
         self.recorder = Recorder(self.path, trainer.steps, settings.steps, *shown)

@@ -2,66 +2,77 @@
 
 from __future__ import annotations
 
-import collections
+import contextlib
 import math
+import re
 import time
-from typing import Any, Mapping
-
-import numpy as np
+from typing import Any, Iterator, Mapping
 
 from caffepg import algorithms
-from caffepg.agent.collector import Collector
+from caffepg.agent.agent import Agent
+from caffepg.agent.algorithm import Algorithm
 from caffepg.agent.evaluation import play
-from caffepg.agent.learner import Learner
-from caffepg.agent.model import Model
+from caffepg.agent.parts import assemble, settings_for
 from caffepg.backend import solver_spec
-from caffepg.comm import Comm
-from caffepg.envs.pools import Pool
-from caffepg.errors import log
+from caffepg.comm import Comm, world
+from caffepg.config.settings import Settings
+from caffepg.config.sources import Config
+from caffepg.envs.make import Recipe, is_object
+from caffepg.errors import CaffePGError, log, optional_import
+from caffepg.estimators.checks import is_scalar
 from caffepg.estimators.diagnostics import mean
-from caffepg.options import passed_multiple, scheduled
 from caffepg.runs import checkpoints
 from caffepg.runs.directory import BEST
-from caffepg.settings import Settings
+from caffepg.training import migration, state
+
+_METRIC_NAME = re.compile(r'(?!time/)[^,"\x00-\x1f\x85\u2028\u2029]+')  # a column of metrics.csv
+
+
+def passed_multiple(every: int, before: int, after: int) -> bool:
+    """Whether a thing that is due `every` so many steps fell due between these two counts."""
+    return before // every < after // every
 
 
 class Trainer:
     def __init__(
         self,
-        algorithm: str,
+        algorithm: type[Algorithm],
         settings: Settings,
-        model: Model,
-        solver: tuple[str, str],
-        pool: Pool,
-        eval_pool: Pool | None,
-        own_slots: range,
+        env: Any,
+        recipe: Recipe,
         comm: Comm,
+        stack: contextlib.ExitStack,
+        checkpoint: checkpoints.Checkpoint | None = None,
     ) -> None:
-        """`solver` is a solver file's text and its name. Call `begin` or `restore` next."""
-        self.settings, self.model, self.comm, self._eval_pool = settings, model, comm, eval_pool
-        acting, self._rng = (np.random.default_rng([settings.seed, n, comm.rank]) for n in (1, 2))
-        rate = settings.learning_rate
-        first_rate = None if rate is None else scheduled(rate, 1)
-        param = solver_spec.parse(*solver, first_rate, settings.max_grad_norm)
-        self.collector = Collector(model, pool, own_slots, settings, comm, acting)
-        masked = any(comm.gather(self.collector.masked))
-        self.learner = Learner(model, param, settings, masked, comm, self._rng)
-        self.algorithm = algorithms.named(algorithm)(settings, model, self.learner, self._rng)
-        gaussian = "log_std" in model.distribution.outputs
-        self._log_std = self.learner.solver.net.view("log_std")[0] if gaussian else None
+        """Call `begin` next, or with a checkpoint `restore`."""
+        self.settings, self.comm, self.algorithm = settings, comm, algorithm(settings)
+        if settings.tensorboard:
+            optional_import("tensorboardX", "tensorboard")
+        if settings.evaluates_every() and is_object(env):
+            raise CaffePGError(
+                "evaluation makes envs of its own, so it needs an env id or a function"
+            )
+        self.parts = assemble(
+            settings, self.algorithm.outputs, env, recipe, comm, stack, checkpoint
+        )
+        self.agent = Agent.around(self.parts)
+        self._eval_pool = None
+        if settings.evaluates_every() and comm.rank == 0:
+            self._eval_pool = stack.enter_context(contextlib.closing(recipe.pool(env, 1)))
 
-        self.steps = self.updates = self.episodes = 0
-        self.seconds = 0.0
+        self.updates, self.seconds = 0, 0.0
         self.best_score: float | None = None
         self.improved = False  # whether the latest update found a new best model
         self._best_files: dict[str, bytes] = {}
-        self._recent: collections.deque[tuple[float, int]] = collections.deque(maxlen=100)
-        self._recent_means: dict[str, float] = {}
         self._clock: float | None = None
 
     def begin(self) -> None:
-        self.collector.centre_normalizer()
-        self.algorithm.begin()
+        self.algorithm.begin(self.agent)
+        state.flatten(self.algorithm.state())  # refuses what could not be saved
+
+    @property
+    def steps(self) -> int:
+        return self.parts.tally.steps
 
     @property
     def reached_target(self) -> bool:
@@ -73,97 +84,95 @@ class Trainer:
         return self.steps >= self.settings.steps or self.reached_target
 
     def update(self) -> dict[str, float]:
-        """Collect one rollout, learn from it, and return the metrics."""
-        s, began = self.settings, self._clock or time.perf_counter()
-        remaining = max(1 - self.steps / s.steps, 0.0)
-        factor = self.learner.rate_factor = remaining if isinstance(s.learning_rate, str) else 1.0
+        """One update of the algorithm, and any evaluation that is due. Returns the metrics."""
+        parts, before, began = self.parts, self.steps, self._clock or time.perf_counter()
+        parts.tally.read_schedules()
+        own = self._checked(self.algorithm.update(self.agent))
+        if self.steps == before:
+            raise CaffePGError("an update must call agent.collect, or the run would never end")
+        parts.learner.check_finite()
+        learnt = _mean_over_ranks(self.comm.gather({**parts.learner.take_metrics(), **own}))
 
-        rollout, ended = self.collector.collect(self.algorithm.exploration(remaining))
-        learnt = self.algorithm.update(rollout, remaining)
-        self.learner.check_finite()
-        if self._log_std is not None:
-            learnt["train/std"] = mean(np.exp(self._log_std))
-
-        before = self.steps
-        counts, episodes, figures = zip(*self.comm.gather((len(rollout), ended, learnt)))
-        if len(figures) > 1:
-            learnt = {key: sum(f[key] for f in figures) / len(figures) for key in learnt}
-        self.steps += sum(counts)
         self.updates += 1
-        self._note([episode for part in episodes for episode in part])
         self.improved = False
-        every = s.evaluates_every()
-        if every and (passed_multiple(every, before, self.steps) or self.steps >= s.steps):
+        every, is_last = self.settings.evaluates_every(), self.steps >= self.settings.steps
+        if every and (passed_multiple(every, before, self.steps) or is_last):
             learnt["eval/mean_reward"] = self._evaluate()
-
         self._clock = time.perf_counter()
         self.seconds += self._clock - began
         return {
             "time/total_timesteps": self.steps,
             "time/iterations": self.updates,
-            "time/episodes": self.episodes,
+            "time/episodes": parts.tally.episodes,
             "time/time_elapsed": round(self.seconds, 4),
             "time/fps": int(self.steps / self.seconds),
-            **self._recent_means,
-            "train/learning_rate": self.learner.solver.rate(factor),
-            **{key: value for key, value in learnt.items() if not math.isnan(value)},
+            **parts.tally.recent_means,
+            "train/learning_rate": parts.learner.solver.rate(parts.rate_factor),
+            **learnt,
         }
 
-    def _note(self, episodes: list[tuple[float, int]]) -> None:
-        if episodes:
-            self.episodes += len(episodes)
-            self._recent.extend(episodes)
-            means = [sum(column) / len(column) for column in zip(*self._recent)]
-            self._recent_means = dict(zip(("rollout/ep_rew_mean", "rollout/ep_len_mean"), means))
+    def _checked(self, metrics: Any) -> dict[str, float]:
+        where = f"{type(self.algorithm).__name__}.update"
+        if not (metrics is None or isinstance(metrics, Mapping)):
+            raise CaffePGError(f"{where} must return a dict of metrics, not {metrics!r:.80}")
+        checked = {}
+        for name, value in (metrics or {}).items():
+            if not (isinstance(name, str) and _METRIC_NAME.fullmatch(name)):
+                raise CaffePGError(
+                    f"{where}: {name!r} cannot name a metric. Use one line of text, without "
+                    "commas or quotes, that does not start with time/"
+                )
+            if not (type(value) is float or is_scalar(value)):
+                raise CaffePGError(
+                    f"{where}: the metric {name} must be a number, not {value!r:.80}"
+                )
+            checked[name] = float(value)
+        return checked
 
     def _evaluate(self) -> float:
         """Always from the same start states, so that scores can be compared."""
-        score, s = 0.0, self.settings
+        score, s, model = 0.0, self.settings, self.parts.model
         if self._eval_pool:
-            score = mean(play(self.model, self._eval_pool, s.n_eval_episodes, s.seed + 10**6))
+            score = mean(play(model, self._eval_pool, s.n_eval_episodes, s.seed + 10**6))
         score = self.comm.gather(score)[0]
         self.improved = self.best_score is None or score > self.best_score
         if self.improved:
-            self.best_score, self._best_files = score, self.model.to_files()
+            self.best_score, self._best_files = score, model.to_files()
         return score
 
     def to_files(self) -> dict[str, bytes]:
         """A checkpoint's files, on rank 0. Every rank must call this."""
-        own = {"rng": self._rng.bit_generator.state, "collector": self.collector.state()}
+        parts, solver = self.parts, self.parts.learner.solver
+        own = {
+            "rng": parts.rng.bit_generator.state,
+            "collector": parts.collector.state(),
+            "gradients": parts.learner.unapplied(),
+            "algorithm": state.flatten(self.algorithm.state()),
+        }
         ranks = self.comm.gather(own)
         if self.comm.rank:
             return {}
-        state = {
-            "steps": self.steps,
-            "updates": self.updates,
-            "episodes": self.episodes,
-            "seconds": self.seconds,
-            "recent_episodes": list(self._recent),
-            "best_score": self.best_score,
-            "algorithm": self.algorithm.state(),
-            "ranks": ranks,
-        }
+        progress = {"updates": self.updates, "seconds": self.seconds, "best_score": self.best_score}
         return {
-            **self.model.to_files(),
+            **parts.model.to_files(),
             **{BEST + name: data for name, data in self._best_files.items()},
-            **checkpoints.pack(state),
-            "solver.prototxt": solver_spec.text(self.learner.solver.param).encode(),
-            "solver.solverstate": self.learner.solver.state(),
+            **checkpoints.pack({**parts.tally.state(), **progress, "ranks": ranks}),
+            "solver.prototxt": solver_spec.text(solver.param).encode(),
+            "solver.solverstate": solver.state(),
         }
 
-    def restore(self, checkpoint: checkpoints.Checkpoint) -> None:
-        state = checkpoints.unpack(checkpoint.files)
-        self._note([(total, length) for total, length in state["recent_episodes"]])
-        self.steps, self.updates = state["steps"], state["updates"]
-        self.episodes, self.seconds = state["episodes"], state["seconds"]
-        self.best_score, self._best_files = state["best_score"], checkpoint.under(BEST)
-        self.algorithm.restore(state["algorithm"])
-        self.learner.solver.restore(checkpoint.files["solver.solverstate"], str(checkpoint.path))
+    def restore(self, checkpoint: checkpoints.Checkpoint, config: Config) -> None:
+        parts, saved = self.parts, migration.upgraded(checkpoints.unpack(checkpoint.files), config)
+        parts.tally.restore(saved)
+        self.updates, self.seconds = saved["updates"], saved["seconds"]
+        self.best_score, self._best_files = saved["best_score"], checkpoint.under(BEST)
+        parts.learner.solver.restore(checkpoint.files["solver.solverstate"], str(checkpoint.path))
 
-        ranks: list[Mapping[str, Any]] = state["ranks"]
+        ranks = saved["ranks"]
         if len(ranks) == self.comm.size:
-            self._rng.bit_generator.state = ranks[self.comm.rank]["rng"]
-            self.collector.restore(ranks[self.comm.rank]["collector"])
+            own = ranks[self.comm.rank]
+            parts.rng.bit_generator.state = own["rng"]
+            parts.collector.restore(own["collector"])
         else:
             if self.comm.rank == 0:
                 log.warning(
@@ -171,4 +180,30 @@ class Trainer:
                     "episodes start again",
                     *(len(ranks), self.comm.size),
                 )
-            self.collector.restart([rank["collector"] for rank in ranks])
+            own = ranks[0]
+            parts.collector.restart([rank["collector"] for rank in ranks])
+        for rank in ranks[self.comm.rank :: self.comm.size]:  # the next step adds them all up
+            parts.learner.add_unapplied(rank["gradients"])
+        parts.learner.has_gradients = ranks[0]["gradients"] is not None
+        self.algorithm.restore(state.rebuild(own["algorithm"], parts))
+
+
+@contextlib.contextmanager
+def in_memory(algorithm: Any, env: Any, **options: Any) -> Iterator[Trainer]:
+    """A new trainer with no preset and no run directory, for studies that look inside one."""
+    kind, comm = algorithms.find(algorithm), world()
+    settings = settings_for(kind.Settings, env, options, comm)
+    with contextlib.ExitStack() as stack:
+        trainer = Trainer(kind, settings, env, Recipe.of(env, vars(settings)), comm, stack)
+        trainer.begin()
+        yield trainer
+
+
+def _mean_over_ranks(by_rank: list[dict[str, float]]) -> dict[str, float]:
+    """NaN stands for no figure, as from a rank whose batch was empty."""
+    found: dict[str, list[float]] = {}
+    for metrics in by_rank:
+        for name, value in metrics.items():
+            if not math.isnan(value):
+                found.setdefault(name, []).append(value)
+    return {name: sum(values) / len(values) for name, values in found.items()}

@@ -15,17 +15,25 @@ void AddLayer(const char* type) {
   });
 }
 
+thread_local Updater* newest = nullptr;  // pycaffe does not give a solver's address away
+
 template <class T>
 void AddSolver(const char* type) {
   caffe::SolverRegistry<float>::AddCreator(
       type, [](const caffe::SolverParameter& param) -> caffe::Solver<float>* {
-        return new T(param);
+        T* solver = new T(param);
+        newest = solver;
+        return solver;
       });
 }
 
 }  // namespace
 
-extern "C" void set_rate_factor(float factor) { rate_factor = factor; }
+extern "C" void* newest_solver() { return newest; }
+
+extern "C" void apply_update(void* solver, float rate_factor) {
+  static_cast<Updater*>(solver)->Update(rate_factor);
+}
 
 extern "C" void register_with_caffe() {
   AddLayer<TanHLayer>("TunedTanH");

@@ -7,7 +7,27 @@
 
 namespace {
 
-thread_local float rate_factor = 1.f;  // the driver's learning-rate schedule
+// Caffe's Step runs a forward and a backward pass before each update. The driver runs those itself,
+// so it needs the update alone, which Caffe keeps protected.
+class Updater {
+ public:
+  virtual void Update(float rate_factor) = 0;
+};
+
+template <class Stock>
+class Tuned : public Stock, public Updater {
+ public:
+  using Stock::Stock;
+  void Update(float rate_factor) override {
+    rate_factor_ = rate_factor;
+    this->ApplyUpdate();
+    ++this->iter_;
+    this->net_->ClearParamDiffs();
+  }
+
+ protected:
+  float rate_factor_ = 1.f;  // the driver's learning-rate schedule
+};
 
 // A history that decays into the denormal numbers makes many CPUs a hundred times slower.
 inline float Flushed(float x) { return std::fabs(x) < 1e-35f ? 0.f : x; }
@@ -30,9 +50,9 @@ VECTORISED void RMSPropUpdate(int n, float* g, float* v, float decay, float delt
   }
 }
 
-class AdamSolver : public caffe::AdamSolver<float> {
+class AdamSolver : public Tuned<caffe::AdamSolver<float>> {
  public:
-  using caffe::AdamSolver<float>::AdamSolver;
+  using Tuned::Tuned;
 
  protected:
   void ComputeUpdateValue(int id, float rate) override {
@@ -44,22 +64,22 @@ class AdamSolver : public caffe::AdamSolver<float> {
     AdamUpdate(params[id]->count(), params[id]->mutable_cpu_diff(),
                history_[id]->mutable_cpu_data(), history_[id + params.size()]->mutable_cpu_data(),
                beta1, beta2, param_.delta(),
-               rate_factor * rate * net_->params_lr()[id] * correction_);
+               rate_factor_ * rate * net_->params_lr()[id] * correction_);
   }
 
  private:
   float correction_ = 1.f;
 };
 
-class RMSPropSolver : public caffe::RMSPropSolver<float> {
+class RMSPropSolver : public Tuned<caffe::RMSPropSolver<float>> {
  public:
-  using caffe::RMSPropSolver<float>::RMSPropSolver;
+  using Tuned::Tuned;
 
  protected:
   void ComputeUpdateValue(int id, float rate) override {
     caffe::Blob<float>* param = net_->learnable_params()[id];
     RMSPropUpdate(param->count(), param->mutable_cpu_diff(), history_[id]->mutable_cpu_data(),
-                  param_.rms_decay(), param_.delta(), rate_factor * rate * net_->params_lr()[id]);
+                  param_.rms_decay(), param_.delta(), rate_factor_ * rate * net_->params_lr()[id]);
   }
 };
 

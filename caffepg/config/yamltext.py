@@ -1,8 +1,13 @@
-"""YAML for settings: plain data only, with numbers read the way people mean them."""
+"""YAML for settings: plain data only, with numbers read the way people mean them.
+
+A YAML 1.2 parser would read the numbers so too, but it would change what saved files mean: there,
+`no` is text and `08` is a number.
+"""
 
 from __future__ import annotations
 
 import re
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -54,6 +59,7 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
 # Some env and wrapper arguments have to be tuples.
 _Loader.add_constructor("!tuple", lambda loader, node: tuple(loader.construct_sequence(node, True)))  # type: ignore[arg-type]
 _Dumper.add_representer(tuple, lambda dumper, data: dumper.represent_sequence("!tuple", data, True))
+_Dumper.add_multi_representer(Path, lambda dumper, path: dumper.represent_str(str(path)))
 
 
 def parse(text: str, origin: str) -> Any:

@@ -55,11 +55,11 @@ def record(policy: Policy, env_id: str, seed: int, path: Path) -> None:
             writer.send(None)
         writer.send(np.ascontiguousarray(frame, np.uint8))
 
-    env = policy._recipe.make(env_id, render_mode="rgb_array")
+    env = policy.recipe.make(env_id, render_mode="rgb_array")
     with files.writing(path), contextlib.closing(env):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            play(policy._model, SerialPool([env], owned=False), 1, seed, film)
+            play(policy.model, SerialPool([env], owned=False), 1, seed, film)
             writer.close()
             draft.replace(path)
         finally:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import io
+import math
 from pathlib import Path
 from typing import Any, Mapping, Sequence, Tuple
 
 import numpy as np
 
 from caffepg import files, limits
+from caffepg.config import sources
 from caffepg.errors import CaffePGError, optional_import
-from caffepg.runs import config, metrics
+from caffepg.runs import metrics
 
 Curve = Tuple[np.ndarray, np.ndarray]  # x and y
 Rows = Sequence[Mapping[str, float]]
@@ -19,6 +21,10 @@ _DIAGNOSTICS = (
     *("train/entropy_loss", "train/value_loss", "train/explained_variance", "train/approx_kl"),
     *("train/clip_fraction", "train/loss", "rollout/exploration_rate", "train/reference_kl"),
     *("eval/mean_reward", "train/learning_rate"),
+)
+_UNPLOTTED = (
+    *("time/", "rollout/ep_", "train/policy_loss", "train/policy_gradient_loss", "train/std"),
+    *("train/zeroed_fraction", "train/clip_range"),
 )
 _POINTS = 200
 
@@ -73,7 +79,9 @@ def plot(paths: Sequence[Path], out: Path) -> None:
     if not present:
         raise CaffePGError("there is nothing to plot: no update has been recorded yet")
     panels = [key for key in _DIAGNOSTICS if key in present]
-    lines = -(-len(panels) // 3)
+    own = [key for key in present if key not in _DIAGNOSTICS and not key.startswith(_UNPLOTTED)]
+    panels += sorted(own)  # the metrics of a user's algorithm
+    lines = math.ceil(len(panels) / 3)
     drawing = figure(10, 4 + 2.1 * lines)
     grid = drawing.add_gridspec(1 + lines, 3, height_ratios=[1.9] + [1] * lines)
     cells = [grid[0, :], *(grid[1 + i // 3, i % 3] for i in range(len(panels)))]
@@ -81,7 +89,7 @@ def plot(paths: Sequence[Path], out: Path) -> None:
         axes = drawing.add_subplot(cell)
         for index, (label, runs) in enumerate(groups.items()):
             band(axes, [curve(rows, key) for rows in runs], label, f"C{index}")
-        axes.set_title(key, fontsize=10)
+        axes.set_title(key.replace("$", r"\$"), fontsize=10)
         axes.set_xlabel("env steps")
         if key == "train/explained_variance":
             axes.set_ylim(max(axes.get_ylim()[0], -1), 1.05)
@@ -99,7 +107,7 @@ def _groups(paths: Sequence[Path]) -> dict[str, list[Rows]]:
         if not found:
             raise CaffePGError(f"{path} is not a run directory or a folder of runs")
         for file in found:
-            saved = config.read(file.parent)
+            saved = sources.read(file.parent)
             key = repr((saved.algorithm, saved.env, {**saved.options, "seed": 0}))
             title = f"{saved.algorithm} {saved.env or ''}".strip()
             rows = metrics.parse(files.read_bytes(file, limits.MODEL_BYTES), file)

@@ -50,12 +50,12 @@ def dead_layers(graph: Graph, params: Params, outputs: list[str]) -> Iterator[st
     if not any(
         index >= len(layer.param) or layer.param[index].lr_mult
         for layer in graph.layers
-        for index, _ in enumerate(_of_layer(params, layer.name))
+        for index, _ in enumerate(of_layer(params, layer.name))
     ):
         yield f"{graph.origin} has nothing to learn: no layer has weights with an lr_mult above 0"
 
 
-def _of_layer(params: Params, layer: str) -> list[np.ndarray]:
+def of_layer(params: Params, layer: str) -> list[np.ndarray]:
     arrays: list[np.ndarray] = []
     while f"{layer}.{len(arrays)}" in params:
         arrays.append(params[f"{layer}.{len(arrays)}"])
@@ -65,7 +65,7 @@ def _of_layer(params: Params, layer: str) -> list[np.ndarray]:
 def to_caffemodel(graph: Graph, params: Params) -> bytes:
     net = graph.copy().net
     for layer in net.layer:
-        for array in _of_layer(params, layer.name):
+        for array in of_layer(params, layer.name):
             # The wire form of packed floats, field 5: a hundred times faster than data.extend.
             blob = layer.blobs.add()
             blob.MergeFromString(b"\x2a" + _varint(4 * array.size) + array.astype("<f4").tobytes())
@@ -94,7 +94,7 @@ def load_caffemodel(
             f"and the net needs {wanted}"
         )
     for name in matched:
-        where, targets = f"{origin}, layer {name!r}", _of_layer(params, name)
+        where, targets = f"{origin}, layer {name!r}", of_layer(params, name)
         if len(stored[name]) != len(targets):
             raise CaffePGError(f"{where}: it has {len(stored[name])} blobs, not {len(targets)}")
         for blob, target in zip(stored[name], targets):

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-import fnmatch
-import functools
+import math
 import os
 from pathlib import Path
 from typing import Any, Mapping, TypeVar
 
-from caffepg import files, options, yamltext
+from caffepg import files
 from caffepg.backend import spec
+from caffepg.config import kinds, options, yamltext
+from caffepg.config.settings import AgentSettings
 from caffepg.errors import CaffePGError, log, unknown
-from caffepg.settings import Settings
 
-FORMAT_VERSION = 1  # of config files, run directories and checkpoints
+FORMAT_VERSION = 2  # of config files, run directories and checkpoints
 
-S = TypeVar("S", bound=Settings)
+S = TypeVar("S", bound=AgentSettings)
 _SHIPPED_KINDS = {"net": "nets", "critic_net": "nets", "solver": "solvers"}
 # A user's own file speaks for these options, unless they are set beside it or after it.
 _FILE_DECIDES = {
@@ -33,6 +33,7 @@ class Config:
     algorithm: str | None = None
     env: str | None = None
     path: Path = Path()
+    version: int = FORMAT_VERSION
 
 
 def read(path: str | os.PathLike[str]) -> Config:
@@ -48,22 +49,23 @@ def parse(text: str, path: Path) -> Config:
         log.warning("%s is empty, so it sets nothing", path)
     data = {str(key).replace("-", "_"): value for key, value in (data or {}).items()}
     version = data.pop("format_version", FORMAT_VERSION)
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise NewerFormat(
-            f"{path} has format version {version!r}, and this caffepg reads version "
+            f"{path} has format version {version!r}, and this caffepg reads versions up to "
             f"{FORMAT_VERSION}; upgrade caffepg"
         )
     algorithm, env = data.pop("algorithm", None), data.pop("env", None)
-    return Config(data, algorithm, env, path)
+    return Config(data, algorithm, env, path, version)
 
 
 class NewerFormat(CaffePGError):
     """Not damage, so nothing falls back from it."""
 
 
-def dump(algorithm: str, env: str | None, settings: Settings) -> str:
+def dump(algorithm: str | None, env: str | None, settings: AgentSettings) -> str:
     header = {"format_version": FORMAT_VERSION, "algorithm": algorithm, "env": env}
-    return yamltext.dump({**header, **vars(settings)})
+    values = {name: getattr(settings, name) for name in options.declared(type(settings))}
+    return yamltext.dump({**header, **values})
 
 
 def is_own_file(name: str, value: Any) -> bool:
@@ -72,27 +74,47 @@ def is_own_file(name: str, value: Any) -> bool:
     return value is not None and not (kind and value in spec.shipped(kind))
 
 
+def own_files(settings: AgentSettings) -> dict[str, Any]:
+    """The options that hold a path."""
+    declared = options.declared(type(settings))
+    paths = {name: getattr(settings, name) for name in declared if _is_path(declared[name])}
+    return {name: value for name, value in paths.items() if is_own_file(name, value)}
+
+
 def resolve(
     kind: type[S], preset: Mapping[str, Any], config: Config | None, arguments: Mapping[str, Any]
 ) -> S:
-    layers = [_converted(kind, preset), {}, _converted(kind, arguments)]
+    defaults = {name: option.default for name, option in options.declared(kind).items()}
+    from_file = {}
     if config:
         try:
-            layers[1] = _converted(kind, config.options, config.path.parent)
+            from_file = _converted(kind, config.options, config.path.parent)
         except CaffePGError as error:
             raise CaffePGError(f"{config.path}: {error}") from None
-    values: dict[str, Any] = {}
-    for layer in layers:
+
+    values, slots_are_free = _converted(kind, defaults), False
+    for source in (_converted(kind, preset), from_file, _converted(kind, arguments)):
         for name, decided in _FILE_DECIDES.items():
-            if is_own_file(name, layer.get(name)):
-                values.update({key: None for key in decided if hasattr(kind, key)})
-        values.update(layer)
-        if "group_size" in layer and "n_envs" not in layer:  # round the slots up to whole groups
-            slots = values.get("n_envs", kind.n_envs)
-            values["n_envs"] = slots + -slots % layer["group_size"]
+            if is_own_file(name, source.get(name)):
+                values.update(dict.fromkeys(decided, None))
+        values.update(source)
+        if "n_envs" in source or "group_size" in source:
+            slots_are_free = "n_envs" not in source
     settings = kind(**values)
+
+    group_size = settings.slots_per_group()
+    if slots_are_free:  # a group size that is set alone rounds the slots up to whole groups
+        settings.n_envs = group_size * math.ceil(settings.n_envs / group_size)
+    if settings.n_envs % group_size:
+        raise CaffePGError(
+            f"n_envs ({settings.n_envs}) must be a multiple of group_size ({group_size})"
+        )
     settings.check()
     return settings
+
+
+def _is_path(option: options.Option) -> bool:
+    return option.kind in (kinds.FILE, kinds.PATH)
 
 
 def _converted(kind: type[S], given: Mapping[str, Any], base: Path = Path()) -> dict[str, Any]:
@@ -100,23 +122,11 @@ def _converted(kind: type[S], given: Mapping[str, Any], base: Path = Path()) -> 
     for name, value in given.items():
         if name not in declared:
             raise CaffePGError(unknown("option", name, declared))
-        values[name] = value = declared[name].convert(value)
-        if declared[name].kind == "File" and is_own_file(name, value):
-            path = base / os.path.expanduser(value)
+        value = declared[name].convert(value)
+        if _is_path(declared[name]) and is_own_file(name, value):
+            path = str(base / os.path.expanduser(value))
             # A file in the working directory must not turn into the shipped one of its name.
-            values[name] = str(path) if is_own_file(name, str(path)) else value
+            if is_own_file(name, path):
+                value = declared[name].convert(path)
+        values[name] = value
     return values
-
-
-def preset(algorithm: str, env: str | None) -> dict[str, Any]:
-    """The tuned options for an env id. Keys in the preset files may be patterns."""
-    for pattern, values in _presets(algorithm).items():
-        if env and fnmatch.fnmatchcase(env.split(":")[-1], pattern):
-            return dict(values)
-    return {}
-
-
-@functools.lru_cache(maxsize=None)
-def _presets(algorithm: str) -> dict[str, Any]:
-    path = Path(__file__).with_name("presets") / f"{algorithm}.yaml"
-    return yamltext.parse(files.read_text(path), str(path))

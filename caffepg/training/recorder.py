@@ -6,11 +6,10 @@ import time
 from pathlib import Path
 from typing import Any, Mapping
 
-from caffepg import files
 from caffepg.errors import optional_import
-from caffepg.runs import checkpoints
+from caffepg.report.progress import Progress
+from caffepg.runs import checkpoints, directory
 from caffepg.runs.metrics import MetricsFile
-from caffepg.runs.progress import Progress
 
 _SECONDS_BETWEEN_SAVES = 10
 _TRAINING_PER_SAVE = 20  # a large checkpoint may take this much less time than the training
@@ -29,8 +28,9 @@ class Recorder:
 
     def add(self, metrics: Mapping[str, float]) -> None:
         self._metrics.add(metrics)
-        for key, value in metrics.items() if self._events else ():
-            self._events.add_scalar(key, value, metrics["time/total_timesteps"])
+        if self._events:
+            for key, value in metrics.items():
+                self._events.add_scalar(key, value, metrics["time/total_timesteps"])
         if self._progress:
             self._progress.show(metrics)
 
@@ -41,7 +41,7 @@ class Recorder:
         """`began` is when the packing of `contents` began, by `time.monotonic`."""
         self._metrics.sync()  # a checkpoint must never be ahead of the metrics
         checkpoints.save(self._path / "checkpoints", step, contents)
-        publish(self._path, contents)
+        directory.publish(self._path, contents)
         now = time.monotonic()
         self._next_save = now + max(_SECONDS_BETWEEN_SAVES, _TRAINING_PER_SAVE * (now - began))
 
@@ -50,9 +50,3 @@ class Recorder:
         for part in (self._events, self._progress):
             if part:
                 part.close()
-
-
-def publish(path: Path, contents: Mapping[str, bytes]) -> None:
-    """Put a checkpoint's settings and weights at the top of the run, for people and for Caffe."""
-    for name in ("config.yaml", "model.caffemodel"):
-        files.write_atomic(path / name, contents[name])

@@ -1,0 +1,275 @@
+"""The step-by-step interface, which the shipped algorithms and users' ones are written with."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import dataclasses
+import math
+import os
+from typing import Any, Iterator, Mapping, Sequence, Union
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from caffepg import comm, estimators
+from caffepg.agent import saving
+from caffepg.agent.batch import Batch, epoch
+from caffepg.agent.model import Model
+from caffepg.agent.parts import Parts, assemble, settings_for
+from caffepg.agent.policy import Policy, encode
+from caffepg.config import kinds
+from caffepg.config.kinds import Schedule
+from caffepg.config.options import Option, option, scheduled, whole_number
+from caffepg.config.settings import AgentSettings
+from caffepg.data.replay import ReplayBuffer
+from caffepg.data.rollout import Rollout
+from caffepg.data.samples import Samples
+from caffepg.envs.make import Recipe
+from caffepg.errors import CaffePGError, log
+from caffepg.estimators import checks
+
+# Weights to use in place of the agent's own: a dict from `policy.params()`, or another policy.
+Under = Union[Mapping[str, np.ndarray], Policy, None]
+
+
+@dataclasses.dataclass
+class _Settings(AgentSettings):
+    group_size: int = option(1, "neighbouring slots that start from the same seeds", at_least=1)
+
+    def slots_per_group(self) -> int:
+        return self.group_size
+
+
+class Agent:
+    """Envs in batch slots, a net, and its solver. docs/own-algorithm.md walks through it.
+
+    `env` and `options` are `train`'s for the env, the net and the solver; no preset applies.
+    `outputs` is "policy", alone or with the critic "value" or "q", or else `caffepg.Atoms`.
+
+    Under MPI each rank has its own slots and rollouts, and all must make the same calls.
+    """
+
+    def __init__(
+        self, env: Any, *, outputs: Sequence[Any] = ("policy", "value"), **options: Any
+    ) -> None:
+        world = comm.world()
+        with world.guard(), contextlib.ExitStack() as stack:
+            settings = settings_for(_Settings, env, options, world)
+            parts = assemble(settings, outputs, env, Recipe.of(env, vars(settings)), world, stack)
+            self._adopt(parts, stack.pop_all())
+        atexit.register(self._stack.close)  # Python would wait for the env workers for ever
+
+    @classmethod
+    def around(cls, parts: Parts) -> Agent:
+        """For the training loop, which owns the parts."""
+        agent = cls.__new__(cls)
+        agent._adopt(parts, contextlib.ExitStack())  # noqa: SLF001
+        return agent
+
+    def _adopt(self, parts: Parts, stack: contextlib.ExitStack) -> None:
+        self._open_parts, self._stack = parts, stack
+        self._warned_of_rate = False
+
+    @property
+    def _parts(self) -> Parts:
+        self._open_parts.learner.check_open()
+        return self._open_parts
+
+    def __enter__(self) -> Agent:
+        self._stack.enter_context(self._parts.comm.guard())
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._open_parts.learner.is_closed = True
+        atexit.unregister(self._stack.close)
+        self._stack.__exit__(*exception)
+
+    def close(self) -> None:
+        """Close the envs that the agent made."""
+        self.__exit__(None, None, None)
+
+    @property
+    def policy(self) -> Policy:
+        """The live policy, which each `step` changes. It outlives `close`."""
+        return self._open_parts.policy
+
+    @property
+    def steps(self) -> int:
+        """The env steps collected so far, over all slots and ranks."""
+        return self._open_parts.tally.steps
+
+    @property
+    def rng(self) -> np.random.Generator:
+        """For an algorithm's own random numbers. Checkpoints keep its state."""
+        return self._parts.rng
+
+    def scheduled(self, value: Schedule) -> float:
+        """A number as it is, and "lin_0.2" as it stood when the latest rollout began."""
+        value = Option("a schedule", kinds.SCHEDULE).convert(value)
+        return scheduled(value, self._parts.tally.remaining)
+
+    # Data
+
+    def collect(self, n_steps: int | None = None, *, epsilon: float = 0.0) -> Rollout:
+        """Play `n_steps` in each slot, going on from the last rollout; or one new whole episode.
+
+        `epsilon` is the share of random actions, for an agent whose output is `Atoms`.
+        """
+        parts = self._parts
+        if n_steps is not None:
+            n_steps = whole_number("n_steps", n_steps, at_least=1)
+        if checks.fraction("epsilon", epsilon) and parts.model.outputs.policy.epsilon is None:
+            raise CaffePGError("epsilon is for Atoms; a policy explores by sampling")
+        parts.learner.check_finite()
+        parts.tally.read_schedules()
+        rollout, ended = parts.collector.collect(n_steps, epsilon)
+        for steps, episodes in parts.comm.gather((len(rollout), ended)):
+            parts.tally.add(steps, episodes)
+        return rollout
+
+    def samples(self, obs: Any, actions: ArrayLike, action_mask: Any = None) -> Samples:
+        """Outside data for `batches` and `log_probs`, in the form that the env gives and takes.
+
+        An observation normaliser that has seen nothing yet takes its statistics from them.
+        """
+        model, total = self._parts.model, self._parts.comm.total
+        given = encode(model, obs, action_mask)
+        if not given.rows:
+            raise CaffePGError("samples needs at least one observation")
+        raw_actions = model.actions.encode([actions] if given.single else actions, given.rows)
+        if given.legal is not None:
+            model.actions.check_legal(raw_actions, given.legal)
+        if model.normalizer and model.normalizer.is_fresh:
+            model.normalizer.centre(given.raw_inputs, total)
+            model.normalizer.observe(given.raw_inputs, skip=[])
+            model.normalizer.merge(total)
+        inputs = model.normalized(given.raw_inputs)
+        return Samples(model.codecs, inputs, given.raw_inputs, given.legal, raw_actions)
+
+    def replay_buffer(self, capacity: int) -> ReplayBuffer:
+        """A ring of the latest `capacity` transitions, with `add(rollout)` and `sample(size)`."""
+        return self._parts.replay_buffer(capacity)
+
+    # Forward passes
+
+    def log_probs(self, samples: Samples, *, under: Under = None) -> np.ndarray:
+        """(rows,): log π(a|s) of the actions taken."""
+        model, samples = self._seen(samples, under)
+        policy = model.outputs.policy
+        return policy.log_probs(model, samples.inputs, samples.legal, samples.raw_actions)
+
+    def values(self, rollout: Rollout, *, under: Under = None) -> tuple[np.ndarray, np.ndarray]:
+        """(rows,) twice: the critic's estimates before and after each step.
+
+        They are V(s) and V(s′), or Q(s, a) and Q(s′, a′). a′ is the action that came next; where
+        the rollout has none, the policy draws one.
+        """
+        model, rollout = self._seen(rollout, under)
+        if not isinstance(rollout, Rollout):
+            raise CaffePGError("values and advantages need a rollout, which collect returns")
+        if model.outputs.critic is None:
+            raise CaffePGError("values and advantages need a critic; add 'value' to the outputs")
+        estimates = model.outputs.critic.of_rollout(model, rollout, self.rng)
+        if not checks.all_finite(estimates):
+            raise CaffePGError("the critic gives NaN or infinity; try normalize_obs")
+        return estimates[: len(rollout)], estimates[rollout.next_row]
+
+    def advantages(
+        self,
+        rollout: Rollout,
+        gamma: float | None = None,
+        lam: float = 0.95,
+        *,
+        under: Under = None,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """(rows,) twice: the advantages by GAE(λ), and the critic's targets, advantage + value.
+
+        `gamma` is the agent's option unless it is given.
+        """
+        values, next_values = self.values(rollout, under=under)
+        gamma = self._parts.settings.gamma if gamma is None else gamma
+        ends = (rollout.terminated, rollout.truncated)
+        advantages = estimators.gae(
+            rollout.rewards, values, next_values, *ends, gamma=gamma, lam=lam
+        )
+        return advantages, advantages + values
+
+    def best_atoms(self, samples: Samples, *, under: Under = None) -> np.ndarray:
+        """(rows, atoms): with `Atoms`, the return distribution of each row's best legal action."""
+        model, samples = self._seen(samples, under)
+        return model.outputs.policy.best_atoms(model, samples.inputs, samples.legal, len(samples))
+
+    def check_fits(self, other: Policy) -> None:
+        """Refuse a policy that cannot be given as `under`."""
+        ours, theirs = self._parts.model, other.model
+        theirs.check_reads(ours.codecs, "the agent's env")
+        if theirs.outputs.policy.sizes != ours.outputs.policy.sizes:
+            raise CaffePGError(
+                f"the other policy predicts {theirs.outputs.policy.sizes}, and the agent "
+                f"{ours.outputs.policy.sizes}"
+            )
+
+    def _seen(self, samples: Any, under: Under = None) -> tuple[Model, Any]:
+        """The model that `under` stands for, and the samples as it sees them."""
+        model = self._parts.model
+        if not isinstance(samples, Samples):
+            raise CaffePGError(f"expected what collect or samples returns, not {samples!r:.80}")
+        if isinstance(under, Policy):
+            self.check_fits(under)
+            model, under = under.model, None
+        if samples.codecs is not model.codecs:  # each model has its own normaliser
+            model.check_reads(samples.codecs, "the samples' env")
+            inputs = model.normalized(samples.raw_inputs)
+            samples = dataclasses.replace(samples, codecs=model.codecs, inputs=inputs)
+        return model if under is None else model.with_params(under), samples
+
+    # Learning
+
+    def batches(self, samples: Samples) -> Iterator[Batch]:
+        """One shuffled pass over the samples, `batch_size` rows at a time.
+
+        With `update="accumulate"` or `batch_size=None` there is one batch, of all rows.
+        """
+        parts, (_, samples) = self._parts, self._seen(samples)
+        size = parts.settings.batch_size if parts.settings.update == "sequential" else None
+        own_size = size and math.ceil(size / parts.comm.size)
+        return epoch(parts.learner, samples, own_size, parts.rng)
+
+    def step(self) -> None:
+        """Caffe's solver clips the gradients that have been added up, updates, and clears them."""
+        parts = self._parts
+        if not parts.learner.has_gradients:
+            raise CaffePGError("there is no gradient to step with; call batch.backward first")
+        if not (parts.rate_factor or self._warned_of_rate):
+            self._warned_of_rate = True
+            log.warning("the learning rate has fallen to 0; `steps` sets its schedule's length")
+        parts.learner.step(parts.rate_factor)
+
+    def gradients(self) -> dict[str, np.ndarray]:
+        """Copies of what has been added up on all ranks, before clipping, named as in `params`."""
+        return self._parts.learner.gradients()
+
+    def clear_gradients(self) -> None:
+        """Drop what has been added up, without a step."""
+        self._parts.learner.clear_gradients()
+
+    def mean(self, values: ArrayLike) -> float:
+        """The mean over all ranks, so that they all decide alike on it."""
+        return self._parts.comm.mean(checks.shaped("values", np.ravel(values)))
+
+    def standardized(self, values: ArrayLike) -> np.ndarray:
+        """(values − mean) / (std + 1e-8) over all ranks, in float32. A lone value is kept."""
+        values = checks.floats("values", values, dtype=np.float32)
+        wide = values.astype(float)  # so that the difference of the sums keeps its digits
+        sums = np.array([wide.size, np.add.reduce(wide, None), np.vdot(wide, wide)])
+        count, total, squares = self._parts.comm.total(sums).tolist()
+        if count < 2:
+            return values
+        centre = total / count
+        deviation = math.sqrt(max(squares - total * centre, 0) / (count - 1))
+        return (values - centre) * (1 / (deviation + 1e-8))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the policy into a new directory, which `load`, `eval` and `export` take."""
+        saving.save(self._parts, path)

@@ -1,0 +1,131 @@
+"""Putting an agent's parts together: its envs, its model, its collector and its learner."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from dataclasses import dataclass
+from typing import Any, Mapping, Sequence, TypeVar
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from caffepg import files
+from caffepg.agent import blueprint
+from caffepg.agent.collector import Collector
+from caffepg.agent.learner import Learner
+from caffepg.agent.model import Model
+from caffepg.agent.policy import Policy
+from caffepg.agent.tally import Tally
+from caffepg.backend import runtime, solver_spec, spec
+from caffepg.comm import Comm
+from caffepg.config import sources
+from caffepg.config.options import scheduled
+from caffepg.config.settings import AgentSettings
+from caffepg.data.replay import ReplayBuffer
+from caffepg.envs.make import Recipe, is_object
+from caffepg.envs.pools import Pool
+from caffepg.errors import CaffePGError
+from caffepg.runs.checkpoints import Checkpoint
+
+S = TypeVar("S", bound=AgentSettings)
+_THREADED_FROM = 10**8  # weights × rows in a batch; below this, BLAS threads only cost time
+
+
+@dataclass
+class Parts:
+    """What stands behind an `Agent`. The training loop reads and saves it too."""
+
+    settings: AgentSettings
+    comm: Comm
+    model: Model
+    policy: Policy
+    collector: Collector
+    learner: Learner
+    tally: Tally
+    rng: np.random.Generator  # shuffles, and draws whatever else an algorithm needs
+
+    @property
+    def rate_factor(self) -> float:
+        """What a linear schedule leaves of the solver's learning rate."""
+        return self.tally.remaining if isinstance(self.settings.learning_rate, str) else 1.0
+
+    def replay_buffer(self, capacity: int) -> ReplayBuffer:
+        if self.comm.size > 1:
+            raise CaffePGError("a replay buffer is not shared, so it does not run under MPI")
+        return ReplayBuffer(capacity, self.model.codecs, self.model.normalized, self.rng)
+
+
+def settings_for(
+    kind: type[S],
+    env: Any,
+    arguments: Mapping[str, Any],
+    comm: Comm,
+    preset: Mapping[str, Any] | None = None,
+    config: sources.Config | None = None,
+) -> S:
+    if is_object(env):  # it decides the number of slots
+        arguments = {"n_envs": getattr(env, "num_envs", 1) * comm.size, **arguments}
+    settings = sources.resolve(kind, preset or {}, config, arguments)
+    for name in ("env_kwargs", "wrappers", "frame_stack", "workers", "native_vector"):
+        if is_object(env) and getattr(settings, name) != getattr(AgentSettings(), name):
+            raise CaffePGError(f"{name} needs an env id or a function, not an env that exists")
+    sources.dump(None, None, settings)  # refuses what could not be saved
+    return settings
+
+
+def assemble(
+    settings: AgentSettings,
+    outputs: Sequence[Any],
+    env: Any,
+    recipe: Recipe,
+    comm: Comm,
+    stack: contextlib.ExitStack,
+    checkpoint: Checkpoint | None = None,
+) -> Parts:
+    """With a checkpoint's model and solver file, if there is one. `stack` closes the envs."""
+    runtime.caffe()  # first, since the limit reaches only the BLAS libraries that are loaded
+    stack.enter_context(threadpool_limits(1, "blas"))
+    own_slots, pool = _own_envs(settings, env, recipe, comm, stack)
+
+    if checkpoint:
+        model = Model.from_files(checkpoint.files, str(checkpoint.path))
+        model.check_fits(pool.observation_space, pool.action_space, "the env")
+        solver_text, solver_path = checkpoint.files["solver.prototxt"].decode(), checkpoint.path
+    else:
+        model = blueprint.build(settings, outputs, pool.observation_space, pool.action_space)
+        solver_path = spec.locate("solvers", settings.solver)
+        solver_text = files.read_text(solver_path)
+    rate = None if settings.learning_rate is None else scheduled(settings.learning_rate, 1)
+    solver = solver_spec.parse(solver_text, str(solver_path), rate, settings.max_grad_norm)
+
+    collector = Collector(model, pool, own_slots, settings, comm)
+    if model.normalizer and not checkpoint:
+        model.normalizer.centre(collector.slots.obs, comm.total)
+    has_legal = any(comm.gather(collector.slots.legal is not None))
+    learner = Learner(model, solver, settings, has_legal, comm)
+
+    work = sum(array.size for array in model.params.values()) * learner.size
+    cores = min(len(os.sched_getaffinity(0)), 8) if comm.size == 1 else 1
+    threads = settings.threads or (cores if work >= _THREADED_FROM else 1)
+    if threads > 1:
+        stack.enter_context(threadpool_limits(threads, "blas"))
+    policy, tally = Policy(model, recipe, settings.seed), Tally(settings.steps)
+    rng = np.random.default_rng([settings.seed, 2, comm.rank])
+    return Parts(settings, comm, model, policy, collector, learner, tally, rng)
+
+
+def _own_envs(
+    settings: AgentSettings, env: Any, recipe: Recipe, comm: Comm, stack: contextlib.ExitStack
+) -> tuple[range, Pool]:
+    size = settings.slots_per_group()  # a group stays in one process
+    groups = comm.own_part(settings.n_envs // size, "slots" if size == 1 else "groups")
+    own_slots = range(groups.start * size, groups.stop * size)
+    pool = recipe.pool(env, len(own_slots), settings.workers, settings.native_vector)
+    stack.callback(pool.close)
+    if pool.size != len(own_slots):
+        raise CaffePGError(
+            f"n_envs asks for {len(own_slots)} envs, and the env object holds {pool.size}; give a "
+            "function that makes one env"
+        )
+    return own_slots, pool

@@ -1,0 +1,41 @@
+"""A policy out of a run directory, and an agent's policy into one."""
+
+from __future__ import annotations
+
+import os
+
+from caffepg import files
+from caffepg.agent.model import Model
+from caffepg.agent.parts import Parts
+from caffepg.agent.policy import Policy
+from caffepg.config import sources
+from caffepg.envs.make import Recipe
+from caffepg.errors import CaffePGError
+from caffepg.runs import checkpoints, directory
+
+
+def load(path: str | os.PathLike[str], best: bool = False) -> Policy:
+    """The policy of a run's last checkpoint, or with `best` the one that evaluated highest."""
+    checkpoint, saved = directory.open_run(directory.as_path(path))
+    contents = checkpoint.under(directory.BEST) if best else checkpoint.files
+    if not contents:
+        raise CaffePGError(f"{path} has no best model yet; a run keeps one if eval_freq is set")
+    model = Model.from_files(contents, str(checkpoint.path))
+    return Policy(model, Recipe.of(saved.env, saved.options), saved.options["seed"])
+
+
+def save(parts: Parts, given: str | os.PathLike[str]) -> None:
+    """A run with one checkpoint, and with no algorithm that could resume it."""
+    path, model, steps = directory.as_path(given), parts.model, parts.tally.steps
+    parts.learner.check_finite()
+    if parts.comm.rank == 0:
+        directory.check_unused(path)
+        with directory.locked(path):
+            directory.check_unused(path)
+            settings = directory.keep_sources(path, parts.settings, model.graph)
+            contents = {**model.to_files(), **checkpoints.pack({"steps": steps})}
+            contents["config.yaml"] = sources.dump(None, parts.policy.recipe.id, settings).encode()
+            checkpoints.save(path / "checkpoints", steps, contents)
+            directory.publish(path, contents)
+            files.write_atomic(path / "net.prototxt", contents["net.prototxt"])
+    parts.comm.gather(None)  # so that no rank loads it too early

@@ -1,0 +1,76 @@
+"""Writing a net of stock layers, with its weights, one layer at a time.
+
+It keeps to layers that OpenCV's Caffe importer has too, which rules out Reduction and ArgMax.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from caffepg.backend import heads
+from caffepg.backend.graph import Graph
+from caffepg.backend.params import Params, of_layer
+from caffepg.backend.runtime import proto
+
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+class Builder:
+    """Each method appends layers, and returns the name of the blob that they make."""
+
+    def __init__(self, name: str) -> None:
+        self.graph = Graph(proto().NetParameter(name=name), "the deploy net")
+        self.graph.places["action"] = ""  # keeps the name free
+        self.params: Params = {}
+
+    def adopt(self, layer: Any, params: Params) -> None:
+        added = self.graph.add(layer)
+        added.ClearField("propagate_down")
+        if added.type == "LRN":  # OpenCV has other defaults than Caffe, so they are spelled out
+            for field in ("local_size", "alpha", "beta", "k"):
+                setattr(added.lrn_param, field, getattr(added.lrn_param, field))
+        for index, array in enumerate(of_layer(params, layer.name)):
+            self.params[f"{added.name}.{index}"] = array
+
+    def layer(self, kind: str, *bottoms: str, blobs: tuple[Any, ...] = (), **fields: Any) -> str:
+        name = f"{heads.SCOPE}{kind.lower()}{len(self.graph.layers)}"
+        self.graph.add(
+            proto().LayerParameter(name=name, type=kind, bottom=bottoms, top=[name], **fields)
+        )
+        for index, blob in enumerate(blobs):
+            self.params[f"{name}.{index}"] = np.asarray(blob, np.float32)
+        return name
+
+    def reshape(self, blob: str, row: tuple[int, ...], rows: int = 0) -> str:
+        return self.layer("Reshape", blob, reshape_param={"shape": {"dim": [rows, *row]}})
+
+    def slices(self, blob: str, widths: list[int], axis: int) -> list[str]:
+        if len(widths) == 1:
+            return [blob]
+        points = list(itertools.accumulate(widths))[:-1]
+        name = self.layer("Slice", blob, slice_param={"axis": axis, "slice_point": points})
+        tops = self.graph.layers[-1].top
+        tops[:] = [f"{name}/{index}" for index in range(len(widths))]
+        return list(tops)
+
+    def joined(self, blobs: list[str], axis: int) -> str:
+        return self.layer("Concat", *blobs, concat_param={"axis": axis}) if blobs[1:] else blobs[0]
+
+    def affine(self, blob: str, scale: Any, shift: Any) -> str:
+        both = tuple(np.broadcast_arrays(np.ravel(scale), np.ravel(shift)))
+        return self.layer("Scale", blob, blobs=both, scale_param={"bias_term": True})
+
+    def dense(self, blob: str, matrix: np.ndarray, bias: np.ndarray) -> str:
+        size = {"num_output": len(matrix)}
+        return self.layer("InnerProduct", blob, blobs=(matrix, bias), inner_product_param=size)
+
+    def clip(self, blob: str, low: np.ndarray, high: np.ndarray) -> str:
+        """−max(−max(x, low), −high). Unlike a clip made of ReLUs, this does no rounding."""
+        for bound in (low, -high):
+            floor = self.affine(blob, 0, np.maximum(bound, -_LARGEST))
+            blob = self.layer("Eltwise", blob, floor, eltwise_param={"operation": "MAX"})
+            blob = self.layer("Power", blob, power_param={"scale": -1})
+        return blob

@@ -1,0 +1,159 @@
+"""The types that an option can have, and how a value, or a flag's text, becomes one."""
+
+from __future__ import annotations
+
+import collections.abc
+import functools
+import math
+import numbers
+import os
+import sys
+import types
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Callable, List, Literal, Union
+
+from typing_extensions import Annotated, get_args, get_origin
+
+from caffepg.errors import CaffePGError
+
+_UNIONS = (Union, getattr(types, "UnionType", Union))  # `X | Y` has its own type from 3.10 on
+_WORDS = {"true": True, "yes": True, "on": True, "1": True}
+_WORDS.update({"false": False, "no": False, "off": False, "0": False})
+
+
+@dataclass(frozen=True)
+class Kind:
+    convert: Callable[[Any], Any]  # raises TypeError, ValueError, KeyError or OverflowError
+    expected: str  # completes "NAME must be ..."
+    metavar: str
+    form: str = "value"  # what its flag takes: a value, a list or a mapping; or it is a switch
+    choices: tuple[Any, ...] = ()
+    items: Kind | None = None  # of a list
+
+
+def _float(value: Any) -> float:
+    if isinstance(value, bool) or not math.isfinite(float(value)):
+        raise ValueError
+    return float(value)
+
+
+def _int(value: Any) -> int:
+    exact = isinstance(value, numbers.Integral) or str(value).isdigit()
+    if isinstance(value, bool) or not (exact or _float(value).is_integer()):
+        raise ValueError
+    return int(value) if exact else int(float(value))
+
+
+def _schedule(value: Any) -> float | str:
+    if isinstance(value, str) and value.startswith("lin_"):
+        return f"lin_{_float(value[len('lin_') :])}"
+    return _float(value)
+
+
+def _text(value: Any) -> str:
+    text = os.fspath(value)
+    if not isinstance(text, str) or "\0" in text:
+        raise ValueError
+    return text
+
+
+def _file(value: Any) -> str:
+    if not _text(value):
+        raise ValueError
+    return _text(value)
+
+
+def _mapping(values: Kind, value: Any) -> dict[str, Any]:
+    given = dict(value or {})
+    if not all(isinstance(key, str) for key in given):
+        raise ValueError
+    return {key: values.convert(item) for key, item in given.items()}
+
+
+def _as_list(value: Any) -> list[Any]:
+    """A lone value is a list of one."""
+    if isinstance(value, (list, tuple)):
+        return list(value)
+    return [] if value is None else [value]
+
+
+def _wrapper(entry: Any) -> Any:
+    if isinstance(entry, str):
+        return entry
+    if callable(entry):  # kept by name, which is how a run can save it
+        module, name = getattr(entry, "__module__", ""), getattr(entry, "__name__", "")
+        if getattr(sys.modules.get(module), name, None) is not entry:
+            raise CaffePGError(f"the wrapper {entry!r} has no name to import it by")
+        return f"{module}:{name}"
+    ((name, arguments),) = _mapping(ANY, entry).items()
+    return {name: _mapping(ANY, arguments)}
+
+
+ANY = Kind(lambda value: value, "plain data", "VALUE")
+INT = Kind(_int, "a whole number", "N")
+FLOAT = Kind(_float, "a finite number", "X")
+BOOL = Kind(lambda value: _WORDS[str(value).lower()], "true or false", "BOOL", "switch")
+TEXT = Kind(_text, "text", "NAME")
+FILE = Kind(_file, "a path", "FILE")
+PATH = Kind(lambda value: Path(_file(value)), "a path", "FILE")
+SCHEDULE = Kind(_schedule, "a number, or lin_ and a number, such as lin_1e-3", "X")
+WRAPPERS = Kind(
+    lambda value: [_wrapper(entry) for entry in _as_list(value or None)],
+    "a list in which each item is a name, or {name: {arguments}}",
+    "NAME",
+    "list",
+)
+_PLAIN = {Any: ANY, int: INT, float: FLOAT, bool: BOOL, str: TEXT, Path: PATH}
+
+Schedule = Annotated[Union[float, str], SCHEDULE]  # a number, or "lin_NUMBER", which falls to 0
+File = Annotated[str, FILE]  # a path, or the name of a shipped file
+Wrappers = Annotated[List[Any], WRAPPERS]
+
+
+def without_none(annotation: Any) -> tuple[Any, bool]:
+    """`X | None` as X and True; any other annotation as itself and False."""
+    members = get_args(annotation)
+    if get_origin(annotation) in _UNIONS and type(None) in members:
+        return Union[tuple(member for member in members if member is not type(None))], True
+    return annotation, False
+
+
+def kind_of(annotation: Any) -> Kind:
+    origin, arguments = get_origin(annotation) or annotation, get_args(annotation)
+    if annotation in _PLAIN:
+        return _PLAIN[annotation]
+    if origin is Annotated:
+        return arguments[1] if isinstance(arguments[1], Kind) else kind_of(arguments[0])
+    if origin is Literal:
+        return _one_of(arguments)
+    if origin in (list, collections.abc.Sequence):
+        return _list_of(kind_of(arguments[0]) if arguments else ANY, list)
+    if origin is tuple and len(set(arguments) - {...}) <= 1:
+        length = None if ... in arguments else len(arguments) or None
+        return _list_of(kind_of(arguments[0]) if arguments else ANY, tuple, length)
+    if origin in (dict, collections.abc.Mapping) and arguments[:1] in [(), (str,)]:
+        values = kind_of(arguments[1]) if arguments else ANY
+        expected = f"a mapping with names as its keys, each for {values.expected}"
+        return Kind(functools.partial(_mapping, values), expected, "KEY=VALUE", "mapping")
+    raise CaffePGError(
+        f"an option cannot be a {annotation}. It can be an int, float, bool, str, Path, Literal or "
+        "caffepg.Schedule, a list, tuple or dict of one of those, or `X | None`"
+    )
+
+
+def _one_of(choices: tuple[Any, ...]) -> Kind:
+    by_text = {str(choice): choice for choice in choices}
+    return Kind(lambda value: by_text.get(str(value), value), "a choice", "NAME", choices=choices)
+
+
+def _list_of(items: Kind, container: type, length: int | None = None) -> Kind:
+    def convert(value: Any) -> Any:
+        converted = container(map(items.convert, _as_list(value)))
+        if length not in (None, len(converted)):
+            raise ValueError
+        return converted
+
+    counted = "a list" if length is None else f"a list of {length}"
+    expected = f"{counted} in which each item is {items.expected}"
+    return Kind(convert, expected, items.metavar, "list", items.choices, items)

@@ -1,0 +1,149 @@
+"""Options are dataclass fields. Their checks, flags, help and config keys all come from there."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import operator
+import sys
+from typing import Any, Callable, ForwardRef, Mapping, Sequence
+
+from eval_type_backport import eval_type_backport
+
+from caffepg.config import kinds
+from caffepg.config.kinds import Kind, Schedule
+from caffepg.errors import CaffePGError, unknown
+
+_BOUNDS: dict[str, Callable[[Any, Any], bool]] = {
+    "at_least": operator.ge,
+    "above": operator.gt,
+    "at_most": operator.le,
+    "below": operator.lt,
+}
+# The arguments of `train`, the flags of its command, and the head of a config file.
+_RESERVED = {"algorithm", "env", "out", "callback", "config", "preset", "verbose"}
+_RESERVED |= {"help", "seeds", "no_preset", "caffe_log", "format_version"}
+
+
+def option(
+    default: Any,
+    help: str = "",
+    *,
+    choices: Sequence[Any] | None = None,
+    at_least: float | None = None,
+    above: float | None = None,
+    at_most: float | None = None,
+    below: float | None = None,
+) -> Any:
+    """A field of a `Settings` class, with its help and the values that it allows."""
+    bounds = {"at_least": at_least, "above": above, "at_most": at_most, "below": below}
+    rules = {"help": help, "choices": choices, **bounds}
+    metadata = {rule: value for rule, value in rules.items() if value is not None}
+    if isinstance(default, (list, dict)):
+        return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@dataclasses.dataclass(frozen=True)
+class Option:
+    name: str
+    kind: Kind
+    optional: bool = False
+    default: Any = None
+    rules: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # the arguments of `option`
+
+    @property
+    def choices(self) -> Sequence[Any]:
+        return self.rules.get("choices", self.kind.choices)
+
+    def convert(self, given: Any) -> Any:
+        """`given` as this option's type. It may be text, from a flag."""
+        if self.optional and (given is None or self._says_none(given)):
+            return None
+        try:
+            value = self.kind.convert(given)
+        except CaffePGError:
+            raise
+        except (TypeError, ValueError, KeyError, OverflowError):
+            expected = self.kind.expected
+            raise CaffePGError(f"{self.name} must be {expected}, not {given!r:.80}") from None
+        for item in value if self.kind.form == "list" else [value]:
+            self._check(item, given)
+        return value
+
+    def _says_none(self, given: Any) -> bool:
+        words = given if isinstance(given, list) else [given]  # a list's flag gives a list
+        is_word = len(words) == 1 and isinstance(words[0], str)
+        return is_word and words[0].lower() in ("none", "null") and words[0] not in self.choices
+
+    def _check(self, value: Any, given: Any) -> None:
+        if self.choices and value not in self.choices:
+            raise CaffePGError(unknown(self.name, value, map(str, self.choices)))
+        number = scheduled(value, 1) if self.kind is kinds.SCHEDULE else value
+        bounds = {rule: self.rules[rule] for rule in _BOUNDS if rule in self.rules}
+        if not all(_BOUNDS[rule](number, bound) for rule, bound in bounds.items()):
+            allowed = " and ".join(f"{rule.replace('_', ' ')} {n}" for rule, n in bounds.items())
+            raise CaffePGError(f"{self.name} must be {allowed}, not {given!r:.80}")
+
+
+def whole_number(name: str, given: Any, at_least: int) -> int:
+    """An argument that is no option, with an option's checks."""
+    if type(given) is int and given >= at_least:
+        return given
+    return Option(name, kinds.INT, rules={"at_least": at_least}).convert(given)
+
+
+def declared(settings: type) -> dict[str, Option]:
+    """The options of a settings class. One that gives an inherited option a new default, without
+    `option`, keeps its help and its rules."""
+    found: dict[str, Option] = {}
+    for base in reversed(settings.__mro__):
+        annotated = vars(base).get("__annotations__", {})
+        is_dataclass = "__dataclass_fields__" in vars(base)
+        if annotated and not is_dataclass:
+            raise CaffePGError(f"{base.__qualname__} needs @dataclass, or it declares no options")
+        for name, value in vars(base).items():
+            is_value = isinstance(value, (int, float, str, list, dict, type(None)))
+            is_untyped = name.islower() and not name.startswith("_") and name not in annotated
+            if is_untyped and (is_value or name in found):
+                raise CaffePGError(f"{base.__qualname__}.{name} needs a type, or it sets nothing")
+        if not is_dataclass:
+            continue
+        for field in dataclasses.fields(base):
+            if field.name in annotated and field.init:
+                found[field.name] = _read(base, field, found.get(field.name))
+    return found
+
+
+def _read(owner: type, field: dataclasses.Field[Any], inherited: Option | None) -> Option:
+    where = f"{owner.__qualname__}.{field.name}"
+    if field.name in _RESERVED:
+        raise CaffePGError(f"{where}: `train` has its own use for that name; choose another")
+    default = field.default
+    if field.default_factory is not dataclasses.MISSING:
+        default = field.default_factory()
+    try:
+        annotation = field.type
+        if isinstance(annotation, str):
+            annotation = _evaluated(annotation, owner.__module__)
+        annotation, optional = kinds.without_none(annotation)
+        kind = kinds.kind_of(annotation)
+    except (NameError, AttributeError, TypeError, CaffePGError) as error:
+        raise CaffePGError(f"{where}: cannot read its type: {error}") from None
+    if inherited and inherited.kind is kinds.FILE and kind is kinds.TEXT:
+        kind = kinds.FILE  # `net: str = "wide"` still names a file
+    rules = field.metadata or (inherited.rules if inherited else {})
+    return Option(field.name, kind, optional or default is None, default, rules)
+
+
+@functools.lru_cache(maxsize=None)
+def _evaluated(annotation: str, module: str) -> Any:
+    """`from __future__ import annotations` leaves text, whose `X | None` Python 3.8 cannot run."""
+    names = getattr(sys.modules.get(module), "__dict__", {})
+    return eval_type_backport(ForwardRef(annotation), names, {})
+
+
+def scheduled(value: Schedule, remaining: float) -> float:
+    """The value when `remaining` of the run, from 1 down to 0, is still to come."""
+    return float(value[len("lin_") :]) * remaining if isinstance(value, str) else value

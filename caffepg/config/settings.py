@@ -1,0 +1,139 @@
+"""The options that every algorithm has. Each algorithm's own are in its file."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from caffepg import limits
+from caffepg.config.kinds import File, Schedule, Wrappers
+from caffepg.config.options import option
+
+DEFAULT_BATCH = 256
+
+
+@dataclass
+class AgentSettings:
+    """The options for the envs, the net and the solver."""
+
+    steps: int = option(100_000, "env steps to train for, over all slots", at_least=1)
+    seed: int = option(0, "seeds the weights, the envs and all sampling", at_least=0)
+    n_envs: int = option(8, "batch slots, each with an env", at_least=1, at_most=limits.SLOTS)
+    gamma: float = option(0.99, "the discount", at_least=0, at_most=1)
+
+    # The net
+    net: File | None = option(
+        None, "a prototxt, or a shipped net's name; by default, one that suits the observations"
+    )
+    critic_net: File | None = option(None, "a second net for the critic, if `net` has none")
+    blobs: dict[str, str] = option({}, "the net's own names for ours, as in obs=data logits=fc3")
+    weights: File | None = option(None, "a caffemodel to start from")
+    ortho_init: bool | None = option(
+        None, "orthogonal weights in place of the fillers'; by default, for shipped nets only"
+    )
+    squash: bool = option(False, "squash Box actions into their bounds by tanh; otherwise clip")
+    log_std_init: float | None = option(
+        None, "the Gaussian's first log_std; by default, the net's", at_least=-20, at_most=20
+    )
+
+    # The update
+    solver: File = option("adam", "a solver prototxt, or adam, rmsprop or sgd")
+    learning_rate: Schedule | None = option(
+        None, "lin_1e-3 falls linearly to 0; by default, the solver's base_lr", at_least=0
+    )
+    max_grad_norm: float | None = option(0.5, "clip the gradient to this norm", above=0)
+    batch_size: int | None = option(
+        DEFAULT_BATCH, "rows in a batch; none for the whole rollout", at_least=1
+    )
+    select: str = option("mask", "how weights reach the graph", choices=("mask", "gather"))
+    update: str = option(
+        "sequential",
+        "update after each batch, or add all batches' gradients up and update once",
+        choices=("sequential", "accumulate"),
+    )
+
+    # The envs
+    env_kwargs: dict[str, Any] = option({}, "arguments for the env, as in gravity=-5")
+    wrappers: Wrappers = option([], "wrappers for each env: Name, module:Name, {Name: {arguments}}")
+    frame_stack: int = option(1, "how many observations to stack", at_least=1, at_most=1024)
+    normalize_obs: bool = option(False, "scale observations by their running mean and deviation")
+    normalize_reward: bool = option(False, "scale rewards by the running deviation of the return")
+    reward_scale: float = option(1.0, "multiply the rewards that are learnt from", above=0)
+    clip_reward: float | None = option(None, "clip the rewards that are learnt from", above=0)
+
+    # Speed
+    fast: bool = option(True, "use the tuned layers and solvers; otherwise stock Caffe alone")
+    workers: int = option(0, "step the envs in this many other processes", at_least=0, at_most=1024)
+    native_vector: bool = option(False, "use the env's own vector form, if it registers one")
+    threads: int | None = option(
+        None, "BLAS threads; by default, 1 unless the net is large", at_least=1, at_most=1024
+    )
+
+    def horizon(self) -> int | None:
+        """The steps of each slot in a rollout, where they are fixed. With them, a rollout that is
+        too large is refused at once, and the training net is no larger than a rollout."""
+        return None
+
+    def slots_per_group(self) -> int:
+        """How many neighbouring slots start their episodes from the same seeds."""
+        return 1
+
+    def check(self) -> None:
+        """Raise CaffePGError for options that do not go together."""
+
+    def rows_in_net(self) -> int:
+        """The batch size of the training net, over all ranks."""
+        horizon = self.horizon()
+        if horizon is None:
+            return self.batch_size or DEFAULT_BATCH
+        rollout = horizon * self.n_envs
+        return min(self.batch_size or rollout, rollout)
+
+
+@dataclass
+class Settings(AgentSettings):
+    """The options that every algorithm has. An algorithm's `Settings` adds its own to these."""
+
+    eval_freq: int | None = option(
+        None, "evaluate every so many steps, and keep the best model", at_least=1
+    )
+    n_eval_episodes: int = option(10, "episodes in each evaluation", at_least=1)
+    target_score: float | None = option(None, "stop once an evaluation's mean reaches this")
+    checkpoint_freq: int | None = option(
+        None, "checkpoint every so many steps; by default, about every 10 seconds", at_least=1
+    )
+    tensorboard: bool = option(False, "write TensorBoard event files")
+
+    def evaluates_every(self) -> int | None:
+        return self.eval_freq or (None if self.target_score is None else 10_000)
+
+
+@dataclass
+class PolicyGradientSettings(Settings):
+    """Adds two options that every shipped policy gradient reads in its `update`."""
+
+    ent_coef: Schedule = option(
+        0.0, "the weight of the entropy bonus; lin_0.01 falls linearly to 0", at_least=0
+    )
+    normalize_advantage: bool = option(False, "standardise the advantages of each batch")
+
+    def __post_init__(self) -> None:
+        if self.batch_size is None and self.horizon() is None:  # whole episodes have no fixed size
+            self.batch_size = DEFAULT_BATCH
+
+
+@dataclass
+class GroupSettings(PolicyGradientSettings):
+    """For an algorithm that compares episodes from one start state, as RLOO and GRPO do."""
+
+    group_size: int = option(4, "episodes from each start state", at_least=2)
+    baseline: str = option(
+        "leave_one_out",
+        "subtract the mean of the group's others, or of all, or also divide by their deviation",
+        choices=("leave_one_out", "mean", "normalized"),
+    )
+    n_envs: int = 16
+    gamma: float = 1.0
+
+    def slots_per_group(self) -> int:
+        return self.group_size

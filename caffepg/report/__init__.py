@@ -1,0 +1,1 @@
+"""Showing a run to a person: progress, plots and video."""

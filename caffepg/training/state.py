@@ -1,0 +1,78 @@
+"""An algorithm's state as the plain data, arrays and bytes that a checkpoint holds, and back.
+
+JSON would turn a tuple into a list and a number key into text, and a resumed run would then differ
+in silence. So each such value is stored as {"$TAG": ...}, and anything unknown is refused.
+"""
+
+from __future__ import annotations
+
+import collections
+from typing import Any
+
+import numpy as np
+
+from caffepg.agent.model import Model
+from caffepg.agent.parts import Parts
+from caffepg.agent.policy import Policy
+from caffepg.data.replay import ReplayBuffer
+from caffepg.envs.make import Recipe
+from caffepg.errors import CaffePGError
+
+_PLAIN = (type(None), bool, int, float, str, bytes)
+
+
+def flatten(value: Any) -> Any:
+    kind = type(value)
+    if kind in _PLAIN or (kind is np.ndarray and not value.dtype.hasobject):
+        return value
+    if isinstance(value, np.generic):
+        return {"$scalar": np.asarray(value)}
+    if kind is list:
+        return [flatten(item) for item in value]
+    if kind is tuple:
+        return {"$tuple": flatten(list(value))}
+    if kind is collections.deque:
+        return {"$deque": flatten([list(value), value.maxlen])}
+    if kind is dict:
+        if all(type(key) is str and not key.startswith("$") for key in value):
+            return {key: flatten(item) for key, item in value.items()}
+        return {"$items": flatten(list(value.items()))}
+    if kind is np.random.Generator:
+        return {"$generator": flatten(value.bit_generator.state)}
+    if kind is Policy:
+        return {"$policy": value.model.to_files()}
+    if kind is ReplayBuffer:
+        return {"$replay": value.state()}
+    raise CaffePGError(
+        f"state() holds a {kind.__name__}, which a checkpoint cannot keep: nothing is pickled. It "
+        "keeps numbers, text, arrays, policies, replay buffers and numpy generators, in dicts, "
+        "lists, tuples and deques"
+    )
+
+
+def rebuild(value: Any, parts: Parts) -> Any:
+    if isinstance(value, list):
+        return [rebuild(item, parts) for item in value]
+    if not isinstance(value, dict):
+        return value
+    tag = next(iter(value), "")
+    if not tag.startswith("$"):
+        return {key: rebuild(item, parts) for key, item in value.items()}
+
+    if tag == "$policy":
+        model = Model.from_files(value[tag], "the algorithm's state")
+        return Policy(model, Recipe(), parts.settings.seed)
+    if tag == "$replay":
+        replay = parts.replay_buffer(value[tag]["capacity"])
+        replay.restore(value[tag])
+        return replay
+    content = rebuild(value[tag], parts)
+    if tag == "$generator":
+        bits = getattr(np.random, content["bit_generator"])()
+        bits.state = content
+        return np.random.Generator(bits)
+    if tag == "$deque":
+        return collections.deque(*content)
+    if tag == "$scalar":
+        return content[()]
+    return {"$tuple": tuple, "$items": dict}[tag](content)
