@@ -1,6 +1,19 @@
-"""Train A2C: python scripts/a2c.py ENV [options]. --help lists the options.
+"""Train A2C.
 
-The algorithm itself is caffepg/algorithms/a2c.py.
+    L = mean(−A log π(a|s) + vf_coef (V(s) − target)² − ent_coef H)
+
+A comes from GAE(λ), TD(0), an n-step return or whole episodes, and the target is A + V.
+
+Inside the environment (`scripts/run bash`):
+
+    python scripts/a2c.py CartPole-v1
+    python scripts/a2c.py Acrobot-v1 --n-steps 32 --advantage n_step --return-steps 8
+    python scripts/a2c.py --help
+
+To change the algorithm, copy its file, which uses the public interface alone:
+
+    cp caffepg/algorithms/a2c.py mine.py
+    caffepg train mine:A2C CartPole-v1
 """
 
 import sys

@@ -3,11 +3,15 @@
     scripts/run python scripts/post.py
 
 The task: a point starts anywhere in [-1, 1], each action moves it 0.1 left or right, and it loses
-its distance from 0 at every step. docs/post.md walks through this file.
+its distance from 0 at every step. It is learnt twice from the same seed: with the post's update,
+and with the one that the post wished for. docs/post.md walks through this file.
 """
 
+import argparse
 import os
+import tempfile
 from pathlib import Path
+from typing import Callable
 
 os.environ.setdefault("GLOG_minloglevel", "2")
 
@@ -15,7 +19,7 @@ import caffe
 import numpy as np
 
 NET = Path(__file__).resolve().parent.parent / "prototxt" / "nets" / "post.prototxt"
-BATCH, STEPS, RATE = 20, 15, 0.002
+BATCH, STEPS, RATE, ROLLOUTS = 20, 15, 0.002, 201
 SLOTS = np.arange(BATCH)
 
 
@@ -32,15 +36,28 @@ def play(net: caffe.Net, rng: np.random.Generator) -> list:
     return [np.array(column) for column in zip(*steps)]
 
 
-def learn(net: caffe.Net, states: np.ndarray, actions: np.ndarray, advantages: np.ndarray) -> None:
+def feed(net: caffe.Net, states: np.ndarray, actions: np.ndarray, advantages: np.ndarray) -> None:
     """Problem 1, advantages come late: the stored states go through the net a second time."""
-    net.clear_param_diffs()  # from here on, the batches' gradients add up
-    for t in range(STEPS):
-        net.blobs["obs"].data[:, 0] = states[t]
-        # Problem 2, no indexing in the graph: a mask picks out the action that each row took.
-        mask = net.blobs["advantage_mask"].data
-        mask[...] = 0
-        mask[SLOTS, actions[t]] = advantages[t]
+    net.blobs["obs"].data[:, 0] = states
+    # Problem 2, no indexing in the graph: a mask picks out the action that each row took.
+    mask = net.blobs["advantage_mask"].data
+    mask[...] = 0
+    mask[SLOTS, actions] = advantages
+
+
+def sequential(solver: caffe.SGDSolver, batches: list) -> None:
+    """The post's update: one solver step for each batch, so later ones see changed weights."""
+    for batch in batches:
+        feed(solver.net, *batch)
+        solver.step(1)
+
+
+def accumulated(solver: caffe.SGDSolver, batches: list) -> None:
+    """What MatCaffe could not do: add all batches' gradients up, and apply them once by hand."""
+    net = solver.net
+    net.clear_param_diffs()
+    for batch in batches:
+        feed(net, *batch)
         net.forward()
         net.backward()
     for blobs in net.params.values():
@@ -48,15 +65,27 @@ def learn(net: caffe.Net, states: np.ndarray, actions: np.ndarray, advantages: n
             blob.data[...] -= RATE * blob.diff
 
 
-def main() -> None:
-    caffe.set_random_seed(0)
-    net, rng = caffe.Net(str(NET), caffe.TRAIN), np.random.default_rng(0)
-    for update in range(201):
-        states, actions, rewards = play(net, rng)
+def train(update: Callable[[caffe.SGDSolver, list], None]) -> list:
+    """The mean return of each rollout."""
+    with tempfile.NamedTemporaryFile("w") as file:
+        file.write(f'net: "{NET}" base_lr: {RATE} lr_policy: "fixed" random_seed: 0')
+        file.flush()
+        solver = caffe.SGDSolver(file.name)
+    rng, returns = np.random.default_rng(0), []
+    for _ in range(ROLLOUTS):
+        states, actions, rewards = play(solver.net, rng)
         to_go = rewards[::-1].cumsum(axis=0)[::-1]
-        learn(net, states, actions, to_go - to_go.mean(axis=1, keepdims=True))
-        if update % 40 == 0:
-            print(f"update {update:3}: mean return {to_go[0].mean():.2f}")
+        advantages = to_go - to_go.mean(axis=1, keepdims=True)
+        update(solver, list(zip(states, actions, advantages)))  # each time step is one batch
+        returns.append(to_go[0].mean())
+    return returns
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    the_posts, added_up = train(sequential), train(accumulated)
+    for n in range(0, ROLLOUTS, 40):
+        print(f"rollout {n:3}: mean return {the_posts[n]:6.2f}, accumulated {added_up[n]:6.2f}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,19 @@
-"""Train PPO: python scripts/ppo.py ENV [options]. --help lists the options.
+"""Train PPO.
 
-The algorithm itself is caffepg/algorithms/ppo.py.
+    L = mean(−min(ρ A, clip(ρ, 1 − ε, 1 + ε) A) + vf_coef (V(s) − target)² − ent_coef H)
+
+with ρ = π / π_old. As weights on log π(a|s), that is ρ A, or 0 where the clip is active.
+
+Inside the environment (`scripts/run bash`):
+
+    python scripts/ppo.py CartPole-v1
+    python scripts/ppo.py Pendulum-v1 --net shared --ent-coef lin_0.01 --target-kl 0.02
+    python scripts/ppo.py --help
+
+To change the algorithm, copy its file, which uses the public interface alone:
+
+    cp caffepg/algorithms/ppo.py mine.py
+    caffepg train mine:PPO CartPole-v1
 """
 
 import sys

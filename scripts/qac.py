@@ -1,6 +1,19 @@
-"""Train Q actor-critic: python scripts/qac.py ENV [options]. --help lists the options.
+"""Train Q actor-critic.
 
-The algorithm itself is caffepg/algorithms/qac.py.
+    L = mean(−Q(s, a) log π(a|s) + vf_coef (Q(s, a) − r − γ Q(s′, a′))²)
+
+The Q that weighs log π, and Q(s′, a′), are held constant.
+
+Inside the environment (`scripts/run bash`):
+
+    python scripts/qac.py CartPole-v1
+    python scripts/qac.py Pendulum-v1 --normalize-advantage --steps 50000
+    python scripts/qac.py --help
+
+To change the algorithm, copy its file, which uses the public interface alone:
+
+    cp caffepg/algorithms/qac.py mine.py
+    caffepg train mine:QAC CartPole-v1
 """
 
 import sys

@@ -1,6 +1,19 @@
-"""Train REINFORCE: python scripts/reinforce.py ENV [options]. --help lists the options.
+"""Train REINFORCE.
 
-The algorithm itself is caffepg/algorithms/reinforce.py.
+    L = −Σ (G − b) log π(a|s) / episodes
+
+G is the reward-to-go or the whole episode's return, and b is nothing, a running mean or V(s).
+
+Inside the environment (`scripts/run bash`):
+
+    python scripts/reinforce.py CartPole-v1
+    python scripts/reinforce.py CartPole-v1 --baseline value --select gather --steps 50000
+    python scripts/reinforce.py --help
+
+To change the algorithm, copy its file, which uses the public interface alone:
+
+    cp caffepg/algorithms/reinforce.py mine.py
+    caffepg train mine:REINFORCE CartPole-v1
 """
 
 import sys

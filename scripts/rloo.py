@@ -1,6 +1,19 @@
-"""Train RLOO: python scripts/rloo.py ENV [options]. --help lists the options.
+"""Train RLOO.
 
-The algorithm itself is caffepg/algorithms/rloo.py.
+    L = −Σ (R − mean of the other returns in its group) log π(a|s) / episodes
+
+R is an episode's return, and a group's episodes start from one seed.
+
+Inside the environment (`scripts/run bash`):
+
+    python scripts/rloo.py CartPole-v1
+    python scripts/rloo.py CartPole-v1 --group-size 8 --steps 100000
+    python scripts/rloo.py --help
+
+To change the algorithm, copy its file, which uses the public interface alone:
+
+    cp caffepg/algorithms/rloo.py mine.py
+    caffepg train mine:RLOO CartPole-v1
 """
 
 import sys

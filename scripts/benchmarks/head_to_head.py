@@ -1,17 +1,18 @@
 """compare.py on the tasks of docs/comparison.md, as one table and one figure.
 
-scripts/run python scripts/head_to_head.py [ALGO/ENV/STEPS ...] [--jobs N]
+scripts/run python scripts/benchmarks/head_to_head.py [ALGO/ENV/STEPS ...] [--jobs N]
 """
 
 from __future__ import annotations
 
 import argparse
 
-import compare
+import comparison
 import intervals
 import report
 
-from caffepg.runs import config, plots
+from caffepg import algorithms
+from caffepg.report import plots
 
 SEEDS = 10
 TASKS = (
@@ -24,10 +25,10 @@ TASKS = (
 )
 
 
-def publish(results: dict[str, compare.Results]) -> None:
+def publish(results: dict[str, comparison.Results]) -> None:
     rows = []
     for name, runs in results.items():
-        ours, theirs = ([run["score"] for run in runs[library]] for library in compare.LIBRARIES)
+        ours, theirs = ([run["score"] for run in runs[library]] for library in comparison.LIBRARIES)
         mean, (_, low, high) = intervals.interval(ours)[0], intervals.interval(theirs)
         verdict = "**below**" if mean < low else "above" if mean > high else "inside"
         scores = [intervals.shown(ours, 1), intervals.shown(theirs, 1)]
@@ -43,12 +44,12 @@ def publish(results: dict[str, compare.Results]) -> None:
     report.table("comparison.md", "head to head", header, rows)
 
 
-def draw(results: dict[str, compare.Results]) -> None:
+def draw(results: dict[str, comparison.Results]) -> None:
     drawing = plots.figure(2.4 * len(results), 5.2)
     columns = drawing.subplots(2, len(results), sharey="col", squeeze=False).T
     for (name, runs), column in zip(results.items(), columns):
         for axes, against in zip(column, ("steps", "seconds")):
-            compare.draw(axes, runs, against)
+            comparison.draw(axes, runs, against)
         column[0].set_title(name.replace("/", " "), fontsize=10)
         column[1].set_xlabel("seconds")
     for axes in columns[0]:
@@ -64,9 +65,9 @@ def main() -> None:
     args = parser.parse_args()
     for name in args.tasks or TASKS:
         algorithm, env, steps = name.split("/")
-        options = {**config.preset(algorithm, env), "steps": 1000 * int(steps.rstrip("k"))}
+        options = {**algorithms.preset(algorithm, env), "steps": 1000 * int(steps.rstrip("k"))}
         stored = report.store(
-            "head_to_head", name, compare.compare(algorithm, env, options, SEEDS, args.jobs)
+            "head_to_head", name, comparison.compare(algorithm, env, options, SEEDS, args.jobs)
         )
         results = {task: stored[task] for task in TASKS if task in stored}
         publish(results)

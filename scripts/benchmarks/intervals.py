@@ -6,19 +6,21 @@ from __future__ import annotations
 from typing import Sequence
 
 import numpy as np
+from scipy import stats
 
 
-def iqm(values: np.ndarray) -> np.ndarray:
-    """The mean of the middle half, along the last axis."""
-    cut = values.shape[-1] // 4
-    return np.sort(values)[..., cut : values.shape[-1] - cut].mean(axis=-1)
+def iqm(values: np.ndarray, axis: int = -1) -> np.ndarray:
+    """The mean of the middle half."""
+    return stats.trim_mean(values, 0.25, axis)
 
 
 def interval(values: Sequence[float]) -> tuple[float, float, float]:
     """The interquartile mean, and the two ends of its 95% interval."""
-    resamples = np.random.default_rng(0).choice(values, (10_000, len(values)))
-    low, high = np.percentile(iqm(resamples), [2.5, 97.5])
-    return float(iqm(np.array(values))), float(low), float(high)
+    centre = float(iqm(np.array(values)))
+    if min(values) == max(values):  # SciPy refuses a single value
+        return centre, centre, centre
+    ends = stats.bootstrap((values,), iqm, method="percentile", random_state=0).confidence_interval
+    return centre, float(ends.low), float(ends.high)
 
 
 def shown(values: Sequence[float], digits: int = 0) -> str:

@@ -1,6 +1,6 @@
 """The learning benchmark: train with the presets, and score each final policy.
 
-    scripts/run python scripts/learning.py [ALGO/ENV ...] [--jobs N]
+    scripts/run python scripts/benchmarks/learning.py [ALGO/ENV ...] [--jobs N]
 
 Scores go to docs/results/learning.json, and the table into docs/learning.md.
 """
@@ -69,8 +69,9 @@ def main() -> None:
     parser.add_argument("tasks", nargs="*", metavar="ALGO/ENV", help="default: all of them")
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time")
     args = parser.parse_args()
-    for name in set(args.tasks) - set(TASKS):
-        parser.error(f"{name} is none of {', '.join(TASKS)}")
+    unknown = [name for name in args.tasks if name not in TASKS]
+    if unknown:
+        parser.error(f"{unknown[0]} is none of {', '.join(TASKS)}")
     with multiprocessing.Pool(args.jobs, maxtasksperchild=1) as pool:
         for name in args.tasks or TASKS:
             runs = pool.map(score, [(name, seed) for seed in range(TASKS[name].seeds)], 1)

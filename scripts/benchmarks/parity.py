@@ -1,12 +1,13 @@
 """Caffe's gradients and updates against the stored ones of PyTorch and Stable-Baselines3.
 
-    scripts/run python scripts/parity.py
+    scripts/run python scripts/benchmarks/parity.py
 
 Each case goes through the algorithm's own `update`. The tests call `error` too.
 """
 
 from __future__ import annotations
 
+import argparse
 import functools
 import json
 from pathlib import Path
@@ -17,13 +18,13 @@ import gymnasium as gym
 import numpy as np
 import report
 
-from caffepg.data.rollout import Rollout, assemble
+from caffepg.data.rollout import Rollout, Step, assemble
+from caffepg.data.samples import Codecs
 from caffepg.envs.slots import Ends
-from caffepg.training.assembly import in_memory
+from caffepg.training.trainer import Trainer, in_memory
 
-PEERS = Path(__file__).resolve().parent / "peers"
+PEERS = Path(__file__).resolve().parents[1] / "peers"
 Arrays = Dict[str, np.ndarray]
-_ONE_PLAIN_STEP = {"solver": "sgd", "learning_rate": 1.0, "max_grad_norm": None, "batch_size": 40}
 
 
 @functools.lru_cache(maxsize=None)
@@ -52,61 +53,66 @@ class _Spaces(gym.Env):
         return np.zeros(self.observation_space.shape or ()), {}
 
 
-def _rollout(case: Arrays) -> Rollout:
+def _rollout(codecs: Codecs, case: Arrays) -> Rollout:
     steps = []
     for t, obs in enumerate(case["obs"]):
         over = np.flatnonzero(case["terminated"][t] | case["truncated"][t]).tolist()
         final = {"obs": case["next_obs"][t][over]}
         ends = Ends(over, case["terminated"][t][over].tolist(), final, None) if over else None
-        idle, actions = np.flatnonzero(~case["real"][t]).tolist(), case["actions"][t]
-        both = ({"obs": obs},) * 2
-        steps.append((*both, None, idle, actions.reshape(len(obs), -1), case["rewards"][t], ends))
-    return assemble(steps, {"obs": case["next_obs"][-1]}, None)
+        inputs, idle = {"obs": obs}, np.flatnonzero(~case["real"][t]).tolist()
+        actions = case["actions"][t].reshape(len(obs), -1)
+        steps.append(Step(inputs, inputs, None, idle, actions, case["rewards"][t], ends))
+    return assemble(codecs, steps, {"obs": case["next_obs"][-1]}, None)
 
 
-def _fix_the_random_parts(trainer: Any, case: Arrays, rollout: Rollout) -> None:
-    """Give the update the choices that PyTorch had, where it would draw or compute its own."""
-    algorithm, real = trainer.algorithm, case["real"].T
+def _start_as(trainer: Trainer, case: Arrays) -> None:
+    """Give the update the weights, the rollout and the random choices that PyTorch had."""
+    agent, model = trainer.agent, trainer.parts.model
+    rollout, real = _rollout(model.codecs, case), case["real"].T
+    vars(agent)["collect"] = mock.Mock(return_value=rollout)
+
+    shuffles = mock.Mock(side_effect=list(case.get("orders", [])))
+    trainer.parts.rng = mock.Mock(permutation=shuffles, integers=lambda rows, size: np.arange(rows))
+    # An algorithm's reference policy or target net is a copy of the weights that it begins with.
+    others = _under(case, "other/")
+    model.set_params({name: others[name] for name in model.params if name in others})
+    trainer.begin()
+    model.set_params({name: case[f"before/{name}"] for name in model.params})
+
     if "old_log_probs" in case:
-        trainer.model.log_probs = lambda _: case["old_log_probs"].T[real]
+        old, computed = case["old_log_probs"].T[real], agent.log_probs
+        vars(agent)["log_probs"] = lambda r, under=None: computed(r, under=under) if under else old
     if "next_actions" in case:
         last_rows = rollout.starts + rollout.lengths - 1
         drawn = case["next_actions"].T[real][last_rows][np.argsort(rollout.next_row[last_rows])]
-        trainer.model.choose = lambda *_: drawn[:, None]
-    if "orders" in case:
-        trainer.learner._rng = mock.Mock(permutation=mock.Mock(side_effect=list(case["orders"])))
-    if hasattr(algorithm, "replay"):
-        algorithm.rng = mock.Mock(integers=lambda rows, size: np.arange(rows))
-    for name in {"reference", "target"} & set(vars(algorithm)):
-        getattr(algorithm, name).set_params(_under(case, "other/"))
+        vars(model)["choose"] = mock.Mock(return_value=drawn[:, None])
 
 
 def error(name: str, **options: Any) -> float:
     """|ours − theirs| / |theirs|, of the gradient or of the change in the weights."""
     case = cases()[name]
     gradient, before = _under(case, "gradient/"), _under(case, "before/")
-    options = {
-        **json.loads(str(case["options"])),
-        **(_ONE_PLAIN_STEP if gradient else {}),
-        **options,
-    }
+    options = {**json.loads(str(case["options"])), **options}
+    if gradient:
+        options["batch_size"] = case["real"].size
     options.update(net=PEERS / "small.prototxt", ortho_init=True, n_envs=4)
     with in_memory(name.split()[0], lambda: _Spaces(case), **options) as trainer:
-        trainer.model.set_params(before)
-        rollout = _rollout(case)
-        _fix_the_random_parts(trainer, case, rollout)
-        trainer.algorithm.update(rollout, 1.0)
-        if gradient:  # a plain step at a rate of 1 leaves the gradient in the diffs
-            ours = {key: blob.diff for key, blob in trainer.learner.solver.net.blobs.items()}
-            theirs = gradient
+        _start_as(trainer, case)
+        agent = trainer.agent
+        if gradient:
+            vars(agent)["step"] = mock.Mock()
+            trainer.algorithm.update(agent)
+            ours, theirs = agent.gradients(), gradient
         else:
-            ours = {key: after - before[key] for key, after in trainer.model.params.items()}
+            trainer.algorithm.update(agent)
+            ours = {key: after - before[key] for key, after in agent.policy.params().items()}
             theirs = {key: after - before[key] for key, after in _under(case, "after/").items()}
         gaps = [np.linalg.norm(ours[key] - theirs[key]) for key in {*ours, *theirs}]
     return float(np.linalg.norm(gaps) / np.linalg.norm([*map(np.linalg.norm, theirs.values())]))
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     rows = []
     for name, case in cases().items():
         errors = [

@@ -1,6 +1,6 @@
 """As much of PPO's learning curve on Pong as an hour gives, with one thread for each rank.
 
-scripts/run mpiexec -n 2 python scripts/pong.py [--seconds N]
+scripts/run mpiexec -n 2 python scripts/benchmarks/pong.py [--seconds N]
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import report
 
 import caffepg
 from caffepg import comm
-from caffepg.runs import plots
+from caffepg.report import plots
 
 _KEYS = ("time/total_timesteps", "time/time_elapsed", "rollout/ep_rew_mean")
 

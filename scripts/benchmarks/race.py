@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import argparse
 import json
 import os
 import re
@@ -16,6 +17,7 @@ from pathlib import Path
 from typing import Any, Sequence
 
 HERE = Path(__file__).resolve().parent
+PEERS = HERE.with_name("peers")
 NAMES = {"caffepg": "caffepg", "sb3": "Stable-Baselines3", "sbx": "SBX"}
 # What the peers are given. Any other option must be at its default.
 SHARED = (
@@ -42,8 +44,8 @@ def run(
     """
     command = [*launcher, sys.executable, str(HERE / "race.py")]
     if library != "caffepg":
-        subprocess.run([HERE / "peers" / "run", "true"], check=True)  # not on the clock
-        command = [str(HERE / "peers" / "run"), "python", str(HERE / "peers" / "race.py")]
+        subprocess.run([PEERS / "run", "true"], check=True)  # not on the clock
+        command = [str(PEERS / "run"), "python", str(PEERS / "race.py")]
         options = for_peers(algorithm, options)
     if cores:
         command = ["taskset", "-c", ",".join(map(str, cores)), *command]
@@ -70,13 +72,14 @@ def run(
 
 def for_peers(algorithm: str, options: dict[str, Any]) -> dict[str, Any]:
     from caffepg import algorithms
-    from caffepg.runs import config
+    from caffepg.config import sources
 
-    kind = algorithms.named(algorithm).settings_type
-    settings, defaults = vars(config.resolve(kind, {}, None, options)), vars(kind())
+    kind = algorithms.find(algorithm).Settings
+    settings, defaults = vars(sources.resolve(kind, {}, None, options)), vars(kind())
     for name, value in settings.items():
         odd_net = name == "net" and value not in (None, "separate", "wide", "nature_cnn")
-        if odd_net or (name not in SHARED and value != defaults[name]):
+        is_schedule = name == "ent_coef" and isinstance(value, str)
+        if odd_net or is_schedule or (name not in SHARED and value != defaults[name]):
             raise SystemExit(f"Stable-Baselines3 has nothing like {name}={value}")
     return {name: settings[name] for name in SHARED if name in settings}
 
@@ -84,7 +87,9 @@ def for_peers(algorithm: str, options: dict[str, Any]) -> dict[str, Any]:
 def main() -> None:
     import caffepg
 
-    job: dict[str, Any] = json.loads(sys.argv[1])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("job", type=json.loads, help="as `run` writes it, in JSON")
+    job: dict[str, Any] = parser.parse_args().job
     result: dict[str, Any] = {"seconds": [], "steps": [], "returns": [], "score": None}
 
     def note(metrics: dict[str, float]) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any, Callable, Collection, Sequence
 
-DOCS = Path(__file__).resolve().parent.parent / "docs"
+DOCS = Path(__file__).resolve().parents[2] / "docs"
 RESULTS = DOCS / "results"
 
 
@@ -57,7 +57,8 @@ def run_parts(description: str, parts: Sequence[Callable[[], None]]) -> None:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(by_name)}; default: all")
     names = parser.parse_args().parts or list(by_name)
-    for name in set(names) - set(by_name):
-        parser.error(f"there is no part {name!r}")
+    unknown = [name for name in names if name not in by_name]
+    if unknown:
+        parser.error(f"there is no part {unknown[0]!r}")
     for name in names:
         by_name[name]()

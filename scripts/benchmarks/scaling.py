@@ -1,6 +1,6 @@
 """Workers, MPI and pixels, timed. Run it on an idle machine with at least two cores.
 
-scripts/run python scripts/scaling.py [ranks] [workers] [pixels]
+scripts/run python scripts/benchmarks/scaling.py [ranks] [workers] [pixels]
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ import numpy as np
 import race
 import report
 
-from caffepg.runs import config
-from caffepg.training.assembly import in_memory
+from caffepg import algorithms
+from caffepg.training.trainer import in_memory
 
 TURNS = 9
 LINKS = {"10 Gb/s Ethernet": (30e-6, 1.25e9), "100 Gb/s InfiniBand": (2e-6, 12.5e9)}  # s, bytes/s
@@ -62,13 +62,13 @@ def _turns(
 
 def ranks() -> None:
     for env in ("Hopper-v5", "HalfCheetah-v5"):
-        options = {**config.preset("ppo", env), "steps": 14_336}
+        options = {**algorithms.preset("ppo", env), "steps": 14_336}
         speed = _turns("ranks", env, options, {}, launcher=["mpiexec", "-n", "2"])
 
     # Each rank keeps the work of one process, and adds one allreduce to each solver step.
     with in_memory("ppo", env, **options) as trainer:
-        size = sum(array.nbytes for array in trainer.model.params.values())
-        compute = trainer.learner.batch / trainer.settings.n_epochs / speed  # type: ignore[attr-defined]
+        size = sum(array.nbytes for array in trainer.parts.model.params.values())
+        compute = trainer.parts.learner.size / trainer.settings.n_epochs / speed  # type: ignore[attr-defined]
     rows = []
     for link, (latency, bandwidth) in LINKS.items():
         waits = {
@@ -88,7 +88,7 @@ def workers() -> None:
 
 def pixels() -> None:
     env, core = "ALE/Pong-v5", [max(os.sched_getaffinity(0))]
-    options = {**config.preset("ppo", env), "steps": 2048}
+    options = {**algorithms.preset("ppo", env), "steps": 2048}
     runs: dict[str, list[Any]] = {"caffepg": [], "sb3": []}
     for _ in range(5):
         for library, found in runs.items():

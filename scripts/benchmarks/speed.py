@@ -1,6 +1,6 @@
 """The speed benchmark. Run it on an idle machine; docs/speed.md has the method.
 
-scripts/run python scripts/speed.py [race] [floor] [growth] [memory] [start]
+scripts/run python scripts/benchmarks/speed.py [race] [floor] [growth] [memory] [start]
 """
 
 from __future__ import annotations
@@ -18,8 +18,8 @@ import numpy as np
 import race as racing
 import report
 
-from caffepg.runs import plots
-from caffepg.training.assembly import in_memory
+from caffepg.report import plots
+from caffepg.training.trainer import in_memory
 
 REPEATS = 5
 CORE = [max(os.sched_getaffinity(0))]
@@ -143,8 +143,8 @@ def _env_floor(name: str) -> float:
 
 def _product_floor(trainer: Any) -> float:
     """The matrix products for one env step, through numpy: acting, the values, and each epoch."""
-    s, batch, total = trainer.settings, trainer.learner.batch, 0.0
-    for name, w in trainer.model.params.items():
+    s, batch, total = trainer.settings, trainer.parts.learner.size, 0.0
+    for name, w in trainer.parts.model.params.items():
         if w.ndim == 2:
             x, dy = np.ones((batch, w.shape[1]), "f4"), np.ones((batch, len(w)), "f4")
             products = [(x, w.T), (dy.T, x), (dy, w), (np.ones((s.n_envs, x.shape[1]), "f4"), w.T)]
@@ -160,26 +160,23 @@ def floor() -> None:
     for name, (algorithm, env, options, steps, _, _) in TASKS.items():
         samples = []
         with in_memory(algorithm, env, threads=1, **options) as trainer:
-            spent = dict.fromkeys(("envs", "collect", "solver", "weights"), 0.0)
-            _time_calls(trainer.collector._slots.pool, "step", spent, "envs")
-            _time_calls(trainer.collector._slots.pool, "restart", spent, "envs")
-            _time_calls(trainer.collector, "collect", spent, "collect")
-            _time_calls(trainer.learner.solver, "step", spent, "solver")
-            _time_calls(trainer.learner, "_answer", spent, "weights")
+            spent = dict.fromkeys(("envs", "collect", "solver"), 0.0)
+            collector, learner = trainer.parts.collector, trainer.parts.learner
+            _time_calls(collector.slots.pool, "step", spent, "envs")
+            _time_calls(collector.slots.pool, "restart", spent, "envs")
+            _time_calls(collector, "collect", spent, "collect")
+            for method in ("_forward_to_losses", "_forward_losses", "step"):
+                _time_calls(learner, method, spent, "solver")
+            for method in ("feed", "backward"):
+                _time_calls(learner.net, method, spent, "solver")
             trainer.update()
             for _ in range(REPEATS):
                 spent.update(dict.fromkeys(spent, 0.0))
                 first, total = trainer.steps, 0.0
                 while trainer.steps < first + steps // 12:
                     total += _seconds(trainer.update)
-                envs, collect, solver, weights = spent.values()
-                parts = [
-                    total,
-                    envs,
-                    collect - envs,
-                    solver - weights,
-                    total - collect - solver + weights,
-                ]
+                envs, collect, solver = spent.values()
+                parts = [total, envs, collect - envs, solver, total - collect - solver]
                 per_step = [part / (trainer.steps - first) for part in parts]
                 samples.append([*per_step, _env_floor(env), _product_floor(trainer)])
         microseconds = (1e6 * np.median(samples, axis=0)).round(1).tolist()

@@ -1,6 +1,6 @@
 """The post's claims, measured. Each study writes raw results, a table and a figure into docs/.
 
-scripts/run python scripts/studies.py [slots] [updates] [select] [variance]
+scripts/run python scripts/benchmarks/studies.py [slots] [updates] [select] [variance]
 """
 
 from __future__ import annotations
@@ -8,7 +8,8 @@ from __future__ import annotations
 import multiprocessing
 import time
 from statistics import median
-from typing import Any
+from typing import Any, Iterator
+from unittest import mock
 
 import gymnasium as gym
 import intervals
@@ -16,11 +17,11 @@ import numpy as np
 import race
 import report
 
-from caffepg import estimators
-from caffepg.agent.learner import Batch, Weights
-from caffepg.data.rollout import Samples
-from caffepg.runs import plots
-from caffepg.training.assembly import in_memory
+import caffepg
+from caffepg.algorithms.reinforce import REINFORCE
+from caffepg.algorithms.rloo import RLOO
+from caffepg.report import plots
+from caffepg.training.trainer import in_memory
 
 SEEDS = range(10)
 ENV = "CartPole-v1"
@@ -41,8 +42,8 @@ def _with_errors(groups: list[Any]) -> tuple[np.ndarray, np.ndarray]:
 
 def _acting_speed(trajectories: int, seed: int, fast: bool) -> float:
     """Steps per second of a batch-20 net whose first slots hold trajectories."""
-    with in_memory("reinforce", ENV, seed=seed, fast=fast) as trainer:
-        net, (logits,) = trainer.model.net(("logits",), 20)
+    with caffepg.Agent(ENV, outputs=("policy",), seed=seed, fast=fast) as agent:
+        net, (logits,) = agent.policy.model.net(("logits",), 20)
         envs, rng = [gym.make(ENV) for _ in range(trajectories)], np.random.default_rng(seed)
         obs = net.inputs["obs"]
         obs[:trajectories] = [env.reset(seed=seed + slot)[0] for slot, env in enumerate(envs)]
@@ -71,20 +72,21 @@ def slots() -> None:
     _publish("slots", dict(zip(labels, speeds.round().tolist())), header, rows, drawing)
 
 
-def _update_run(batches: int, update: str, seed: int) -> tuple[float, float]:
+def _update_run(n_batches: int, update: str, seed: int) -> tuple[float, float]:
     """The mean drift of a log-probability before its batch is reached, and the mean return."""
-    rate = 0.01 * (batches if update == "accumulate" else 1)  # the same step for each sample
-    options = {"n_envs": 20, "n_steps": batches, "batch_size": 20, "update": update, "seed": seed}
+    rate = 0.01 * (n_batches if update == "accumulate" else 1)  # the same step for each sample
+    options = {"n_envs": 20, "n_steps": n_batches, "batch_size": 20, "update": update, "seed": seed}
     options.update(solver="sgd", learning_rate=rate, steps=40_000, max_grad_norm=None)
     with in_memory("a2c", ENV, normalize_obs=True, normalize_reward=True, **options) as trainer:
-        drifts, returns, run_epoch = [], [], trainer.learner.epoch
+        agent, batches, drifts, returns = trainer.agent, trainer.agent.batches, [], []
 
-        def watched(samples: Samples, *arguments: Any) -> Any:
-            before, epoch = trainer.model.log_probs(samples), run_epoch(samples, *arguments)
-            drifts.append(np.abs(epoch.seen.log_probs - before[epoch.seen.rows]).mean())
-            return epoch
+        def watched(rollout: Any) -> Iterator[Any]:
+            before = agent.log_probs(rollout)
+            for batch in batches(rollout):
+                drifts.append(np.abs(batch.log_probs - before[batch.rows]).mean())
+                yield batch
 
-        vars(trainer.learner)["epoch"] = watched
+        vars(agent)["batches"] = watched
         while not trainer.finished:
             returns.append(trainer.update().get("rollout/ep_rew_mean"))
     return float(np.mean(drifts)), float(returns[-1] or 0)
@@ -124,13 +126,14 @@ class _ManyActions(gym.Env):
 def _select_cost(actions: int, select: str) -> tuple[float, float]:
     """Milliseconds for an update of 64 rows, and the process's peak memory."""
     rng, times = np.random.default_rng(0), []
-    obs = {"obs": rng.normal(size=(64, 4)).astype(np.float32)}
-    samples = Samples(obs, None, rng.integers(actions, size=(64, 1)))
     options = {"select": select, "batch_size": 64, "ortho_init": False, "threads": 1}
-    with in_memory("reinforce", _ManyActions(actions), **options) as trainer:
+    with caffepg.Agent(_ManyActions(actions), outputs=("policy",), **options) as agent:
+        samples = agent.samples(rng.normal(size=(64, 4)), rng.integers(actions, size=64))
         for _ in range(max(5, 20_000 // (actions + 100))):
             began = time.perf_counter()
-            trainer.learner.epoch(samples, np.ones(64), lambda batch: Weights(batch.advantages))
+            for batch in agent.batches(samples):
+                batch.backward(np.ones(64))
+                agent.step()
             times.append(time.perf_counter() - began)
     return 1000 * median(times), race.peak_mb()
 
@@ -154,43 +157,47 @@ def select() -> None:
     _publish("select", dict(zip(counts, costs.round(3).tolist())), header, rows, drawing)
 
 
-def _estimates(rollout: Any, values: np.ndarray, gamma: float) -> dict[str, np.ndarray]:
-    now, following = values[: len(rollout)], values[rollout.next_row]
-    ends, zeros = (rollout.terminated, rollout.truncated), np.zeros(len(rollout))
-    to_go = estimators.gae(rollout.rewards, zeros, zeros, *ends, gamma=gamma, lam=1)
-    whole = to_go[rollout.starts]
-    return {
-        "whole return": rollout.per_row(whole),
-        "reward-to-go": to_go,
-        "leave-one-out": rollout.per_row(estimators.leave_one_out(whole.reshape(-1, 4)).ravel()),
-        "reward-to-go minus V": to_go - now,
-        "GAE(0.95)": estimators.gae(rollout.rewards, now, following, *ends, gamma=gamma, lam=0.95),
-    }
+class _GAE(caffepg.Algorithm):
+    """No shipped algorithm has GAE on whole episodes, divided by their number."""
+
+    def update(self, agent: caffepg.Agent) -> None:
+        rollout = agent.collect()
+        advantages, _ = agent.advantages(rollout, gamma=0.99, lam=0.95)
+        for batch in agent.batches(rollout):
+            batch.backward(advantages[batch.rows], divisor=len(rollout.starts))
+
+
+def _gradient(algorithm: caffepg.Algorithm, agent: caffepg.Agent, rollout: Any) -> np.ndarray:
+    """What this algorithm's own update hands to the solver, for the policy's weights."""
+    with mock.patch.multiple(agent, collect=mock.Mock(return_value=rollout), step=mock.Mock()):
+        algorithm.update(agent)
+    gradients = agent.gradients()
+    agent.clear_gradients()
+    of_policy = [name for name in gradients if name.startswith(("pi_", "logits"))]
+    return np.concatenate([gradients[name].ravel() for name in of_policy]).astype(float)
 
 
 def variance() -> None:
-    def weigh(batch: Batch) -> Weights:
-        return Weights(batch.advantages)
-
+    estimators = {
+        "whole return": REINFORCE(REINFORCE.Settings(returns="episode", baseline="none")),
+        "reward-to-go": REINFORCE(REINFORCE.Settings(baseline="none")),
+        "leave-one-out": RLOO(RLOO.Settings(gamma=0.99)),
+        "reward-to-go minus V": REINFORCE(REINFORCE.Settings(baseline="value")),
+        "GAE(0.95)": _GAE(caffepg.Settings()),
+    }
     with in_memory("ppo", ENV, steps=6000) as teacher:
         while not teacher.finished:
             teacher.update()
-    # The step is too small to move a float32 weight far, and it leaves the gradient in the diffs.
-    still = {"solver": "sgd", "learning_rate": 2.0**-60, "max_grad_norm": None}
     variances: dict[str, list[float]] = {}
     means: dict[str, Any] = {}
     for seed in SEEDS:
-        gradients: dict[str, list[np.ndarray]] = {}
-        with in_memory("rloo", ENV, seed=seed, **still) as trainer:
-            trainer.model.set_params(teacher.model.params)
+        gradients: dict[str, list[np.ndarray]] = {name: [] for name in estimators}
+        with caffepg.Agent(ENV, seed=seed, n_envs=16, group_size=4, update="accumulate") as agent:
+            agent.policy.set_params(teacher.agent.policy.params())
             for _ in range(40):
-                rollout = trainer.collector.collect()[0]
-                for name, weights in _estimates(
-                    rollout, teacher.model.values(rollout.obs), 0.99
-                ).items():
-                    trainer.learner.epoch(rollout, weights, weigh)
-                    flat = np.concatenate(trainer.learner.solver.gradients).astype(float)
-                    gradients.setdefault(name, []).append(flat * 2.0**60 * len(rollout) / 16)
+                rollout = agent.collect()
+                for name, algorithm in estimators.items():
+                    gradients[name].append(_gradient(algorithm, agent, rollout))
         for name, found in gradients.items():
             variances.setdefault(name, []).append(float(np.var(found, axis=0, ddof=1).sum()))
             means[name] = means.get(name, 0) + np.mean(found, axis=0) / len(SEEDS)
@@ -203,7 +210,7 @@ def variance() -> None:
         rows.append([name, intervals.shown(variances[name]), f"{length:.0f}", f"{cosine:.2f}"])
     drawing = plots.figure(7, 2.2)
     axes, (centre, errors) = drawing.add_subplot(), _with_errors(list(variances.values()))
-    axes.barh(list(variances), centre, xerr=errors)
+    axes.errorbar(centre, list(variances), xerr=errors, fmt="o", capsize=3)
     axes.set(xscale="log", xlabel="total variance of the gradient of 16 episodes", ylim=(4.6, -0.6))
     header = ["weights", "variance", "length of the mean", "its cosine with that of `minus V`"]
     _publish("variance", variances, header, rows, drawing)

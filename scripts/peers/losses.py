@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Dict, Iterator, Tuple
+from typing import Any, Callable, Dict, Iterator, NamedTuple, Tuple
 
 import numpy as np
 import torch
@@ -116,6 +116,20 @@ def a2c(w: Tensors, d: Tensors, log_probs: torch.Tensor, rng: Any) -> torch.Tens
     return -log_probs * advantages + value_loss(w, d, targets)
 
 
+def a2c_3_step(w: Tensors, d: Tensors, log_probs: torch.Tensor, rng: Any) -> torch.Tensor:
+    with torch.no_grad():
+        now, following = (output(w, "value", d[key])[..., 0] for key in ("obs", "next_obs"))
+    targets = torch.zeros_like(now)
+    for start, slot in np.ndindex(STEPS, SLOTS):
+        for t in range(start, min(start + 3, STEPS)):
+            targets[start, slot] += GAMMA ** (t - start) * d["rewards"][t, slot]
+            if d["terminated"][t, slot] or d["truncated"][t, slot]:
+                break
+        if not d["terminated"][t, slot]:
+            targets[start, slot] += GAMMA ** (t + 1 - start) * following[t, slot]
+    return -log_probs * (targets - now) + value_loss(w, d, targets)
+
+
 def ppo(w: Tensors, d: Tensors, log_probs: torch.Tensor, rng: Any) -> torch.Tensor:
     advantages, targets = advantages_and_targets(w, d)
     advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
@@ -154,22 +168,39 @@ def c51(w: Tensors, d: Tensors, log_probs: torch.Tensor, rng: Any) -> torch.Tens
     return -(target * logits.log_softmax(2)).sum(2)
 
 
+def averaged(terms: torch.Tensor, real: torch.Tensor, average: str) -> torch.Tensor:
+    if average == "steps":
+        return terms[real].mean()
+    by_episode = (terms * real).sum(0)
+    return (by_episode / real.sum(0) if average == "within_episodes" else by_episode).mean()
+
+
+class Loss(NamedTuple):
+    terms: Callable[..., torch.Tensor]
+    options: dict[str, Any]  # caffepg's
+    average: str = "steps"
+
+
 _ROLLOUT = {"n_steps": STEPS, "vf_coef": VF}
 _CLIPPED = {"clip_range": CLIP, "n_epochs": 1}
+_GRPO = {"group_size": SLOTS, **_CLIPPED, "kl_coef": KL}
 _C51 = {"n_atoms": ATOMS, "v_min": -3, "v_max": 3, "learning_starts": 0, "gradient_steps": 1}
-LOSSES: dict[Callable[..., torch.Tensor], dict[str, Any]] = {
-    reinforce: {"baseline": "value", "vf_coef": VF},
-    qac: _ROLLOUT,
-    a2c: {**_ROLLOUT, "gae_lambda": LAMBDA},
-    ppo: {**_ROLLOUT, **_CLIPPED, "gae_lambda": LAMBDA},
-    rloo: {"group_size": SLOTS},
-    grpo: {"group_size": SLOTS, **_CLIPPED, "kl_coef": KL},
-    c51: _C51,
+LOSSES = {
+    "reinforce": Loss(reinforce, {"baseline": "value", "vf_coef": VF}, "episodes"),
+    "qac": Loss(qac, _ROLLOUT),
+    "a2c": Loss(a2c, {**_ROLLOUT, "gae_lambda": LAMBDA}),
+    "a2c 3-step": Loss(a2c_3_step, {**_ROLLOUT, "advantage": "n_step", "return_steps": 3}),
+    "ppo": Loss(ppo, {**_ROLLOUT, **_CLIPPED, "gae_lambda": LAMBDA}),
+    "rloo": Loss(rloo, {"group_size": SLOTS}, "episodes"),
+    "grpo": Loss(grpo, _GRPO),
+    "grpo by episodes": Loss(grpo, {**_GRPO, "average": "episodes"}, "episodes"),
+    "grpo within episodes": Loss(grpo, {**_GRPO, "average": "within_episodes"}, "within_episodes"),
+    "c51": Loss(c51, _C51),
 }
 
 
 def cases() -> Iterator[Case]:
-    for loss, options in LOSSES.items():
+    for name, (loss, options, average) in LOSSES.items():
         for gaussian in [False] if loss in (qac, c51) else [False, True]:
             rng = np.random.default_rng(0)
             w, d = weights(rng), transitions(rng, gaussian, loss in (reinforce, rloo, grpo))
@@ -177,8 +208,8 @@ def cases() -> Iterator[Case]:
             terms = loss(w, d, distribution.log_prob(d["actions"]), rng)
             if loss is not c51:
                 terms, options = terms - ENT * distribution.entropy(), {**options, "ent_coef": ENT}
-            terms[d["real"]].mean().backward()
-            d.update({f"before/{name}": value for name, value in w.items()})
-            d.update({f"gradient/{name}": v.grad for name, v in w.items() if v.grad is not None})
-            name = f"{loss.__name__} {'Gaussian' if gaussian else 'softmax'}"
-            yield name, {**options, "gamma": GAMMA}, {k: v.detach().numpy() for k, v in d.items()}
+            averaged(terms, d["real"], average).backward()
+            d.update({f"before/{key}": value for key, value in w.items()})
+            d.update({f"gradient/{key}": v.grad for key, v in w.items() if v.grad is not None})
+            title = f"{name} {'Gaussian' if gaussian else 'softmax'}"
+            yield title, {**options, "gamma": GAMMA}, {k: v.detach().numpy() for k, v in d.items()}

@@ -3,6 +3,7 @@
 scripts/peers/run python scripts/peers/reference.py
 """
 
+import argparse
 import json
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import numpy as np
 import updates
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     stored = {}
     for name, options, arrays in [*losses.cases(), *updates.cases()]:
         stored[f"{name}:options"] = np.array(json.dumps(options))

@@ -1,0 +1,63 @@
+"""Train caffepg and Stable-Baselines3 with the same settings, and compare them.
+
+    scripts/run python scripts/compare.py ALGO ENV --seeds N [--steps N] [--set KEY=VALUE ...]
+
+Both get caffepg's preset for the env. Writes results.json, table.md and curves.png into --out.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().with_name("benchmarks")))
+
+import comparison
+import report
+
+from caffepg import CaffePGError, algorithms
+from caffepg.cli.training_flags import pairs
+from caffepg.report import plots
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("algorithm", choices=["ppo", "a2c"])
+    parser.add_argument("env")
+    parser.add_argument("--seeds", type=int, default=5, help="train seeds 0 to N - 1")
+    parser.add_argument("--steps", type=int, help="default: the preset's")
+    parser.add_argument("--set", type=pairs, nargs="+", default=[], metavar="KEY=VALUE")
+    parser.add_argument("--jobs", type=int, default=1, help="runs at a time; 1 for clean timings")
+    parser.add_argument("--out", type=Path, help="default: runs/compare-ALGO-ENV")
+    args = parser.parse_args()
+    if min(args.seeds, args.jobs) < 1:
+        parser.error("--seeds and --jobs must be at least 1")
+    options = algorithms.preset(args.algorithm, args.env)
+    for more in [*args.set, {"steps": args.steps} if args.steps else {}]:
+        options.update(more)
+    try:
+        results = comparison.compare(args.algorithm, args.env, options, args.seeds, args.jobs)
+    except CaffePGError as error:
+        parser.error(str(error))
+
+    out = args.out or Path("runs", f"compare-{args.algorithm}-{args.env.replace('/', '_')}")
+    drawing = plots.figure(9, 3.4)
+    for axes, against in zip(drawing.subplots(1, 2, sharey=True), ("steps", "seconds")):
+        comparison.draw(axes, results, against)
+    drawing.axes[0].set_ylabel("mean return of the last 100 episodes")
+    drawing.axes[0].legend(frameon=False)
+    drawing.suptitle(
+        f"{args.algorithm.upper()}, {args.env}: median and range of {args.seeds} seeds"
+    )
+    plots.save(drawing, out / "curves.png")
+    raw = {"hardware": report.hardware(), "options": options, **results}
+    (out / "results.json").write_text(json.dumps(raw) + "\n")
+    table = report.markdown(comparison.HEADER, comparison.rows(results))
+    (out / "table.md").write_text(table)
+    print(table, f"written to {out}", sep="")
+
+
+if __name__ == "__main__":
+    main()
