@@ -3,12 +3,12 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from caffepg import CaffePGError
-from caffepg.agent.learner import Weights
 
 ROOT = Path(__file__).resolve().parent.parent
 ENVIRON = {**os.environ, "PYTHONPATH": str(ROOT), "OPENBLAS_NUM_THREADS": "1"}
@@ -93,31 +93,31 @@ def is_alive(pid):
         return False
 
 
-# With these, a step leaves the weights as they are but for 1e-9 of the gradient, which
-# `gradient` reads back.
-PROBING = {"solver": "sgd", "learning_rate": 2.0**-30, "max_grad_norm": None}
+def flat(arrays):
+    return np.concatenate([array.ravel() for array in arrays.values()]).astype(float)
 
 
-def gradient(trainer):
-    blobs = trainer.learner.solver.net.blobs
-    return np.concatenate([blob.diff.ravel() for blob in blobs.values()]) * 2.0**30
+def gradient(agent, samples, weights, targets=None, **more):
+    """Of one epoch without a step, as one vector."""
+    agent.clear_gradients()
+    for batch in agent.batches(samples):
+        own_targets = None if targets is None else targets[batch.rows]
+        batch.backward(weights[batch.rows], own_targets, **{"divisor": len(samples), **more})
+    return flat(agent.gradients())
 
 
-def weighted(trainer, samples, advantages, targets=None):
-    """The gradient for these weights, and for these targets of the critic."""
-
-    def weigh(batch):
-        if targets is None:
-            return Weights(batch.advantages, 0.0, 0.0)
-        return Weights(batch.advantages, targets[batch.rows], 0.5)
-
-    trainer.learner.epoch(samples, advantages, weigh)
-    return gradient(trainer)
+def gradient_of_update(trainer, rollout=None):
+    """What an algorithm's own update hands to the solver, perhaps for a rollout made for it."""
+    agent = trainer.agent
+    collect = agent.collect if rollout is None else mock.Mock(return_value=rollout)
+    with mock.patch.multiple(agent, step=mock.Mock(), collect=collect):
+        trainer.algorithm.update(agent)
+    return flat(agent.gradients())
 
 
-def randomize(model, scale=0.3):
+def randomize(policy, scale=0.3):
     rng = np.random.default_rng(1)
-    model.set_params({k: scale * rng.normal(size=v.shape) for k, v in model.params.items()})
+    policy.set_params({k: scale * rng.normal(size=v.shape) for k, v in policy.params().items()})
 
 
 def distance(ours, reference):

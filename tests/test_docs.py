@@ -1,5 +1,6 @@
 """The docs' examples run, and their links and lists are true."""
 
+import json
 import re
 import shutil
 import sys
@@ -8,9 +9,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from caffepg import algorithms, options
-from tests.helpers import ENVIRON, ROOT, shell, written
+import caffepg
+from caffepg import algorithms
+from caffepg.config import options
+from caffepg.runs import metrics
+from tests.helpers import CAFFEPG, ENVIRON, ROOT, shell, written
 
+BENCHMARKS = ROOT / "scripts" / "benchmarks"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -42,8 +47,56 @@ def test_the_readmes_python():
 
 
 def test_the_posts_walk_through_learns():
-    returns = re.findall(r"return (\S+)", shell(sys.executable, ROOT / "scripts/post.py").stdout)
-    assert float(returns[0]) < -6 and float(returns[-1]) > -2.5
+    output = shell(sys.executable, ROOT / "scripts/post.py").stdout
+    returns = np.array(re.findall(r"return +(\S+), accumulated +(\S+)", output), float)
+    assert (returns[0] < -6).all() and (returns[-1] > -2.5).all()
+    assert (returns[:, 0] != returns[:, 1]).any()
+
+
+@pytest.mark.parametrize("script", sorted(BENCHMARKS.glob("*.py")), ids=lambda path: path.name)
+def test_a_benchmarks_help_runs_nothing(script):
+    def written_at():
+        return {path: path.stat().st_mtime_ns for path in (ROOT / "docs").rglob("*")}
+
+    before, output = written_at(), shell(sys.executable, script, "--help").stdout
+    assert output.startswith("usage:") == ('"__main__"' in script.read_text())
+    assert written_at() == before
+
+
+def test_the_adaptive_kl_example_learns_and_adapts():
+    shutil.copy(ROOT / "examples" / "kl_ppo.py", ".")
+    flags = "--steps 20000 --beta 8 --out run"
+    result = shell(*CAFFEPG, "train", "kl_ppo:KLPenaltyPPO", "CartPole-v1", *flags.split())
+    assert float(result.stdout.split()[2]) > 150  # random: 22
+    betas = {row["train/beta"] for row in metrics.parse(Path("run/metrics.csv").read_bytes(), "")}
+    assert len(betas) > 2 and betas <= {8 * 2.0**n for n in range(-40, 40)}
+
+
+def test_the_cloning_example_scores_as_its_teacher():
+    output = shell(sys.executable, ROOT / "examples" / "cloning.py").stdout
+    assert float(output.split()[-1]) > 475
+    assert caffepg.load("runs/clone").params()
+
+
+@pytest.mark.parametrize("name", ["kl_ppo.py", "cloning.py"])
+def test_an_example_is_under_60_lines(name):
+    assert len((ROOT / "examples" / name).read_text().splitlines()) < 60
+
+
+def test_the_notebook_runs():
+    cells = json.loads((ROOT / "examples" / "mask.ipynb").read_text())["cells"]
+    code = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
+    check = "assert len(plt.gcf().axes[0].images) == 1 and difference < 1e-6"
+    shell(sys.executable, "-c", "\n".join([*code, check]), env={**ENVIRON, "MPLBACKEND": "agg"})
+
+
+def test_the_python_of_the_page_on_own_algorithms():
+    step_by_step, own_file, *_ = blocks("docs/own-algorithm.md", "python")
+    assert float(shell(sys.executable, "-c", step_by_step).stdout) > 150
+    written(own_file, "mine.py")
+    environ = {**ENVIRON, "PATH": f"{Path(sys.executable).parent}:{ENVIRON['PATH']}"}
+    commands = blocks("docs/own-algorithm.md", "sh")[0]
+    assert shell("bash", "-ec", commands, env=environ).stdout.count("run saved in") == 2
 
 
 def test_the_interquartile_mean_and_its_interval():
@@ -65,14 +118,12 @@ def test_links_lead_somewhere_and_tables_are_filled(page):
 def test_the_docs_name_no_flag_that_does_not_exist():
     source = "".join(
         path.read_text()
-        for folder in ("caffepg/cli", "scripts")
+        for folder in ("caffepg/cli", "scripts", "scripts/benchmarks")
         for path in (ROOT / folder).glob("*.py")
     )
-    known = {"help", *re.findall(r'"--([\w-]+)"', source)}
+    known = {"help", "beta", "temperature", *re.findall(r'"--([\w-]+)"', source)}
     for name in algorithms.NAMES:
-        flags = [
-            key.replace("_", "-") for key in options.declared(algorithms.named(name).settings_type)
-        ]
+        flags = [key.replace("_", "-") for key in options.declared(algorithms.find(name).Settings)]
         known.update(flags, (f"no-{flag}" for flag in flags))
     for page in PAGES:
         lines = [line for line in page.read_text().splitlines() if not line.startswith("#SBATCH")]

@@ -2,57 +2,35 @@
 
 import ast
 import sys
+from pathlib import Path
 
 import pytest
 
+import caffepg
+from caffepg import algorithms
 from tests.helpers import ROOT, shell
-
-# A module may import from its own line and from those below it.
-LEVELS = [
-    "__main__",
-    "cli",
-    "training export",
-    "algorithms",
-    "runs",
-    "agent",
-    "data",
-    "envs",
-    "backend estimators",
-    "settings comm",
-    "files options signals yamltext",
-    "limits",
-    "errors",
-]
-LEVEL = {name: index for index, line in enumerate(LEVELS) for name in line.split()}
-MODULES = [p for p in (ROOT / "caffepg").rglob("*.py") if p != ROOT / "caffepg" / "__init__.py"]
-
-
-def part_of(path):
-    return path.relative_to(ROOT / "caffepg").parts[0].replace(".py", "")
-
-
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, (ast.Import, ast.ImportFrom)):
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            yield from ((prefix + alias.name).split(".") for alias in node.names)
 
 
 def test_imports_run_one_way():
-    for path in MODULES:
-        for top, *rest in imports(path):
-            if top == "caffepg" and rest and rest[0] != part_of(path):
-                assert LEVEL[rest[0]] > LEVEL[part_of(path)], f"{path} imports {rest[0]}"
+    """The order is in pyproject.toml."""
+    shell(Path(sys.executable).with_name("lint-imports"), "--no-cache", cwd=ROOT)
 
 
-def test_estimators_need_only_the_error_class_and_algorithms_know_neither_caffe_nor_mpi():
-    used = {part: set() for part in LEVEL}
-    for path in MODULES:
-        used[part_of(path)] |= {
-            name[1] for name in imports(path) if name[0] == "caffepg" and name[1:]
-        }
-    assert used["estimators"] == {"estimators", "errors"}
-    assert not used["algorithms"] & {"backend", "comm"}
+@pytest.mark.parametrize("name", algorithms.NAMES)
+def test_an_algorithm_uses_public_names_alone(name):
+    public = {"caffepg": caffepg.__all__, "estimators": caffepg.estimators.__all__}
+    for node in ast.walk(ast.parse((ROOT / "caffepg" / "algorithms" / f"{name}.py").read_text())):
+        if isinstance(node, ast.Import):
+            assert {alias.name for alias in node.names} <= {"caffepg", "numpy"}
+        if isinstance(node, ast.ImportFrom) and "caffepg" in node.module:
+            assert node.module == "caffepg"
+            assert {alias.name for alias in node.names} <= set(caffepg.__all__)
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in public:
+            assert node.attr in public[node.value.id]
+
+
+def test_every_public_name_can_be_reached_from_a_bare_import():
+    shell(sys.executable, "-c", "import caffepg; [getattr(caffepg, n) for n in caffepg.__all__]")
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,16 @@
 """Estimates against true values and true gradients."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import caffepg
-from caffepg.training.assembly import in_memory
+from caffepg.agent.batch import Batch
+from caffepg.training.trainer import in_memory
 from tests import toys
-from tests.helpers import INPUT, PROBING, dense, gradient, refused, written
+from tests.helpers import INPUT, dense, gradient_of_update, refused, written
 
 STATES = [[0], [1], [2]]
 
@@ -24,6 +27,7 @@ class Still(toys.Toy):
         ("qac", {"n_steps": 2}),
         *(("a2c", {"advantage": kind, "n_steps": 2}) for kind in ("td", "n_step", "monte_carlo")),
         ("a2c", {"gae_lambda": 0.5}),
+        ("a2c", {"advantage": "n_step", "return_steps": 2}),
         ("ppo", {"tau": 0.3}),
         ("c51", {"v_min": 0, "v_max": 2, "target_update_interval": 64}),
     ],
@@ -44,11 +48,9 @@ def test_a_time_limit_is_not_the_end_of_the_world(train, algorithm, truncates, v
 
 
 def advantages_of(trainer):
-    rollout, seen, epoch = trainer.collector.collect()[0], [], trainer.learner.epoch
-    trainer.learner.epoch = lambda *args: seen.append(args[1]) or epoch(*args)
-    trainer.algorithm.update(rollout, 1)
-    trainer.learner.epoch = epoch
-    return seen[0]
+    with mock.patch.object(Batch, "backward", autospec=True, side_effect=Batch.backward) as spy:
+        trainer.update()
+    return spy.call_args[0][1]
 
 
 @pytest.mark.parametrize(
@@ -63,22 +65,60 @@ def test_reinforces_weights_and_its_running_mean(returns, expected):
 @pytest.mark.parametrize("baseline, share", [("leave_one_out", 1), ("mean", 3 / 4)])
 def test_rloo_is_unbiased_and_the_group_mean_is_not(baseline, share):
     options = {"net": written(INPUT + dense("logits", "obs")), "n_envs": 64, "baseline": baseline}
-    with in_memory("rloo", toys.Bandit, group_size=4, **options, **PROBING) as trainer:
+    with in_memory("rloo", toys.Bandit, group_size=4, **options) as trainer:
         # All 16 outcomes of a group of four are equally likely, so their mean is the expectation.
-        rollout, _ = trainer.collector.collect()
-        rollout.actions[:, 0] = [
-            (group >> member) & 1 for group in range(16) for member in range(4)
-        ]
-        rollout.rewards[:] = rollout.actions[:, 0]
-        trainer.algorithm.update(rollout, 1)
+        rollout = trainer.agent.collect()
+        outcomes = [(group >> member) & 1 for group in range(16) for member in range(4)]
+        rollout.raw_actions[:, 0] = rollout.rewards[:] = outcomes
         # The expected reward is π₁, whose gradient at equal logits is (−1/4, 1/4).
-        assert_allclose(-gradient(trainer)[-2:], share * np.array([-0.25, 0.25]), atol=1e-6)
+        found = -gradient_of_update(trainer, rollout)[-2:]
+        assert_allclose(found, share * np.array([-0.25, 0.25]), atol=1e-6)
+
+
+class Gamble(toys.Toy):
+    """The first action decides: a sure 0.4 at once, or an even chance of 1 after 30 steps."""
+
+    def observe(self):
+        return np.array([self.t > 0], np.float32)
+
+    def reward(self, action):
+        if self.t == 0:
+            self.wins = action == 1 and self.np_random.random() < 0.5
+            self.length, self.prize = (30, 1.0) if self.wins else (1, 0.4 * (action == 0))
+        return self.prize * (self.t == self.length - 1)
+
+
+@pytest.mark.parametrize(
+    "algorithm, options",
+    [
+        ("reinforce", {"baseline": "none"}),
+        ("rloo", {}),
+        ("grpo", {"average": "episodes", "baseline": "leave_one_out", "n_epochs": 1}),
+    ],
+)
+def test_the_gradient_is_that_of_the_expected_return_whatever_the_lengths(algorithm, options):
+    """With π₁ = 1/2 at the first step, the expected return 0.4 + 0.1 π₁ has the slope 0.025."""
+    # At the first observation the logits are the bias, and later the weight outweighs it.
+    options = {"net": written(INPUT + dense("logits", "obs")), "n_envs": 4000, **options}
+    with in_memory(algorithm, Gamble, gamma=1, **options) as trainer:
+        trainer.agent.policy.set_params({"logits.0": [[30], [-30]], "logits.1": [0, 0]})
+        assert -gradient_of_update(trainer)[-1] == pytest.approx(0.025, abs=0.012)
+
+
+def test_rloo_takes_the_better_gamble_although_its_wins_are_long(train):
+    assert train("rloo", Gamble, n_envs=16, steps=60_000).policy.probs([0])[1] > 0.8
+
+
+def test_a_schedule_for_the_entropy_bonus(train):
+    with mock.patch.object(Batch, "backward", autospec=True, side_effect=Batch.backward) as spy:
+        train("a2c", steps=80, ent_coef="lin_0.4")
+    assert_allclose([call[0][4] for call in spy.call_args_list], [0.4, 0.3, 0.2, 0.1])
 
 
 def test_a_groups_episodes_share_their_start_and_their_steps_share_an_advantage():
     with in_memory("grpo", toys.Ragged, n_envs=6, group_size=3) as trainer:
-        first, second = (trainer.collector.collect()[0] for _ in range(2))
-        starts = np.array([r.obs["obs"][r.starts, 0] for r in (first, second)]).reshape(4, 3)
+        first, second = (trainer.agent.collect() for _ in range(2))
+        starts = np.array([r.obs[r.starts, 0] for r in (first, second)]).reshape(4, 3)
         assert (starts == starts[:, :1]).all() and len(set(starts[:, 0])) == 4
     with in_memory("rloo", lambda: toys.Bandit(length=3), n_envs=8) as trainer:
         advantages = advantages_of(trainer).reshape(8, 3)
@@ -112,7 +152,7 @@ def test_c51_recovers_a_two_point_distribution():
     with in_memory("c51", Coin, exploration_final_eps=1, **options) as trainer:
         while not trainer.finished:
             trainer.update()
-        found = trainer.model.greedy_atoms({"obs": np.ones((1, 1), np.float32)}, None)
+        found = trainer.agent.best_atoms(trainer.agent.samples([[1]], [0]))
     assert_allclose(found[0], [0, 0, 0.7, 0, 0, 0.3, 0], atol=0.03)
 
 
@@ -128,7 +168,7 @@ def test_target_kl_ends_an_update_before_the_step_that_would_pass_it(update):
         options = {"n_envs": 4, "n_steps": 16, "batch_size": 32, "learning_rate": 0.01}
         with in_memory("ppo", toys.Sign, update=update, target_kl=target_kl, **options) as trainer:
             trainer.update()
-            return trainer.learner.solver._handle.iter
+            return trainer.parts.learner.solver._handle.iter
 
     assert steps_taken(1e-7) == 1
     assert steps_taken(100) == (20 if update == "sequential" else 10)
@@ -136,10 +176,9 @@ def test_target_kl_ends_an_update_before_the_step_that_would_pass_it(update):
 
 def test_the_critics_loss_over_the_deviation_of_the_returns():
     def critic_gradient(**options):
-        options.update(PROBING, n_steps=3, n_epochs=1, gamma=1, gae_lambda=1)
+        options.update(n_steps=3, n_epochs=1, gamma=1, gae_lambda=1)
         with in_memory("ppo", toys.Counter(), **options) as trainer:
-            trainer.update()
-            return gradient(trainer)[-1]
+            return gradient_of_update(trainer)[-1]
 
     ratio = critic_gradient() / critic_gradient(normalize_value_loss=True)
     assert ratio == pytest.approx(np.std([3, 2, 1]), rel=1e-4)
@@ -147,10 +186,10 @@ def test_the_critics_loss_over_the_deviation_of_the_returns():
 
 def test_the_target_critic_follows_by_tau():
     with in_memory("ppo", toys.Sign, n_steps=8, tau=0.25) as trainer:
-        before = trainer.model.params["value.0"].copy()
+        before = trainer.parts.model.params["value.0"].copy()
         trainer.update()
-        expected = 0.75 * before + 0.25 * trainer.model.params["value.0"]
-        assert_allclose(trainer.algorithm.critic.params["value.0"], expected, atol=1e-7)
+        expected = 0.75 * before + 0.25 * trainer.parts.model.params["value.0"]
+        assert_allclose(trainer.algorithm.target_critic["value.0"], expected, atol=1e-7)
 
 
 def test_a_policy_without_a_critic_has_no_value(train):

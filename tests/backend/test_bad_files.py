@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from caffepg import CaffePGError, limits
 from caffepg.backend import sandbox, spec
-from caffepg.training.assembly import in_memory
+from caffepg.training.trainer import in_memory
 from tests import toys
 from tests.helpers import INPUT, dense, layer, net_text, refused, written
 
@@ -125,7 +125,7 @@ def test_a_path_that_is_no_file(train, option):
 
 def test_a_damaged_solverstate():
     with in_memory("a2c", toys.Sign) as trainer:
-        solver = trainer.learner.solver
+        solver = trainer.parts.learner.solver
         for data in (b"", solver.state()[:500], b"junk"):
             with refused("somewhere"):
                 solver.restore(data, "somewhere")

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import caffepg
 from caffepg.backend import solver_spec, spec
 from caffepg.backend.runtime import caffe, proto
-from caffepg.training.assembly import in_memory
+from caffepg.training.trainer import in_memory
 from tests import toys
 from tests.helpers import (
     CAFFEPG,
@@ -201,9 +201,9 @@ def test_the_reported_rate_is_the_one_that_caffe_applied(policy):
         "a2c", toys.Sign, solver=written(text, "s.prototxt"), max_grad_norm=1e-2
     ) as trainer:
         for _ in range(5):
-            before = np.concatenate(trainer.learner.solver.weights)
+            before = np.concatenate(trainer.parts.learner.solver.params)
             rate = trainer.update()["train/learning_rate"]
-            moved = np.linalg.norm(np.concatenate(trainer.learner.solver.weights) - before)
+            moved = np.linalg.norm(np.concatenate(trainer.parts.learner.solver.params) - before)
             assert moved == pytest.approx(rate * 1e-2, rel=0.01)
 
 
@@ -219,7 +219,7 @@ def test_every_solver_type_resumes_exactly(train, kind):
 def test_shipped_nets_start_orthogonal():
     with in_memory("ppo", "CartPole-v1") as trainer:
         for name, gain in [("pi_fc2.0", 2**0.5), ("logits.0", 0.01), ("value.0", 1)]:
-            matrix = trainer.model.params[name] / gain
+            matrix = trainer.parts.model.params[name] / gain
             assert_allclose(matrix @ matrix.T, np.eye(len(matrix)), atol=1e-5)
 
 

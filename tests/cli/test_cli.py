@@ -14,9 +14,10 @@ from PIL import Image
 from tensorboardX.proto.event_pb2 import Event
 
 import caffepg
-from caffepg import algorithms, options
+from caffepg import algorithms
 from caffepg.cli import main
-from caffepg.runs import config, plots
+from caffepg.config import options, sources
+from caffepg.report import plots
 from tests.helpers import CAFFEPG, ENVIRON, ROOT, layer, net_text, same_weights, shell, written
 
 TOY = "tests.toys:Sign-v0"
@@ -46,11 +47,11 @@ def test_a_terminal_gets_a_progress_bar_and_caffes_log_can_be_asked_for():
 @pytest.mark.parametrize("algorithm", algorithms.NAMES)
 def test_each_driver_trains_and_its_help_has_every_option(algorithm, capsys):
     shell(sys.executable, ROOT / "scripts" / f"{algorithm}.py", TOY, "--steps", 50, "--out", "run")
-    assert config.read("run").algorithm == algorithm
+    assert sources.read("run").algorithm == algorithm
     with pytest.raises(SystemExit):
         cli(f"train {algorithm} --help")
     text = capsys.readouterr().out
-    for name in options.declared(algorithms.named(algorithm).settings_type):
+    for name in options.declared(algorithms.find(algorithm).Settings):
         assert f"--{name.replace('_', '-')} " in text
 
 
@@ -67,9 +68,9 @@ def test_flags_of_every_kind_reach_the_settings():
     expected = {"n_envs": 2, "steps": 10, "v_min": -10, "normalize_obs": True, "fast": False}
     expected.update(max_grad_norm=None, env_kwargs={"length": 2, "centre": 0.1})
     expected.update(wrappers=[{"ClipReward": {"max_reward": 1}}])
-    assert {key: config.read("run").options[key] for key in expected} == expected
+    assert {key: sources.read("run").options[key] for key in expected} == expected
     assert cli("train --config run/config.yaml --out again --seed 0") == 0
-    assert config.read("again").options == config.read("run").options
+    assert sources.read("again").options == sources.read("run").options
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import caffepg
 from caffepg import limits
-from caffepg.training.assembly import in_memory
 from tests import toys
 from tests.helpers import refused, same_weights
 
@@ -28,14 +27,18 @@ def test_every_autoreset_mode_gives_transitions_only(form, mode):
         [toys.Counter, lambda: toys.Counter(length=2, truncates=True)], autoreset_mode=mode
     )
     SyncVectorEnv([toys.Counter])  # overwrites the mode in the shared metadata
-    with in_memory("a2c", env, n_steps=5) as trainer:
-        rollouts = [trainer.collector.collect()[0] for _ in range(3)]
+    with caffepg.Agent(env) as agent:
+        rollouts = [agent.collect(5) for _ in range(3)]
     env.close()
     for slot, length in enumerate([3, 2]):
-        rows = [(r, row) for r in rollouts for row in np.flatnonzero(r.per_row(r.slots) == slot)]
-        seen = [r.obs["obs"][row, 0] for r, row in rows]
+        rows = [
+            (r, row)
+            for r in rollouts
+            for row in np.flatnonzero(np.repeat(r.slots, r.lengths) == slot)
+        ]
+        seen = [r.obs[row, 0] for r, row in rows]
         assert len(seen) >= 10 and seen == [t % length for t in range(len(seen))]
-        assert [r.obs["obs"][r.next_row[row], 0] - 1 for r, row in rows] == seen
+        assert [r.inputs["obs"][r.next_row[row], 0] - 1 for r, row in rows] == seen
         assert [r.terminated[row] for r, row in rows] == [t == 2 for t in seen]
         assert all(r.rewards[row] == 1 for r, row in rows)
 
@@ -67,11 +70,12 @@ def test_the_native_vector_form(train):
 
 def test_the_env_gets_a_clipped_action_and_the_rollout_keeps_the_sample():
     env = toys.Aim()
-    with in_memory("ppo", env, n_steps=64, n_epochs=1, batch_size=None) as trainer:
-        rollout, _ = trainer.collector.collect()
+    with caffepg.Agent(env, batch_size=None) as agent:
+        rollout = agent.collect(64)
         assert rollout.actions.min() < 0
         assert_array_equal(env.received, rollout.actions.clip(0.5, 4))
-        assert abs(trainer.algorithm.update(rollout, 1)["train/approx_kl"]) < 1e-9
+        (batch,) = agent.batches(rollout)
+        assert_allclose(batch.log_probs, agent.policy.log_prob(rollout.obs, rollout.actions), 1e-6)
 
 
 @pytest.mark.parametrize("how", ["obs", "reward"])
@@ -107,20 +111,20 @@ def test_a_state_with_no_legal_action(train):
 
 
 def test_the_observation_normalizer_matches_numpy_far_from_zero():
-    with in_memory("ppo", lambda: toys.Sign(centre=1e5), n_steps=32, normalize_obs=True) as trainer:
-        rollouts = [trainer.collector.collect()[0] for _ in range(2)]
-        seen = np.concatenate([r.raw_obs["obs"][: len(r)] for r in rollouts]).astype(float)
-        mean, scale = trainer.model.normalizer.affine["obs"]
+    with caffepg.Agent(lambda: toys.Sign(centre=1e5), normalize_obs=True) as agent:
+        rollouts = [agent.collect(32) for _ in range(2)]
+        seen = np.concatenate([rollout.obs for rollout in rollouts]).astype(float)
+        mean, scale = agent.policy.model.normalizer.affine["obs"]
     assert_allclose([mean[0], 1 / scale[0]], [seen.mean(), seen.std()], rtol=1e-6)
-    assert np.abs(rollouts[1].obs["obs"]).max() < 3
+    assert np.abs(rollouts[1].inputs["obs"]).max() < 3
 
 
 def test_the_reward_normalizer_divides_by_the_deviation_of_the_running_return():
-    options = {"n_envs": 2, "n_steps": 4, "gamma": 0.5, "reward_scale": 3}
-    with in_memory("a2c", toys.Counter, normalize_reward=True, **options) as trainer:
-        rollout, episodes = [trainer.collector.collect() for _ in range(3)][-1]
+    options = {"n_envs": 2, "gamma": 0.5, "reward_scale": 3}
+    with caffepg.Agent(toys.Counter, normalize_reward=True, **options) as agent:
+        rollout = [agent.collect(4) for _ in range(3)][-1]
     assert_allclose(rollout.rewards, 3 / np.std([1, 1.5, 1.75]), rtol=1e-6)
-    assert set(episodes) == {(3.0, 3)}
+    assert set(rollout.episode_returns) == {3}
 
 
 def test_wrappers_arguments_and_stacking_apply_in_training_and_evaluation(train):

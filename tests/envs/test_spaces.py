@@ -12,7 +12,7 @@ import caffepg
 from caffepg.envs.actions import for_space
 from caffepg.envs.observations import Observations, input_shape
 from caffepg.envs.spaces import describe, rebuild
-from caffepg.training.assembly import in_memory
+from caffepg.training.trainer import in_memory
 from tests import toys
 from tests.helpers import refused
 
@@ -71,8 +71,8 @@ def test_images_stay_uint8_and_go_channels_first(shape, axes):
 def test_large_images_get_the_nature_trunk_and_uint8_buffers():
     env = lambda: toys.Random(observation_space=spaces.Box(0, 255, (40, 36, 3), np.uint8))  # noqa: E731
     with in_memory("a2c", env, n_envs=2, frame_stack=2, normalize_obs=True) as trainer:
-        assert trainer.model.params["conv1.0"].shape == (32, 6, 8, 8)
-        assert trainer.collector.collect()[0].obs["obs"].dtype == np.uint8
+        assert trainer.parts.model.params["conv1.0"].shape == (32, 6, 8, 8)
+        assert trainer.agent.collect(5).inputs["obs"].dtype == np.uint8
 
 
 ACTION_SPACES = [

@@ -6,7 +6,6 @@ from hypothesis.extra.numpy import arrays
 from numpy.testing import assert_allclose, assert_array_equal
 
 from caffepg import estimators as e
-from caffepg.estimators import diagnostics, groups, weights
 from tests.helpers import refused
 
 NUMBERS = st.floats(-100, 100)
@@ -66,8 +65,37 @@ def test_gae_is_the_sum_that_defines_it(numbers, flags, gamma, lam):
     assert_allclose(found, expected, atol=1e-9)
 
 
+def test_reward_to_go_stops_at_each_end():
+    assert_allclose(e.reward_to_go([1, 2, 4, 8], gamma=0.5, ended=[0, 1, 0, 0]), [2, 2, 8, 8])
+
+
+@given(
+    arrays(float, (2, 7, 2), elements=NUMBERS),
+    arrays(bool, (2, 7, 2)),
+    st.floats(0, 1),
+    st.integers(1, 9),
+)
+def test_the_n_step_return_is_the_sum_that_defines_it(numbers, flags, gamma, n):
+    (rewards, following), (terminated, truncated) = numbers, flags
+    expected = np.zeros((7, 2))
+    for t, slot in np.ndindex(7, 2):
+        for k in range(t, min(t + n, 7)):
+            expected[t, slot] += gamma ** (k - t) * rewards[k, slot]
+            if flags[:, k, slot].any():
+                break
+        expected[t, slot] += gamma ** (k + 1 - t) * following[k, slot] * ~terminated[k, slot]
+    found = e.n_step_returns(rewards, following, terminated, truncated, gamma=gamma, n=n)
+    assert_allclose(found, expected, atol=1e-9)
+
+
+def test_an_overflowed_ratio_counts_only_where_the_clip_leaves_it():
+    assert_array_equal(e.ppo_weights([np.inf, 0], [1, -1], clip_range=0.2), [0, 0])
+    with refused("ratio holds"):
+        e.ppo_weights([np.inf], [-1], clip_range=0.2)
+
+
 def test_groups():
-    assert_allclose(groups.group_centred([1, 0, 1, 0]), [0.5, -0.5] * 2)
+    assert_allclose(e.group_centred([1, 0, 1, 0]), [0.5, -0.5] * 2)
     assert_allclose(e.leave_one_out([1, 0, 1, 0]), [2 / 3, -2 / 3] * 2)
     assert_allclose(e.leave_one_out([1, 2, 3]), [-1.5, 0, 1.5])
     assert_allclose(e.group_normalized([1, 0, 1, 0]), [1, -1] * 2)
@@ -80,17 +108,17 @@ def test_groups():
 
 def test_ppo_weights_and_diagnostics():
     ratio, advantages = np.array([0.75, 1, 1.3, 1.1, 0.85]), np.array([1.0, 1, 1, -1, -1])
-    assert_allclose(weights.clipped_weights(ratio, advantages, 0.2), [0.75, 1, 0, -1.1, -0.85])
-    figures = diagnostics.clipping(np.log(ratio), advantages, 0.2)
+    assert_allclose(e.ppo_weights(ratio, advantages, clip_range=0.2), [0.75, 1, 0, -1.1, -0.85])
+    figures = e.ppo_diagnostics(ratio, advantages, clip_range=0.2)
     assert (figures["train/clip_fraction"], figures["train/zeroed_fraction"]) == (0.4, 0.2)
     assert figures["train/approx_kl"] == pytest.approx(0.018505, abs=1e-6)
-    assert diagnostics.kl_terms(np.log([0.8, 1, 1.25])).mean() == pytest.approx(0.016667, abs=1e-6)
+    assert e.kl_terms([0.8, 1, 1.25]).mean() == pytest.approx(0.016667, abs=1e-6)
 
 
 def test_explained_variance():
     targets = np.array([0.0, 2, 4])
-    assert diagnostics.explained_variance(targets + 5, targets) == 1
-    assert diagnostics.explained_variance(targets / 2, targets) == 0.75
+    assert e.explained_variance(targets + 5, targets) == 1
+    assert e.explained_variance(targets / 2, targets) == 0.75
 
 
 def test_projection_of_a_terminal_reward():
@@ -123,6 +151,9 @@ def test_the_projection_keeps_its_mass_and_its_mean(probs, rewards, terminated, 
             lambda: e.gae([1, 1], [[0], [0]], [0, 0], [0, 0], [0, 0], gamma=1, lam=1),
             "values has shape",
         ),
+        (lambda: e.n_step_returns([1], [1], [0], [0], gamma=1, n=0), "n must be"),
+        (lambda: e.ppo_weights([1, 1], [[1], [1]], clip_range=0.2), "advantages has shape"),
+        (lambda: e.kl_terms([-0.1]), "not its log"),
         (lambda: e.advantage_mask([-1], [1], 2), "from 0 to 1"),
         (lambda: e.project_categorical([[1, 0]], [0], [0], support=[1, 0], gamma=1), "increasing"),
     ],

@@ -54,7 +54,7 @@ def test_three_runtimes_act_as_the_policy_does(
 ):
     env = lambda: toys.Random(observation_space=obs_space, action_space=action_space)  # noqa: E731
     policy = train(algorithm, env, **options).policy
-    randomize(policy._model, 0.2)
+    randomize(policy, 0.2)
     export(policy, tmp_path / "out", onnx=True)
     obs_space.seed(0)
     obs = [obs_space.sample() for _ in range(40)]
@@ -72,7 +72,7 @@ def test_three_runtimes_act_as_the_policy_does(
         if isinstance(action_space, spaces.Box):
             assert_allclose(found, expected, atol=1e-4)
         else:
-            actions = policy._model.actions
+            actions = policy.model.actions
             indices = [part.argmax(1) for part in np.split(found, actions.offsets[1:], axis=1)]
             assert_array_equal(np.transpose(indices) + actions.starts, expected.reshape(40, -1))
 
@@ -136,8 +136,8 @@ def test_bare_pycaffe_needs_nothing_of_ours(train, tmp_path):
 
 def test_an_export_that_disagrees_writes_nothing(train, tmp_path, monkeypatch):
     policy = train(env=lambda: toys.Aim(centre=50), normalize_obs=True, squash=True).policy
-    randomize(policy._model)
-    monkeypatch.setattr(deploy._Builder, "prepared", lambda self, model, name: name)
+    randomize(policy)
+    monkeypatch.setattr(deploy, "_prepared", lambda net, model, name: name)
     with refused("does not act as the policy does"):
         export(policy, tmp_path / "out")
     assert not (tmp_path / "out").exists()

@@ -212,20 +212,24 @@ def test_what_is_not_a_run_and_a_run_from_a_later_release(train, tmp_path):
             with refused("not a run directory"):
                 function(path)
     config = train(out="run").path / "config.yaml"
-    config.write_text(config.read_text().replace("format_version: 1", "format_version: 2"))
-    with refused("version 2", "upgrade"):
+    config.write_text(config.read_text().replace("format_version: 2", "format_version: 3"))
+    with refused("version 3", "upgrade"):
         caffepg.load("run")
 
 
-@pytest.mark.parametrize("name", ["ppo", "grpo", "c51"])
-def test_a_run_of_format_version_1_loads_and_resumes(name, caplog):
+STORED = sorted((ROOT / "tests" / "fixtures").glob("v*/*.npz"))
+
+
+@pytest.mark.parametrize("file", STORED, ids=lambda file: f"{file.parent.name}/{file.stem}")
+def test_a_run_of_each_format_version_loads_and_resumes(file, caplog):
     """These runs stay as they are. A new format gets new ones beside them."""
-    path = shutil.copytree(ROOT / "tests" / "fixtures" / "v1" / name, "run")
-    expected = np.load(ROOT / "tests" / "fixtures" / "v1" / f"{name}.npz")
+    path, expected = shutil.copytree(file.with_suffix(""), "run"), np.load(file)
     for best in (False, True):
         actions = caffepg.load(path, best=best).act(expected["obs"])
         assert np.allclose(actions, expected["best" if best else "actions"], atol=1e-5)
-    before, resumed = rows_written(path), caffepg.resume(path)
+    before = rows_written(path)
+    caffepg.resume(path, callback=lambda _: False)  # saves it in today's format
+    resumed = caffepg.resume(path)
     assert len(resumed.metrics) > before > 0 and not caplog.text
     for key, array in resumed.policy.params().items():  # another CPU rounds differently
         assert np.allclose(array, expected[key], atol=1e-4)

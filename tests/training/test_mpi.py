@@ -8,15 +8,13 @@ import numpy as np
 import pytest
 
 import caffepg
-from caffepg.agent.learner import Weights
-from caffepg.data.rollout import Samples
 from caffepg.runs import checkpoints
-from caffepg.training.assembly import in_memory
 from tests import toys
 from tests.helpers import (
     CAFFEPG,
-    PROBING,
     distance,
+    flat,
+    gradient,
     randomize,
     rows_written,
     same_weights,
@@ -24,7 +22,6 @@ from tests.helpers import (
     start,
     untimed,
     wait_until,
-    weighted,
 )
 
 TWO = [Path(sys.executable).with_name("mpiexec"), "-n", 2]
@@ -32,6 +29,7 @@ RAGGED = "tests.toys:Ragged-v0"
 ALGORITHMS = {
     "reinforce": {"update": "sequential", "batch_size": 8},
     "qac": {},
+    "tests.training.test_own_algorithm:Forgetful": {"n_steps": 10, "batch_size": 16},
     "a2c": {"advantage": "monte_carlo", "batch_size": 6},
     "ppo": {"n_steps": 10, "batch_size": 16, "target_kl": 1e-4, "normalize_value_loss": True},
     "rloo": {"group_size": 2, "n_envs": 6},
@@ -39,47 +37,69 @@ ALGORITHMS = {
 }
 
 
-def on_two_ranks(function):
+def on_two_ranks(function, status=0):
     call = "import os; from tests.training import test_mpi;"
     call += f"test_mpi.{function.__name__}(int(os.environ['PMI_RANK']))"
-    shell(*TWO, sys.executable, "-c", call)
+    return shell(*TWO, sys.executable, "-c", call, status=status)
 
 
-def clipped_gradient(rank=None):
-    """Of 37 samples: all of them, or a rank's unequal part."""
-    options = {**PROBING, "max_grad_norm": 0.1, "normalize_advantage": True, "ent_coef": 0.1}
-    with in_memory("a2c", toys.Sign, batch_size=16, **options) as trainer:
-        randomize(trainer.model)
+def gradient_and_step(rank=None):
+    """Of 37 samples: all of them, or a rank's unequal part. The code is the same."""
+    with caffepg.Agent(toys.Sign, batch_size=16, solver="sgd", max_grad_norm=0.1) as agent:
+        randomize(agent.policy)
+        before = flat(agent.policy.params())
         rows = {None: slice(37), 0: slice(5), 1: slice(5, 37)}[rank]
         obs, advantages, targets = np.random.default_rng(0).normal(size=(3, 37))[:, rows]
-        samples = Samples({"obs": np.float32(obs[:, None])}, None, (obs[:, None] > 0.5) * 1)
-        np.save(f"gradient{rank}", weighted(trainer, samples, advantages, targets))
+        samples = agent.samples(obs[:, None], obs > 0.5)
+        added_up = gradient(agent, samples, agent.standardized(advantages), targets, ent_coef=0.1)
+        agent.step()
+        np.save(f"found{rank}", [added_up, flat(agent.policy.params()) - before])
+        agent.save(f"saved{rank is None}")
+        assert same_weights(caffepg.load(f"saved{rank is None}"), agent.policy)
 
 
-def test_two_ranks_give_the_gradient_of_one_on_the_joined_batch():
-    on_two_ranks(clipped_gradient)
-    clipped_gradient()
-    assert np.array_equal(np.load("gradient0.npy"), np.load("gradient1.npy"))
-    assert distance(np.load("gradient0.npy"), np.load("gradientNone.npy")) < 1e-5
+def test_two_ranks_give_the_gradient_and_the_step_of_one_on_the_joined_batch():
+    on_two_ranks(gradient_and_step)
+    gradient_and_step()
+    assert np.array_equal(np.load("found0.npy"), np.load("found1.npy"))
+    (two, step_of_two), (one, step_of_one) = np.load("found0.npy"), np.load("foundNone.npy")
+    assert distance(two, one) < 1e-5 and distance(step_of_two, step_of_one) < 1e-3
 
 
 def advantages_of_each_step(rank):
-    options = {"normalize_advantage": True, "update": "sequential", "batch_size": 16}
-    with in_memory("a2c", toys.Sign, **options) as trainer:
+    with caffepg.Agent(toys.Sign, batch_size=16) as agent:
         given = np.random.default_rng(rank).normal(3 * rank, size=(11, 30)[rank])
-        obs, actions = np.zeros((len(given), 1), np.float32), np.zeros((len(given), 1), int)
-        samples = Samples({"obs": obs}, None, actions)
-        epoch = trainer.learner.epoch(samples, given, lambda b: Weights(b.advantages, b.values))
-    np.savez(f"steps{rank}", *([given[b.rows], b.advantages] for b in epoch.batches))
+        steps = []
+        for batch in agent.batches(agent.samples(np.zeros((len(given), 1)), 0 * given)):
+            batch.backward(np.ones(len(batch)))
+            own = given[batch.rows]
+            steps.append([own, agent.standardized(own), batch.mask.sum(1)[: len(own)]])
+    np.savez(f"steps{rank}", *steps)
 
 
-def test_each_steps_advantages_are_standardised_over_both_ranks():
+def test_each_batch_is_standardised_and_divided_over_both_ranks():
     on_two_ranks(advantages_of_each_step)
     first, second = np.load("steps0.npz"), np.load("steps1.npz")
     steps = [np.hstack([first[key], second[key]]) for key in second]
-    assert [len(given) for given, _ in steps] == [8 + 8, 3 + 8, 8, 6]
-    for given, seen in steps:
+    assert [step.shape[1] for step in steps] == [8 + 8, 3 + 8, 8, 6]
+    for given, seen, weights in steps:
         assert distance(seen, (given - given.mean()) / given.std(ddof=1)) < 1e-5
+        assert np.allclose(weights, 1 / len(given))
+
+
+def parting_ways(rank):
+    with caffepg.Agent(toys.Sign, batch_size=16) as agent:
+        for batch in agent.batches(agent.collect(8)):
+            if rank == 1:
+                break
+            batch.backward(np.ones(len(batch)))
+            agent.step()
+        agent.collect(8)
+
+
+def test_ranks_that_decide_differently_get_an_error_and_do_not_hang():
+    result = on_two_ranks(parting_ways, status=None)
+    assert result.returncode and "agent.mean" in result.stderr
 
 
 def every_algorithm(rank):
@@ -95,7 +115,7 @@ def every_algorithm(rank):
         np.savez(
             f"{name}-{rank}",
             *whole.policy.params().values(),
-            *whole.policy._model.normalizer.affine["obs"],
+            *whole.policy.model.normalizer.affine["obs"],
         )
 
 

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import caffepg
 from caffepg import algorithms
-from caffepg.runs import config
+from caffepg.config import sources
 from tests import toys
 from tests.helpers import refused, same_weights, untimed, written
 
@@ -83,7 +83,7 @@ def test_a_target_score_stops_the_run(train):
 def test_defaults_then_preset_then_file_then_arguments():
     def saved(**options):
         run = caffepg.train("ppo", "CartPole-v1", steps=1, **options)
-        settings = config.read(run.path).options
+        settings = sources.read(run.path).options
         return [settings[name] for name in ("vf_coef", "gamma", "n_epochs", "n_steps")]
 
     file = written("n_epochs: 2\nn_steps: 4\n", "c.yaml")
@@ -93,9 +93,9 @@ def test_defaults_then_preset_then_file_then_arguments():
 
 @pytest.mark.parametrize("algorithm", algorithms.NAMES)
 def test_every_preset_is_valid(algorithm):
-    presets = config._presets(algorithm)
+    presets = algorithms.presets(algorithm)
     for values in presets.values():
-        settings = config.resolve(algorithms.named(algorithm).settings_type, values, None, {})
+        settings = sources.resolve(algorithms.find(algorithm).Settings, values, None, {})
         assert (
             settings.steps == values["steps"] and settings.n_envs >= 2 * settings.slots_per_group()
         )
@@ -144,6 +144,9 @@ def test_a_runs_own_config_repeats_it_without_the_original_files(train):
         ({"algorithm": "c51", "buffer_size": 10**12}, "replay buffer.*limit"),
         ({"algorithm": "c51", "env": toys.Aim}, "Discrete"),
         ({"algorithm": "c51", "v_min": 5, "v_max": 5}, "below v_max"),
+        ({"algorithm": "c51", "gradient_steps": 10**6}, "gradient_steps.*limit"),
+        ({"algorithm": "a2c", "return_steps": 3}, "advantage=n_step"),
+        ({"algorithm": "a2c", "advantage": "n_step", "return_steps": 6}, "above n_steps"),
         ({"algorithm": "rloo", "group_size": 1}, "at least 2"),
         ({"algorithm": "grpo", "group_size": 3}, "multiple of group_size"),
     ],
@@ -166,7 +169,7 @@ def test_bad_input_leaves_nothing_behind(train, tmp_path, options, cause):
         ("a: &x [1]\nb: *x", "aliases"),
         ("a: " + "[" * 1000, "nesting"),
         ("gamma: !!python/name:os.getcwd", "line 1"),
-        ("format_version: 2", "upgrade"),
+        ("format_version: 3", "upgrade"),
     ],
 )
 def test_bad_config_file(train, text, cause):
