@@ -26,6 +26,10 @@ class Comm:
         """The sum over ranks, the same to the bit on each."""
         return array
 
+    def sums(self, *numbers: float) -> Sequence[float]:
+        """`total` for a few plain numbers."""
+        return list(map(float, numbers))
+
     def gather(self, value: Any) -> list[Any]:
         """Each rank's value, on every rank."""
         return [value]
@@ -39,8 +43,8 @@ class Comm:
         return lambda: None
 
     def mean(self, values: np.ndarray) -> float:
-        count, total = self.total(np.array([values.size, values.sum()], float))
-        return float(total / count) if count else math.nan
+        count, total = self.sums(values.size, values.sum())
+        return total / count if count else math.nan
 
     def own_part(self, count: int, what: str) -> range:
         """This rank's part of `count` things."""
@@ -72,6 +76,9 @@ class _MPI(Comm):
         result = np.empty_like(array)
         self._world.Allreduce(array, result)
         return result
+
+    def sums(self, *numbers: float) -> Sequence[float]:
+        return self.total(np.array(numbers, float)).tolist()
 
     def adder(self, arrays: Sequence[np.ndarray]) -> Callable[[], None]:
         flat = np.concatenate(arrays)  # the message, which every update uses again

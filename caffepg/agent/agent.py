@@ -31,6 +31,7 @@ from caffepg.estimators import checks
 
 # Weights to use in place of the agent's own: a dict from `policy.params()`, or another policy.
 Under = Union[Mapping[str, np.ndarray], Policy, None]
+_SCHEDULE = Option("a schedule", kinds.SCHEDULE)
 
 
 @dataclasses.dataclass
@@ -106,8 +107,7 @@ class Agent:
 
     def scheduled(self, value: Schedule) -> float:
         """A number as it is, and "lin_0.2" as it stood when the latest rollout began."""
-        value = Option("a schedule", kinds.SCHEDULE).convert(value)
-        return scheduled(value, self._parts.tally.remaining)
+        return scheduled(_SCHEDULE.convert(value), self._parts.tally.remaining)
 
     # Data
 
@@ -241,10 +241,11 @@ class Agent:
         parts = self._parts
         if not parts.learner.has_gradients:
             raise CaffePGError("there is no gradient to step with; call batch.backward first")
-        if not (parts.rate_factor or self._warned_of_rate):
+        factor = parts.rate_factor
+        if not (factor or self._warned_of_rate):
             self._warned_of_rate = True
             log.warning("the learning rate has fallen to 0; `steps` sets its schedule's length")
-        parts.learner.step(parts.rate_factor)
+        parts.learner.step(factor)
 
     def gradients(self) -> dict[str, np.ndarray]:
         """Copies of what has been added up on all ranks, before clipping, named as in `params`."""
@@ -260,10 +261,13 @@ class Agent:
 
     def standardized(self, values: ArrayLike) -> np.ndarray:
         """(values − mean) / (std + 1e-8) over all ranks, in float32. A lone value is kept."""
-        values = checks.floats("values", values, dtype=np.float32)
-        wide = values.astype(float)  # so that the difference of the sums keeps its digits
-        sums = np.array([wide.size, np.add.reduce(wide, None), np.vdot(wide, wide)])
-        count, total, squares = self._parts.comm.total(sums).tolist()
+        values = checks.shaped("values", values, dtype=np.float32)
+        wide = values.ravel().astype(float)  # so that the difference of the sums keeps its digits
+        count, total, squares = self._parts.comm.sums(
+            len(wide), np.add.reduce(wide), wide.dot(wide)
+        )
+        if not math.isfinite(squares):
+            raise CaffePGError("the values to standardise hold NaN or infinity")
         if count < 2:
             return values
         centre = total / count

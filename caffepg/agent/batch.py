@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from caffepg.agent.learner import Learner, Loss, Pass, Table
-from caffepg.agent.lessons import Lessons
+from caffepg.agent.lessons import Lesson
 from caffepg.data.samples import Samples
 from caffepg.errors import CaffePGError
 from caffepg.estimators.checks import floats, number
@@ -20,10 +20,11 @@ def epoch(
     """Batches of `size` rows on each rank, or one of all rows. Every rank gets the same number of
     them, so one with fewer samples than another may get some that are empty."""
     table, counts = learner.table(samples), learner.comm.gather(len(samples))
-    size, lessons = size or max(counts), Lessons()
+    size = size or max(counts)
+    lessons: list[Lesson] = []
     order = rng.permutation(len(samples)) if max(counts) > size else np.arange(len(samples))
     for start in range(0, max(counts), size):
-        total = sum(min(max(count - start, 0), size) for count in counts)
+        total = sum([min(count - start, size) for count in counts if count > start])
         yield Batch(learner, table, order[start : start + size], total, lessons)
 
 
@@ -37,18 +38,21 @@ class Batch:
     """
 
     def __init__(
-        self, learner: Learner, table: Table, rows: np.ndarray, total: int, lessons: Lessons
+        self, learner: Learner, table: Table, rows: np.ndarray, total: int, lessons: list[Lesson]
     ) -> None:
         """`total` is the number of rows that this batch has on all ranks."""
         self._learner, self._table, self._total, self._lessons = learner, table, total, lessons
         self._loss: Loss | None = None
         learner.check_open()
         self.rows = rows
-        # More rows than the net holds go through it in parts.
-        starts = range(0, max(len(rows), 1), learner.size)
-        self._parts = [slice(start, start + learner.size) for start in starts]
-        self._passes = [learner.forward(table, rows[part]) for part in self._parts]
-        shown = self._passes[0] if len(self._parts) == 1 else _joined(self._passes)
+        if len(rows) <= learner.size:
+            shown = learner.forward(table, rows)
+            self._parts, self._passes = [slice(None)], [shown]
+        else:  # they go through the net in parts
+            starts = range(0, len(rows), learner.size)
+            self._parts = [slice(start, start + learner.size) for start in starts]
+            self._passes = [learner.forward(table, rows[part]) for part in self._parts]
+            shown = _joined(self._passes)
         self.log_probs, self.values, self.entropies = shown.log_probs, shown.values, shown.entropies
         self._current_at = (learner.passes, learner.model.version)
 
@@ -73,17 +77,17 @@ class Batch:
         self._check_current()
         weights = floats("weights", weights, self.log_probs.shape, np.float32)
         scale = 1 / (self._total if divisor is None else self._summed(divisor))
-        errors = None
         critic_weights: np.ndarray | float = 0.0
         if targets is not None:
             if self.values is None:
                 raise CaffePGError("targets need a critic; add 'value' to the outputs")
             targets = floats("targets", targets, self.values.shape, np.float32)
-            errors = self.values - targets
             critic_weights = self._per_row("vf_coef", vf_coef) * scale
-        entropy_weights = self._per_row("ent_coef", ent_coef) * scale
-        if self.entropies is None and np.any(entropy_weights):
-            raise CaffePGError("ent_coef needs the output 'policy'; Atoms have no entropy bonus")
+        entropy_weights = None
+        if isinstance(ent_coef, np.ndarray) or ent_coef != 0:
+            if self.entropies is None:
+                raise CaffePGError("ent_coef needs the output 'policy'; Atoms have no entropy")
+            entropy_weights = self._per_row("ent_coef", ent_coef) * scale
 
         by_pick = weights[:, None] if weights.ndim == 1 else weights
         loss = self._loss = Loss(by_pick * scale, targets, critic_weights, entropy_weights)
@@ -93,7 +97,7 @@ class Batch:
             for part in self._parts:  # each has overwritten the one before, so they run again
                 learner.backward(learner.forward(self._table, self.rows[part]), loss.part(part))
             self._current_at = (learner.passes, learner.model.version)
-        self._lessons.add(weights * self.log_probs, self.entropies, errors)
+        self._lessons.append(Lesson(self.log_probs, weights, self.entropies, self.values, targets))
         learner.lessons = self._lessons
 
     @property
@@ -119,16 +123,15 @@ class Batch:
             )
 
     def _summed(self, divisor: float) -> float:
-        own = number("divisor", divisor, 0)
-        total = float(self._learner.comm.total(np.array([own]))[0])
+        (total,) = self._learner.comm.sums(number("divisor", divisor, 0))
         if not total:
             raise CaffePGError("divisor must be above 0")
         return total
 
     def _per_row(self, name: str, values: ArrayLike) -> np.ndarray | float:
-        if isinstance(values, (np.ndarray, list, tuple)) and np.ndim(values):
-            return floats(name, values, self.rows.shape)
-        return number(name, values)
+        if isinstance(values, float) or np.ndim(values) == 0:
+            return number(name, values)
+        return floats(name, values, self.rows.shape)
 
 
 def _joined(passes: list[Pass]) -> Pass:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from caffepg.agent.lessons import Lessons
+from caffepg.agent.lessons import Lesson, losses
 from caffepg.agent.model import Model
 from caffepg.backend import heads
 from caffepg.backend.solver import Solver
@@ -55,7 +55,7 @@ class Loss(NamedTuple):
     weights: np.ndarray  # w: (rows, picks), or (rows, 1) for the same on each pick
     targets: np.ndarray | None
     critic_weights: np.ndarray | float  # c
-    entropy_weights: np.ndarray | float  # e
+    entropy_weights: np.ndarray | float | None  # e
 
     def part(self, rows: slice) -> Loss:
         return Loss._make(term[rows] if isinstance(term, np.ndarray) else term for term in self)
@@ -74,15 +74,19 @@ class Learner:
         self._policy.attach(graph, has_legal)
         first_loss = len(graph.layers)
         heads.policy_loss(graph, settings.select, self._policy.width, self._policy.picks)
+        if self._critic:
+            self._critic.attach_loss(graph)
+        first, last_before_bonus = graph.layers[first_loss].name, graph.layers[-1].name
         has_entropy = heads.ENTROPY in graph.blobs
         if has_entropy:
             heads.entropy_bonus(graph)
-        if self._critic:
-            self._critic.attach_loss(graph)
         self.solver = Solver(solver, graph, model.owner, model.fast)
 
         net = self.net = self.solver.net
-        self._forward_to_losses, self._forward_losses = net.halves(graph.layers[first_loss].name)
+        self._forward_to_losses = net.forward_until(first)
+        self._learn = net.finish_and_return(first, last_before_bonus)
+        self._learn_with_bonus = net.finish_and_return(first, graph.layers[-1].name)
+        self._had_bonus = False  # until then its layers hold no gradient, and need not run
         self._log_probs = net.view(heads.LOG_PROBS).ravel()
         self._entropies = net.view(heads.ENTROPY).ravel() if has_entropy else None
         self._values = net.view(self._critic.blob).ravel() if self._critic else None
@@ -91,7 +95,7 @@ class Learner:
         self._add_up_ranks = comm.adder(self.solver.gradients)
         self.passes = 0  # counts the forward passes, each of which overwrites the one before
         self.has_gradients = self.is_closed = False
-        self.lessons: Lessons | None = None  # of the latest epoch that had a backward pass
+        self.lessons: list[Lesson] = []  # of the latest epoch that had a backward pass
         self._finite_version = model.version
 
     def table(self, samples: Samples) -> Table:
@@ -133,14 +137,17 @@ class Learner:
             self.net.inputs[heads.COLUMNS][:count] = latest.columns
             self.net.inputs[heads.WEIGHTS][:count] = loss.weights
             self.net.inputs[heads.WEIGHTS][count:] = 0
-        if self._entropies is not None:
-            fill_mask(into[heads.ENTROPY_MASK], slice(count), loss.entropy_weights)
         if self._critic:
             fill_mask(into[heads.CRITIC_MASK], latest.critic_cells, loss.critic_weights)
             if loss.targets is not None:
                 into[heads.TARGET][latest.critic_cells] = loss.targets
-        self._forward_losses()
-        self.net.backward()
+        self._had_bonus = self._had_bonus or loss.entropy_weights is not None
+        if self._had_bonus:
+            bonus = 0.0 if loss.entropy_weights is None else loss.entropy_weights
+            fill_mask(into[heads.ENTROPY_MASK], slice(count), bonus)
+            self._learn_with_bonus()
+        else:
+            self._learn()
         self.has_gradients = True
 
     def mask(self, done: Pass, loss: Loss) -> np.ndarray:
@@ -164,8 +171,8 @@ class Learner:
 
     def take_metrics(self) -> dict[str, float]:
         """Those of the latest epoch since the last call."""
-        lessons, self.lessons = self.lessons, None
-        return {**lessons.metrics(), **self._policy.metrics(self.net)} if lessons else {}
+        lessons, self.lessons = self.lessons, []
+        return {**losses(lessons), **self._policy.metrics(self.net)} if lessons else {}
 
     def unapplied(self) -> list[np.ndarray] | None:
         """This rank's gradients that wait for a step, for a checkpoint."""
@@ -182,6 +189,6 @@ class Learner:
 
     def check_finite(self) -> None:
         if self._finite_version != self.model.version:
-            if not all(map(all_finite, self.solver.params)):
+            if not all_finite(np.concatenate(self.solver.params)):
                 raise CaffePGError(_DIVERGED.format("weights"))
             self._finite_version = self.model.version

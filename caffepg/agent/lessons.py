@@ -3,34 +3,36 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from caffepg.estimators.diagnostics import mean
 
 
-class Lessons:
-    def __init__(self) -> None:
-        self._weighted: list[np.ndarray] = []
-        self._entropies: list[np.ndarray] = []
-        self._errors: list[np.ndarray] = []
+class Lesson(NamedTuple):
+    """The rows of one backward pass."""
 
-    def add(
-        self, weighted: np.ndarray, entropies: np.ndarray | None, errors: np.ndarray | None
-    ) -> None:
-        """For the rows of one backward pass: w log π, the entropy, and value − target."""
-        self._weighted.append(weighted)
-        if entropies is not None:
-            self._entropies.append(entropies)
-        if errors is not None:
-            self._errors.append(errors)
+    log_probs: np.ndarray
+    weights: np.ndarray
+    entropies: np.ndarray | None
+    values: np.ndarray | None
+    targets: np.ndarray | None
 
-    def metrics(self) -> dict[str, float]:
-        """Means over the rows."""
-        weighted = np.concatenate(self._weighted)
-        figures = {"train/policy_loss": -float(weighted.sum()) / (len(weighted) or math.nan)}
-        if self._entropies:
-            figures["train/entropy_loss"] = -mean(np.concatenate(self._entropies))
-        if self._errors:
-            figures["train/value_loss"] = mean(np.concatenate(self._errors) ** 2)
-        return figures
+
+def losses(lessons: list[Lesson]) -> dict[str, float]:
+    """Means over the rows."""
+    weighted = _joined(lessons, "weights") * _joined(lessons, "log_probs")
+    figures = {"train/policy_loss": -float(weighted.sum()) / (len(weighted) or math.nan)}
+    if lessons[0].entropies is not None:
+        figures["train/entropy_loss"] = -mean(_joined(lessons, "entropies"))
+    of_critic = [lesson for lesson in lessons if lesson.targets is not None]
+    if of_critic:
+        errors = _joined(of_critic, "values") - _joined(of_critic, "targets")
+        figures["train/value_loss"] = mean(errors * errors)
+    return figures
+
+
+def _joined(lessons: list[Lesson], field: str) -> np.ndarray:
+    parts = [getattr(lesson, field) for lesson in lessons]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)

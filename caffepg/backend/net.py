@@ -44,13 +44,23 @@ class Net:
         """A blob as (batch, values). Each forward pass overwrites it."""
         return self.handle.blobs[blob].data.reshape(self.batch, -1)
 
-    def halves(self, layer: str) -> tuple[Callable[[], None], Callable[[], None]]:
-        """The forward pass in two parts: up to `layer`, and from there on."""
-        middle = list(self.handle._layer_names).index(layer)
-        forward = self.handle._forward
-        return functools.partial(forward, 0, middle - 1), functools.partial(
-            forward, middle, self._last
-        )
+    def forward_until(self, layer: str) -> Callable[[], None]:
+        """The forward pass, up to just before `layer`."""
+        return functools.partial(self.handle._forward, 0, self._index(layer) - 1)
+
+    def finish_and_return(self, first: str, last: str) -> Callable[[], None]:
+        """The forward pass from `first` to `last`, and the backward pass from there."""
+        start, end = self._index(first), self._index(last)
+        forward, backward = self.handle._forward, self.handle._backward
+
+        def run() -> None:
+            forward(start, end)
+            backward(end, 0)
+
+        return run
+
+    def _index(self, layer: str) -> int:
+        return list(self.handle._layer_names).index(layer)
 
     def learnable(self) -> dict[str, Any]:
         """The blobs, without the second name of one that layers share."""

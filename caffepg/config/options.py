@@ -68,8 +68,10 @@ class Option:
         except (TypeError, ValueError, KeyError, OverflowError):
             expected = self.kind.expected
             raise CaffePGError(f"{self.name} must be {expected}, not {given!r:.80}") from None
-        for item in value if self.kind.form == "list" else [value]:
-            self._check(item, given)
+        if self.rules or self.choices:
+            items = value if self.kind.form == "list" else [value]
+            for item in items:
+                self._check(item, given)
         return value
 
     def _says_none(self, given: Any) -> bool:

@@ -51,7 +51,7 @@ class Choices:
         if legal is not None:
             scores = np.where(legal, scores, -np.inf)
         if len(self.sizes) == 1:
-            return scores.argmax(1)[:, None]
+            return scores.argmax(1, keepdims=True)
         spans = zip(self.offsets, self.sizes)
         return np.stack([scores[:, at : at + size].argmax(1) for at, size in spans], axis=1)
 

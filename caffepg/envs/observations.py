@@ -195,6 +195,6 @@ def count_rows(inputs: Inputs) -> int:
 def first_bad_row(inputs: Inputs) -> int | None:
     """The first row that holds NaN or infinity."""
     for array in inputs.values():
-        if array.dtype != np.uint8 and not all_finite(array):
+        if array.itemsize > 1 and not all_finite(array):
             return int(np.nonzero(~np.isfinite(array))[0][0])
     return None

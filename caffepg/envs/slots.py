@@ -59,7 +59,8 @@ class Slots:
         if masks is not None and not self.obs:
             self.legal = np.ones((self.size, self._actions.width), bool)
         self._see(self._all, obs, masks)
-        self._check_legal()
+        if self.legal is not None:
+            self._check_legal(self.legal)
 
     def step(self, raw_actions: np.ndarray) -> tuple[Sequence[float], Ends | None]:
         slots, commands = self._all, self._actions.commands(raw_actions)
@@ -76,7 +77,8 @@ class Slots:
         if any(terminated) or any(truncated):
             flags = zip(slots, terminated, truncated)
             ends = self._end({slot: bool(term) for slot, term, cut in flags if term or cut})
-        self._check_legal()
+        if self.legal is not None:
+            self._check_legal(self.legal)
         return rewards, ends
 
     def _end(self, terminated: dict[int, bool]) -> Ends | None:
@@ -145,10 +147,8 @@ class Slots:
             return [by_slot.get(slot, 0.0) for slot in self._all]
         return rewards
 
-    def _check_legal(self) -> None:
-        if self.legal is None:
-            return
-        stuck = self._actions.stuck(self.legal)
+    def _check_legal(self, legal: np.ndarray) -> None:
+        stuck = self._actions.stuck(legal)
         if len(stuck):
             cause = "an action mask with no legal action, in an unfinished episode"
             raise self._error(stuck[0], cause)

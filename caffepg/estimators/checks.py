@@ -11,10 +11,13 @@ from numpy.typing import ArrayLike
 
 from caffepg.errors import CaffePGError
 
+_SINGLE = np.dtype(np.float32)
+
 
 def all_finite(array: np.ndarray) -> bool:
     # The dot product is the quick test. It can overflow, so it does not decide alone.
-    return math.isfinite(np.vdot(array, array)) or bool(np.isfinite(array).all())
+    flat = array.ravel()
+    return math.isfinite(flat.dot(flat)) or bool(np.isfinite(array).all())
 
 
 def shaped(
@@ -42,7 +45,7 @@ def floats(
 
 def precision(values: ArrayLike) -> Any:
     """float32 for what a net has computed, and float64 for anything else."""
-    return np.float32 if getattr(values, "dtype", None) == np.float32 else np.float64
+    return _SINGLE if getattr(values, "dtype", None) is _SINGLE else np.float64
 
 
 def is_scalar(value: Any) -> bool:

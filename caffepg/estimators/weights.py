@@ -42,11 +42,11 @@ def ppo_weights(ratio: ArrayLike, advantages: ArrayLike, *, clip_range: float) -
     They are ρ A where the clip is not active, since ∇(ρ A) = ρ A ∇log π, and 0 where it is.
     """
     ratio = shaped("ratio", ratio, dtype=precision(ratio))
-    advantages = floats("advantages", advantages, ratio.shape, ratio.dtype)
+    advantages = shaped("advantages", advantages, ratio.shape, ratio.dtype)
     weights = ratio * advantages
     weights[is_clipped(ratio, advantages, number("clip_range", clip_range, 0))] = 0
     if not all_finite(weights):
-        raise CaffePGError("ratio holds NaN or infinity; in training, lower learning_rate")
+        raise CaffePGError("ratio or advantages hold NaN or infinity; try a lower learning_rate")
     return weights
 
 

@@ -165,10 +165,9 @@ def floor() -> None:
             _time_calls(collector.slots.pool, "step", spent, "envs")
             _time_calls(collector.slots.pool, "restart", spent, "envs")
             _time_calls(collector, "collect", spent, "collect")
-            for method in ("_forward_to_losses", "_forward_losses", "step"):
+            for method in ("_forward_to_losses", "_learn", "step"):
                 _time_calls(learner, method, spent, "solver")
-            for method in ("feed", "backward"):
-                _time_calls(learner.net, method, spent, "solver")
+            _time_calls(learner.net, "feed", spent, "solver")
             trainer.update()
             for _ in range(REPEATS):
                 spent.update(dict.fromkeys(spent, 0.0))

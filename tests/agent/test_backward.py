@@ -188,6 +188,13 @@ def test_entropy_is_over_all_legal_actions(kind):
         assert entropy == pytest.approx(np.log(2 if kind == "masked" else 3), abs=1e-6)
 
 
+def test_an_entropy_bonus_leaves_nothing_behind_for_the_next_batch():
+    with agent_for() as agent:
+        rollout = agent.collect(10)
+        found = [gradient(agent, rollout, rollout.rewards, ent_coef=c) for c in (0, 1, 0)]
+    assert np.array_equal(found[0], found[2]) and not np.array_equal(found[0], found[1])
+
+
 def test_samples_without_masks_do_not_inherit_those_of_the_batch_before():
     with agent_for("masked") as agent:
         rollout = agent.collect(10)

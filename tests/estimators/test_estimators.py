@@ -90,7 +90,7 @@ def test_the_n_step_return_is_the_sum_that_defines_it(numbers, flags, gamma, n):
 
 def test_an_overflowed_ratio_counts_only_where_the_clip_leaves_it():
     assert_array_equal(e.ppo_weights([np.inf, 0], [1, -1], clip_range=0.2), [0, 0])
-    with refused("ratio holds"):
+    with refused("ratio or advantages hold"):
         e.ppo_weights([np.inf], [-1], clip_range=0.2)
 
 
