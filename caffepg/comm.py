@@ -8,6 +8,7 @@ import os
 import sys
 import time
 import traceback
+import zlib
 from typing import Any, Callable, Iterator, Sequence
 
 import numpy as np
@@ -30,8 +31,8 @@ class Comm:
         """`total` for a few plain numbers."""
         return list(map(float, numbers))
 
-    def gather(self, value: Any) -> list[Any]:
-        """Each rank's value, on every rank."""
+    def gather(self, value: Any, topic: str) -> list[Any]:
+        """Each rank's value, on every rank. `topic` tells this call from other ones."""
         return [value]
 
     def guard(self) -> contextlib.AbstractContextManager[Any]:
@@ -60,15 +61,16 @@ class _MPI(Comm):
         self._largest = mpi.MAX
         self.rank, self.size = self._world.rank, self._world.size
 
-    def _check_in_step(self, values: int) -> None:
+    def _check_in_step(self, mark: int) -> None:
         """Ranks that make different calls would wait for each other forever, or mix their numbers.
-        So each call first compares how many `values` it sends."""
-        extremes = np.array([values, -values])
+        So each call first compares a `mark`: its topic, or how many values it sends."""
+        extremes = np.array([mark, -mark])
         self._world.Allreduce(self._in_place, extremes, self._largest)
         if extremes[0] != -extremes[1]:
-            raise CaffePGError(
-                "the MPI ranks have taken different paths through the algorithm. Decide on figures "
-                "that are the same on every rank, such as those of agent.mean"
+            self._abort(
+                "the MPI ranks have taken different paths. Decide on figures that are the same on "
+                "every rank, such as those of agent.mean",
+                status=2,
             )
 
     def total(self, array: np.ndarray) -> np.ndarray:
@@ -93,8 +95,8 @@ class _MPI(Comm):
 
         return add_up
 
-    def gather(self, value: Any) -> list[Any]:
-        self._check_in_step(0)
+    def gather(self, value: Any, topic: str) -> list[Any]:
+        self._check_in_step(-zlib.crc32(topic.encode()))
         return self._world.allgather(value)
 
     @contextlib.contextmanager
@@ -103,10 +105,12 @@ class _MPI(Comm):
             yield
         except BaseException as error:
             known = isinstance(error, CaffePGError)
-            message = error if known else traceback.format_exc()
-            print(f"caffepg: error on rank {self.rank}: {message}", file=sys.stderr, flush=True)
-            time.sleep(0.2)  # for mpiexec to pass the message on
-            self._world.Abort(2 if known else 1)
+            self._abort(str(error) if known else traceback.format_exc(), 2 if known else 1)
+
+    def _abort(self, message: str, status: int) -> None:
+        print(f"caffepg: error on rank {self.rank}: {message}", file=sys.stderr, flush=True)
+        time.sleep(0.2)  # for mpiexec to pass the message on
+        self._world.Abort(status)
 
     def guard(self) -> contextlib.AbstractContextManager[Any]:
         return self._aborting()

@@ -28,7 +28,7 @@ def unknown(what: str, name: object, choices: Iterable[str]) -> str:
 
 
 def install_hint(extra: str) -> str:
-    return f"install it from the caffepg checkout with: scripts/run pip install -e '.[{extra}]'"
+    return f"in the caffepg checkout, and in this environment, run: pip install -e '.[{extra}]'"
 
 
 def optional_import(module: str, extra: str) -> Any:

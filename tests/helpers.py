@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import subprocess
 import sys
@@ -13,6 +14,9 @@ from caffepg import CaffePGError
 ROOT = Path(__file__).resolve().parent.parent
 ENVIRON = {**os.environ, "PYTHONPATH": str(ROOT), "OPENBLAS_NUM_THREADS": "1"}
 CAFFEPG = [sys.executable, "-m", "caffepg"]
+
+HAS_PYCAFFE = importlib.util.find_spec("caffe") is not None
+needs_pycaffe = pytest.mark.skipif(not HAS_PYCAFFE, reason="this Python has no pycaffe")
 
 INPUT = 'layer { name: "obs" type: "Input" top: "obs" input_param { shape { dim: 20 dim: 1 } } }\n'
 

@@ -13,7 +13,7 @@ import caffepg
 from caffepg import algorithms
 from caffepg.config import options
 from caffepg.runs import metrics
-from tests.helpers import CAFFEPG, ENVIRON, ROOT, shell, written
+from tests.helpers import CAFFEPG, ENVIRON, ROOT, needs_pycaffe, shell, written
 
 BENCHMARKS = ROOT / "scripts" / "benchmarks"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -46,6 +46,7 @@ def test_the_readmes_python():
     assert float(shell(sys.executable, "-c", code, timeout=300).stdout) > 400
 
 
+@needs_pycaffe
 def test_the_posts_walk_through_learns():
     output = shell(sys.executable, ROOT / "scripts/post.py").stdout
     returns = np.array(re.findall(r"return +(\S+), accumulated +(\S+)", output), float)

@@ -70,7 +70,7 @@ def test_the_launcher_builds_once_and_again_when_it_has_to(tmp_path):
         assert status or result.stdout == "tools\n"
         return result.stderr, log.read_text().count("create")
 
-    assert "micromamba, mamba or conda" in launch(status=2)[0]
+    assert "micromamba, mamba, conda and python3" in launch(status=2)[0]
     written(CONDA, "tools/conda").chmod(0o755)
     assert launch(status=1, INTERRUPT="yes")[1] == 1
     assert launch()[1] == launch()[1] == 2

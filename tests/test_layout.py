@@ -8,7 +8,7 @@ import pytest
 
 import caffepg
 from caffepg import algorithms
-from tests.helpers import ROOT, shell
+from tests.helpers import ROOT, needs_pycaffe, shell
 
 
 def test_imports_run_one_way():
@@ -39,7 +39,7 @@ def test_every_public_name_can_be_reached_from_a_bare_import():
         ("import caffepg.estimators", "caffe gymnasium"),
         ("from caffepg.cli import main; main(['--help'])", "caffe numpy"),
         ("from caffepg.cli import main; main(['train', 'grpo', '--help'])", "caffe"),
-        ("import caffepg; caffepg.train('a2c', 'CartPole-v1', steps=1)", "mpi4py skimage"),
+        ("import caffepg; caffepg.train('a2c', 'CartPole-v1', steps=1)", "mpi4py skimage rattler"),
     ],
 )
 def test_what_is_not_imported(code, absent):
@@ -48,12 +48,7 @@ def test_what_is_not_imported(code, absent):
     assert "caffepg" in loaded and not loaded & set(absent.split())
 
 
-def test_without_pycaffe_it_says_how_to_get_one():
-    code = "import sys; sys.modules['caffe'] = None; from caffepg.cli import main; sys.exit(main())"
-    errors = shell(sys.executable, "-c", code, "train", "ppo", "CartPole-v1", status=2).stderr
-    assert "cannot import pycaffe" in errors and "scripts/run" in errors
-
-
+@needs_pycaffe
 def test_caffe_io_still_works_for_a_program_that_uses_it():
-    code = "from caffepg.backend.runtime import caffe; print(caffe().io.Transformer)"
+    code = "import caffepg; caffepg.Agent('CartPole-v1'); import caffe; print(caffe.io.Transformer)"
     assert "Transformer" in shell(sys.executable, "-c", code).stdout

@@ -31,15 +31,13 @@ from caffepg.estimators import checks
 
 # Weights to use in place of the agent's own: a dict from `policy.params()`, or another policy.
 Under = Union[Mapping[str, np.ndarray], Policy, None]
+_FEW_ROWS = 100
 _SCHEDULE = Option("a schedule", kinds.SCHEDULE)
 
 
 @dataclasses.dataclass
 class _Settings(AgentSettings):
     group_size: int = option(1, "neighbouring slots that start from the same seeds", at_least=1)
-
-    def slots_per_group(self) -> int:
-        return self.group_size
 
 
 class Agent:
@@ -59,7 +57,7 @@ class Agent:
             settings = settings_for(_Settings, env, options, world)
             parts = assemble(settings, outputs, env, Recipe.of(env, vars(settings)), world, stack)
             self._adopt(parts, stack.pop_all())
-        atexit.register(self._stack.close)  # Python would wait for the env workers for ever
+        atexit.register(self.close)  # or Python would wait for the env workers, and MPI for a rank
 
     @classmethod
     def around(cls, parts: Parts) -> Agent:
@@ -82,8 +80,11 @@ class Agent:
         return self
 
     def __exit__(self, *exception: Any) -> None:
-        self._open_parts.learner.is_closed = True
-        atexit.unregister(self._stack.close)
+        learner = self._open_parts.learner
+        if not learner.is_closed and exception[0] is None:
+            self._open_parts.comm.gather(None, "closing")
+        learner.is_closed = True
+        atexit.unregister(self.close)
         self._stack.__exit__(*exception)
 
     def close(self) -> None:
@@ -124,7 +125,7 @@ class Agent:
         parts.learner.check_finite()
         parts.tally.read_schedules()
         rollout, ended = parts.collector.collect(n_steps, epsilon)
-        for steps, episodes in parts.comm.gather((len(rollout), ended)):
+        for steps, episodes in parts.comm.gather((len(rollout), ended), "rollout"):
             parts.tally.add(steps, episodes)
         return rollout
 
@@ -141,6 +142,8 @@ class Agent:
         if given.legal is not None:
             model.actions.check_legal(raw_actions, given.legal)
         if model.normalizer and model.normalizer.is_fresh:
+            if given.rows < _FEW_ROWS:
+                log.warning("the normaliser takes its statistics from only %d rows", given.rows)
             model.normalizer.centre(given.raw_inputs, total)
             model.normalizer.observe(given.raw_inputs, skip=[])
             model.normalizer.merge(total)
@@ -202,6 +205,8 @@ class Agent:
 
     def check_fits(self, other: Policy) -> None:
         """Refuse a policy that cannot be given as `under`."""
+        if not isinstance(other, Policy):
+            raise CaffePGError(f"check_fits takes a policy, not {other!r:.80}")
         ours, theirs = self._parts.model, other.model
         theirs.check_reads(ours.codecs, "the agent's env")
         if theirs.outputs.policy.sizes != ours.outputs.policy.sizes:
@@ -210,19 +215,14 @@ class Agent:
                 f"{ours.outputs.policy.sizes}"
             )
 
-    def _seen(self, samples: Any, under: Under = None) -> tuple[Model, Any]:
+    def _seen(self, samples: Any, under: Under) -> tuple[Model, Any]:
         """The model that `under` stands for, and the samples as it sees them."""
-        model = self._parts.model
-        if not isinstance(samples, Samples):
-            raise CaffePGError(f"expected what collect or samples returns, not {samples!r:.80}")
         if isinstance(under, Policy):
             self.check_fits(under)
-            model, under = under.model, None
-        if samples.codecs is not model.codecs:  # each model has its own normaliser
-            model.check_reads(samples.codecs, "the samples' env")
-            inputs = model.normalized(samples.raw_inputs)
-            samples = dataclasses.replace(samples, codecs=model.codecs, inputs=inputs)
-        return model if under is None else model.with_params(under), samples
+            return under.model, under.model.adopted(samples)
+        model = self._parts.model
+        samples = model.adopted(samples)
+        return (model if under is None else model.with_params(under)), samples
 
     # Learning
 
@@ -231,10 +231,10 @@ class Agent:
 
         With `update="accumulate"` or `batch_size=None` there is one batch, of all rows.
         """
-        parts, (_, samples) = self._parts, self._seen(samples)
-        size = parts.settings.batch_size if parts.settings.update == "sequential" else None
-        own_size = size and math.ceil(size / parts.comm.size)
-        return epoch(parts.learner, samples, own_size, parts.rng)
+        parts, own_size = self._parts, None
+        if parts.settings.update == "sequential" and parts.settings.batch_size:
+            own_size = math.ceil(parts.settings.batch_size / parts.comm.size)
+        return epoch(parts.learner, parts.model.adopted(samples), own_size, parts.rng)
 
     def step(self) -> None:
         """Caffe's solver clips the gradients that have been added up, updates, and clears them."""

@@ -19,7 +19,7 @@ def epoch(
 ) -> Iterator[Batch]:
     """Batches of `size` rows on each rank, or one of all rows. Every rank gets the same number of
     them, so one with fewer samples than another may get some that are empty."""
-    table, counts = learner.table(samples), learner.comm.gather(len(samples))
+    table, counts = learner.table(samples), learner.comm.gather(len(samples), "epoch")
     size = size or max(counts)
     lessons: list[Lesson] = []
     order = rng.permutation(len(samples)) if max(counts) > size else np.arange(len(samples))
@@ -90,11 +90,13 @@ class Batch:
             entropy_weights = self._per_row("ent_coef", ent_coef) * scale
 
         by_pick = weights[:, None] if weights.ndim == 1 else weights
+        # A part overwrites the one before, and a backward pass can overwrite what it needed.
+        is_in_net = len(self._parts) == 1 and self._loss is None
         loss = self._loss = Loss(by_pick * scale, targets, critic_weights, entropy_weights)
-        if len(self._parts) == 1:
+        if is_in_net:
             learner.backward(self._passes[0], loss)
         else:
-            for part in self._parts:  # each has overwritten the one before, so they run again
+            for part in self._parts:
                 learner.backward(learner.forward(self._table, self.rows[part]), loss.part(part))
             self._current_at = (learner.passes, learner.model.version)
         self._lessons.append(Lesson(self.log_probs, weights, self.entropies, self.values, targets))

@@ -30,7 +30,7 @@ class Collector:
         self._rng = np.random.default_rng([settings.seed, 1, comm.rank])
         row_bytes = model.observations.row_bytes + 8 * model.actions.width + _BOOKKEEPING_BYTES
         self._step_bytes = pool.size * row_bytes
-        self._check_size(settings.horizon() or 1)
+        self._check_size(settings.steps_per_rollout() or 1)
         if settings.slots_per_group() > 1 and not pool.seeds_each:
             raise CaffePGError("a group's envs need one seed, and this vector env takes no list")
 
@@ -172,4 +172,10 @@ class Collector:
             earned = slots.replay(slot, episodes.seed(slot), episodes.actions(slot))
             if earned is None or not np.isclose(earned, episodes.returns[slot]):
                 return False
-        return all(np.array_equal(slots.obs[name], array) for name, array in expected.items())
+        pairs = [(slots.obs[name], array) for name, array in expected.items()]
+        if all(np.array_equal(*pair) for pair in pairs):
+            return True
+        is_close = all(np.allclose(*pair, rtol=1e-4, atol=1e-5) for pair in pairs)
+        if is_close:  # another numpy, for one, makes Pendulum round differently
+            log.info("the env rounds differently here, so the resume is not exact to the bit")
+        return is_close

@@ -70,6 +70,8 @@ class Learner:
         self.size = math.ceil(settings.rows_in_net() / comm.size)
         self._policy, self._critic = model.outputs
 
+        # The order of the layers is that of a batch: the net and its head, whose results the
+        # algorithm reads; the losses; and last the entropy bonus, which most runs never need.
         graph = self.graph = model.graph.bind(self.size)
         self._policy.attach(graph, has_legal)
         first_loss = len(graph.layers)

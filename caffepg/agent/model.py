@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 from typing import Any, Callable, Mapping
 
@@ -12,7 +13,7 @@ from caffepg.backend import heads, spec
 from caffepg.backend.graph import Graph
 from caffepg.backend.net import Net
 from caffepg.backend.params import load_caffemodel, to_caffemodel
-from caffepg.data.samples import Codecs
+from caffepg.data.samples import Codecs, Samples
 from caffepg.envs import spaces
 from caffepg.envs.actions import for_space
 from caffepg.envs.normalizers import ObservationNormalizer
@@ -56,6 +57,16 @@ class Model:
 
     def normalized(self, inputs: Inputs) -> Inputs:
         return self.normalizer(inputs) if self.normalizer else inputs
+
+    def adopted(self, samples: Any) -> Any:
+        """The samples as this model sees them: each model has its own normaliser."""
+        if not isinstance(samples, Samples):
+            raise CaffePGError(f"expected what collect or samples returns, not {samples!r:.80}")
+        if samples.codecs is self.codecs:
+            return samples
+        self.check_reads(samples.codecs, "the samples' env")
+        inputs = self.normalized(samples.raw_inputs)
+        return dataclasses.replace(samples, codecs=self.codecs, inputs=inputs)
 
     def net(
         self, blobs: tuple[str, ...], batch: int, has_legal: bool = False

@@ -53,7 +53,8 @@ class Parts:
     def replay_buffer(self, capacity: int) -> ReplayBuffer:
         if self.comm.size > 1:
             raise CaffePGError("a replay buffer is not shared, so it does not run under MPI")
-        return ReplayBuffer(capacity, self.model.codecs, self.model.normalized, self.rng)
+        model = self.model
+        return ReplayBuffer(capacity, model.codecs, model.normalized, model.adopted, self.rng)
 
 
 def settings_for(
@@ -102,7 +103,7 @@ def assemble(
     collector = Collector(model, pool, own_slots, settings, comm)
     if model.normalizer and not checkpoint:
         model.normalizer.centre(collector.slots.obs, comm.total)
-    has_legal = any(comm.gather(collector.slots.legal is not None))
+    has_legal = any(comm.gather(collector.slots.legal is not None, "masks"))
     learner = Learner(model, solver, settings, has_legal, comm)
 
     work = sum(array.size for array in model.params.values()) * learner.size
@@ -110,7 +111,7 @@ def assemble(
     threads = settings.threads or (cores if work >= _THREADED_FROM else 1)
     if threads > 1:
         stack.enter_context(threadpool_limits(threads, "blas"))
-    policy, tally = Policy(model, recipe, settings.seed), Tally(settings.steps)
+    policy, tally = Policy(model, recipe, settings.seed + comm.rank), Tally(settings.steps)
     rng = np.random.default_rng([settings.seed, 2, comm.rank])
     return Parts(settings, comm, model, policy, collector, learner, tally, rng)
 

@@ -32,7 +32,7 @@ class Policy:
 
     def __init__(self, model: Model, recipe: Recipe, seed: int = 0) -> None:
         self.model, self.recipe = model, recipe
-        self._rng = np.random.default_rng(seed)
+        self.rng = np.random.default_rng(seed)
 
     def act(self, obs: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
         """The action, ready for `env.step`; for a batch, an array of them.
@@ -40,7 +40,7 @@ class Policy:
         With `deterministic=False` the action is sampled (for C51, it is random one time in 20).
         """
         model, given = self.model, encode(self.model, obs, action_mask)
-        rng = None if deterministic else self._rng
+        rng = None if deterministic else self.rng
         raw = model.choose(model.normalized(given.raw_inputs), given.legal, rng)
         return given.shaped(model.actions.decode(raw))
 

@@ -38,4 +38,4 @@ def save(parts: Parts, given: str | os.PathLike[str]) -> None:
             checkpoints.save(path / "checkpoints", steps, contents)
             directory.publish(path, contents)
             files.write_atomic(path / "net.prototxt", contents["net.prototxt"])
-    parts.comm.gather(None)  # so that no rank loads it too early
+    parts.comm.gather(None, "saved")  # so that no rank loads it too early

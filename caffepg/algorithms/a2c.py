@@ -28,7 +28,7 @@ class A2C(caffepg.Algorithm):
         batch_size: int | None = None
         update: str = "accumulate"
 
-        def horizon(self) -> int | None:
+        def steps_per_rollout(self) -> int | None:
             return None if self.advantage == "monte_carlo" else self.n_steps
 
         def check(self) -> None:
@@ -45,7 +45,7 @@ class A2C(caffepg.Algorithm):
         s = self.settings
 
         # Collect.
-        rollout = agent.collect(s.horizon())
+        rollout = agent.collect(s.steps_per_rollout())
         ent_coef = agent.scheduled(s.ent_coef)
 
         # Advantages.

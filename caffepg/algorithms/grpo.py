@@ -71,13 +71,13 @@ class GRPO(caffepg.Algorithm):
 
         too_far = False
         for _ in range(s.n_epochs):
-            seen = []
+            this_epoch = []
             for batch in agent.batches(rollout):
                 advantage = advantages[batch.rows]
                 if s.normalize_advantage:
                     advantage = agent.standardized(advantage)
                 ratio = np.exp(batch.log_probs - old_log_probs[batch.rows])
-                seen.append((batch.log_probs, ratio, advantage))
+                this_epoch.append((batch.log_probs, ratio, advantage))
                 if s.target_kl and agent.mean(estimators.kl_terms(ratio)) > 1.5 * s.target_kl:
                     too_far = True
                     break
@@ -93,7 +93,7 @@ class GRPO(caffepg.Algorithm):
             if too_far:
                 break
 
-        log_probs, ratio, advantage = map(np.concatenate, zip(*seen))  # of the last epoch
+        log_probs, ratio, advantage = np.hstack(this_epoch)  # the last one
         drift = estimators.kl_terms(np.exp(reference_log_probs - old_log_probs))
         return {
             "train/policy_loss": -agent.mean(advantage * log_probs),

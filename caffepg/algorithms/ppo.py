@@ -37,7 +37,7 @@ class PPO(caffepg.Algorithm):
         batch_size: int | None = 64
         normalize_advantage: bool = True
 
-        def horizon(self) -> int:
+        def steps_per_rollout(self) -> int:
             return self.n_steps
 
     settings: Settings
@@ -66,13 +66,13 @@ class PPO(caffepg.Algorithm):
 
         too_far = False
         for _ in range(s.n_epochs):
-            seen = []
+            this_epoch = []
             for batch in agent.batches(rollout):
                 advantage = advantages[batch.rows]
                 if s.normalize_advantage:
                     advantage = agent.standardized(advantage)
                 ratio = np.exp(batch.log_probs - old_log_probs[batch.rows])
-                seen.append((batch.log_probs, ratio, advantage))
+                this_epoch.append((batch.log_probs, ratio, advantage))
                 if s.target_kl and agent.mean(estimators.kl_terms(ratio)) > 1.5 * s.target_kl:
                     too_far = True
                     break
@@ -94,7 +94,7 @@ class PPO(caffepg.Algorithm):
             for name, live in agent.policy.params().items():
                 self.target_critic[name] += s.tau * (live - self.target_critic[name])
 
-        log_probs, ratio, advantage = map(np.concatenate, zip(*seen))  # of the last epoch
+        log_probs, ratio, advantage = np.hstack(this_epoch)  # the last one
         return {
             "train/policy_loss": -agent.mean(advantage * log_probs),
             **estimators.ppo_diagnostics(ratio, advantage, clip_range=clip_range),

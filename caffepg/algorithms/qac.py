@@ -17,7 +17,7 @@ class QAC(caffepg.Algorithm):
         learning_rate: Schedule | None = 1e-3
         update: str = "accumulate"
 
-        def horizon(self) -> int:
+        def steps_per_rollout(self) -> int:
             return self.n_steps
 
     settings: Settings

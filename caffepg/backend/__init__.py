@@ -1,1 +1,1 @@
-"""The only part of caffepg that imports Caffe. Each workaround for Caffe lives here, once."""
+"""The only part of caffepg that knows Caffe. Each workaround for Caffe lives here, once."""

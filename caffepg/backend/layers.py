@@ -1,17 +1,14 @@
-"""The gather layer. Caffe imports this module by the name in prototxt/heads/gather.prototxt."""
+"""The gather layer. pycaffe imports this module by the name in prototxt/heads/gather.prototxt."""
 
 from __future__ import annotations
 
 from typing import Any
 
+import caffe
 import numpy as np
 
-from caffepg.backend.runtime import caffe
 
-Layer: Any = caffe().Layer
-
-
-class GatherLoss(Layer):
+class GatherLoss(caffe.Layer):
     """loss = −Σ weights[i, k] · terms[i, columns[i, k]]. A row's columns must differ."""
 
     def setup(self, bottom: Any, top: Any) -> None:

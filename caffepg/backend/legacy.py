@@ -19,6 +19,11 @@ _V1_PER_BLOB = {
 }
 
 
+def is_repeated(value: Any) -> bool:
+    """Of a field's value. Each version of protobuf has its own way to ask the field."""
+    return hasattr(value, "extend")
+
+
 def layers_of(net: Any, origin: str) -> list[Any]:
     if net.layer and net.layers:
         raise CaffePGError(f"{origin} mixes `layer` with the older `layers`; use one of the two")
@@ -30,7 +35,7 @@ def _upgraded(old: Any, origin: str) -> Any:
         raise CaffePGError(
             f"{origin} is in Caffe's V0 format; convert it with Caffe's upgrade_net_proto tools"
         )
-    types = {name.lower(): name for name in caffe().layer_type_list()}
+    types = {name.lower(): name for name in caffe().layer_types()}
     types["softmaxloss"] = "SoftmaxWithLoss"
     enum = proto().V1LayerParameter.LayerType.Name(old.type)
     layer = proto().LayerParameter(type=types.get(enum.replace("_", "").lower(), enum))
@@ -39,7 +44,7 @@ def _upgraded(old: Any, origin: str) -> Any:
             for index, item in enumerate(value):
                 spec = layer.param[index] if index < len(layer.param) else layer.param.add()
                 setattr(spec, _V1_PER_BLOB[field.name], item)
-        elif field.label == field.LABEL_REPEATED:
+        elif is_repeated(value):
             getattr(layer, field.name).extend(value)
         elif field.message_type:
             getattr(layer, field.name).CopyFrom(value)

@@ -1,28 +1,20 @@
-"""The tuned path: compiling tuned/ once, and swapping its layers into a graph in memory."""
+"""The tuned path: loading tuned/, and swapping its layers into a graph in memory."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
-import hashlib
-import os
-import re
-import shutil
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
 from typing import Callable
 
 from caffepg.backend import heads
 from caffepg.backend.graph import Graph
+from caffepg.backend.install import compiler
 from caffepg.backend.runtime import caffe
 from caffepg.backend.sandbox import isolated
 from caffepg.errors import CaffePGError, log
 
 _SOURCE = Path(__file__).with_name("tuned") / "library.cpp"
-_FLAGS = ["-std=c++17", "-O3", "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math"]
-_FLAGS += ["-shared", "-fPIC", "-pthread", "-DCPU_ONLY", "-DNDEBUG", "-w"]
 _LAYERS = {name: f"Tuned{name}" for name in ("TanH", "ReLU", "InnerProduct", "Convolution")}
 _SOLVERS = {"Adam": "TunedAdam", "RMSProp": "TunedRMSProp"}
 
@@ -61,9 +53,9 @@ def newest_updater() -> Callable[[float], None]:
 
 @functools.lru_cache(maxsize=None)
 def _library() -> ctypes.PyDLL | None:
-    caffe()
+    binding = caffe()
     try:
-        path = _compiled()
+        path = compiler.compiled(_SOURCE, "the tuned layers", binding.libcaffe(), binding.home)
         isolated(lambda _: bool(_registered(path)), str(path))
         return _registered(path)
     except (OSError, CaffePGError) as error:
@@ -76,45 +68,6 @@ def _registered(path: Path) -> ctypes.PyDLL:
     library.newest_solver.restype = ctypes.c_void_p
     library.apply_update.argtypes = [ctypes.c_void_p, ctypes.c_float]
     library.register_with_caffe()
-    if "TunedTanH" not in caffe().layer_type_list():
+    if "TunedTanH" not in caffe().layer_types():
         raise CaffePGError("this Caffe does not share its layer registry with other libraries")
     return library
-
-
-def _compiled() -> Path:
-    loaded = re.search(r" (/.*/libcaffe\.so[.\d]*)$", Path("/proc/self/maps").read_text(), re.M)
-    if not loaded:
-        raise CaffePGError("this pycaffe has no libcaffe.so to link against")
-    libcaffe = Path(loaded[1])
-    sources = [path.read_bytes() for path in sorted(_SOURCE.parent.glob("*.?pp"))]
-    key = repr((sources, _FLAGS, libcaffe, libcaffe.stat().st_size))
-    name = f"native-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
-    home_cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    # Beside the environment's other files if it can be written to, so that it goes with them.
-    paths = [Path(sys.prefix, "var", "caffepg", name), home_cache / "caffepg" / name]
-    for path in paths:
-        if path.is_file():
-            return path
-    path = paths[0] if os.access(sys.prefix, os.W_OK) else paths[1]
-    _compile(libcaffe, path)
-    return path
-
-
-def _compile(libcaffe: Path, target: Path) -> None:
-    prefix = libcaffe.parent.parent
-    names = [*map(str, prefix.glob("bin/*-linux-gnu-g++")), os.environ.get("CXX", "g++")]
-    compiler = next(filter(shutil.which, names), None)
-    if compiler is None:
-        raise CaffePGError("found no C++ compiler")
-    log.info("compiling the tuned layers (once)")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-        draft = Path(folder, target.name)
-        # The second folder is where a build from source keeps its headers.
-        includes = [f"-I{prefix / 'include'}", f"-I{prefix.parent / 'include'}"]
-        command = [compiler, *_FLAGS, *includes, str(_SOURCE), str(libcaffe), "-o", str(draft)]
-        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
-        if result.returncode:
-            errors = [line for line in result.stderr.splitlines() if "error" in line]
-            raise CaffePGError(f"{compiler} failed: {(errors or [result.stderr])[0][:300]}")
-        draft.replace(target)

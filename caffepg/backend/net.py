@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable, Mapping
+from typing import Callable, Mapping
 
 import numpy as np
 
 from caffepg.backend import native, probe
+from caffepg.backend.binding import Blob, NetHandle
 from caffepg.backend.graph import Graph
 from caffepg.backend.runtime import caffe
 
@@ -15,20 +16,20 @@ from caffepg.backend.runtime import caffe
 class Net:
     """`params` and `inputs` are views into Caffe's memory, and so is what `view` returns."""
 
-    def __init__(self, graph: Graph, handle: Any, owner: Net | None = None) -> None:
+    def __init__(self, graph: Graph, handle: NetHandle, owner: Net | None = None) -> None:
         self.graph, self.batch, self.handle = graph, graph.batch, handle
-        self._last = len(handle.layers) - 1
-        self.forward = functools.partial(handle._forward, 0, self._last)
-        self.backward = functools.partial(handle._backward, self._last, 0)
+        self._last = len(handle.layer_names) - 1
+        self.forward = functools.partial(handle.forward, 0, self._last)
+        self.backward = functools.partial(handle.backward, self._last, 0)
         # share_with and the first forward pass both move blobs, so no view is taken before them.
         if owner:
             handle.share_with(owner.handle)
         self.forward()
-        self.inputs = {name: handle.blobs[name].data for name in graph.inputs}
+        self.inputs = {name: handle.blob(name).data for name in graph.inputs}
         self.blobs = {
             f"{name}.{index}": blob
-            for name, layer in zip(handle._layer_names, handle.layers)
-            for index, blob in enumerate(layer.blobs)
+            for layer, name in enumerate(handle.layer_names)
+            for index, blob in enumerate(handle.params(layer))
         }
         self.params = {name: blob.data for name, blob in self.blobs.items()}
 
@@ -42,16 +43,16 @@ class Net:
 
     def view(self, blob: str) -> np.ndarray:
         """A blob as (batch, values). Each forward pass overwrites it."""
-        return self.handle.blobs[blob].data.reshape(self.batch, -1)
+        return self.handle.blob(blob).data.reshape(self.batch, -1)
 
     def forward_until(self, layer: str) -> Callable[[], None]:
         """The forward pass, up to just before `layer`."""
-        return functools.partial(self.handle._forward, 0, self._index(layer) - 1)
+        return functools.partial(self.handle.forward, 0, self._index(layer) - 1)
 
     def finish_and_return(self, first: str, last: str) -> Callable[[], None]:
         """The forward pass from `first` to `last`, and the backward pass from there."""
         start, end = self._index(first), self._index(last)
-        forward, backward = self.handle._forward, self.handle._backward
+        forward, backward = self.handle.forward, self.handle.backward
 
         def run() -> None:
             forward(start, end)
@@ -60,9 +61,9 @@ class Net:
         return run
 
     def _index(self, layer: str) -> int:
-        return list(self.handle._layer_names).index(layer)
+        return self.handle.layer_names.index(layer)
 
-    def learnable(self) -> dict[str, Any]:
+    def learnable(self) -> dict[str, Blob]:
         """The blobs, without the second name of one that layers share."""
         by_address: dict[int, str] = {}
         for name, blob in self.blobs.items():

@@ -10,6 +10,7 @@ import numpy as np
 
 from caffepg import limits
 from caffepg.backend import heads
+from caffepg.backend.binding import NetHandle
 from caffepg.backend.graph import Graph
 from caffepg.backend.runtime import as_file, caffe, proto
 from caffepg.backend.sandbox import Mark, isolated
@@ -21,10 +22,10 @@ class Shapes(NamedTuple):
     params: dict[str, list[list[int]]]  # by layer
 
 
-def build(graph: Graph) -> Any:
-    """The pycaffe net. This aborts the process if anything is wrong with `graph`."""
+def build(graph: Graph) -> NetHandle:
+    """Caffe's net. This aborts the process if anything is wrong with `graph`."""
     with as_file(graph.text()) as path:
-        return caffe().Net(path, caffe().TRAIN)
+        return caffe().net(path)
 
 
 def shapes(graph: Graph) -> Shapes:
@@ -57,8 +58,10 @@ def _set_up(graph: Graph, mark: Mark) -> Shapes:
                 alone.add_input(name, tuple(found.blobs[name]))
             alone.add(layer)
             net = build(alone)
-            found.blobs.update({name: list(net.blobs[name].shape) for name in layer.top})
-            found.params[layer.name] = [list(blob.shape) for blob in net.layers[-1].blobs]
+            found.blobs.update({name: list(net.blob(name).shape) for name in layer.top})
+            found.params[layer.name] = [
+                list(blob.shape) for blob in net.params(len(net.layer_names) - 1)
+            ]
             weights += sum(map(math.prod, found.params[layer.name]))
         for name in layer.top:
             size, advice = math.prod(found.blobs[name]), "use a smaller batch_size or n_envs"
@@ -128,22 +131,24 @@ def _out_of_place(graph: Graph, keep: str | None = None) -> Graph:
     return graph
 
 
-def _gradients(graph: Graph, mark: Mark) -> tuple[Any, list[np.ndarray]]:
+def _gradients(graph: Graph, mark: Mark) -> tuple[NetHandle, list[np.ndarray]]:
     """One pass each way, on weights and inputs that are random but the same in every call."""
     net, rng = build(graph), np.random.default_rng(0)
-    names = list(net._layer_names)
-    net.before_forward(lambda index: mark(graph.where(names[index])))
-    net.before_backward(lambda index: mark(f"{graph.where(names[index])}, in the backward pass"))
-    params = []
-    for layer in net.layers:
-        for blob in layer.blobs:
+    batch_norms = {layer.name for layer in graph.layers if layer.type == "BatchNorm"}
+    layers, params = list(enumerate(net.layer_names)), []
+    for index, name in layers:
+        for blob in net.params(index):
             noise = rng.normal(size=blob.data.shape) / math.sqrt(blob.data[:1].size)
-            blob.data[...] = 1 if layer.type == "BatchNorm" else noise
+            blob.data[...] = 1 if name in batch_norms else noise
             params.append(blob)
     for name in graph.inputs:
-        net.blobs[name].data[...] = rng.uniform(0.1, 1, net.blobs[name].data.shape)
-    net._forward(0, len(names) - 1)
-    net._backward(len(names) - 1, 0)
+        net.blob(name).data[...] = rng.uniform(0.1, 1, net.blob(name).data.shape)
+    for index, name in layers:
+        mark(graph.where(name))
+        net.forward(index, index)
+    for index, name in reversed(layers):
+        mark(f"{graph.where(name)}, in the backward pass")
+        net.backward(index, index)
     return net, [blob.diff.copy() for blob in params]
 
 
@@ -152,13 +157,13 @@ def _agree(ours: np.ndarray, reference: np.ndarray) -> bool:
     return bool(np.linalg.norm(ours - reference) <= 1e-4 * np.linalg.norm(reference))
 
 
-def _check_rows(graph: Graph, net: Any) -> None:
+def _check_rows(graph: Graph, net: NetHandle) -> None:
     """Each slot is a trajectory of its own, so a row must depend on that row's input alone."""
     layers = [layer for layer in graph.layers if not layer.name.startswith(heads.SCOPE)]
 
     def first_rows() -> dict[str, np.ndarray]:
-        net._forward(0, len(net.layers) - 1)
-        tops = {layer.name: net.blobs[layer.top[0]].data for layer in layers}
+        net.forward(0, len(net.layer_names) - 1)
+        tops = {layer.name: net.blob(layer.top[0]).data for layer in layers}
         return {name: top[0].copy() for name, top in tops.items() if top.shape[:1] == (3,)}
 
     def refuse_changes(before: dict[str, np.ndarray], cause: str) -> None:
@@ -169,5 +174,5 @@ def _check_rows(graph: Graph, net: Any) -> None:
     rows = first_rows()
     refuse_changes(rows, "it is random, so an update would not see the policy that acted")
     for name in graph.inputs:
-        net.blobs[name].data[1:] *= 2.5
+        net.blob(name).data[1:] *= 2.5
     refuse_changes(rows, "it mixes the rows of a batch, and each row is a different trajectory")

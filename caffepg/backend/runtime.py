@@ -1,4 +1,4 @@
-"""Importing Caffe, and handing it files."""
+"""Choosing the binding to Caffe, and handing it files."""
 
 from __future__ import annotations
 
@@ -8,55 +8,37 @@ import importlib
 import os
 import sys
 import tempfile
-import types
-import warnings
 from pathlib import Path
 from typing import Any, Iterator
 
 from caffepg import files
-from caffepg.errors import CaffePGError
+from caffepg.backend.binding import Binding, libcaffe, pycaffe
+from caffepg.backend.install import cache
 
 
 @functools.lru_cache(maxsize=None)
-def caffe() -> Any:
-    """pycaffe, with its log silent unless GLOG_minloglevel says otherwise."""
-    os.environ.setdefault("GLOG_minloglevel", "2")  # read once, at the import
-    if "caffe" not in sys.modules:
-        sys.modules["caffe.io"] = _deferred("caffe.io")
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            module = importlib.import_module("caffe")
-            importlib.import_module("caffe.proto.caffe_pb2")
-    except ImportError as error:
-        sys.modules.pop("caffe.io", None)
-        raise CaffePGError(
-            f"cannot import pycaffe ({error}). Run your command through scripts/run in a caffepg "
-            "checkout, which installs it from conda-forge, or put the python folder of a Caffe "
-            "1.0 build on PYTHONPATH"
-        ) from None
-    module.set_mode_cpu()
-    return module
+def caffe() -> Binding:
+    """pycaffe wherever it can be imported, and otherwise the C interface."""
+    return _pycaffe() or libcaffe.Libcaffe(cache.fetched())
+
+
+def _pycaffe() -> pycaffe.Pycaffe | None:
+    os.environ.setdefault("GLOG_minloglevel", "2")  # silences Caffe; read once, when it loads
+    return pycaffe.imported()
 
 
 def proto() -> Any:
     """Caffe's protobuf messages."""
-    return caffe().proto.caffe_pb2
+    return caffe().proto
 
 
-def _deferred(name: str) -> types.ModuleType:
-    """A module that is imported when first used: caffe.io loads scikit-image, for 0.6 s."""
-
-    def attribute(key: str) -> Any:
-        if key.startswith("__"):
-            raise AttributeError(key)
-        if sys.modules.get(name) is module:
-            del sys.modules[name]
-        return getattr(importlib.import_module(name), key)
-
-    module = types.ModuleType(name)
-    module.__dict__["__getattr__"] = attribute
-    return module
+def description() -> str:
+    """The binding that `caffe` gives and its Caffe, without fetching anything."""
+    found = _pycaffe()
+    if found:
+        return f"pycaffe, on {found.build()}"
+    place = f"in {cache.prefix()}" if cache.is_fetched() else "which its first use fetches"
+    return f"the C interface, on {cache.pins()[0].replace('=', '-')}, {place}"
 
 
 @contextlib.contextmanager

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import gc
 import json
 import os
 import re
 import resource
 import signal
 import sys
+import warnings
 from pathlib import Path
 from typing import Any, Callable, NoReturn
 
@@ -25,7 +27,11 @@ _FATAL = re.compile(r"^F\d{4} [^\]]*\] *(.*)|^ *what\(\): *(.*)", re.MULTILINE)
 def isolated(work: Callable[[Mark], Any], where: str) -> Any:
     """The result of `work`, which must be JSON data. Its side effects stay in the child."""
     source, sink = os.pipe()
-    child = os.fork()
+    # Python and JAX warn of a fork beside other threads, whose locks the child would never get.
+    # This child runs only Caffe, which no other thread is inside, and it has a time limit.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        child = os.fork()
     if child == 0:
         os.close(source)
         _serve(work, sink)
@@ -64,6 +70,7 @@ def _serve(work: Callable[[Mark], Any], sink: int) -> NoReturn:
             stream.write(f"{_RECORD}{json.dumps([kind, value])}\n")
 
     try:
+        gc.disable()  # freeing a framework's object can wait for a thread that is not here
         os.dup2(sink, 2)
         faulthandler.disable()
         for number in (signal.SIGINT, signal.SIGTERM):  # the parent decides what these mean

@@ -14,6 +14,7 @@ from google.protobuf import text_format
 
 from caffepg import files
 from caffepg.backend import heads, native, probe, solver_spec
+from caffepg.backend.binding import SolverHandle
 from caffepg.backend.graph import Graph
 from caffepg.backend.net import Net
 from caffepg.backend.runtime import as_file, caffe, proto
@@ -70,8 +71,8 @@ class Solver:
     def _update_through_carrier(self, factor: float) -> None:
         for gradient, carrier_input in self._handover:
             carrier_input[0] = gradient
-        self._handle.step(1)
-        if factor != 1:  # pycaffe cannot set the rate, so the excess is taken back
+        self._handle.step()
+        if factor != 1:  # a stock solver has no setter for its rate, so the excess is taken back
             for name, blob in self._carrier.learnable().items():
                 self.net.params[name] += np.float32(1 - factor) * blob.diff  # holds the update
         self.clear_gradients()
@@ -97,25 +98,25 @@ class Solver:
 
         def load_and_step(_: object) -> None:
             load()
-            self._handle.step(1)
+            self._handle.step()
 
         isolated(load_and_step, origin)
         load()
-        self.steps = self._handle.iter
+        self.steps = self._handle.iteration
 
 
-def _solver_on(graph: Graph, param: Any, kind: str) -> Any:
+def _solver_on(graph: Graph, param: Any, kind: str) -> SolverHandle:
     running = copy.deepcopy(param)
     running.type, running.snapshot_prefix = kind, "solver"
     with as_file(graph.text()) as net_path:  # Caffe upgrades a file, and not a net given inline
         running.net = net_path
         with as_file(text_format.MessageToString(running)) as path:
-            return caffe().get_solver(path)
+            return caffe().solver(path)
 
 
 def _carrier(trunk: Graph, net: Net) -> tuple[Graph, dict[str, str]]:
-    """A stock solver's step clears the gradients and runs its own net, and pycaffe has no way
-    around that. So its net is this one: `trunk` at a batch of 1, and for each learnable blob θ the
+    """A stock solver's step clears the gradients and runs its own net, and its update alone is
+    protected. So its net is this one: `trunk` at a batch of 1, and for each learnable blob θ the
     loss θ · g, whose gradient is the input g. Also returns the name of each blob's input."""
     graph = trunk.bind(1)
     inputs: dict[str, str] = {}
@@ -129,5 +130,5 @@ def _carrier(trunk: Graph, net: Net) -> tuple[Graph, dict[str, str]]:
             layer.param.add()
         shared = layer.param[int(index)]
         shared.name = shared.name or f"{heads.SCOPE}{name}"
-        inputs[name] = heads.hand_over(graph, str(len(inputs)), shared.name, blob.count)
+        inputs[name] = heads.hand_over(graph, str(len(inputs)), shared.name, blob.data.size)
     return graph, inputs

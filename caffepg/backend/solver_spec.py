@@ -111,7 +111,9 @@ def _try(serialized: bytes, origin: str) -> None:
         param = proto().SolverParameter.FromString(serialized)
         param.net_param.CopyFrom(spec.read_net(spec.shipped("nets")["post"]).net)
         with as_file(text_format.MessageToString(param)) as path:
-            caffe().get_solver(path).step(2)
+            solver = caffe().solver(path)
+        solver.step()
+        solver.step()
 
     isolated(step, origin)
 

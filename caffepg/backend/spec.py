@@ -88,7 +88,7 @@ def parse_net(text: str, origin: str) -> Graph:
     graph = Graph(proto().NetParameter(name=net.name), origin)
     for name, shape in legacy.inputs_of(net, origin).items():
         graph.add_input(name, shape)
-    known = list(caffe().layer_type_list())
+    known = caffe().layer_types()
     for layer, line in zip(layers, lines):
         if not legacy.in_training(layer, net.state):
             continue

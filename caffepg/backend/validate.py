@@ -8,6 +8,7 @@ from typing import Any, Iterator
 from caffepg import limits
 from caffepg.backend import heads
 from caffepg.backend.graph import Graph
+from caffepg.backend.legacy import is_repeated
 
 _RECURRENT = "it carries state from one row or step to the next, and recurrent nets are not trained"
 _INDEXED = "it takes its input as indices, and a wrong one aborts Caffe"
@@ -50,7 +51,8 @@ def _causes(layer: Any) -> Iterator[str]:
 
 def bad_numbers(message: Any, limit: int) -> Iterator[str]:
     for field, value in message.ListFields():
-        for item in value if field.label == field.LABEL_REPEATED else [value]:
+        items = value if is_repeated(value) else [value]
+        for item in items:
             if field.message_type:
                 yield from bad_numbers(item, limit)
             elif isinstance(item, float) and not math.isfinite(item):

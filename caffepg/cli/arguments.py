@@ -17,6 +17,7 @@ _COMMANDS = {
     "plot": "draw learning curves and diagnostics",
     "export": "write a run's policy as a plain Caffe model",
     "check": "show a net's layers, shapes and weights, and what training would refuse",
+    "setup": "fetch Caffe and compile against it, which the first use does otherwise",
 }
 
 
@@ -29,18 +30,28 @@ class _Parser(argparse.ArgumentParser):
         raise CaffePGError(f"{message} (see {self.prog} --help)")
 
 
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from caffepg.backend import runtime
+
+        print(f"caffepg {caffepg.__version__}\nthrough {runtime.description()}")
+        parser.exit()
+
+
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     # --n_envs is --n-envs too.
     argv = [re.sub(r"^--[^=]*", lambda m: str(m[0]).replace("_", "-"), word) for word in argv]
     parser = _Parser(prog="caffepg", description="Policy-gradient reinforcement learning on Caffe.")
-    parser.add_argument("--version", action="version", version=f"caffepg {caffepg.__version__}")
+    parser.add_argument(
+        "--version", action=_Version, nargs=0, help="show the version, and which Caffe is used"
+    )
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     commands = {n: subparsers.add_parser(n, help=h, description=h) for n, h in _COMMANDS.items()}
     if argv and not argv[0].startswith("-") and argv[0] not in commands:
         raise CaffePGError(unknown("command", argv[0], commands))
     _add_run_flags(commands)
     if argv[:1] == ["train"]:
-        training_flags.add(commands["train"], argv[1:])
+        training_flags.add(commands["train"], training_flags.algorithm_in(argv[1:]))
 
     args, extra = parser.parse_known_args(argv)
     for word in extra:

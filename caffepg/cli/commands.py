@@ -13,6 +13,8 @@ import numpy as np
 import caffepg
 from caffepg import comm
 from caffepg.agent.policy import Policy
+from caffepg.backend import native, runtime
+from caffepg.backend.install import cache
 from caffepg.cli import training_flags
 from caffepg.config import sources
 from caffepg.errors import CaffePGError, log
@@ -107,6 +109,13 @@ def _check(args: argparse.Namespace) -> None:
     check.check(args.prototxt, args.env, blobs, args.weights)
 
 
+def _setup(args: argparse.Namespace) -> None:
+    cache.complete_pycaffe_environment()
+    runtime.caffe()
+    layers = "tuned" if native.available() else "stock"
+    print(f"ready: {runtime.description()}, with {layers} layers")
+
+
 _COMMANDS: dict[str, Any] = {
     "train": _train,
     "resume": _resume,
@@ -114,4 +123,5 @@ _COMMANDS: dict[str, Any] = {
     "plot": _plot,
     "export": _export,
     "check": _check,
+    "setup": _setup,
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 from typing import Any, Sequence
 
 from caffepg import algorithms
@@ -12,56 +13,59 @@ from caffepg.errors import CaffePGError
 _OPTION = "option:"  # starts the names of the parsed arguments that are settings
 
 
-def add(parser: argparse.ArgumentParser, words: Sequence[str]) -> None:
-    """`words` are the arguments after `train`."""
-    add = parser.add_argument
-    names = ", ".join(algorithms.NAMES)
-    add("algorithm", metavar="ALGO", nargs="?", help=f"{names}; or your own, as module:Class")
-    add("env", metavar="ENV", nargs="?", help="a Gymnasium id, or module:Id")
-    add("--out", metavar="DIR", help="the run directory (default: a new one under runs/)")
-    add("--config", metavar="FILE", help="settings in YAML, such as a run's config.yaml")
-    add("--no-preset", action="store_true", help="skip the tuned settings for this env")
-    add("--seeds", metavar="S", nargs="+", help="one run for each seed, in parallel, inside --out")
+def add(parser: argparse.ArgumentParser, algorithm: str | None) -> None:
+    """Without an algorithm, the flags of all shipped ones are taken, and the common ones shown."""
+    flag, names = parser.add_argument, ", ".join(algorithms.NAMES)
+    flag("algorithm", metavar="ALGO", nargs="?", help=f"{names}; or your own, as module:Class")
+    flag("env", metavar="ENV", nargs="?", help="a Gymnasium id, or module:Id")
+    flag("--out", metavar="DIR", help="the run directory (default: a new one under runs/)")
+    flag("--config", metavar="FILE", help="settings in YAML, such as a run's config.yaml")
+    flag("--no-preset", action="store_true", help="skip the tuned settings for this env")
+    flag("--seeds", metavar="S", nargs="+", help="one run for each seed, in parallel, inside --out")
 
-    # With no algorithm in sight, all shipped ones' flags are taken, and the common ones shown.
-    chosen = _algorithm_in(words)
-    candidates = [chosen] if chosen else algorithms.NAMES
+    candidates = [algorithm] if algorithm else algorithms.NAMES
     tables = [options.declared(algorithms.find(name).Settings) for name in candidates]
+    merged = {name: option for table in tables for name, option in table.items()}
     group = parser.add_argument_group("options (a preset for ENV may change these defaults)")
-    for name, option in {
-        name: option for table in tables for name, option in table.items()
-    }.items():
+    for name, option in merged.items():
         text = option.rules.get("help", "")
-        if chosen and option.default not in (None, [], {}):
-            text += f" (default: {option.default})"
-        is_common = all(name in table for table in tables)
-        _add_option(
-            group, option, text.strip().replace("%", "%%") if is_common else argparse.SUPPRESS
-        )
+        if algorithm and option.default not in (None, [], {}):
+            text = f"{text} (default: {option.default})".strip()
+        if not all(name in table for table in tables):
+            text = argparse.SUPPRESS
+        _add_option(group, option, text, can_negate=f"no_{name}" not in merged)
 
 
-def _algorithm_in(words: Sequence[str]) -> str | None:
-    """A user's algorithm must come first: further on, module:Name could be an env or a wrapper."""
+def algorithm_in(words: Sequence[str]) -> str | None:
+    """The algorithm that the arguments after `train` name, before they can be parsed."""
     if words and not words[0].startswith("-"):
         return words[0]
     shipped = [word for word in words if word in algorithms.NAMES]
     if shipped:
         return shipped[0]
+    # Behind an unknown flag a word may be its value, but an algorithm's is always module:Class.
     finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     finder.add_argument("--config", nargs="?")
-    path = finder.parse_known_args(words)[0].config
-    if path is None:
+    finder.add_argument("--wrappers", nargs="*")
+    found, others = finder.parse_known_args(words)
+    classes = [word for word in others if re.fullmatch(r"[\w.]+:[\w.]+", word)]
+    if classes:
+        return classes[0]
+    if found.config is None:
         return None
     from caffepg.config import sources  # only here, since it imports numpy
 
-    return sources.read(path).algorithm
+    return sources.read(found.config).algorithm
 
 
-def _add_option(group: Any, option: options.Option, text: str) -> None:
+def _add_option(group: Any, option: options.Option, text: str, can_negate: bool) -> None:
     flag, form = option.name.replace("_", "-"), option.kind.form
     common: dict[str, Any] = {"dest": _OPTION + option.name, "default": argparse.SUPPRESS}
     if form == "switch":
-        group.add_argument(f"--no-{flag}", action="store_false", help=argparse.SUPPRESS, **common)
+        if can_negate:
+            group.add_argument(
+                f"--no-{flag}", action="store_false", help=argparse.SUPPRESS, **common
+            )
         common.update(nargs="?", const=True)
     elif form == "mapping":
         common.update(nargs="+", action=_Merge, type=pairs)
@@ -69,7 +73,7 @@ def _add_option(group: Any, option: options.Option, text: str) -> None:
         is_yaml = option.kind.items in (None, kinds.ANY)  # typed items convert their own text
         common.update(nargs="+", action=_Extend, type=_data if is_yaml else str)
     metavar = "|".join(map(str, option.choices)) or option.kind.metavar
-    group.add_argument(f"--{flag}", metavar=metavar, help=text, **common)
+    group.add_argument(f"--{flag}", metavar=metavar, help=text.replace("%", "%%"), **common)
 
 
 class _Merge(argparse.Action):

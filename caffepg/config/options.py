@@ -5,11 +5,10 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
+import inspect
 import operator
 import sys
 from typing import Any, Callable, ForwardRef, Mapping, Sequence
-
-from eval_type_backport import eval_type_backport
 
 from caffepg.config import kinds
 from caffepg.config.kinds import Kind, Schedule
@@ -38,7 +37,7 @@ def option(
 ) -> Any:
     """A field of a `Settings` class, with its help and the values that it allows."""
     bounds = {"at_least": at_least, "above": above, "at_most": at_most, "below": below}
-    rules = {"help": help, "choices": choices, **bounds}
+    rules = {"help": help or None, "choices": choices, **bounds}
     metadata = {rule: value for rule, value in rules.items() if value is not None}
     if isinstance(default, (list, dict)):
         return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
@@ -118,10 +117,20 @@ def declared(settings: type) -> dict[str, Option]:
     return found
 
 
+def values(settings: Any) -> dict[str, Any]:
+    """The options of a settings object, without any other attribute that it has."""
+    return {
+        field.name: getattr(settings, field.name)
+        for field in dataclasses.fields(settings)
+        if field.init
+    }
+
+
 def _read(owner: type, field: dataclasses.Field[Any], inherited: Option | None) -> Option:
     where = f"{owner.__qualname__}.{field.name}"
-    if field.name in _RESERVED:
-        raise CaffePGError(f"{where}: `train` has its own use for that name; choose another")
+    hides_method = any(inspect.isfunction(vars(base).get(field.name)) for base in owner.__mro__[1:])
+    if field.name in _RESERVED or hides_method:
+        raise CaffePGError(f"{where}: caffepg has its own use for that name; choose another")
     default = field.default
     if field.default_factory is not dataclasses.MISSING:
         default = field.default_factory()
@@ -133,16 +142,30 @@ def _read(owner: type, field: dataclasses.Field[Any], inherited: Option | None) 
         kind = kinds.kind_of(annotation)
     except (NameError, AttributeError, TypeError, CaffePGError) as error:
         raise CaffePGError(f"{where}: cannot read its type: {error}") from None
-    if inherited and inherited.kind is kinds.FILE and kind is kinds.TEXT:
-        kind = kinds.FILE  # `net: str = "wide"` still names a file
-    rules = field.metadata or (inherited.rules if inherited else {})
-    return Option(field.name, kind, optional or default is None, default, rules)
+    own = Option(field.name, kind, optional or default is None, default, field.metadata)
+    return _on_top_of(inherited, own, where) if inherited else own
+
+
+def _on_top_of(inherited: Option, own: Option, where: str) -> Option:
+    """What reads an inherited option still expects what it allowed before."""
+    if inherited.choices and not set(own.choices) <= set(inherited.choices):
+        raise CaffePGError(f"{where}: that option exists, with other choices; choose another name")
+    names_file = (
+        inherited.kind is kinds.FILE and own.kind is kinds.TEXT
+    )  # as in `net: str = "wide"`
+    kind = kinds.FILE if names_file else own.kind
+    rules = {**inherited.rules, **own.rules}
+    return Option(own.name, kind, own.optional or inherited.optional, own.default, rules)
 
 
 @functools.lru_cache(maxsize=None)
 def _evaluated(annotation: str, module: str) -> Any:
     """`from __future__ import annotations` leaves text, whose `X | None` Python 3.8 cannot run."""
     names = getattr(sys.modules.get(module), "__dict__", {})
+    if sys.version_info >= (3, 10):
+        return eval(annotation, names, {})  # as typing.get_type_hints does
+    from eval_type_backport import eval_type_backport
+
     return eval_type_backport(ForwardRef(annotation), names, {})
 
 

@@ -69,24 +69,24 @@ class AgentSettings:
         None, "BLAS threads; by default, 1 unless the net is large", at_least=1, at_most=1024
     )
 
-    def horizon(self) -> int | None:
+    def steps_per_rollout(self) -> int | None:
         """The steps of each slot in a rollout, where they are fixed. With them, a rollout that is
         too large is refused at once, and the training net is no larger than a rollout."""
         return None
 
     def slots_per_group(self) -> int:
-        """How many neighbouring slots start their episodes from the same seeds."""
-        return 1
+        """With an option `group_size`, that many neighbouring slots start from the same seeds."""
+        return getattr(self, "group_size", None) or 1
 
     def check(self) -> None:
         """Raise CaffePGError for options that do not go together."""
 
     def rows_in_net(self) -> int:
         """The batch size of the training net, over all ranks."""
-        horizon = self.horizon()
-        if horizon is None:
+        steps = self.steps_per_rollout()
+        if steps is None:
             return self.batch_size or DEFAULT_BATCH
-        rollout = horizon * self.n_envs
+        rollout = steps * self.n_envs
         return min(self.batch_size or rollout, rollout)
 
 
@@ -118,7 +118,9 @@ class PolicyGradientSettings(Settings):
     normalize_advantage: bool = option(False, "standardise the advantages of each batch")
 
     def __post_init__(self) -> None:
-        if self.batch_size is None and self.horizon() is None:  # whole episodes have no fixed size
+        if (
+            self.batch_size is None and self.steps_per_rollout() is None
+        ):  # whole episodes have no fixed size
             self.batch_size = DEFAULT_BATCH
 
 
@@ -134,6 +136,3 @@ class GroupSettings(PolicyGradientSettings):
     )
     n_envs: int = 16
     gamma: float = 1.0
-
-    def slots_per_group(self) -> int:
-        return self.group_size

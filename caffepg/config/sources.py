@@ -64,8 +64,7 @@ class NewerFormat(CaffePGError):
 
 def dump(algorithm: str | None, env: str | None, settings: AgentSettings) -> str:
     header = {"format_version": FORMAT_VERSION, "algorithm": algorithm, "env": env}
-    values = {name: getattr(settings, name) for name in options.declared(type(settings))}
-    return yamltext.dump({**header, **values})
+    return yamltext.dump({**header, **options.values(settings)})
 
 
 def is_own_file(name: str, value: Any) -> bool:
@@ -84,33 +83,44 @@ def own_files(settings: AgentSettings) -> dict[str, Any]:
 def resolve(
     kind: type[S], preset: Mapping[str, Any], config: Config | None, arguments: Mapping[str, Any]
 ) -> S:
+    common = options.values(AgentSettings())
     defaults = {name: option.default for name, option in options.declared(kind).items()}
+    own_defaults = {
+        n: value for n, value in defaults.items() if n not in common or value != common[n]
+    }
     from_file = {}
     if config:
         try:
             from_file = _converted(kind, config.options, config.path.parent)
         except CaffePGError as error:
             raise CaffePGError(f"{config.path}: {error}") from None
+    given = [_converted(kind, preset), from_file, _converted(kind, arguments)]
 
-    values, slots_are_free = _converted(kind, defaults), False
-    for source in (_converted(kind, preset), from_file, _converted(kind, arguments)):
+    values = common
+    for source in (_converted(kind, own_defaults), *given):
         for name, decided in _FILE_DECIDES.items():
             if is_own_file(name, source.get(name)):
                 values.update(dict.fromkeys(decided, None))
         values.update(source)
-        if "n_envs" in source or "group_size" in source:
-            slots_are_free = "n_envs" not in source
     settings = kind(**values)
-
-    group_size = settings.slots_per_group()
-    if slots_are_free:  # a group size that is set alone rounds the slots up to whole groups
-        settings.n_envs = group_size * math.ceil(settings.n_envs / group_size)
-    if settings.n_envs % group_size:
-        raise CaffePGError(
-            f"n_envs ({settings.n_envs}) must be a multiple of group_size ({group_size})"
-        )
+    _fill_groups(settings, given)
     settings.check()
+    if options.values(dataclasses.replace(settings)) != options.values(settings):
+        raise CaffePGError(
+            f"{kind.__qualname__}.__post_init__ changes an option each time that it runs, so a "
+            "resumed run would differ. Give the derived value a name of its own"
+        )
     return settings
+
+
+def _fill_groups(settings: AgentSettings, given: list[dict[str, Any]]) -> None:
+    """A group size that is set after n_envs, or without it, rounds the slots up to whole groups."""
+    size = settings.slots_per_group()
+    deciding = [source for source in given if "n_envs" in source or "group_size" in source]
+    if not deciding or "n_envs" not in deciding[-1]:
+        settings.n_envs = size * math.ceil(settings.n_envs / size)
+    if settings.n_envs % size:
+        raise CaffePGError(f"n_envs ({settings.n_envs}) must be a multiple of group_size ({size})")
 
 
 def _is_path(option: options.Option) -> bool:

@@ -12,6 +12,7 @@ from caffepg.data.rollout import Rollout
 from caffepg.data.samples import Codecs, Samples
 from caffepg.envs.observations import Inputs
 from caffepg.errors import CaffePGError
+from caffepg.estimators.checks import floats
 
 _SCALAR_BYTES = 8 + 8 + 1  # a transition's action, reward and `terminated`
 
@@ -31,10 +32,12 @@ class ReplayBuffer:
         capacity: int,
         codecs: Codecs,
         normalized: Callable[[Inputs], Inputs],
+        adopted: Callable[[Rollout], Rollout],
         rng: np.random.Generator,
     ) -> None:
         self.capacity = whole_number("capacity", capacity, at_least=1)
         self._codecs, self._normalized, self._rng = codecs, normalized, rng
+        self._adopted = adopted
         self._row_bytes = 2 * codecs.observations.row_bytes + codecs.actions.width + _SCALAR_BYTES
         size, advice = self.capacity * self._row_bytes, "lower buffer_size"
         limits.check("the replay buffer", size, limits.BUFFER_BYTES, "bytes", advice)
@@ -49,10 +52,10 @@ class ReplayBuffer:
         """Keep a rollout's transitions, in place of the oldest once the buffer is full."""
         if not isinstance(rollout, Rollout):
             raise CaffePGError(f"a replay buffer takes what collect returns, not {rollout!r:.80}")
-        steps = len(rollout)
+        rollout, steps = self._adopted(rollout), len(rollout)
         rows = {
             "actions": rollout.raw_actions,
-            "rewards": rollout.rewards,
+            "rewards": floats("rewards", rollout.rewards, (steps,)),
             "terminated": rollout.terminated,
         }
         for name, array in rollout.raw_inputs.items():

@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import sys
 from dataclasses import dataclass, field
 from typing import Any, Iterator, Mapping
 
 import gymnasium as gym
 
+from caffepg.envs.launch import Maker
 from caffepg.envs.pools import Pool, SerialPool, VectorPool
 from caffepg.envs.workers import WorkerPool
 from caffepg.errors import CaffePGError, install_hint, optional_import, unknown
@@ -50,6 +52,11 @@ class Recipe:
     def _kwargs_for(self, name: str | None) -> dict[str, Any]:
         return self.kwargs if name == self.id else {}
 
+    def _wrappers_in_main(self) -> dict[str, Any]:
+        main = vars(sys.modules["__main__"])
+        names = [_parsed(entry)[:2] for entry in self.wrappers]
+        return {name: main[name] for home, name in names if home == "__main__" and name in main}
+
     def pool(self, source: Any, size: int, workers: int = 0, native: bool = False) -> Pool:
         """`size` envs. An env object is used as it is, and is left open."""
         if is_object(source):
@@ -71,7 +78,8 @@ class Recipe:
             return VectorPool(vector, owned=True)
         make = functools.partial(self.make, source)
         if workers:
-            return WorkerPool(make, size, workers)
+            spec = gym.registry.get(source) if isinstance(source, str) else None
+            return WorkerPool(Maker(make, spec, self._wrappers_in_main()), size, workers)
         return SerialPool.of(make, size)
 
 
@@ -101,15 +109,20 @@ def _explained(name: str) -> Iterator[None]:
         raise CaffePGError(f"cannot make {name!r}: {error}") from error
 
 
+def _parsed(entry: Any) -> tuple[str, str, dict[str, Any]]:
+    """A wrapper's module, name and arguments, from a name or from {name: arguments}."""
+    full_name, kwargs = next(iter(entry.items())) if isinstance(entry, dict) else (entry, None)
+    home, _, name = full_name.replace(":", ".").rpartition(".")
+    return home or "gymnasium.wrappers", name, kwargs or {}
+
+
 def _wrapped(env: gym.Env, entry: Any) -> gym.Env:
-    """`entry` is a name, or {name: arguments}. A bare name is one of gymnasium.wrappers."""
-    name, kwargs = next(iter(entry.items())) if isinstance(entry, dict) else (entry, None)
-    home, _, attribute = name.replace(":", ".").rpartition(".")
+    home, name, kwargs = _parsed(entry)
     try:
-        module = importlib.import_module(home or "gymnasium.wrappers")
-        if not hasattr(module, attribute):
-            raise CaffePGError(unknown("wrapper", attribute, dir(module)))
-        wrapped = getattr(module, attribute)(env, **(kwargs or {}))
+        module = importlib.import_module(home)
+        if not hasattr(module, name):
+            raise CaffePGError(unknown("wrapper", name, dir(module)))
+        wrapped = getattr(module, name)(env, **kwargs)
     except CaffePGError:
         raise
     except (gym.error.Error, ImportError, TypeError, ValueError, AssertionError) as error:

@@ -159,6 +159,6 @@ class Slots:
 
 def _number(value: Any) -> float:
     try:
-        return float(value)
+        return float(np.asarray(value).item())  # numpy 2.5 has no float() of an array of one
     except (TypeError, ValueError):
         return math.nan

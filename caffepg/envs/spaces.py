@@ -9,7 +9,8 @@ from gymnasium import spaces
 
 from caffepg.errors import CaffePGError
 
-_LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_DISCRETE = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_LEAVES = (spaces.Box, *_DISCRETE)
 
 
 def children(space: Any) -> list[tuple[Any, Any]]:
@@ -44,7 +45,8 @@ def describe(space: Any) -> dict[str, Any]:
         kind = "Dict" if isinstance(space, spaces.Dict) else "Tuple"
         return {"kind": kind, "spaces": [[key, describe(part)] for key, part in children(space)]}
     if isinstance(space, spaces.Discrete):
-        return {"kind": "Discrete", "n": int(space.n), "start": int(space.start)}
+        values = {"n": int(space.n), "start": int(space.start)}
+        return {"kind": "Discrete", **values, "dtype": str(space.dtype)}
     if isinstance(space, spaces.MultiBinary):
         return {"kind": "MultiBinary", "n": list(space.shape)}
     if isinstance(space, spaces.MultiDiscrete):
@@ -68,14 +70,21 @@ def rebuild(description: dict[str, Any]) -> Any:
         shape, dtype = tuple(fields["shape"]), fields["dtype"]
         low, high = (np.full(shape, fields[key], dtype) for key in ("low", "high"))
         return spaces.Box(low, high, shape, dtype)
+    if kind == "Discrete":
+        space: Any = spaces.Discrete(fields["n"], start=fields["start"])
+        space.dtype = np.dtype(fields.get("dtype", "int64"))  # no argument before Gymnasium 1.2
+        return space
     return getattr(spaces, kind)(**fields)
 
 
 def same_layout(one: Any, other: Any) -> bool:
-    """Whether a net for one space fits the other. A Box's bounds and dtype do not matter."""
+    """Whether a net for one space fits the other. Dtypes and a Box's bounds do not matter."""
     if isinstance(one, spaces.Box) and isinstance(other, spaces.Box):
         return one.shape == other.shape
     if isinstance(one, (spaces.Dict, spaces.Tuple)) and type(one) is type(other):
         ours, theirs = dict(children(one)), dict(children(other))
         return set(ours) == set(theirs) and all(same_layout(ours[k], theirs[k]) for k in ours)
-    return bool(one == other)
+    for kind in _DISCRETE:
+        if isinstance(one, kind) and isinstance(other, kind):
+            return one.shape == other.shape and np.array_equal(choices(one), choices(other))
+    return False

@@ -18,6 +18,7 @@ from typing import Any, Callable, Sequence
 import gymnasium as gym
 
 from caffepg import signals
+from caffepg.envs import launch
 from caffepg.envs.pools import Result, SerialPool, Start, unless_empty
 from caffepg.errors import CaffePGError
 
@@ -25,22 +26,18 @@ from caffepg.errors import CaffePGError
 class WorkerPool:
     independent = seeds_each = True
 
-    def __init__(self, make: Callable[[], gym.Env], size: int, workers: int) -> None:
+    def __init__(self, maker: launch.Maker, size: int, workers: int) -> None:
         workers = min(workers, size)
         self.size = size
         self._pipes: list[Connection] = []
         self._processes: list[Any] = []
-        # Forked, so that an env function need not be picklable.
-        context = multiprocessing.get_context("fork")
         try:
             for worker in range(workers):
-                ours, theirs = context.Pipe()
+                ours, theirs = multiprocessing.Pipe()
                 self._pipes.append(ours)
                 count = len(range(worker, size, workers))  # slot i is worker i % workers's
-                arguments = (theirs, self._pipes, make, count, os.getpid())
-                process = context.Process(target=_serve, args=arguments)
-                process.start()
-                self._processes.append(process)
+                arguments = (theirs, self._pipes, count, os.getpid())
+                self._processes.append(launch.start(_serve, maker, *arguments))
                 theirs.close()
             self.observation_space, self.action_space = self._receive(range(workers))[0]
         except BaseException:
@@ -109,7 +106,7 @@ class WorkerPool:
 
 
 def _serve(
-    pipe: Connection, parents: list[Connection], make: Callable[[], gym.Env], size: int, parent: int
+    make: Callable[[], gym.Env], pipe: Connection, parents: list[Connection], size: int, parent: int
 ) -> None:
     for end in parents:
         end.close()

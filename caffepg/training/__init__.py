@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 from pathlib import Path
 from typing import Any
@@ -73,7 +74,7 @@ def train(
             directory.check_unused(path)
 
         recipe = Recipe.of(env, vars(settings))
-        trainer = Trainer(kind, settings, env, recipe, world, stack)
+        trainer = Trainer(kind, copy.deepcopy(settings), env, recipe, world, stack)
         trainer.begin()
 
         # Only now that nothing is left to refuse does the run appear on disk.
@@ -82,7 +83,7 @@ def train(
             stack.enter_context(directory.locked(path))
             directory.check_unused(path)
             settings = directory.keep_sources(path, settings, trainer.parts.model.graph)
-        path = Path(world.gather(path)[0])
+        path = Path(world.gather(path, "path")[0])
         text = sources.dump(name, recipe.id, settings)
         stopped_by = Loop(trainer, path, text, verbose, stack).run(callback, received, new=True)
     return _finish(trainer, path, stopped_by)
@@ -110,7 +111,7 @@ def resume(
             directory.check_is_run(path)
             stack.enter_context(directory.locked(path))
             found = checkpoints.latest(path / "checkpoints")
-        checkpoint = world.gather(found)[0]
+        checkpoint = world.gather(found, "checkpoint")[0]
         saved = directory.settings_of(checkpoint)
         kind = algorithms.find_again(saved.algorithm, algorithm, path)
         name, changes = algorithms.name_of(kind), {} if steps is None else {"steps": steps}
@@ -123,7 +124,7 @@ def resume(
 
         recipe = Recipe.of(saved.env, vars(settings))
         source = saved.env if env is None else env
-        trainer = Trainer(kind, settings, source, recipe, world, stack, checkpoint)
+        trainer = Trainer(kind, copy.deepcopy(settings), source, recipe, world, stack, checkpoint)
         trainer.restore(checkpoint, saved)
         if world.rank == 0:
             checkpoints.set_aside_after(checkpoint.path)
@@ -132,7 +133,9 @@ def resume(
         if trainer.steps >= settings.steps:
             log.info("%s has done its %d steps; a higher `steps` extends it", path, trainer.steps)
         elif steps is not None and trainer.reached_target:
-            trainer.settings.target_score = None  # or the run could not be extended
+            settings.target_score = trainer.settings.target_score = (
+                None  # or the run could not be extended
+            )
         text = sources.dump(name, recipe.id, settings)
         stopped_by = Loop(trainer, path, text, verbose, stack).run(callback, received, new=False)
     return _finish(trainer, path, stopped_by)

@@ -57,12 +57,14 @@ class Loop:
             else:
                 due = self.recorder is not None and self.recorder.save_is_due()
             asked_to_stop = answer is False or answer is np.False_
-            votes = trainer.comm.gather(_Vote(stop=asked_to_stop or bool(received), save=due))
+            votes = trainer.comm.gather(
+                _Vote(stop=asked_to_stop or bool(received), save=due), "vote"
+            )
             stop = trainer.finished or any(vote.stop for vote in votes)
             if stop or trainer.improved or any(vote.save for vote in votes):
                 self._save()
         own_signal = received[0] if received else 0
-        return max(trainer.comm.gather(own_signal))
+        return max(trainer.comm.gather(own_signal, "signal"))
 
     def _open(self, new: bool) -> None:
         trainer, settings = self.trainer, self.trainer.settings

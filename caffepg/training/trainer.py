@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
+import operator
 import re
 import time
 from typing import Any, Iterator, Mapping
@@ -15,7 +17,8 @@ from caffepg.agent.evaluation import play
 from caffepg.agent.parts import assemble, settings_for
 from caffepg.backend import solver_spec
 from caffepg.comm import Comm, world
-from caffepg.config.settings import Settings
+from caffepg.config import options
+from caffepg.config.settings import AgentSettings, Settings
 from caffepg.config.sources import Config
 from caffepg.envs.make import Recipe, is_object
 from caffepg.errors import CaffePGError, log, optional_import
@@ -25,6 +28,8 @@ from caffepg.runs import checkpoints
 from caffepg.runs.directory import BEST
 from caffepg.training import migration, state
 
+_FIXED = options.declared(AgentSettings).keys() - {"gamma"}
+_fixed_options = operator.itemgetter(*_FIXED)
 _METRIC_NAME = re.compile(r'(?!time/)[^,"\x00-\x1f\x85\u2028\u2029]+')  # a column of metrics.csv
 
 
@@ -46,6 +51,11 @@ class Trainer:
     ) -> None:
         """Call `begin` next, or with a checkpoint `restore`."""
         self.settings, self.comm, self.algorithm = settings, comm, algorithm(settings)
+        if getattr(self.algorithm, "settings", None) is not settings:
+            raise CaffePGError(
+                f"{algorithm.__name__}.__init__ must call super().__init__(settings)"
+            )
+        self._first_values = copy.deepcopy(options.values(settings))
         if settings.tensorboard:
             optional_import("tensorboardX", "tensorboard")
         if settings.evaluates_every() and is_object(env):
@@ -90,8 +100,13 @@ class Trainer:
         own = self._checked(self.algorithm.update(self.agent))
         if self.steps == before:
             raise CaffePGError("an update must call agent.collect, or the run would never end")
+        if _fixed_options(vars(self.settings)) != _fixed_options(self._first_values):
+            names = ", ".join(self._changed_options().keys() & _FIXED)
+            raise CaffePGError(f"an update has changed {names}, which the agent reads only once")
         parts.learner.check_finite()
-        learnt = _mean_over_ranks(self.comm.gather({**parts.learner.take_metrics(), **own}))
+        learnt = _mean_over_ranks(
+            self.comm.gather({**parts.learner.take_metrics(), **own}, "metrics")
+        )
 
         self.updates += 1
         self.improved = False
@@ -110,6 +125,11 @@ class Trainer:
             "train/learning_rate": parts.learner.solver.rate(parts.rate_factor),
             **learnt,
         }
+
+    def _changed_options(self) -> dict[str, Any]:
+        """An algorithm may keep a value that it adapts in its settings."""
+        now = options.values(self.settings)
+        return {name: value for name, value in now.items() if value != self._first_values[name]}
 
     def _checked(self, metrics: Any) -> dict[str, float]:
         where = f"{type(self.algorithm).__name__}.update"
@@ -134,7 +154,7 @@ class Trainer:
         score, s, model = 0.0, self.settings, self.parts.model
         if self._eval_pool:
             score = mean(play(model, self._eval_pool, s.n_eval_episodes, s.seed + 10**6))
-        score = self.comm.gather(score)[0]
+        score = self.comm.gather(score, "score")[0]
         self.improved = self.best_score is None or score > self.best_score
         if self.improved:
             self.best_score, self._best_files = score, model.to_files()
@@ -145,11 +165,13 @@ class Trainer:
         parts, solver = self.parts, self.parts.learner.solver
         own = {
             "rng": parts.rng.bit_generator.state,
+            "policy_rng": parts.policy.rng.bit_generator.state,
+            "changed_options": state.flatten(self._changed_options()),
             "collector": parts.collector.state(),
             "gradients": parts.learner.unapplied(),
             "algorithm": state.flatten(self.algorithm.state()),
         }
-        ranks = self.comm.gather(own)
+        ranks = self.comm.gather(own, "state")
         if self.comm.rank:
             return {}
         progress = {"updates": self.updates, "seconds": self.seconds, "best_score": self.best_score}
@@ -172,6 +194,8 @@ class Trainer:
         if len(ranks) == self.comm.size:
             own = ranks[self.comm.rank]
             parts.rng.bit_generator.state = own["rng"]
+            if "policy_rng" in own:
+                parts.policy.rng.bit_generator.state = own["policy_rng"]
             parts.collector.restore(own["collector"])
         else:
             if self.comm.rank == 0:
@@ -185,14 +209,17 @@ class Trainer:
         for rank in ranks[self.comm.rank :: self.comm.size]:  # the next step adds them all up
             parts.learner.add_unapplied(rank["gradients"])
         parts.learner.has_gradients = ranks[0]["gradients"] is not None
+        if type(self.algorithm).restore is Algorithm.restore:
+            self.algorithm.begin(self.agent)
         self.algorithm.restore(state.rebuild(own["algorithm"], parts))
+        vars(self.settings).update(state.rebuild(own.get("changed_options", {}), parts))
 
 
 @contextlib.contextmanager
-def in_memory(algorithm: Any, env: Any, **options: Any) -> Iterator[Trainer]:
+def in_memory(algorithm: Any, env: Any, **arguments: Any) -> Iterator[Trainer]:
     """A new trainer with no preset and no run directory, for studies that look inside one."""
     kind, comm = algorithms.find(algorithm), world()
-    settings = settings_for(kind.Settings, env, options, comm)
+    settings = settings_for(kind.Settings, env, arguments, comm)
     with contextlib.ExitStack() as stack:
         trainer = Trainer(kind, settings, env, Recipe.of(env, vars(settings)), comm, stack)
         trainer.begin()

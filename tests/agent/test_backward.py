@@ -195,6 +195,17 @@ def test_an_entropy_bonus_leaves_nothing_behind_for_the_next_batch():
     assert np.array_equal(found[0], found[2]) and not np.array_equal(found[0], found[1])
 
 
+def test_a_second_backward_is_right_where_the_first_overwrites_what_it_needs():
+    text = INPUT + dense("fc", "obs") + layer("s", "Scale", "fc", "fc") + dense("logits", "fc")
+    with agent_for(outputs=("policy",), net=written(text)) as agent:
+        rollout = agent.collect(10)
+        (batch,) = agent.batches(rollout)
+        batch.backward(rollout.rewards)
+        once = flat(agent.gradients())
+        batch.backward(rollout.rewards)
+        assert_allclose(flat(agent.gradients()), 2 * once, rtol=1e-5, atol=1e-7)
+
+
 def test_samples_without_masks_do_not_inherit_those_of_the_batch_before():
     with agent_for("masked") as agent:
         rollout = agent.collect(10)
@@ -288,10 +299,8 @@ def test_sequential_batches_see_changed_weights_and_a_last_batch_of_one_is_finit
 
 def test_one_forward_pass_for_each_batch():
     with in_memory("ppo", toys.Sign, n_envs=4, n_steps=10, batch_size=16, n_epochs=3) as trainer:
-        layers = []
-        trainer.parts.learner.net.handle.after_forward(layers.append)
         trainer.update()
-        assert layers.count(0) == 3 * 3
+        assert trainer.parts.learner.passes == 3 * 3
 
 
 def test_the_gather_layers_inputs_do_not_grow_with_the_actions():

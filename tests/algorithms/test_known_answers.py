@@ -168,7 +168,7 @@ def test_target_kl_ends_an_update_before_the_step_that_would_pass_it(update):
         options = {"n_envs": 4, "n_steps": 16, "batch_size": 32, "learning_rate": 0.01}
         with in_memory("ppo", toys.Sign, update=update, target_kl=target_kl, **options) as trainer:
             trainer.update()
-            return trainer.parts.learner.solver._handle.iter
+            return trainer.parts.learner.solver._handle.iteration
 
     assert steps_taken(1e-7) == 1
     assert steps_taken(100) == (20 if update == "sequential" else 10)

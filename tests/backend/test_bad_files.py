@@ -65,7 +65,7 @@ NETS = {
     "no critic": (INPUT + dense("logits", "obs"), "no blob 'value'.*critic_net"),
     "missing module": (
         with_layer("Python", 'python_param { module: "nowhere" layer: "L" }', "p"),
-        "layer 'odd'.*nowhere",
+        "layer 'odd'.*(nowhere|needs pycaffe)",
     ),
 }
 

@@ -52,7 +52,7 @@ def test_inner_products_of_any_shape(rows, inputs, hidden, outputs):
     text = INPUT + dense("h", "obs", hidden) + dense("y", "h", outputs, "loss_weight: 1")
     net = Net.load(spec.parse_net(text, "test").bind(rows, {"obs": (inputs,)}), fast=True)
     rng = np.random.default_rng(0)
-    x, dy = net.inputs["obs"], net.handle.blobs["y"].diff
+    x, dy = net.inputs["obs"], net.handle.blob("y").diff
     for array in (x, dy, *net.params.values()):
         array[...] = rng.normal(size=array.shape)
     for _ in range(2):  # gradients must add up
@@ -86,13 +86,13 @@ def convolution_passes(fields, rows, image, fast, frozen=""):
     text += dense("out", "y", 1, "loss_weight: 1")
     net = Net.load(spec.parse_net(text, "test").bind(rows, {"obs": image}), fast)
     rng = np.random.default_rng(0)
-    for array in (net.inputs["obs"], net.handle.blobs["out"].diff, *net.params.values()):
+    for array in (net.inputs["obs"], net.handle.blob("out").diff, *net.params.values()):
         array[...] = rng.normal(size=array.shape)
     for _ in range(2):
         net.forward()
         net.backward()
     gradients = [blob.diff for name, blob in net.blobs.items() if name.startswith("y.")]
-    return [array.copy() for array in (net.view("y"), net.handle.blobs["x"].diff, *gradients)]
+    return [array.copy() for array in (net.view("y"), net.handle.blob("x").diff, *gradients)]
 
 
 @settings(max_examples=60)
@@ -136,8 +136,9 @@ def test_saved_files_hold_stock_layers_only(train):
 
 def test_without_a_compiler_it_trains_on_stock_layers_and_says_so():
     script = (
-        "import sys, shutil; from caffepg.backend import native; from caffepg.cli import main;"
-        "native._FLAGS.append('-DNOT_CACHED'); shutil.which = lambda name: None;"
+        "import sys, shutil; from caffepg.backend import runtime; runtime.caffe();"
+        "from caffepg.backend.install import compiler; from caffepg.cli import main;"
+        "compiler._FLAGS.append('-DNOT_CACHED'); shutil.which = lambda name: None;"
         "sys.exit(main('train a2c tests.toys:Sign-v0 --steps 40'.split()))"
     )
     assert "using stock layers" in shell(CAFFEPG[0], "-c", script, env=ENVIRON).stderr

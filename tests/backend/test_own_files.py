@@ -17,6 +17,7 @@ from tests.helpers import (
     INPUT,
     dense,
     layer,
+    needs_pycaffe,
     net_text,
     refused,
     same_weights,
@@ -123,6 +124,7 @@ def test_a_batch_size_written_into_a_reshape_follows_the_slots(train):
     assert same_weights(run.policy, train(net=written(net_text())).policy)
 
 
+@needs_pycaffe
 def test_a_python_layer_trains_and_travels_with_its_run(train):
     module = """import caffe
 class Double(caffe.Layer):
@@ -226,13 +228,18 @@ def test_shipped_nets_start_orthogonal():
 @pytest.mark.parametrize("kind", ["nets", "heads"])
 def test_stock_caffe_loads_every_shipped_file(kind):
     for path in spec.shipped(kind).values():
-        assert caffe().Net(str(path), caffe().TRAIN).forward()
+        net = caffe().net(str(path))
+        net.forward(0, len(net.layer_names) - 1)
+        assert len(net.layer_names) >= path.read_text().count("layer {")
 
 
+@needs_pycaffe
 def test_stock_caffe_loads_a_runs_own_files(train, monkeypatch):
+    import caffe
+
     run = train()
     monkeypatch.chdir(run.path)
-    net = caffe().Net("net.prototxt", caffe().TEST, weights="model.caffemodel")
+    net = caffe.Net("net.prototxt", caffe.TEST, weights="model.caffemodel")
     net.blobs["obs"].data[...] = 0.5
     assert net.forward()["value"][0, 0] == pytest.approx(run.policy.value([0.5]), abs=1e-5)
-    assert caffe().get_solver("solver.prototxt").net.blobs["pg/mask"].data.shape == (32, 2)
+    assert caffe.get_solver("solver.prototxt").net.blobs["pg/mask"].data.shape == (32, 2)

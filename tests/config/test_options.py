@@ -117,9 +117,21 @@ class Reserved(caffepg.Settings):
     out: str = "x"
 
 
+@dataclass
+class HidesAMethod(caffepg.Settings):
+    check: bool = True
+
+
+@dataclass
+class OtherChoices(caffepg.Settings):
+    update: str = caffepg.option("hard", choices=("hard", "soft"))
+
+
 @pytest.mark.parametrize(
     "kind, cause",
     [
+        (HidesAMethod, "check.*choose another"),
+        (OtherChoices, "update.*other choices"),
         (Undecorated, "needs @dataclass"),
         (Untyped, "n_envs needs a type"),
         (UntypedOption, "beta needs a type"),

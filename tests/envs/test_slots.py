@@ -154,3 +154,8 @@ def test_a_missing_package_gives_its_install_command(name, extra):
     )
     result = shell(CAFFEPG[0], "-c", script, "train", "ppo", env, status=2)
     assert f"pip install -e '.[{extra}]'" in result.stderr
+
+
+def test_a_reward_may_be_an_array_of_one_number(train):
+    run = train(env=lambda: toys.Toy(reward=lambda action: np.array([0.5], np.float32)))
+    assert run.metrics[-1]["rollout/ep_rew_mean"] == 0.5

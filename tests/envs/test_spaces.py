@@ -1,3 +1,5 @@
+import functools
+import inspect
 import json
 
 import numpy as np
@@ -127,3 +129,20 @@ def test_unsupported_spaces(train, attributes):
 def test_an_observation_outside_its_space(space, obs, cause):
     with refused(cause):
         encoder(space).encode([obs])
+
+
+@pytest.mark.skipif(
+    "dtype" not in inspect.signature(spaces.Discrete).parameters, reason="an older Gymnasium"
+)
+def test_a_discrete_space_keeps_its_dtype(train):
+    space = spaces.Discrete(3, start=1, dtype=np.int8)
+    env = functools.partial(toys.Random, observation_space=space, action_space=space)
+    path = train(env=env).path
+    assert space.contains(caffepg.load(path).act(np.int8(2)))
+    assert len(caffepg.resume(path, steps=256, env=env).metrics) == 4
+
+
+def test_a_run_with_a_multi_binary_of_one_axis_reopens(train):
+    space = spaces.MultiBinary(3)
+    env = functools.partial(toys.Random, observation_space=space, action_space=space)
+    assert len(caffepg.evaluate(caffepg.load(train(env=env).path), env)) == 20

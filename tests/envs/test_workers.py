@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 
 import pytest
 
@@ -12,8 +13,10 @@ from tests.helpers import (
     refused,
     rows_written,
     same_weights,
+    shell,
     start,
     wait_until,
+    written,
 )
 
 
@@ -51,3 +54,33 @@ def test_no_worker_outlives_a_killed_run():
         process.send_signal(signal.SIGKILL)
     assert len(workers) >= 2
     wait_until(lambda: not any(map(is_alive, workers)))
+
+
+BESIDE_JAX = """
+import os, sys, types
+import gymnasium as gym
+import caffepg
+from tests import toys
+
+print("the script runs")
+PARENT = os.getpid()
+
+class Local(toys.Sign):
+    def reward(self, action):  # a forked worker would have the module too
+        assert ("jax" in sys.modules) == (os.getpid() == PARENT)
+        return super().reward(action)
+
+class Doubled(gym.RewardWrapper):
+    def reward(self, reward):
+        return 2 * reward
+
+sys.modules["jax"] = types.ModuleType("jax")
+gym.register("Local-v0", Local)
+for workers in (0, 2):
+    caffepg.train("a2c", "Local-v0", 200, wrappers=[Doubled], workers=workers, out=str(workers))
+"""
+
+
+def test_beside_jax_a_worker_is_a_new_interpreter_that_still_has_the_scripts_env():
+    assert shell(sys.executable, written(BESIDE_JAX, "script.py")).stdout == "the script runs\n"
+    assert same_weights(caffepg.load("0"), caffepg.load("2"))

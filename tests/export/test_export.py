@@ -10,10 +10,19 @@ from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 
 import caffepg
-from caffepg.backend.runtime import caffe
 from caffepg.export import deploy, export
 from tests import toys
-from tests.helpers import INPUT, dense, layer, randomize, refused, shell, written
+from tests.helpers import (
+    HAS_PYCAFFE,
+    INPUT,
+    dense,
+    layer,
+    needs_pycaffe,
+    randomize,
+    refused,
+    shell,
+    written,
+)
 
 BOX = spaces.Box(-3, 3, (3,))
 BOUNDS = spaces.Box(np.float32([[0, -3], [-0.1, 1]]), np.float32([[0.1, 5], [0, 2]]))
@@ -36,11 +45,14 @@ CASES = {
 def outputs(folder, batch):
     """`action` from pycaffe, OpenCV and onnxruntime."""
     text, weights = str(folder / "deploy.prototxt"), str(folder / "deploy.caffemodel")
-    net = caffe().Net(text, caffe().TEST, weights=weights)
-    assert (net.inputs, net.outputs) == (list(batch), ["action"])
-    for name, array in batch.items():
-        net.blobs[name].reshape(*array.shape)
-    yield net.forward(**batch)["action"]
+    if HAS_PYCAFFE:
+        import caffe
+
+        net = caffe.Net(text, caffe.TEST, weights=weights)
+        assert (net.inputs, net.outputs) == (list(batch), ["action"])
+        for name, array in batch.items():
+            net.blobs[name].reshape(*array.shape)
+        yield net.forward(**batch)["action"]
     opencv = cv2.dnn.readNetFromCaffe(text, weights)
     for name, array in batch.items():
         opencv.setInput(cv2.Mat(array, wrap_channels=False), name)
@@ -123,6 +135,7 @@ def test_a_net_of_many_layer_types_with_two_inputs(train, tmp_path):
         assert_allclose(found, policy.act(batch), atol=1e-4)
 
 
+@needs_pycaffe
 def test_bare_pycaffe_needs_nothing_of_ours(train, tmp_path):
     policy = train(env=toys.Aim, normalize_obs=True, steps=1000, squash=True).policy
     export(policy, tmp_path)

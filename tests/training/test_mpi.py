@@ -97,8 +97,20 @@ def parting_ways(rank):
         agent.collect(8)
 
 
-def test_ranks_that_decide_differently_get_an_error_and_do_not_hang():
-    result = on_two_ranks(parting_ways, status=None)
+def leaving_early(rank):
+    with caffepg.Agent(toys.Sign) as agent:
+        for _ in range(1 + rank):
+            agent.collect(8)
+
+
+def raising_without_a_with(rank):
+    agent = caffepg.Agent(toys.Sign)
+    agent.collect(1 // rank)
+
+
+@pytest.mark.parametrize("program", [parting_ways, leaving_early, raising_without_a_with])
+def test_ranks_that_part_ways_get_an_error_and_do_not_hang(program):
+    result = on_two_ranks(program, status=None)
     assert result.returncode and "agent.mean" in result.stderr
 
 

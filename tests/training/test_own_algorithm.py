@@ -77,6 +77,58 @@ def test_it_resumes_exactly_after_each_update(train):
     assert {"mine/recent", "train/value_loss", "eval/mean_reward"} <= set(whole.metrics[-1])
 
 
+class Careless(caffepg.Algorithm):
+    """Adapts an option in place, samples from the policy, and has no `state`."""
+
+    @dataclass
+    class Settings(caffepg.Settings):
+        horizon: int = 4
+        beta: float = 1.0
+        learning_rate: float = 0.1
+        group_size: int = 2
+        clip: bool = True
+        no_clip: bool = False
+
+    def begin(self, agent):
+        self.ones = np.ones(16)
+
+    def update(self, agent):
+        rollout = agent.collect(self.settings.horizon)
+        assert rollout.obs[0] == rollout.obs[4] != rollout.obs[8]
+        drawn = agent.policy.act(rollout.obs, deterministic=False)
+        for batch in agent.batches(agent.samples(rollout.obs, drawn)):
+            batch.backward(self.settings.beta * self.ones)
+            agent.step()
+        self.settings.beta /= 2
+
+
+def test_a_careless_algorithm_resumes_exactly_too(train):
+    solver = written('base_lr: 0.5 lr_policy: "fixed"', "solver.prototxt")
+    part = train(Careless, solver=solver, steps=32)
+    whole = train(Careless, solver=solver, steps=64)
+    assert same_weights(caffepg.resume(part.path, steps=64).policy, whole.policy)
+    assert sources.read(part.path).options["beta"] == 1
+    name = "tests.training.test_own_algorithm:Careless"
+    assert (
+        main(f"train --beta 2 --no-clip --steps 1 --n-envs 4 {name} tests.toys:Sign-v0".split())
+        == 0
+    )
+
+
+def test_a_solver_file_as_a_default_speaks_for_itself():
+    @dataclass
+    class Settings(caffepg.Settings):
+        solver: str = "mine.prototxt"
+
+    assert sources.resolve(Settings, {}, None, {}).max_grad_norm is None
+
+
+@dataclass
+class Halving(Forgetful.Settings):
+    def __post_init__(self):
+        self.keep /= 2
+
+
 def test_flags_help_config_keys_and_plots(capsys):
     with pytest.raises(SystemExit):
         main(["train", NAME, "--help"])
@@ -140,6 +192,11 @@ def variant(**attributes):
     return type("Variant", (Forgetful,), attributes)
 
 
+def changing_the_rate(self, agent):
+    agent.collect(1)
+    self.settings.learning_rate = 0
+
+
 def returning(metrics):
     return variant(update=lambda self, agent: agent.collect(1) and metrics)
 
@@ -157,6 +214,8 @@ def returning(metrics):
         (variant(__init__=lambda self: None), "must take the settings"),
         (variant(state=lambda self: {"thing": object()}), "holds a object"),
         (variant(state=lambda self: np.array([None])), "holds a ndarray"),
+        (variant(__init__=lambda self, settings: None), "super"),
+        (variant(Settings=Halving), "each time that it runs"),
         (variant(outputs=("value",)), "outputs must be"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -171,6 +230,7 @@ def test_a_bad_algorithm_leaves_nothing_behind(train, tmp_path, algorithm, cause
     "algorithm, cause",
     [
         (variant(update=lambda self, agent: {}), "must call agent.collect"),
+        (variant(update=changing_the_rate), "changed learning_rate"),
         (returning(0.5), "dict of metrics"),
         (returning({"a,b": 1}), "cannot name a metric"),
         (returning({"time/total_timesteps": 1}), "cannot name a metric"),

@@ -15,7 +15,7 @@ void AddLayer(const char* type) {
   });
 }
 
-thread_local Updater* newest = nullptr;  // pycaffe does not give a solver's address away
+thread_local Updater* newest = nullptr;  // not every binding gives a solver's address away
 
 template <class T>
 void AddSolver(const char* type) {

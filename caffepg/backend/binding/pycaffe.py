@@ -1,0 +1,114 @@
+"""Caffe through its own Python module. This is the reference, and it alone runs Python layers."""
+
+from __future__ import annotations
+
+import importlib
+import re
+import sys
+import types
+import warnings
+from pathlib import Path
+from typing import Any
+
+from caffepg.backend.binding import Blob
+from caffepg.errors import CaffePGError, log
+
+
+def imported() -> Pycaffe | None:
+    """None where there is no pycaffe that works."""
+    stand_in = None
+    if "caffe" not in sys.modules:
+        stand_in = sys.modules["caffe.io"] = _deferred("caffe.io")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            module = importlib.import_module("caffe")
+            importlib.import_module("caffe.proto.caffe_pb2")
+        return Pycaffe(module)
+    except Exception as error:  # a protobuf that is too new for it gives a TypeError
+        if stand_in:
+            sys.modules.pop("caffe.io", None)
+        if getattr(error, "name", None) not in ("caffe", "caffe.proto"):
+            log.warning("pycaffe cannot be imported (%s), so the C interface is used", error)
+        return None
+
+
+def _deferred(name: str) -> types.ModuleType:
+    """A module that is imported when first used: caffe.io loads scikit-image, for 0.6 s."""
+
+    def attribute(key: str) -> Any:
+        if key.startswith("__"):
+            raise AttributeError(key)
+        if sys.modules.get(name) is module:
+            del sys.modules[name]
+        return getattr(importlib.import_module(name), key)
+
+    module = types.ModuleType(name)
+    module.__dict__["__getattr__"] = attribute
+    return module
+
+
+class Pycaffe:
+    def __init__(self, module: Any) -> None:
+        module.set_mode_cpu()
+        self.module, self.proto, self.home = module, module.proto.caffe_pb2, Path(sys.prefix)
+
+    def build(self) -> str:
+        """conda's name for it, or else its version and its place."""
+        place = Path(self.module.__file__).parent
+        record = next(self.home.glob("conda-meta/caffe-[0-9]*.json"), None)
+        if record and self.home in place.parents:
+            return record.stem
+        return f"Caffe {self.module.__version__} in {place}"
+
+    def libcaffe(self) -> Path:
+        loaded = re.search(r" (/.*/libcaffe\.so[.\d]*)$", Path("/proc/self/maps").read_text(), re.M)
+        if not loaded:
+            raise CaffePGError("this pycaffe has no libcaffe.so to link against")
+        return Path(loaded[1])
+
+    def layer_types(self) -> list[str]:
+        return list(self.module.layer_type_list())
+
+    def set_random_seed(self, seed: int) -> None:
+        self.module.set_random_seed(seed)
+
+    def net(self, path: str) -> _Net:
+        return _Net(self.module.Net(path, self.module.TRAIN))
+
+    def solver(self, path: str) -> _Solver:
+        return _Solver(self.module.get_solver(path))
+
+
+class _Net:
+    def __init__(self, net: Any) -> None:
+        self.inner, self.layer_names = net, list(net._layer_names)
+        self.forward, self.backward = net._forward, net._backward  # without pycaffe's dicts
+        self.clear_param_diffs = net.clear_param_diffs
+
+    def blob(self, name: str) -> Blob:
+        return self.inner.blobs[name]
+
+    def params(self, layer: int) -> list[Blob]:
+        return list(self.inner.layers[layer].blobs)
+
+    def share_with(self, owner: _Net) -> None:
+        self.inner.share_with(owner.inner)
+
+
+class _Solver:
+    def __init__(self, solver: Any) -> None:
+        self._inner, self.net = solver, _Net(solver.net)
+
+    @property
+    def iteration(self) -> int:
+        return self._inner.iter
+
+    def step(self) -> None:
+        self._inner.step(1)
+
+    def snapshot(self) -> None:
+        self._inner.snapshot()
+
+    def restore(self, path: str) -> None:
+        self._inner.restore(path)

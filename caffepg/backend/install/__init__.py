@@ -1,0 +1,1 @@
+"""Getting conda-forge's Caffe onto this machine, and compiling against it."""

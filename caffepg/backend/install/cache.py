@@ -1,0 +1,130 @@
+"""The user's cache, and the copy of conda-forge's Caffe that it holds for any Python."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Iterator
+
+from caffepg import files
+from caffepg.errors import CaffePGError, log
+
+_NEEDED_BYTES = 1_500_000_000
+_OLDEST_GLIBC = (2, 17)
+_EXACT_PIN = re.compile(r"^(?:  - |# unsolved: )([\w-]+=[\w.]+=\w+)$", re.MULTILINE)
+
+
+def pins() -> list[str]:
+    """The exact builds of environment.yml, with Caffe's first."""
+    return _EXACT_PIN.findall(Path(__file__).with_name("environment.yml").read_text())
+
+
+def root() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "caffepg")
+    return Path(os.path.abspath(os.path.expanduser(os.environ.get("CAFFEPG_CACHE") or default)))
+
+
+def prefix() -> Path:
+    """Where these pins are, or will be. Other pins get another place."""
+    return root() / f"caffe-{hashlib.sha256(' '.join(pins()).encode()).hexdigest()[:12]}"
+
+
+def is_fetched() -> bool:
+    return (prefix() / "complete").exists()
+
+
+def fetched() -> Path:
+    """`prefix`, once all is there. It counts only with the file that is written last, so a try
+    that was cut short is made again, from the downloads that it left."""
+    place = prefix()
+    if not is_fetched():
+        _check_platform()
+        with locked(root()) as lock:
+            if not is_fetched():  # another process may have done it meanwhile
+                shutil.rmtree(place, ignore_errors=True)
+                _check_space()
+                log.warning("Caffe is not here yet, so it is fetched into %s", place)
+                _fetch(pins(), place, lock)
+                os.sync()
+                files.write_atomic(place / "complete", "\n".join(pins()))
+    return place
+
+
+def complete_pycaffe_environment() -> None:
+    """If this Python is from `conda env create -f environment.yml`, add the Caffe that it lacks."""
+    caffe, *others = pins()
+    if not _has(caffe) and all(map(_has, others)):
+        with locked(root()) as lock:
+            _fetch([caffe], Path(sys.prefix), lock)
+
+
+def _has(pin: str) -> bool:
+    return Path(sys.prefix, "conda-meta", f"{pin.replace('=', '-')}.json").exists()
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[int]:
+    """Waits for the right to write `folder`, and gives the lock's file descriptor."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = os.open(folder / "lock", os.O_CREAT | os.O_RDWR, 0o666)
+    except OSError as error:
+        raise CaffePGError(
+            f"cannot write {folder}: {error.strerror}. CAFFEPG_CACHE moves caffepg's cache"
+        ) from None
+    try:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            log.warning("waiting for another process that is setting up %s", folder)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield lock
+    finally:
+        os.close(lock)
+
+
+def _fetch(wanted: list[str], target: Path, lock: int) -> None:
+    downloads = root() / "downloads"
+    command = [sys.executable, str(Path(__file__).with_name("fetch.py"))]
+    command += [str(target), str(downloads), *wanted]
+    # The child holds the lock too, since it goes on writing if this process is killed.
+    result = subprocess.run(command, stdout=subprocess.PIPE, text=True, pass_fds=[lock])
+    if result.returncode:
+        cause = result.stdout.strip() or f"exit status {result.returncode}"
+        raise CaffePGError(
+            f"cannot fetch Caffe: {cause}. The first use needs the network and room in {root()}. "
+            "`caffepg setup` tries again, CAFFEPG_CHANNEL names a mirror of conda-forge, and "
+            "CAFFEPG_CACHE moves the cache"
+        )
+    shutil.rmtree(downloads, ignore_errors=True)
+
+
+def _check_platform() -> None:
+    system, machine = platform.system(), platform.machine()
+    if (system, machine) != ("Linux", "x86_64"):
+        raise CaffePGError(
+            f"conda-forge's Caffe is for x86-64 Linux, and this is {system} on {machine}. Use a "
+            "container, or put the python folder of your own Caffe 1.0 build on PYTHONPATH"
+        )
+    library, version = platform.libc_ver()
+    if library != "glibc" or tuple(map(int, version.split(".")[:2])) < _OLDEST_GLIBC:
+        found = f"{library} {version}" if library == "glibc" else "another C library"
+        raise CaffePGError(f"conda-forge's Caffe needs glibc 2.17 or later, and this has {found}")
+
+
+def _check_space() -> None:
+    kept = sum(path.lstat().st_size for path in (root() / "downloads").rglob("*"))
+    free = shutil.disk_usage(root()).free
+    if free + kept < _NEEDED_BYTES:
+        raise CaffePGError(
+            f"Caffe and its compiler need {_NEEDED_BYTES / 1e9:.1f} GB in {root()}, and "
+            f"{free / 1e9:.1f} GB are free. CAFFEPG_CACHE moves that folder"
+        )

@@ -1,0 +1,54 @@
+"""Compiling our C++ against a libcaffe, once."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from caffepg import files
+from caffepg.backend.install import cache
+from caffepg.errors import CaffePGError, log
+
+_BACKEND = Path(__file__).resolve().parent.parent
+_FLAGS = ["-std=c++17", "-O3", "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math"]
+_FLAGS += ["-shared", "-fPIC", "-pthread", "-DCPU_ONLY", "-DNDEBUG", "-w"]
+
+
+def compiled(source: Path, what: str, libcaffe: Path, home: Path) -> Path:
+    """The library that `source` makes. It is kept in `home`, so that it goes with that Caffe, or
+    in the user's cache if that cannot be written to."""
+    texts = [path.read_bytes() for path in sorted(_BACKEND.glob("*/*.?pp"))]
+    key = repr((texts, _FLAGS, libcaffe, libcaffe.stat().st_size))
+    name = f"{source.stem}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
+    at_home, in_cache = home / "var" / "caffepg" / name, cache.root() / name
+    for path in (at_home, in_cache):
+        if path.is_file():
+            return path
+    path = at_home if os.access(home, os.W_OK) else in_cache
+    with cache.locked(path.parent), files.writing(path):
+        if not path.is_file():  # another process may have done it meanwhile
+            log.info("compiling %s (once)", what)
+            _compile(source, libcaffe, path)
+    return path
+
+
+def _compile(source: Path, libcaffe: Path, target: Path) -> None:
+    prefix = libcaffe.parent.parent
+    names = [*map(str, prefix.glob("bin/*-linux-gnu-g++")), os.environ.get("CXX", "g++")]
+    compiler = next(filter(shutil.which, names), None)
+    if compiler is None:
+        raise CaffePGError("found no C++ compiler")
+    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+        draft = Path(folder, target.name)
+        # The second folder is where a build from source keeps its headers.
+        includes = [f"-I{prefix / 'include'}", f"-I{prefix.parent / 'include'}"]
+        command = [compiler, *_FLAGS, *includes, str(source), str(libcaffe), "-o", str(draft)]
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        if result.returncode:
+            errors = [line for line in result.stderr.splitlines() if "error" in line]
+            raise CaffePGError(f"{compiler} failed: {(errors or [result.stderr])[0][:300]}")
+        draft.replace(target)
