@@ -106,7 +106,7 @@ def _explained(name: str) -> Iterator[None]:
     except CaffePGError:
         raise
     except (gym.error.Error, TypeError, ValueError, AssertionError, KeyError) as error:
-        raise CaffePGError(f"cannot make {name!r}: {error}") from error
+        raise CaffePGError(f"cannot make {name!r}: {str(error) or repr(error)}") from error
 
 
 def _parsed(entry: Any) -> tuple[str, str, dict[str, Any]]:

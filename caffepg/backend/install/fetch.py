@@ -47,13 +47,14 @@ async def install(pins: list[str], channel: str, prefix: Path, downloads: Path) 
     records = await find(pins, channel, downloads)
     size = sum(record.size or 0 for record in records)
     print(f"caffepg: downloading {size / 1e6:.0f} MB from {channel} (once)", file=sys.stderr)
+    present = {path.stem.rsplit("-", 2)[0] for path in prefix.glob("conda-meta/*.json")}
     seconds = 0.2 if sys.stderr.isatty() else 5  # between two showings of the bar
     with tqdm(total=size, unit="B", unit_scale=True, mininterval=seconds) as bar:
         await rattler.install(
             records,
             prefix,
             cache_dir=downloads / "packages",
-            installed_packages=[],  # or it would remove what the prefix has already
+            ignored_packages=present,  # or it would remove them
             execute_link_scripts=False,
             show_progress=False,
             reporter=Progress(bar),  # type: ignore[abstract]
