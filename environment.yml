@@ -7,7 +7,6 @@
 name: caffepg
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
   # What libcaffe links against,
   - boost=1.72.0=py38h1e42940_1

@@ -122,7 +122,7 @@ def test_the_docs_name_no_flag_that_does_not_exist():
         for folder in ("caffepg/cli", "scripts", "scripts/benchmarks")
         for path in (ROOT / folder).glob("*.py")
     )
-    known = {"help", "beta", "temperature", *re.findall(r'"--([\w-]+)"', source)}
+    known = {"help", "beta", "temperature", "version", *re.findall(r'"--([\w-]+)"', source)}
     for name in algorithms.NAMES:
         flags = [key.replace("_", "-") for key in options.declared(algorithms.find(name).Settings)]
         known.update(flags, (f"no-{flag}" for flag in flags))
