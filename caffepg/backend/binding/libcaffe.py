@@ -29,8 +29,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "net_layer_name": (c_char_p, c_void_p, c_int),
     "net_param": (c_void_p, c_void_p, c_int, c_int),
     "net_blob": (c_void_p, c_void_p, c_char_p),
-    "net_forward": (None, c_void_p, c_int, c_int),
-    "net_backward": (None, c_void_p, c_int, c_int),
+    "net_forward": (None,),  # a pointer and two ints; converting by `argtypes` doubles the cost
+    "net_backward": (None,),
     "net_clear_param_diffs": (None, c_void_p),
     "net_share_with": (None, c_void_p, c_void_p),
     "blob_dim": (c_int, c_void_p, c_int),
@@ -56,7 +56,7 @@ class Libcaffe:
         self._c = types.SimpleNamespace()
         for name, (result, *arguments) in _SIGNATURES.items():
             function = library[f"caffepg_{name}"]
-            function.restype, function.argtypes = result, arguments
+            function.restype, function.argtypes = result, arguments or None
             setattr(self._c, name, function)
         self._c.prepare()
         self.proto = self._messages()
@@ -141,8 +141,8 @@ class _Blob:
 class _Net:
     def __init__(self, c: Any, address: int, owner: _Owner) -> None:
         self._c, self.address, self._owner = c, address, owner
-        self.forward = functools.partial(c.net_forward, address)
-        self.backward = functools.partial(c.net_backward, address)
+        self.forward = functools.partial(c.net_forward, c_void_p(address))
+        self.backward = functools.partial(c.net_backward, c_void_p(address))
         self.clear_param_diffs = functools.partial(c.net_clear_param_diffs, address)
         for function in (self.forward, self.backward, self.clear_param_diffs):
             vars(function)["owner"] = owner  # it may outlive this handle
