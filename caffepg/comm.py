@@ -16,6 +16,7 @@ import numpy as np
 from caffepg.errors import CaffePGError, optional_import
 
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")  # MPICH and Slurm's PMI; Open MPI
+_OTHER_SIGNS = ("PMI_PORT",)  # of a launcher that does not tell the size
 
 
 class Comm:
@@ -117,5 +118,16 @@ class _MPI(Comm):
 
 
 def world() -> Comm:
-    launched = any(os.environ.get(name, "1") != "1" for name in _SIZE_VARIABLES)
-    return _MPI() if launched else Comm()
+    sizes = [
+        int(os.environ[name]) for name in _SIZE_VARIABLES if os.environ.get(name, "").isdigit()
+    ]
+    promised = max(sizes, default=1)
+    if promised == 1 and not any(name in os.environ for name in _OTHER_SIGNS):
+        return Comm()
+    joined = _MPI()
+    if joined.size < promised:
+        raise CaffePGError(
+            f"a launcher has started {promised} ranks, and mpi4py's MPI sees {joined.size}. Use "
+            "the mpiexec of the MPI that mpi4py was built for"
+        )
+    return joined if joined.size > 1 else Comm()

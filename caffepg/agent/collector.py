@@ -22,14 +22,23 @@ _BOOKKEEPING_BYTES = 64  # a row's reward, flags and indices
 _NOISE_BLOCK = 2**14  # random numbers that are drawn at once
 
 
+def check_rollout_size(steps: int, slots: int, row_bytes: int = 0) -> None:
+    """`row_bytes` are those of an observation and an action, once they are known."""
+    size = steps * slots * (row_bytes + _BOOKKEEPING_BYTES)
+    advice = "use fewer n_envs or n_steps, or a time limit"
+    limits.check("a rollout", size, limits.BUFFER_BYTES, "bytes", advice)
+
+
 class Collector:
     def __init__(
         self, model: Model, pool: Pool, own_slots: range, settings: AgentSettings, comm: Comm
     ) -> None:
         self._model, self._settings, self._comm = model, settings, comm
         self._rng = np.random.default_rng([settings.seed, 1, comm.rank])
-        row_bytes = model.observations.row_bytes + 8 * model.actions.width + _BOOKKEEPING_BYTES
-        self._step_bytes = pool.size * row_bytes
+        self._size, self._row_bytes = (
+            pool.size,
+            model.observations.row_bytes + 8 * model.actions.width,
+        )
         self._check_size(settings.steps_per_rollout() or 1)
         if settings.slots_per_group() > 1 and not pool.seeds_each:
             raise CaffePGError("a group's envs need one seed, and this vector env takes no list")
@@ -126,8 +135,7 @@ class Collector:
         return rewards * settings.reward_scale
 
     def _check_size(self, steps: int) -> None:
-        size, advice = steps * self._step_bytes, "use fewer n_envs or n_steps, or a time limit"
-        limits.check("a rollout", size, limits.BUFFER_BYTES, "bytes", advice)
+        check_rollout_size(steps, self._size, self._row_bytes)
 
     def _check_groups(self) -> None:
         if not self._groups_checked:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import threading
 from typing import Any, Callable, Mapping
 
 import numpy as np
@@ -54,6 +55,7 @@ class Model:
         self._batches = (1, 16) if self.observations.row_bytes > 2**14 else (1, 16, 64, 256)
         self._nets: dict[tuple[Any, ...], tuple[Net, list[np.ndarray]]] = {}
         self._twin: Model | None = None
+        self._in_use = threading.Lock()  # for `_nets`, whose blobs hold one batch at a time
 
     def normalized(self, inputs: Inputs) -> Inputs:
         return self.normalizer(inputs) if self.normalizer else inputs
@@ -71,21 +73,23 @@ class Model:
     def net(
         self, blobs: tuple[str, ...], batch: int, has_legal: bool = False
     ) -> tuple[Net, list[np.ndarray]]:
-        """The layers that `blobs` need, at this batch size, and a view of each of those."""
-        key = (blobs, batch, has_legal)
+        """A new net of the layers that `blobs` need, and a view of each of those."""
+        graph, policy = self.graph.bind(batch), self.outputs.policy
+        if heads.LOG_PROBS in blobs:
+            policy.attach(graph, has_legal)
+        constants = policy.attach_for_acting(graph)
+        net = Net.load(graph.pruned(blobs), self.fast, self.owner)
+        for name in constants.keys() & net.params.keys():
+            net.params[name][...] = constants[name]
+        return net, [net.view(name) for name in blobs]
+
+    def _kept_net(self, *key: Any) -> tuple[Net, list[np.ndarray]]:
         if key not in self._nets:
-            graph, policy = self.graph.bind(batch), self.outputs.policy
-            if heads.LOG_PROBS in blobs:
-                policy.attach(graph, has_legal)
-            constants = policy.attach_for_acting(graph)
-            net = Net.load(graph.pruned(blobs), self.fast, self.owner)
-            for name in constants.keys() & net.params.keys():
-                net.params[name][...] = constants[name]
-            self._nets[key] = net, [net.view(name) for name in blobs]
+            self._nets[key] = self.net(*key)
         return self._nets[key]
 
     def actor(self, slots: int) -> Actor:
-        """Acts for all slots in one forward pass."""
+        """Acts for all slots in one forward pass, in a net of its own."""
         net, blobs = self.net(self.outputs.policy.acts_on, slots)
         targets, forward, choose = list(net.inputs.items()), net.forward, self.outputs.policy.choose
 
@@ -99,17 +103,18 @@ class Model:
 
     def read(self, blobs: tuple[str, ...], inputs: Inputs, rows: int) -> list[np.ndarray]:
         """Each of `blobs` as (rows, values), for the first `rows` rows of `inputs`."""
-        if not rows:
-            return [view[:0].copy() for view in self.net(blobs, 1)[1]]
         parts, start = [], 0
-        while start < rows:
-            batch = next((n for n in self._batches if n >= rows - start), self._batches[-1])
-            net, views = self.net(blobs, batch, heads.PENALTY in inputs)
-            size = min(batch, rows - start)
-            net.feed(inputs, slice(start, start + size))
-            net.forward()
-            parts.append([view[:size].copy() for view in views])
-            start += size
+        with self._in_use:
+            if not rows:
+                return [view[:0].copy() for view in self._kept_net(blobs, 1, False)[1]]
+            while start < rows:
+                batch = next((n for n in self._batches if n >= rows - start), self._batches[-1])
+                net, views = self._kept_net(blobs, batch, heads.PENALTY in inputs)
+                size = min(batch, rows - start)
+                net.feed(inputs, slice(start, start + size))
+                net.forward()
+                parts.append([view[:size].copy() for view in views])
+                start += size
         return parts[0] if len(parts) == 1 else [np.concatenate(part) for part in zip(*parts)]
 
     def choose(
@@ -183,6 +188,10 @@ class Model:
             model.normalizer = ObservationNormalizer(observations)
             model.normalizer.restore(saved["normalizer"])
         return model
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For `pickle` and `copy`, which Caffe's objects do not go through."""
+        return Model.from_files, (self.to_files(), "a copied policy")
 
     def check_fits(self, observation_space: Any, action_space: Any, what: str) -> None:
         for ours, theirs in [

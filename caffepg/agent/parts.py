@@ -11,8 +11,8 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from caffepg import files
-from caffepg.agent import blueprint
-from caffepg.agent.collector import Collector
+from caffepg.agent import blueprint, notices
+from caffepg.agent.collector import Collector, check_rollout_size
 from caffepg.agent.learner import Learner
 from caffepg.agent.model import Model
 from caffepg.agent.policy import Policy
@@ -85,6 +85,7 @@ def assemble(
     checkpoint: Checkpoint | None = None,
 ) -> Parts:
     """With a checkpoint's model and solver file, if there is one. `stack` closes the envs."""
+    check_rollout_size(settings.steps_per_rollout() or 1, settings.n_envs // comm.size)
     runtime.caffe()  # first, since the limit reaches only the BLAS libraries that are loaded
     stack.enter_context(threadpool_limits(1, "blas"))
     own_slots, pool = _own_envs(settings, env, recipe, comm, stack)
@@ -97,6 +98,8 @@ def assemble(
         model = blueprint.build(settings, outputs, pool.observation_space, pool.action_space)
         solver_path = spec.locate("solvers", settings.solver)
         solver_text = files.read_text(solver_path)
+    if not checkpoint and comm.rank == 0:
+        notices.about(settings, model.actions)
     rate = None if settings.learning_rate is None else scheduled(settings.learning_rate, 1)
     solver = solver_spec.parse(solver_text, str(solver_path), rate, settings.max_grad_norm)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 
-from caffepg import files
 from caffepg.agent.model import Model
 from caffepg.agent.parts import Parts
 from caffepg.agent.policy import Policy
@@ -12,6 +11,7 @@ from caffepg.config import sources
 from caffepg.envs.make import Recipe
 from caffepg.errors import CaffePGError
 from caffepg.runs import checkpoints, directory
+from caffepg.runs.owner import check_unused, owned
 
 
 def load(path: str | os.PathLike[str], best: bool = False) -> Policy:
@@ -29,13 +29,12 @@ def save(parts: Parts, given: str | os.PathLike[str]) -> None:
     path, model, steps = directory.as_path(given), parts.model, parts.tally.steps
     parts.learner.check_finite()
     if parts.comm.rank == 0:
-        directory.check_unused(path)
-        with directory.locked(path):
-            directory.check_unused(path)
-            settings = directory.keep_sources(path, parts.settings, model.graph)
+        check_unused(path)
+        with owned(path) as owner:
+            owner.start()
+            settings = directory.keep_sources(owner, parts.settings, model.graph)
             contents = {**model.to_files(), **checkpoints.pack({"steps": steps})}
             contents["config.yaml"] = sources.dump(None, parts.policy.recipe.id, settings).encode()
-            checkpoints.save(path / "checkpoints", steps, contents)
-            directory.publish(path, contents)
-            files.write_atomic(path / "net.prototxt", contents["net.prototxt"])
+            owner.write("net.prototxt", contents["net.prototxt"])
+            owner.save(steps, contents)
     parts.comm.gather(None, "saved")  # so that no rank loads it too early

@@ -61,7 +61,7 @@ def name_of(algorithm: type[Algorithm]) -> str:
 
 def preset(algorithm: str, env: str | None) -> dict[str, Any]:
     """The tuned options of a shipped algorithm for an env id. The files' keys may be patterns."""
-    if env and algorithm in NAMES:
+    if env and algorithm in NAMES and "-ram-" not in env:  # Atari's presets are for its screens
         for pattern, values in presets(algorithm).items():
             if fnmatch.fnmatchcase(env.split(":")[-1], pattern):
                 return dict(values)

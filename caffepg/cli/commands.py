@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import ctypes
 import functools
 import json
+import os
+import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, Iterator
 
 import numpy as np
 
@@ -72,14 +76,31 @@ def _env_of(policy: Policy, given: str | None) -> str:
 def _eval(args: argparse.Namespace) -> None:
     policy = caffepg.load(args.run, args.best)
     env = _env_of(policy, args.env)
-    returns = caffepg.evaluate(policy, env, args.episodes, args.seed)
-    if args.video:
-        from caffepg.report import video
+    log.info("evaluating on %s", env)
+    with _prints_on_stderr():  # the env's own would spoil the JSON
+        returns = caffepg.evaluate(policy, env, args.episodes, args.seed)
+        if args.video:
+            from caffepg.report import video
 
-        video.record(policy, env, args.seed, directory.as_path(args.video))
-        log.info("wrote %s", args.video)
+            video.record(policy, env, args.seed, directory.as_path(args.video))
+            log.info("wrote %s", args.video)
     figures = {"mean": returns.mean(), "std": returns.std(), "returns": returns.tolist()}
     print(json.dumps(figures) if args.json else _summary(returns))
+
+
+@contextlib.contextmanager
+def _prints_on_stderr() -> Iterator[None]:
+    """Those of Python, and those of an env's native code."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(kept, 1)
+        os.close(kept)
 
 
 def _plot(args: argparse.Namespace) -> None:

@@ -55,6 +55,7 @@ def _text(value: Any) -> str:
     text = os.fspath(value)
     if not isinstance(text, str) or "\0" in text:
         raise ValueError
+    os.fsencode(text)  # refuses a lone surrogate
     return text
 
 

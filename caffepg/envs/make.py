@@ -102,7 +102,8 @@ def _explained(name: str) -> Iterator[None]:
             raise CaffePGError(f"{name} needs a missing package; {install_hint(extra)}") from None
         raise CaffePGError(f"cannot make {name}: {error}") from None
     except gym.error.UnregisteredEnv:
-        raise CaffePGError(unknown("env", name.split(":")[-1], gym.registry)) from None
+        hint = "" if ":" in name else " An env that a package registers is named module:Id"
+        raise CaffePGError(unknown("env", name.split(":")[-1], gym.registry) + hint) from None
     except CaffePGError:
         raise
     except (gym.error.Error, TypeError, ValueError, AssertionError, KeyError) as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import time
 from typing import Any, Mapping
@@ -32,7 +33,8 @@ class Progress:
         if self._unshown:
             done, speed = self._unshown["time/total_timesteps"], self._unshown["time/fps"]
             line = f"step {done:,} of {self._steps:,}, {_score(self._unshown)}, {speed:,} steps/s"
-            print(line, file=sys.stderr, flush=True)
+            with contextlib.suppress(OSError):  # its reader may have gone, as `head` does
+                print(line, file=sys.stderr, flush=True)
         self._unshown, self._next_line = None, time.monotonic() + _SECONDS_BETWEEN_LINES
 
     def close(self) -> None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -42,8 +44,11 @@ def record(policy: Policy, env_id: str, seed: int, path: Path) -> None:
         nonlocal writer
         try:
             frame: Any = env.render()
-        except Exception as error:  # such as MuJoCo without a display
-            raise CaffePGError(f"{env_id} cannot render here: {error!r}") from error
+        except Exception as error:
+            hint = ""
+            if "mujoco" in sys.modules:
+                hint = ". Without a display, MuJoCo needs MUJOCO_GL=egl or MUJOCO_GL=osmesa"
+            raise CaffePGError(f"{env_id} cannot render here: {error!r}{hint}") from error
         if np.ndim(frame) != 3:
             raise CaffePGError(f"{env_id} renders no pictures in the mode rgb_array")
         if writer is None:
@@ -55,6 +60,11 @@ def record(policy: Policy, env_id: str, seed: int, path: Path) -> None:
             writer.send(None)
         writer.send(np.ascontiguousarray(frame, np.uint8))
 
+    with contextlib.closing(policy.recipe.make(env_id)) as plain:
+        modes = plain.metadata.get("render_modes", [])
+        takes_mode = "render_mode" in inspect.signature(type(plain.unwrapped)).parameters
+    if "rgb_array" not in modes and not takes_mode:
+        raise CaffePGError(f"a video needs the render mode rgb_array, and {env_id} has {modes}")
     env = policy.recipe.make(env_id, render_mode="rgb_array")
     with files.writing(path), contextlib.closing(env):
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import fcntl
 import itertools
 import os
 import re
 from pathlib import Path
-from typing import Any, Iterator, Mapping, TypeVar
+from typing import Any, TypeVar
 
 from caffepg import files, limits
 from caffepg.backend import runtime
@@ -18,6 +17,7 @@ from caffepg.config import sources
 from caffepg.config.settings import AgentSettings
 from caffepg.errors import CaffePGError, log
 from caffepg.runs import checkpoints
+from caffepg.runs.owner import Owner
 
 S = TypeVar("S", bound=AgentSettings)
 BEST = "best."  # in a checkpoint, the start of the names of the best model's files
@@ -27,8 +27,6 @@ _COPIED = {
     "solver": "prototxt",
     "weights": "caffemodel",
 }
-_LOCK = ".lock"
-_held: set[int] = set()
 
 
 def as_path(path: Any) -> Path:
@@ -63,27 +61,12 @@ def settings_of(checkpoint: checkpoints.Checkpoint) -> sources.Config:
     return sources.parse(checkpoint.files["config.yaml"].decode(), run / "config.yaml")
 
 
-def publish(path: Path, contents: Mapping[str, bytes]) -> None:
-    """Put a checkpoint's settings and weights at the top of the run, for people and for Caffe."""
-    for name in ("config.yaml", "model.caffemodel"):
-        files.write_atomic(path / name, contents[name])
-
-
-def keep_edits(path: Path, checkpoint: checkpoints.Checkpoint) -> None:
+def keep_edits(owner: Owner, checkpoint: checkpoints.Checkpoint) -> None:
     """Resuming rewrites config.yaml from the checkpoint, so a changed one is put aside first."""
-    current, aside = path / "config.yaml", path / "config.edited.yaml"
+    current, aside = owner.path / "config.yaml", owner.path / "config.edited.yaml"
     if current.is_file() and current.read_bytes() != checkpoint.files["config.yaml"]:
-        files.write_atomic(aside, current.read_bytes())
+        owner.write(aside.name, current.read_bytes())
         log.warning("a run resumes with its checkpoint's settings; other ones are now in %s", aside)
-
-
-def check_unused(path: Path) -> None:
-    with files.writing(path):
-        if path.exists() and (not path.is_dir() or set(os.listdir(path)) - {_LOCK}):
-            raise CaffePGError(
-                f"{path} already exists, and a run never overwrites anything. Choose another "
-                f"`out`, or continue that run with: caffepg resume {path}"
-            )
 
 
 def fresh_path(*words: Any) -> Path:
@@ -99,34 +82,7 @@ def fresh_path(*words: Any) -> Path:
     return path
 
 
-@contextlib.contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """The right to write a run. The kernel takes it back however the process ends."""
-    with files.writing(path):
-        path.mkdir(parents=True, exist_ok=True)
-        lock = os.open(path / _LOCK, os.O_CREAT | os.O_RDWR, 0o666)
-    _held.add(lock)
-    try:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise CaffePGError(f"{path} is in use: another process is writing this run") from None
-        yield
-    finally:
-        _held.discard(lock)
-        os.close(lock)
-
-
-def _drop_locks() -> None:
-    """A forked child would keep its parent's locks alive after the parent's death."""
-    while _held:
-        os.close(_held.pop())
-
-
-os.register_at_fork(after_in_child=_drop_locks)
-
-
-def keep_sources(path: Path, settings: S, graph: Graph) -> S:
+def keep_sources(owner: Owner, settings: S, graph: Graph) -> S:
     """Copy the user's files into the run. Returns the settings that name those copies."""
     changes: dict[str, Any] = {}
     modules = [layer.python_param.module for layer in graph.layers if layer.type == "Python"]
@@ -135,8 +91,8 @@ def keep_sources(path: Path, settings: S, graph: Graph) -> S:
             changes[name] = os.path.abspath(value)
             continue
         source, changes[name] = Path(value), f"source/{name}.{_COPIED[name]}"
-        files.write_atomic(path / changes[name], files.read_bytes(source, limits.MODEL_BYTES))
+        owner.write(changes[name], files.read_bytes(source, limits.MODEL_BYTES))
         for module in (source.with_name(f"{m}.py") for m in modules if m.isidentifier()):
             if module.is_file():
-                files.write_atomic(path / "source" / module.name, module.read_bytes())
+                owner.write(f"source/{module.name}", module.read_bytes())
     return dataclasses.replace(settings, **changes)

@@ -9,17 +9,23 @@ from typing import Mapping
 
 from caffepg import files
 from caffepg.errors import CaffePGError
+from caffepg.runs.owner import Owner
 
 
 class MetricsFile:
-    def __init__(self, path: Path, last_step: int) -> None:
-        """Opens `path` for more rows, and drops those after `last_step`, and any that is torn."""
-        self._path = path
+    def __init__(self, owner: Owner, last_step: int) -> None:
+        """Opens it for more rows, and drops those after `last_step`, and any that is torn."""
+        self._owner = owner
+        path = self._path
         header, *rows = _whole_lines(path.read_bytes() if path.exists() else b"") or [""]
         self._columns = header.split(",") if header.startswith("time/total_timesteps") else []
         steps = [row.partition(",")[0] for row in rows]
         kept = [row for row, n in zip(rows, steps) if n.isdigit() and int(n) <= last_step]
         self._rewrite(kept if self._columns else [])
+
+    @property
+    def _path(self) -> Path:
+        return self._owner.path / "metrics.csv"
 
     def _rewrite(self, rows: list[str]) -> None:
         lines = [",".join(self._columns), *rows] if self._columns else []

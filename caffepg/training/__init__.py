@@ -16,6 +16,7 @@ from caffepg.config import sources
 from caffepg.envs.make import Recipe
 from caffepg.errors import CaffePGError, log
 from caffepg.runs import checkpoints, directory, metrics
+from caffepg.runs.owner import check_unused, owned, resume_command
 from caffepg.training.loop import Callback, Loop
 from caffepg.training.trainer import Trainer
 
@@ -71,22 +72,23 @@ def train(
         settings = settings_for(kind.Settings, env, options, world, tuned, file)
         path = None if out is None else directory.as_path(out)
         if path and world.rank == 0:
-            directory.check_unused(path)
+            check_unused(path)
 
         recipe = Recipe.of(env, vars(settings))
         trainer = Trainer(kind, copy.deepcopy(settings), env, recipe, world, stack)
         trainer.begin()
 
         # Only now that nothing is left to refuse does the run appear on disk.
+        owner = None
         if world.rank == 0:
             path = path or directory.fresh_path(name, recipe.id, f"seed{settings.seed}")
-            stack.enter_context(directory.locked(path))
-            directory.check_unused(path)
-            settings = directory.keep_sources(path, settings, trainer.parts.model.graph)
-        path = Path(world.gather(path, "path")[0])
+            owner = stack.enter_context(owned(path))
+            owner.start()
+            settings = directory.keep_sources(owner, settings, trainer.parts.model.graph)
         text = sources.dump(name, recipe.id, settings)
-        stopped_by = Loop(trainer, path, text, verbose, stack).run(callback, received, new=True)
-    return _finish(trainer, path, stopped_by)
+        stopped_by = Loop(trainer, owner, text, verbose, stack).run(callback, received, new=True)
+        place = world.gather(owner and owner.path, "path")[0]
+    return _finish(trainer, place, stopped_by)
 
 
 def resume(
@@ -106,10 +108,10 @@ def resume(
     world, path = comm.world(), directory.as_path(path)
     _check_callback(callback)
     with signals.deferred() as received, world.guard(), contextlib.ExitStack() as stack:
-        found = None
+        owner = found = None
         if world.rank == 0:
             directory.check_is_run(path)
-            stack.enter_context(directory.locked(path))
+            owner = stack.enter_context(owned(path))
             found = checkpoints.latest(path / "checkpoints")
         checkpoint = world.gather(found, "checkpoint")[0]
         saved = directory.settings_of(checkpoint)
@@ -122,14 +124,17 @@ def resume(
                 "caffepg.resume(path, env=...)"
             )
 
-        recipe = Recipe.of(saved.env, vars(settings))
         source = saved.env if env is None else env
+        if isinstance(env, str) and env != saved.env:
+            log.warning("%s goes on with the env %s, which it now records", path, env)
+            settings.env_kwargs = {}  # they were for the env before
+        recipe = Recipe.of(source if isinstance(source, str) else saved.env, vars(settings))
         trainer = Trainer(kind, copy.deepcopy(settings), source, recipe, world, stack, checkpoint)
         trainer.restore(checkpoint, saved)
-        if world.rank == 0:
+        if owner:
             checkpoints.set_aside_after(checkpoint.path)
-            directory.keep_edits(path, checkpoint)
-            directory.publish(path, checkpoint.files)
+            directory.keep_edits(owner, checkpoint)
+            owner.publish(checkpoint.files)
         if trainer.steps >= settings.steps:
             log.info("%s has done its %d steps; a higher `steps` extends it", path, trainer.steps)
         elif steps is not None and trainer.reached_target:
@@ -137,8 +142,9 @@ def resume(
                 None  # or the run could not be extended
             )
         text = sources.dump(name, recipe.id, settings)
-        stopped_by = Loop(trainer, path, text, verbose, stack).run(callback, received, new=False)
-    return _finish(trainer, path, stopped_by)
+        stopped_by = Loop(trainer, owner, text, verbose, stack).run(callback, received, new=False)
+        place = world.gather(owner and owner.path, "path")[0]
+    return _finish(trainer, place, stopped_by)
 
 
 def _check_callback(callback: Callback) -> None:
@@ -149,6 +155,6 @@ def _check_callback(callback: Callback) -> None:
 def _finish(trainer: Trainer, path: Path, stopped_by: int) -> Run:
     if stopped_by:
         if trainer.comm.rank == 0:
-            log.warning("saved at step %d; continue with: caffepg resume %s", trainer.steps, path)
+            log.warning("saved at step %d; continue with: %s", trainer.steps, resume_command(path))
         signals.leave(stopped_by)
     return Run(trainer.parts.policy, path)

@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import time
-from pathlib import Path
 from typing import Any, Callable, Dict, NamedTuple, Optional
 
 import numpy as np
 
-from caffepg import files
 from caffepg.backend import solver_spec
+from caffepg.runs.owner import Owner
 from caffepg.training.recorder import Recorder
 from caffepg.training.trainer import Trainer, passed_multiple
 
@@ -28,7 +27,7 @@ class _Vote(NamedTuple):
 @dataclasses.dataclass
 class Loop:
     trainer: Trainer
-    path: Path
+    owner: Owner | None  # on rank 0
     config_text: str
     verbose: bool
     stack: contextlib.ExitStack
@@ -37,8 +36,8 @@ class Loop:
     def run(self, callback: Callback, received: list[int], new: bool) -> int:
         """Train until done or told to stop. Returns the signal that stopped it, or 0."""
         trainer, settings = self.trainer, self.trainer.settings
-        if trainer.comm.rank == 0:
-            self._open(new)
+        if self.owner:
+            self._open(self.owner, new)
         if new:
             self._save()
         every, stop = settings.checkpoint_freq, trainer.finished
@@ -66,15 +65,15 @@ class Loop:
         own_signal = received[0] if received else 0
         return max(trainer.comm.gather(own_signal, "signal"))
 
-    def _open(self, new: bool) -> None:
+    def _open(self, owner: Owner, new: bool) -> None:
         trainer, settings = self.trainer, self.trainer.settings
         if new:
             solver = solver_spec.text(trainer.parts.learner.solver.param, net="train.prototxt")
-            files.write_atomic(self.path / "net.prototxt", trainer.parts.model.graph.text())
-            files.write_atomic(self.path / "train.prototxt", trainer.parts.learner.graph.text())
-            files.write_atomic(self.path / "solver.prototxt", solver)
+            owner.write("net.prototxt", trainer.parts.model.graph.text())
+            owner.write("train.prototxt", trainer.parts.learner.graph.text())
+            owner.write("solver.prototxt", solver)
         shown = (settings.tensorboard, self.verbose)
-        self.recorder = Recorder(self.path, trainer.steps, settings.steps, *shown)
+        self.recorder = Recorder(owner, trainer.steps, settings.steps, *shown)
         self.stack.callback(self.recorder.close)
 
     def _save(self) -> None:

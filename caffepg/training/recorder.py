@@ -3,26 +3,27 @@
 from __future__ import annotations
 
 import time
-from pathlib import Path
 from typing import Any, Mapping
 
 from caffepg.errors import optional_import
 from caffepg.report.progress import Progress
-from caffepg.runs import checkpoints, directory
 from caffepg.runs.metrics import MetricsFile
+from caffepg.runs.owner import Owner
 
 _SECONDS_BETWEEN_SAVES = 10
 _TRAINING_PER_SAVE = 20  # a large checkpoint may take this much less time than the training
 
 
 class Recorder:
-    def __init__(self, path: Path, step: int, steps: int, tensorboard: bool, verbose: bool) -> None:
-        self._path = path
+    def __init__(
+        self, owner: Owner, step: int, steps: int, tensorboard: bool, verbose: bool
+    ) -> None:
+        self._owner = owner
         self._events: Any = None
         if tensorboard:  # purge_step hides what an interrupted run wrote after its checkpoint
             writer = optional_import("tensorboardX", "tensorboard").SummaryWriter
-            self._events = writer(str(path.resolve() / "tensorboard"), purge_step=step + 1)
-        self._metrics = MetricsFile(path / "metrics.csv", step)
+            self._events = writer(str(owner.path.resolve() / "tensorboard"), purge_step=step + 1)
+        self._metrics = MetricsFile(owner, step)
         self._progress = Progress(step, steps) if verbose else None
         self._next_save = time.monotonic() + _SECONDS_BETWEEN_SAVES
 
@@ -40,8 +41,7 @@ class Recorder:
     def save(self, step: int, contents: Mapping[str, bytes], began: float) -> None:
         """`began` is when the packing of `contents` began, by `time.monotonic`."""
         self._metrics.sync()  # a checkpoint must never be ahead of the metrics
-        checkpoints.save(self._path / "checkpoints", step, contents)
-        directory.publish(self._path, contents)
+        self._owner.save(step, contents)
         now = time.monotonic()
         self._next_save = now + max(_SECONDS_BETWEEN_SAVES, _TRAINING_PER_SAVE * (now - began))
 

@@ -153,3 +153,24 @@ def test_check_shows_the_net_and_all_that_it_would_refuse(capsys):
     assert cli("check", written(net_text(both))) == 2
     shown = capsys.readouterr()
     assert "Dropout" in shown.out and "layer 'd'" in shown.err and "layer 'b'" in shown.err
+
+
+LOUD = """
+import os
+import gymnasium as gym
+from tests import toys
+
+print("imported")
+class Loud(toys.Sign):
+    def reward(self, action):
+        os.write(1, b"from native code")
+        return 1.0
+gym.register("Loud-v0", Loud)
+"""
+
+
+def test_an_envs_prints_leave_the_json_alone_and_a_video_needs_its_mode(train):
+    written(LOUD, "loud.py")
+    command = [*CAFFEPG, "eval", train().path, "--env", "loud:Loud-v0"]
+    assert json.loads(shell(*command, "--json").stdout)["mean"] == 4
+    assert "needs the render mode rgb_array" in shell(*command, "--video", "a.gif", status=2).stderr

@@ -12,6 +12,7 @@ from caffepg.runs import checkpoints
 from tests import toys
 from tests.helpers import (
     CAFFEPG,
+    ENVIRON,
     distance,
     flat,
     gradient,
@@ -165,3 +166,14 @@ def test_the_command_line_reports_once_and_c51_refuses():
     output = shell(*TWO, *CAFFEPG, "train", "ppo", "CartPole-v1", "--steps", 512).stdout
     assert output.count("run saved in") == 1 and rows_written(output.split()[-1]) == 2
     assert "under MPI" in shell(*TWO, *CAFFEPG, "train", "c51", RAGGED, status=None).stderr
+
+
+def test_a_launcher_that_does_not_tell_the_size_is_joined():
+    code = "from caffepg import comm; assert comm.world().size == 2"
+    shell(TWO[0], "-pmi-port", *TWO[1:], sys.executable, "-c", code)
+
+
+def test_another_mpis_launcher_is_refused():
+    environ = {**ENVIRON, "OMPI_COMM_WORLD_SIZE": "2"}
+    errors = shell(*CAFFEPG, "train", "a2c", RAGGED, env=environ, status=2).stderr
+    assert "started 2 ranks" in errors and not Path("runs").exists()

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -120,6 +121,7 @@ def test_a_runs_own_config_repeats_it_without_the_original_files(train):
         ({"env": "Cartpole-v1"}, "did you mean 'CartPole-v1'"),
         ({"env": "CartPole-v9"}, "did you mean 'CartPole-v[01]'"),
         ({"env": "nowhere:Env-v0"}, "nowhere"),
+        ({"env": "MiniGrid-Empty-5x5-v0"}, "module:Id"),
         ({"env": "what is this"}, "what is this"),
         ({"env": 3}, "env must be"),
         ({"env": lambda: None}, "returned None"),
@@ -166,6 +168,7 @@ def test_bad_input_leaves_nothing_behind(train, tmp_path, options, cause):
         ("gamma: 0,9", "finite number"),
         ("- gamma", "option: value"),
         ("gamma: [", "line"),
+        ('net: "\\ud800.prototxt"', "net must be a path"),
         ("a: &x [1]\nb: *x", "aliases"),
         ("a: " + "[" * 1000, "nesting"),
         ("gamma: !!python/name:os.getcwd", "line 1"),
@@ -181,3 +184,28 @@ def test_weights_that_blow_up_are_not_saved(train):
     with refused("NaN", "learning_rate"):
         train(solver="sgd", learning_rate=1e30, max_grad_norm=None, out="run", checkpoint_freq=1)
     assert all(np.isfinite(array).all() for array in caffepg.load("run").params().values())
+
+
+@pytest.mark.parametrize(
+    "options, way_out",
+    [
+        ({"env": lambda: toys.Aim(action_space=spaces.Box(5, 35, (1,)))}, "squash"),
+        ({"env": lambda: toys.Aim(action_space=spaces.Box(-9, -3, (1,)))}, "squash"),
+        ({"clip_reward": 10, "normalize_reward": True}, "Leave it out"),
+        ({"env": toys.Aim, "clip_reward": 1}, None),
+    ],
+)
+def test_a_default_that_cannot_learn_names_the_way_out(train, caplog, options, way_out):
+    train(**options)
+    assert way_out in caplog.text if way_out else not caplog.text
+
+
+def test_an_oversized_rollout_is_refused_before_any_env_is_made(train):
+    with refused("rollout.*limit"):
+        train(env=pytest.fail, n_envs=2**16, n_steps=10**4)
+
+
+def test_ataris_preset_is_not_for_its_memory():
+    assert algorithms.preset("ppo", "ALE/Pong-v5") and not algorithms.preset(
+        "ppo", "ALE/Pong-ram-v5"
+    )

@@ -56,7 +56,9 @@ class Libcaffe:
         self._c = types.SimpleNamespace()
         for name, (result, *arguments) in _SIGNATURES.items():
             function = library[f"caffepg_{name}"]
-            function.restype, function.argtypes = result, arguments or None
+            function.restype = result
+            if arguments:
+                function.argtypes = arguments
             setattr(self._c, name, function)
         self._c.prepare()
         self.proto = self._messages()
