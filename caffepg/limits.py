@@ -14,6 +14,7 @@ NET_VALUES = 2**30  # all of a net's blobs at its batch size
 BUFFER_BYTES = 2**33  # a rollout or a replay buffer
 SLOTS = 2**16
 EPISODE_STEPS = 10**6  # an episode that has to be played to its end
+STUCK_STEPS = 2_000  # with no new observation, in evaluation on an env without a time limit
 REPLAYED_STEPS = 10**5  # an unfinished episode whose actions a checkpoint keeps
 PROBE_SECONDS = 60  # to load and try a net
 

@@ -22,6 +22,7 @@ from caffepg.config import kinds
 from caffepg.config.kinds import Schedule
 from caffepg.config.options import Option, option, scheduled, whole_number
 from caffepg.config.settings import AgentSettings
+from caffepg.data.episodes import Episode
 from caffepg.data.replay import ReplayBuffer
 from caffepg.data.rollout import Rollout
 from caffepg.data.samples import Samples
@@ -125,8 +126,11 @@ class Agent:
         parts.learner.check_finite()
         parts.tally.read_schedules()
         rollout, ended = parts.collector.collect(n_steps, epsilon)
-        for steps, episodes in parts.comm.gather((len(rollout), ended), "rollout"):
-            parts.tally.add(steps, episodes)
+        games = [
+            Episode(game.total, game.length) for game in parts.collector.slots.pool.take_games()
+        ]
+        for news in parts.comm.gather((len(rollout), ended, games), "rollout"):
+            parts.tally.add(*news)
         return rollout
 
     def samples(self, obs: Any, actions: ArrayLike, action_mask: Any = None) -> Samples:

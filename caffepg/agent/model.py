@@ -194,11 +194,15 @@ class Model:
         return Model.from_files, (self.to_files(), "a copied policy")
 
     def check_fits(self, observation_space: Any, action_space: Any, what: str) -> None:
-        for ours, theirs in [
-            (self.observations.space, observation_space),
-            (self.actions.space, action_space),
+        for fits, ours, theirs in [
+            (self.observations.fits(observation_space), self.observations.space, observation_space),
+            (
+                spaces.same_layout(self.actions.space, action_space),
+                self.actions.space,
+                action_space,
+            ),
         ]:
-            if not spaces.same_layout(ours, theirs):
+            if not fits:
                 raise CaffePGError(f"{what} has the space {theirs}, and the policy is for {ours}")
 
     def check_reads(self, codecs: Codecs, what: str) -> None:

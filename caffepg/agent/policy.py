@@ -7,6 +7,7 @@ from typing import Any, Mapping, NamedTuple
 import numpy as np
 
 from caffepg.agent.model import Model
+from caffepg.envs.actions import masks_among
 from caffepg.envs.make import Recipe
 from caffepg.envs.observations import Inputs, first_bad_row
 from caffepg.errors import CaffePGError
@@ -46,7 +47,7 @@ class Policy:
 
     def value(self, obs: Any) -> Any:
         """The critic's estimate of the return, in the units of the rewards that it learnt from."""
-        model, given = self.model, encode(self.model, obs)
+        model, given = self.model, encode(self.model, obs, to_act=False)
         output = model.outputs.critic or model.outputs.policy
         inputs = model.normalized(given.raw_inputs)
         return given.shaped(output.state_values(model, inputs, given.rows))
@@ -73,7 +74,7 @@ class Policy:
         self.model.set_params(params)
 
 
-def encode(model: Model, obs: Any, action_mask: Any = None) -> Encoded:
+def encode(model: Model, obs: Any, action_mask: Any = None, to_act: bool = True) -> Encoded:
     batch, single = model.observations.unbatch(obs)
     rows = len(batch)
     if not rows:
@@ -84,11 +85,15 @@ def encode(model: Model, obs: Any, action_mask: Any = None) -> Encoded:
     if bad is not None:
         raise CaffePGError(f"observation {bad} holds NaN or infinity")
     if action_mask is None:
+        masks = masks_among(batch, model.observations.space, model.actions) if to_act else None
+    else:
+        sized = isinstance(action_mask, (list, tuple)) or np.ndim(action_mask) > 0
+        per_row = not single and sized and len(action_mask) == rows and np.iterable(action_mask[0])
+        masks = action_mask if per_row else [action_mask] * rows
+    if masks is None:
         return Encoded(inputs, None, rows, single)
 
-    sized = isinstance(action_mask, (list, tuple)) or np.ndim(action_mask) > 0
-    per_row = not single and sized and len(action_mask) == rows and np.iterable(action_mask[0])
-    legal = model.actions.legal(action_mask if per_row else [action_mask] * rows)
+    legal = model.actions.legal(masks)
     stuck = model.actions.stuck(legal)
     if len(stuck):
         raise CaffePGError(f"the action mask of observation {stuck[0]} leaves no legal action")

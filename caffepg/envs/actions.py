@@ -143,6 +143,15 @@ class Continuous:
 Actions = Union[Choices, Continuous]
 
 
+def masks_among(batch: Sequence[Any], space: Any, actions: Actions) -> list[Any] | None:
+    """The masks that observations of `space` carry under "action_mask", as PettingZoo's do."""
+    if not (isinstance(space, spaces.Dict) and "action_mask" in space.spaces):
+        return None
+    if not isinstance(actions, Choices) or space["action_mask"].shape != (actions.width,):
+        return None
+    return [obs.get("action_mask") for obs in batch]
+
+
 def _as_rows(space: Any, actions: Any, rows: int) -> np.ndarray:
     """(rows, entries). Axes of length 1 may be there or not."""
     array, wanted = floats("actions", actions), (rows, *space.shape)

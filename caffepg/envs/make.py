@@ -12,7 +12,8 @@ from typing import Any, Iterator, Mapping
 import gymnasium as gym
 
 from caffepg.envs.launch import Maker
-from caffepg.envs.pools import Pool, SerialPool, VectorPool
+from caffepg.envs.pools import Pool, SerialPool
+from caffepg.envs.vector import VectorPool
 from caffepg.envs.workers import WorkerPool
 from caffepg.errors import CaffePGError, install_hint, optional_import, unknown
 

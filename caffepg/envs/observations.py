@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from caffepg import limits
-from caffepg.envs.spaces import children, choices, leaves
+from caffepg.envs.spaces import children, choices, is_supported, leaves, same_layout
 from caffepg.errors import CaffePGError
 from caffepg.estimators.checks import all_finite
 
@@ -63,9 +63,12 @@ class Observations:
     """With `per_key`, each input is named after a key of a Dict. Otherwise `obs` takes it all."""
 
     def __init__(self, space: Any, shapes: Mapping[str, Shape], per_key: bool) -> None:
+        if per_key:  # a key that no input takes may hold anything, such as text
+            space = spaces.Dict(
+                [(key, part) for key, part in children(space) if is_supported(part)]
+            )
         self.space, self.shapes, self.per_key = space, dict(shapes), per_key
         self.spaces = {name: space[name] if per_key else space for name in shapes}
-        self._used = spaces.Dict(self.spaces) if per_key else space
         self.images = {name for name, part in self.spaces.items() if is_image(part)}
         self.row_bytes = sum(
             math.prod(shape) * (1 if name in self.images else 4) for name, shape in shapes.items()
@@ -74,6 +77,14 @@ class Observations:
         plain = is_numeric(space) and not self.images and space.shape == self.shapes["obs"]
         self._plain_shape = space.shape if plain else None
         limits.check("an observation", self.row_bytes // 4, limits.BLOB_VALUES, "values")
+
+    def fits(self, space: Any) -> bool:
+        if self.per_key and isinstance(space, spaces.Dict):
+            return all(
+                key in space.spaces and same_layout(space[key], self.space[key])
+                for key in self.shapes
+            )
+        return same_layout(self.space, space)
 
     def encode(self, batch: Sequence[Any]) -> Inputs:
         """New arrays with one row for each observation: uint8 for images, otherwise float32."""
@@ -120,10 +131,13 @@ class Observations:
 
         A batch is an array or a list of observations, or a vector env's dict or tuple of arrays.
         """
+        space = self.space
+        if self.per_key and isinstance(obs, dict):  # it need have only the keys of the inputs
+            space = spaces.Dict([(key, part) for key, part in children(space) if key in obs])
         try:
-            if _extra_axes(self._used, obs) <= 0:
+            if _extra_axes(space, obs) <= 0:
                 return [obs], True
-            return _items(self._used, obs), False
+            return _items(space, obs), False
         except (ValueError, TypeError, LookupError, AttributeError):
             return (obs, False) if isinstance(obs, list) else ([obs], True)
 

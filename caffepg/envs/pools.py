@@ -6,12 +6,12 @@ import contextlib
 from typing import Any, Callable, Optional, Protocol, Sequence, Tuple
 
 import gymnasium as gym
-import numpy as np
-from gymnasium.vector import AutoresetMode
-from gymnasium.vector.utils import iterate
 
+from caffepg.envs import contract, games
+from caffepg.envs.games import Game
 from caffepg.errors import CaffePGError
 
+TIME_LIMIT = "_max_episode_steps"  # the attribute of Gymnasium's TimeLimit
 Masks = Optional[Sequence[Any]]  # None where no env gave one
 Start = Tuple[Sequence[Any], Masks]  # observations first
 # Observations, rewards, terminated, truncated. At an episode's end, the observation is its last.
@@ -23,6 +23,7 @@ class Pool(Protocol):
     observation_space: Any
     action_space: Any
     independent: bool  # whether some envs can be stepped and seeded without the others
+    has_time_limit: bool  # as far as can be seen
     seeds_each: bool  # whether `start` gives each env its own seed
 
     def start(self, seeds: Sequence[int]) -> Start:
@@ -32,6 +33,9 @@ class Pool(Protocol):
         """Reset envs whose episodes have just ended. None: their next step will do it instead."""
 
     def step(self, slots: Sequence[int], actions: Sequence[Any]) -> Result: ...
+
+    def take_games(self) -> list[Game]:
+        """Those that the envs have recorded since the last call."""
 
     def close(self) -> None: ...
 
@@ -43,11 +47,36 @@ class SerialPool:
 
     def __init__(self, envs: Sequence[gym.Env], owned: bool) -> None:
         self.envs, self.size, self._owned = list(envs), len(envs), owned
-        self.observation_space, self.action_space = envs[0].observation_space, envs[0].action_space
-        self._steps = [env.step for env in envs]
-        self._maskers: list[Any] = []
-        if envs[0].has_wrapper_attr("action_masks"):
-            self._maskers = [env.get_wrapper_attr("action_masks") for env in envs]
+        self.observation_space, self.action_space = contract.spaces_of(envs[0])
+        self.has_time_limit = envs[0].has_wrapper_attr(TIME_LIMIT)
+        self._steps = [self._first_step, *(env.step for env in envs[1:])]
+        self._resets: list[Callable[..., Any]] = [
+            self._first_reset,
+            *(env.reset for env in envs[1:]),
+        ]
+        self._has_action_masks = False  # an attribute may appear only in the first reset
+        self._games: list[Game] = []
+
+    def wrapped(self, wrap: Callable[[gym.Env], gym.Env]) -> SerialPool:
+        """The same envs, which this pool still owns."""
+        envs = [wrap(env) for env in self.envs]
+        return self if envs[0] is self.envs[0] else SerialPool(envs, owned=False)
+
+    def _first_reset(self, **arguments: Any) -> Any:
+        env = self.envs[0]
+        contract.check_wrappers(env)
+        with contract.first_call(contract.RESET):
+            result = env.reset(**arguments)
+        contract.check_reset(result)
+        self._resets[0], self._has_action_masks = env.reset, env.has_wrapper_attr("action_masks")
+        return result
+
+    def _first_step(self, action: Any) -> Any:
+        with contract.first_call(contract.STEP):
+            result = self.envs[0].step(action)
+        contract.check_step(result)
+        self._steps[0] = self.envs[0].step
+        return result
 
     @classmethod
     def of(cls, make: Callable[[], gym.Env], size: int) -> SerialPool:
@@ -62,9 +91,7 @@ class SerialPool:
         return self.restart(range(self.size), seeds)
 
     def restart(self, slots: Sequence[int], seeds: Sequence[int]) -> Start:
-        results = [self.envs[slot].reset(seed=seed) for slot, seed in zip(slots, seeds)]
-        if not (isinstance(results[0], tuple) and isinstance(results[0][-1], dict)):
-            raise CaffePGError("the env's reset must return (obs, info), as in Gymnasium")
+        results = [self._resets[slot](seed=seed) for slot, seed in zip(slots, seeds)]
         obs, infos = zip(*results)
         return obs, self._masks(slots, infos)
 
@@ -74,15 +101,24 @@ class SerialPool:
         try:
             obs, rewards, terminated, truncated, infos = zip(*results)
         except (ValueError, TypeError):
-            raise CaffePGError(
-                "the env's step must return (obs, reward, terminated, truncated, info)"
-            ) from None
-        masks = self._masks(slots, infos) if self._maskers or any(infos) else None
-        return obs, rewards, terminated, truncated, masks
+            raise CaffePGError(f"an env must have {contract.STEP}") from None
+        if not (self._has_action_masks or any(infos)):
+            return obs, rewards, terminated, truncated, None
+        if any(terminated) or any(truncated):
+            for slot, info, *flags in zip(slots, infos, terminated, truncated):
+                game = games.recorded(slot, info) if any(flags) else None
+                if game:
+                    self._games.append(game)
+        return obs, rewards, terminated, truncated, self._masks(slots, infos)
+
+    def take_games(self) -> list[Game]:
+        taken, self._games = self._games, []
+        return sorted(taken, key=lambda game: game.slot)
 
     def _masks(self, slots: Sequence[int], infos: Sequence[Any]) -> Masks:
-        if self._maskers:
-            return [self._maskers[slot]() for slot in slots]
+        if self._has_action_masks:  # a method, a property or a plain attribute
+            found = [self.envs[slot].get_wrapper_attr("action_masks") for slot in slots]
+            return [mask() if callable(mask) else mask for mask in found]
         return unless_empty([info.get("action_mask") if info else None for info in infos])
 
     def close(self) -> None:
@@ -93,66 +129,3 @@ class SerialPool:
 
 def unless_empty(masks: Sequence[Any]) -> Masks:
     return masks if any(mask is not None for mask in masks) else None
-
-
-class VectorPool:
-    """A VectorEnv, in any autoreset mode. All of its envs step together."""
-
-    independent = False
-
-    def __init__(self, env: Any, owned: bool) -> None:
-        self.env, self.size, self._owned = env, env.num_envs, owned
-        self.observation_space = env.single_observation_space
-        self.action_space = env.single_action_space
-        core = env.unwrapped
-        # The metadata is shared between instances, so it comes second.
-        mode = getattr(core, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
-        self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
-        self.seeds_each = isinstance(core, (gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv))
-        self._asks = self.seeds_each and all(core.call("has_wrapper_attr", "action_masks"))
-        self._latest: Start = ([], None)
-
-    def start(self, seeds: Sequence[int]) -> Start:
-        return self._read(*self.env.reset(seed=list(seeds) if self.seeds_each else seeds[0]))
-
-    def restart(self, slots: Sequence[int], seeds: Sequence[int]) -> Start | None:
-        if self._mode is AutoresetMode.NEXT_STEP:
-            return None
-        obs, masks = self._latest
-        if self._mode is AutoresetMode.DISABLED:
-            seed = [dict(zip(slots, seeds)).get(slot) for slot in range(self.size)]
-            options = {"reset_mask": np.isin(np.arange(self.size), slots)}
-            result = self.env.reset(seed=seed if self.seeds_each else None, options=options)
-            obs, masks = self._read(*result)
-        return [obs[slot] for slot in slots], masks and [masks[slot] for slot in slots]
-
-    def step(self, slots: Sequence[int], actions: Sequence[Any]) -> Result:
-        batch = np.array(actions, self.action_space.dtype)
-        raw, rewards, terminated, truncated, info = self.env.step(batch)
-        obs, masks = self._latest = self._read(raw, info)
-        if self._mode is AutoresetMode.SAME_STEP and (terminated.any() or truncated.any()):
-            if "final_obs" not in info:
-                raise CaffePGError("a SAME_STEP vector env must give info['final_obs']")
-            ended = terminated | truncated
-            obs = [info["final_obs"][slot] if ended[slot] else obs[slot] for slot in slots]
-            if masks:
-                finals = self._masks_in(info.get("final_info", {})) or [None] * self.size
-                masks = [finals[slot] if ended[slot] else masks[slot] for slot in slots]
-        return obs, rewards.tolist(), terminated.tolist(), truncated.tolist(), masks
-
-    def _read(self, obs: Any, info: dict[str, Any]) -> Start:
-        if isinstance(obs, (dict, tuple)):
-            obs = list(iterate(self.env.observation_space, obs))
-        if self._asks:
-            return obs, self.env.unwrapped.call("action_masks")
-        return obs, self._masks_in(info)
-
-    def _masks_in(self, info: dict[str, Any]) -> Masks:
-        if "action_mask" not in info:
-            return None
-        given = info.get("_action_mask", [True] * self.size)
-        return [mask if valid else None for mask, valid in zip(info["action_mask"], given)]
-
-    def close(self) -> None:
-        if self._owned:
-            self.env.close()

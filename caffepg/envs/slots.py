@@ -7,7 +7,7 @@ from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
 
-from caffepg.envs.actions import Actions
+from caffepg.envs.actions import Actions, masks_among
 from caffepg.envs.observations import Inputs, Observations, first_bad_row
 from caffepg.envs.pools import Masks, Pool
 from caffepg.errors import CaffePGError
@@ -40,6 +40,8 @@ class Slots:
         """`next_seed(slot)` is asked once for each episode. `first` numbers slots in errors."""
         self.pool, self.size, self.clock = pool, pool.size, 0
         self._encode, self._actions = observations.encode, actions
+        self._space = observations.space
+        self._may_carry_masks = masks_among([], self._space, actions) is not None
         self._next_seed, self._first = next_seed, first
         self._all = list(range(pool.size))
         self.obs: Inputs = {}
@@ -56,7 +58,7 @@ class Slots:
         """Start an episode in every slot. With `once`, no other follows it."""
         obs, masks = self.pool.start([self._next_seed(slot) for slot in self._all])
         self._once, self._finished, self.idle = once, set(), []
-        if masks is not None and not self.obs:
+        if (masks is not None or self._may_carry_masks) and not self.obs:
             self.legal = np.ones((self.size, self._actions.width), bool)
         self._see(self._all, obs, masks)
         if self.legal is not None:
@@ -128,6 +130,8 @@ class Slots:
             for name, array in inputs.items():
                 self.obs[name][slots] = array
         if self.legal is not None:
+            if masks is None and self._may_carry_masks:
+                masks = masks_among(obs, self._space, self._actions)
             self.legal = self.legal.copy()
             self.legal[slots] = True if masks is None else self._actions.legal(masks)
         elif masks is not None:

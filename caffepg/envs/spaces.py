@@ -11,6 +11,7 @@ from caffepg.errors import CaffePGError
 
 _DISCRETE = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 _LEAVES = (spaces.Box, *_DISCRETE)
+_NESTED = (spaces.Dict, spaces.Tuple)
 
 
 def children(space: Any) -> list[tuple[Any, Any]]:
@@ -21,14 +22,26 @@ def children(space: Any) -> list[tuple[Any, Any]]:
 def leaves(space: Any) -> Iterator[Any]:
     if isinstance(space, _LEAVES):
         yield space
-    elif isinstance(space, (spaces.Dict, spaces.Tuple)) and len(space):
-        for _, child in children(space):
+    elif isinstance(space, _NESTED) and len(space):
+        for key, child in children(space):
+            if isinstance(space, spaces.Dict) and not isinstance(child, (*_LEAVES, *_NESTED)):
+                raise CaffePGError(
+                    f"the observation's key {key!r} is a {type(child).__name__}, which is not "
+                    "supported; use a FilterObservation wrapper to drop it, or a net with an "
+                    "input for each of the other keys"
+                )
             yield from leaves(child)
     else:
         raise CaffePGError(
             f"the observation space {space} is not supported; use a Box, Discrete, MultiDiscrete "
             "or MultiBinary, or a Tuple or Dict of those"
         )
+
+
+def is_supported(space: Any) -> bool:
+    if isinstance(space, _NESTED):
+        return len(space) > 0 and all(is_supported(child) for _, child in children(space))
+    return isinstance(space, _LEAVES)
 
 
 def choices(space: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -41,7 +54,7 @@ def choices(space: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def describe(space: Any) -> dict[str, Any]:
-    if isinstance(space, (spaces.Dict, spaces.Tuple)):
+    if isinstance(space, _NESTED):
         kind = "Dict" if isinstance(space, spaces.Dict) else "Tuple"
         return {"kind": kind, "spaces": [[key, describe(part)] for key, part in children(space)]}
     if isinstance(space, spaces.Discrete):
@@ -81,7 +94,7 @@ def same_layout(one: Any, other: Any) -> bool:
     """Whether a net for one space fits the other. Dtypes and a Box's bounds do not matter."""
     if isinstance(one, spaces.Box) and isinstance(other, spaces.Box):
         return one.shape == other.shape
-    if isinstance(one, (spaces.Dict, spaces.Tuple)) and type(one) is type(other):
+    if isinstance(one, _NESTED) and type(one) is type(other):
         ours, theirs = dict(children(one)), dict(children(other))
         return set(ours) == set(theirs) and all(same_layout(ours[k], theirs[k]) for k in ours)
     for kind in _DISCRETE:

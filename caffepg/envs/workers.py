@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import multiprocessing
 import os
+import random
 import signal
 import time
 import traceback
@@ -16,19 +17,29 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, Callable, Sequence
 
 import gymnasium as gym
+import numpy as np
 
 from caffepg import signals
 from caffepg.envs import launch
+from caffepg.envs.games import Game
 from caffepg.envs.pools import Result, SerialPool, Start, unless_empty
-from caffepg.errors import CaffePGError
+from caffepg.errors import CaffePGError, log
+
+_SECONDS_TO_CLOSE = 60  # an env may have a video to finish
 
 
 class WorkerPool:
     independent = seeds_each = True
+    has_time_limit = False
 
     def __init__(self, maker: launch.Maker, size: int, workers: int) -> None:
+        if multiprocessing.current_process().daemon:
+            raise CaffePGError(
+                "a daemon process, as in a multiprocessing.Pool, cannot have env workers. Use "
+                "workers=0, or a concurrent.futures.ProcessPoolExecutor"
+            )
         workers = min(workers, size)
-        self.size = size
+        self.size, self._all_idle = size, False  # one that is not idle may be stuck in its env
         self._pipes: list[Connection] = []
         self._processes: list[Any] = []
         try:
@@ -36,7 +47,7 @@ class WorkerPool:
                 ours, theirs = multiprocessing.Pipe()
                 self._pipes.append(ours)
                 count = len(range(worker, size, workers))  # slot i is worker i % workers's
-                arguments = (theirs, self._pipes, count, os.getpid())
+                arguments = (theirs, self._pipes, count, os.getpid(), _seed_for(worker), worker)
                 self._processes.append(launch.start(_serve, maker, *arguments))
                 theirs.close()
             self.observation_space, self.action_space = self._receive(range(workers))[0]
@@ -54,6 +65,18 @@ class WorkerPool:
     def step(self, slots: Sequence[int], actions: Sequence[Any]) -> Result:
         obs, rewards, terminated, truncated, masks = self._call("step", slots, actions)
         return obs, rewards, terminated, truncated, unless_empty(masks)
+
+    def take_games(self) -> list[Game]:
+        workers = range(len(self._pipes))
+        for pipe in self._pipes:
+            with contextlib.suppress(OSError):  # _receive reports a dead worker
+                pipe.send(("take_games",))
+        games = [
+            game._replace(slot=game.slot * len(workers) + worker)
+            for worker, own in self._receive(workers).items()
+            for game in own
+        ]
+        return sorted(games, key=lambda game: game.slot)
 
     def _call(self, method: str, slots: Sequence[int], arguments: Sequence[Any]) -> list[Any]:
         """Each worker's part of a SerialPool call, with the results in the order of `slots`."""
@@ -73,6 +96,7 @@ class WorkerPool:
         return list(zip(*rows))
 
     def _receive(self, workers: Sequence[int]) -> dict[int, Any]:
+        self._all_idle = False
         replies, waiting = {}, {self._pipes[worker]: worker for worker in workers}
         while waiting:
             ready: Any = wait(list(waiting), timeout=1)
@@ -87,6 +111,7 @@ class WorkerPool:
                     failure = self._obituary(worker)
                 if failure:
                     raise CaffePGError(failure)
+        self._all_idle = True
         return replies
 
     def _obituary(self, worker: int) -> str:
@@ -98,31 +123,47 @@ class WorkerPool:
     def close(self) -> None:
         for pipe in self._pipes:
             pipe.close()
-        deadline = time.monotonic() + 2  # for the envs to close
+        deadline = time.monotonic() + (_SECONDS_TO_CLOSE if self._all_idle else 2)
         for process in self._processes:
             process.join(max(deadline - time.monotonic(), 0))
             process.kill()
             process.join()
 
 
+def _seed_for(worker: int) -> int:
+    """For a worker's global generators. It follows from np.random's state, without moving that."""
+    _, key, position, *_ = np.random.get_state()
+    return int(np.random.SeedSequence([worker, int(position), *key]).generate_state(1)[0])
+
+
 def _serve(
-    make: Callable[[], gym.Env], pipe: Connection, parents: list[Connection], size: int, parent: int
+    make: Callable[[], gym.Env],
+    pipe: Connection,
+    parents: list[Connection],
+    size: int,
+    parent: int,
+    seed: int,
+    worker: int,
 ) -> None:
     for end in parents:
         end.close()
     # A signal to the whole group is the parent's to handle, and the kernel ends us if it dies.
+    # SIG_IGN would pass on to the programs that an env starts, and it could not end them.
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
+        signal.signal(number, lambda *_: None)
     signals.follow_parent(parent, signal.SIGKILL)
+    np.random.seed(seed)  # or all workers would draw the same numbers
+    random.seed(seed)
+    log.disabled = worker > 0  # one says enough about the env
     try:
         with contextlib.closing(SerialPool.of(make, size)) as pool:
             pipe.send((None, (pool.observation_space, pool.action_space)))
             while True:
                 try:
-                    method, slots, arguments = pipe.recv()
+                    method, *arguments = pipe.recv()
                 except (EOFError, OSError):
                     return
-                pipe.send((None, getattr(pool, method)(slots, arguments)))
+                pipe.send((None, getattr(pool, method)(*arguments)))
     except Exception as error:
         trace = f"an env worker failed:\n{traceback.format_exc().rstrip()}"
         with contextlib.suppress(OSError):

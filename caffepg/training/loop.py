@@ -42,7 +42,7 @@ class Loop:
             self._save()
         every, stop = settings.checkpoint_freq, trainer.finished
         while not stop:
-            before, metrics = trainer.steps, trainer.update()
+            before, metrics = trainer.steps, trainer.update(received)
             if self.recorder:
                 self.recorder.add(metrics)
             try:

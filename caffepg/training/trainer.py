@@ -8,7 +8,7 @@ import math
 import operator
 import re
 import time
-from typing import Any, Iterator, Mapping
+from typing import Any, Iterator, Mapping, Sequence
 
 from caffepg import algorithms
 from caffepg.agent.agent import Agent
@@ -30,7 +30,12 @@ from caffepg.training import migration, state
 
 _FIXED = options.declared(AgentSettings).keys() - {"gamma"}
 _fixed_options = operator.itemgetter(*_FIXED)
+_SECONDS_TO_FINISH = 1  # an evaluation that is shorter ends before a signal is obeyed
 _METRIC_NAME = re.compile(r'(?!time/)[^,"\x00-\x1f\x85\u2028\u2029]+')  # a column of metrics.csv
+
+
+class _Interrupted(Exception):
+    """Ends an evaluation."""
 
 
 def passed_multiple(every: int, before: int, after: int) -> bool:
@@ -93,8 +98,11 @@ class Trainer:
     def finished(self) -> bool:
         return self.steps >= self.settings.steps or self.reached_target
 
-    def update(self) -> dict[str, float]:
-        """One update of the algorithm, and any evaluation that is due. Returns the metrics."""
+    def update(self, signals: Sequence[int] = ()) -> dict[str, float]:
+        """One update of the algorithm, and any evaluation that is due. Returns the metrics.
+
+        A long evaluation is given up once there is something in `signals`.
+        """
         parts, before, began = self.parts, self.steps, self._clock or time.perf_counter()
         parts.tally.read_schedules()
         own = self._checked(self.algorithm.update(self.agent))
@@ -112,7 +120,7 @@ class Trainer:
         self.improved = False
         every, is_last = self.settings.evaluates_every(), self.steps >= self.settings.steps
         if every and (passed_multiple(every, before, self.steps) or is_last):
-            learnt["eval/mean_reward"] = self._evaluate()
+            learnt.update(self._evaluate(signals))
         self._clock = time.perf_counter()
         self.seconds += self._clock - began
         return {
@@ -149,16 +157,27 @@ class Trainer:
             checked[name] = float(value)
         return checked
 
-    def _evaluate(self) -> float:
+    def _evaluate(self, signals: Sequence[int]) -> dict[str, float]:
         """Always from the same start states, so that scores can be compared."""
-        score, s, model = 0.0, self.settings, self.parts.model
+        score, s, model = None, self.settings, self.parts.model
+        deadline = time.monotonic() + _SECONDS_TO_FINISH
+
+        def give_way() -> None:
+            if signals and time.monotonic() > deadline:
+                raise _Interrupted
+
         if self._eval_pool:
-            score = mean(play(model, self._eval_pool, s.n_eval_episodes, s.seed + 10**6))
+            with contextlib.suppress(_Interrupted):
+                score = mean(
+                    play(model, self._eval_pool, s.n_eval_episodes, s.seed + 10**6, give_way)
+                )
         score = self.comm.gather(score, "score")[0]
+        if score is None:
+            return {}
         self.improved = self.best_score is None or score > self.best_score
         if self.improved:
             self.best_score, self._best_files = score, model.to_files()
-        return score
+        return {"eval/mean_reward": score}
 
     def to_files(self) -> dict[str, bytes]:
         """A checkpoint's files, on rank 0. Every rank must call this."""
