@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from caffepg import files, limits, outputs
+from caffepg.agent import pixels
 from caffepg.agent.model import Model, wired
 from caffepg.backend import probe, runtime, spec, validate
 from caffepg.backend.graph import Graph
@@ -17,8 +18,9 @@ from caffepg.backend.params import Params, dead_layers, load_caffemodel, make_or
 from caffepg.config.settings import AgentSettings
 from caffepg.data.samples import Codecs
 from caffepg.envs.actions import Actions, for_space
+from caffepg.envs.images import channels_last, could_be_image, is_byte_image, is_image
 from caffepg.envs.normalizers import ObservationNormalizer
-from caffepg.envs.observations import Observations, input_shape, is_image
+from caffepg.envs.observations import Observations, input_shape
 from caffepg.errors import CaffePGError, log, unknown
 from caffepg.outputs import Outputs
 from caffepg.outputs.base import ACTION
@@ -29,23 +31,9 @@ def build(
 ) -> Model:
     actions = for_space(action_space, settings.squash)
     wanted = outputs.named(output_names, actions)
-    shipped = spec.shipped("nets")
-
-    # The graph: one file's layers, or a policy's and a critic's side by side.
-    name = settings.net or default_net(observation_space, wanted)
-    critic_name = settings.critic_net
-    if critic_name and not wanted.critic:
-        raise CaffePGError("critic_net is set, but with these settings no critic is learnt")
-    if wanted.critic and name in shipped:
-        critic_name = critic_name or wanted.critic.own_net
-    graph = read(name, settings.blobs, list(wanted.policy.sizes if critic_name else wanted.sizes))
-    graph, observations = bind(graph, observation_space, actions, settings.n_envs)
-    if wanted.critic and critic_name:
-        second = read(critic_name, settings.blobs, [wanted.critic.blob])
-        graph.merge(bind(second, observation_space, actions, settings.n_envs)[0])
-        graph, observations = bind(graph, observation_space, actions, settings.n_envs)
+    graph, observations = _graph(settings, wanted, observation_space, actions)
     wanted = wired(wanted, graph, observations)
-    fit(graph, wanted.sizes, trusted=name in shipped and (critic_name or name) in shipped)
+    fit(graph, wanted.sizes, trusted=_is_shipped(settings.net) and _is_shipped(settings.critic_net))
 
     # The starting weights: the fillers', then orthogonal ones, then the user's caffemodel.
     rng = np.random.default_rng([settings.seed, 0])
@@ -53,7 +41,7 @@ def build(
     model = Model(graph, Codecs(observations, actions), wanted, settings.fast, filler_seed)
     if settings.normalize_obs:
         model.normalizer = ObservationNormalizer(observations)
-    orthogonal = name in shipped if settings.ortho_init is None else settings.ortho_init
+    orthogonal = _is_shipped(settings.net) if settings.ortho_init is None else settings.ortho_init
     if orthogonal:
         gains = {blob: output.gain for output in wanted.present for blob in output.sizes}
         make_orthogonal(graph, model.params, gains, rng)
@@ -64,10 +52,40 @@ def build(
     return model
 
 
-def default_net(observation_space: Any, wanted: Outputs) -> str:
-    if is_image(observation_space):  # the Nature DQN's kernels need 36 × 36
-        return "nature_cnn" if min(input_shape(observation_space)[1:]) >= 36 else "small_cnn"
-    return wanted.policy.default_net
+def _is_shipped(name: str | None) -> bool:
+    return name is None or name in spec.shipped("nets")
+
+
+def _graph(
+    settings: AgentSettings, wanted: Outputs, space: Any, actions: Actions
+) -> tuple[Graph, Observations]:
+    """One file's layers, or a policy's and a critic's side by side."""
+    name, critic_name = settings.net, settings.critic_net
+    if critic_name and not wanted.critic:
+        raise CaffePGError("critic_net is set, but with these settings no critic is learnt")
+    if wanted.critic and _is_shipped(name):
+        critic_name = critic_name or wanted.critic.own_net
+    all_shipped = _is_shipped(name) and _is_shipped(critic_name)
+    needs_trunks = all_shipped and pixels.has_inner_image(space)
+    cnn = name if name in pixels.CNNS else None
+    if name is None and is_image(space):
+        name = cnn = pixels.cnn_for(space)
+    elif name is None or (needs_trunks and cnn):
+        name = wanted.policy.default_net
+
+    def bound(graph: Graph) -> tuple[Graph, Observations]:
+        return bind(graph, space, actions, settings.n_envs, has_cnn=bool(cnn) or needs_trunks)
+
+    graph = read(name, settings.blobs, list(wanted.policy.sizes if critic_name else wanted.sizes))
+    if name in pixels.CNNS:
+        pixels.scale_to_one(graph, space)
+    if wanted.critic and critic_name:
+        second = read(critic_name, settings.blobs, [wanted.critic.blob])
+        graph = bound(graph)[0]
+        graph.merge(bound(second)[0])
+    if needs_trunks:
+        graph = pixels.with_trunks(graph, space, cnn)
+    return bound(graph)
 
 
 def refuse(problems: Iterator[str]) -> None:
@@ -114,7 +132,9 @@ def renamed(name: str, blobs: Mapping[str, str], needed: Sequence[str]) -> Graph
     return graph
 
 
-def bind(graph: Graph, space: Any, actions: Actions, batch: int) -> tuple[Graph, Observations]:
+def bind(
+    graph: Graph, space: Any, actions: Actions, batch: int, has_cnn: bool = False
+) -> tuple[Graph, Observations]:
     """Give the inputs the shapes of these spaces."""
     keys = list(space) if isinstance(space, spaces.Dict) else []
     names = [name for name in graph.inputs if name != ACTION or ACTION in keys]
@@ -131,9 +151,22 @@ def bind(graph: Graph, space: Any, actions: Actions, batch: int) -> tuple[Graph,
         log.info(
             "%s has no input for the keys %s", graph.origin, [k for k in keys if k not in names]
         )
-    shapes = {n: input_shape(space[n] if per_key else space, graph.inputs[n][1:]) for n in names}
-    observations = Observations(space, shapes, per_key)
+    shapes, float_images = {}, []
+    for name in names:
+        part, declared = space[name] if per_key else space, graph.inputs[name][1:]
+        if _takes_float_image(part, declared, has_cnn):
+            float_images.append(name)
+        shapes[name] = input_shape(part, declared, as_image=name in float_images)
+    observations = Observations(space, shapes, per_key, float_images)
     return graph.bind(batch, {ACTION: (actions.width,), **shapes}), observations
+
+
+def _takes_float_image(space: Any, declared: tuple[int, ...], has_cnn: bool) -> bool:
+    """A shipped CNN takes any such Box as an image. A user's net gets one as it is, unless it has
+    the channels last and the net has them first."""
+    if len(declared) != 3 or not could_be_image(space) or is_byte_image(space):
+        return False
+    return has_cnn or (is_image(space) and channels_last(space) and declared[-1] != space.shape[-1])
 
 
 def fit(graph: Graph, sizes: Mapping[str, int], trusted: bool = False) -> None:

@@ -161,6 +161,7 @@ class Model:
             "observation_space": spaces.describe(self.observations.space),
             "inputs": list(self.observations.shapes),
             "per_key": self.observations.per_key,
+            "float_images": self.observations.float_images,
             "normalizer": self.normalizer and self.normalizer.state(),
             "action_space": spaces.describe(self.actions.space),
             "squash": getattr(self.actions, "squash", False),
@@ -179,7 +180,7 @@ class Model:
         graph = spec.parse_net(files["net.prototxt"].decode(), f"{origin}/net.prototxt")
         shapes = {name: graph.inputs[name][1:] for name in saved["inputs"]}
         space = spaces.rebuild(saved["observation_space"])
-        observations = Observations(space, shapes, saved["per_key"])
+        observations = Observations(space, shapes, saved["per_key"], saved.get("float_images", ()))
         actions = for_space(spaces.rebuild(saved["action_space"]), saved["squash"])
         predicted = wired(outputs.from_description(saved, actions), graph, observations)
         model = cls(graph, Codecs(observations, actions), predicted, saved["fast"])
@@ -209,5 +210,5 @@ class Model:
         """Refuse data that was encoded for another kind of net."""
         self.check_fits(codecs.observations.space, codecs.actions.space, what)
         ours, theirs = self.observations.shapes, codecs.observations.shapes
-        if ours != theirs:
+        if ours != theirs or self.observations.transposed != codecs.observations.transposed:
             raise CaffePGError(f"{what} has the inputs {theirs}, and the policy's net has {ours}")

@@ -3,33 +3,19 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Dict, Mapping, Sequence, Tuple
+from typing import Any, Dict, Iterable, Mapping, Sequence, Tuple
 
 import numpy as np
 from gymnasium import spaces
 
 from caffepg import limits
+from caffepg.envs.images import channels_last, image_shape, is_byte_image
 from caffepg.envs.spaces import children, choices, is_supported, leaves, same_layout
 from caffepg.errors import CaffePGError
 from caffepg.estimators.checks import all_finite
 
 Inputs = Dict[str, np.ndarray]  # by the name of the net's input; the first axis is the row
 Shape = Tuple[int, ...]
-
-
-def is_image(space: Any) -> bool:
-    """A uint8 Box up to 255: (H, W), with channels before or after, and perhaps stacked."""
-    return (
-        isinstance(space, spaces.Box)
-        and space.dtype == np.uint8
-        and 2 <= len(space.shape) <= 4
-        and space.high.max() == 255
-    )
-
-
-def channels_last(space: Any) -> bool:
-    shape = space.shape
-    return is_image(space) and len(shape) > 2 and shape[-1] < min(shape[-3:-1])
 
 
 def width(space: Any) -> int:
@@ -44,14 +30,14 @@ def is_numeric(space: Any) -> bool:
     return isinstance(space, (spaces.Box, spaces.MultiBinary))
 
 
-def input_shape(space: Any, declared: Shape = ()) -> Shape:
+def input_shape(space: Any, declared: Shape = (), as_image: bool = False) -> Shape:
     """The shape of one row of the input for `space`, where the prototxt says `declared`."""
     size = width(space)
     if size == 0:
         raise CaffePGError(f"the observation space {space} is empty")
-    if is_image(space):
-        height, across = space.shape[-3:-1] if channels_last(space) else space.shape[-2:]
-        return (size // (height * across), height, across)
+    limits.check("an observation", size, limits.DIMENSION, "values")
+    if as_image or is_byte_image(space):
+        return image_shape(space)
     if declared and min(declared) > 0 and math.prod(declared) == size:
         return declared
     if is_numeric(space) and len(space.shape) > 1 and len(declared) != 1:
@@ -62,21 +48,31 @@ def input_shape(space: Any, declared: Shape = ()) -> Shape:
 class Observations:
     """With `per_key`, each input is named after a key of a Dict. Otherwise `obs` takes it all."""
 
-    def __init__(self, space: Any, shapes: Mapping[str, Shape], per_key: bool) -> None:
+    def __init__(
+        self,
+        space: Any,
+        shapes: Mapping[str, Shape],
+        per_key: bool,
+        float_images: Iterable[str] = (),
+    ) -> None:
+        """An input of bytes is always an image, and those of `float_images` are too."""
         if per_key:  # a key that no input takes may hold anything, such as text
             space = spaces.Dict(
                 [(key, part) for key, part in children(space) if is_supported(part)]
             )
         self.space, self.shapes, self.per_key = space, dict(shapes), per_key
         self.spaces = {name: space[name] if per_key else space for name in shapes}
-        self.images = {name for name, part in self.spaces.items() if is_image(part)}
+        self.float_images = sorted(float_images)
+        self._of_bytes = {name for name, part in self.spaces.items() if is_byte_image(part)}
+        self.images = {*self._of_bytes, *self.float_images}
+        self.transposed = {name for name in self.images if channels_last(self.spaces[name])}
         self.row_bytes = sum(
-            math.prod(shape) * (1 if name in self.images else 4) for name, shape in shapes.items()
+            math.prod(shape) * (1 if name in self._of_bytes else 4)
+            for name, shape in shapes.items()
         )
         # The usual case, which needs no more than one conversion.
         plain = is_numeric(space) and not self.images and space.shape == self.shapes["obs"]
         self._plain_shape = space.shape if plain else None
-        limits.check("an observation", self.row_bytes // 4, limits.BLOB_VALUES, "values")
 
     def fits(self, space: Any) -> bool:
         if self.per_key and isinstance(space, spaces.Dict):
@@ -87,7 +83,7 @@ class Observations:
         return same_layout(self.space, space)
 
     def encode(self, batch: Sequence[Any]) -> Inputs:
-        """New arrays with one row for each observation: uint8 for images, otherwise float32."""
+        """New arrays with one row for each observation: float32, but for images of bytes."""
         try:
             if self._plain_shape:
                 array = np.array(batch, np.float32)
@@ -103,14 +99,17 @@ class Observations:
 
     def _encode(self, name: str, batch: Sequence[Any]) -> np.ndarray:
         space = self.spaces[name]
-        if name not in self.images:
-            array = _flattened(space, batch)
-        else:
+        if name in self._of_bytes:
             array = _stacked(space, batch, None)
             if array.dtype != np.uint8 and not (array.astype(np.uint8) == array).all():
                 raise ValueError("its pixels are not whole numbers from 0 to 255")
-            array = np.moveaxis(array, -1, -3) if channels_last(space) else array
-            array = np.ascontiguousarray(array, np.uint8)
+            array = array.astype(np.uint8, copy=False)
+        elif name in self.images:
+            array = _stacked(space, batch, np.float32)
+        else:
+            array = _flattened(space, batch)
+        if name in self.transposed:
+            array = np.ascontiguousarray(np.moveaxis(array, -1, -3))
         return array.reshape(len(batch), *self.shapes[name])
 
     def decode(self, inputs: Inputs) -> Any:
@@ -118,7 +117,7 @@ class Observations:
         parts = {}
         for name, space in self.spaces.items():
             array = inputs[name]
-            if channels_last(space):
+            if name in self.transposed:
                 *frames, height, across, channels = space.shape
                 planes = array.reshape(len(array), *frames, channels, height, across)
                 parts[name] = np.moveaxis(planes, -3, -1)

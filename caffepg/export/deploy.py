@@ -13,7 +13,7 @@ from caffepg.backend.builder import Builder
 from caffepg.backend.graph import Graph
 from caffepg.backend.params import Params
 from caffepg.envs import normalizers
-from caffepg.envs.observations import channels_last, is_numeric
+from caffepg.envs.observations import is_numeric
 from caffepg.envs.spaces import choices, leaves
 from caffepg.errors import CaffePGError
 
@@ -52,7 +52,7 @@ def _prepared(net: Builder, model: Model, name: str) -> str:
     """From a raw input to what the trained net saw."""
     space, shape = model.observations.spaces[name], model.observations.shapes[name]
     blob, now = name, raw_shape(space)
-    if channels_last(space):  # stock Caffe has no transpose
+    if name in model.observations.transposed:  # stock Caffe has no transpose
         frames, pixels, channels = math.prod(now[:-3]), now[-3] * now[-2], now[-1]
         planes = net.slices(net.reshape(blob, (frames, pixels, channels)), [1] * channels, 3)
         blob = net.joined([net.reshape(plane, (frames, 1, pixels)) for plane in planes], 2)

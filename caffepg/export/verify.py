@@ -12,7 +12,8 @@ from caffepg.backend import spec
 from caffepg.backend.net import Net
 from caffepg.backend.params import load_caffemodel
 from caffepg.envs.actions import Choices
-from caffepg.envs.observations import Inputs, is_image
+from caffepg.envs.images import is_byte_image
+from caffepg.envs.observations import Inputs
 from caffepg.envs.spaces import children, choices
 from caffepg.errors import CaffePGError, optional_import
 from caffepg.export.deploy import raw_shape
@@ -47,7 +48,11 @@ def verify(policy: Policy, run: Runner, what: str) -> None:
         obs = _draw(observations.space, rng)
         inputs = {}
         for name, space in observations.spaces.items():
-            if isinstance(space, spaces.Box) and model.normalizer and not is_image(space):
+            if (
+                isinstance(space, spaces.Box)
+                and model.normalizer
+                and name not in observations.images
+            ):
                 # Near what the run has seen, or the normaliser would clip every value.
                 mean, scale = (part.reshape(space.shape) for part in model.normalizer.affine[name])
                 near = (mean + 3 * rng.normal(size=space.shape) / scale).astype(np.float32)
@@ -74,7 +79,7 @@ def _draw(space: Any, rng: np.random.Generator) -> Any:
     if isinstance(space, (spaces.Dict, spaces.Tuple)):
         parts = {key: _draw(part, rng) for key, part in children(space)}
         return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
-    if is_image(space):
+    if is_byte_image(space):
         return rng.integers(256, size=space.shape, dtype=np.uint8)
     if isinstance(space, spaces.Box):
         return np.clip(rng.normal(size=space.shape), space.low, space.high).astype(np.float32)

@@ -1,3 +1,4 @@
+import copy
 import functools
 import inspect
 import json
@@ -6,7 +7,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -14,9 +15,10 @@ import caffepg
 from caffepg.envs.actions import for_space
 from caffepg.envs.observations import Observations, input_shape
 from caffepg.envs.spaces import describe, rebuild
+from caffepg.export import export
 from caffepg.training.trainer import in_memory
 from tests import toys
-from tests.helpers import refused
+from tests.helpers import refused, same_weights
 
 SHAPES = st.lists(st.integers(1, 3), max_size=2).map(tuple)
 LEAVES = st.one_of(
@@ -146,3 +148,45 @@ def test_a_run_with_a_multi_binary_of_one_axis_reopens(train):
     space = spaces.MultiBinary(3)
     env = functools.partial(toys.Random, observation_space=space, action_space=space)
     assert len(caffepg.evaluate(caffepg.load(train(env=env).path), env)) == 20
+
+
+def test_an_observation_past_the_limit_is_refused_before_a_net_is_built(train):
+    with refused("an observation has", "limit"):
+        train(env=lambda: toys.Toy(observation_space=spaces.Discrete(2**24 + 1)))
+
+
+SIMPLE = st.sampled_from(
+    [
+        spaces.Discrete(3, start=-1),
+        spaces.MultiBinary(3),
+        spaces.MultiBinary([2, 2]),
+        spaces.MultiDiscrete([[2, 3], [4, 2]], start=[[0, 1], [-2, 5]], dtype=np.int32),
+        spaces.Box(-1, 2, (2, 2)),
+        spaces.Box(np.float64([0, -3]), np.float64([1, 7]), dtype=np.float64),
+    ]
+)
+PICTURES = st.sampled_from([spaces.Box(0, 255, (8, 9, 3), np.uint8), spaces.Box(0, 1, (8, 9, 3))])
+ANY_OBSERVATION = st.recursive(
+    SIMPLE | PICTURES,
+    lambda inner: (
+        st.lists(inner, min_size=1, max_size=2).map(spaces.Tuple)
+        | st.dictionaries(st.sampled_from(["z", "obs", "ä b"]), inner, min_size=1).map(
+            lambda parts: spaces.Dict(list(parts.items()))
+        )
+    ),
+    max_leaves=3,
+)
+
+
+@settings(max_examples=20)
+@given(ANY_OBSERVATION, SIMPLE, st.booleans())
+def test_any_space_survives_train_load_evaluate_resume_and_export(observations, actions, normalize):
+    def env():
+        return toys.Random(observation_space=copy.deepcopy(observations), action_space=actions)
+
+    options = {"n_envs": 2, "n_steps": 3, "normalize_obs": normalize}
+    run, whole = (caffepg.train("a2c", env, steps, **options) for steps in (6, 12))
+    loaded = caffepg.load(run.path)
+    assert_array_equal(*(caffepg.evaluate(policy, env, 2) for policy in (loaded, run.policy)))
+    assert same_weights(caffepg.resume(run.path, 12, env).policy, whole.policy)
+    assert export(loaded, run.path / "deploy")  # which compares it with the policy
