@@ -74,6 +74,7 @@ dependencies:
       - gymnasium==1.1.1
       - threadpoolctl==3.5.0
       - typing_extensions==4.13.2
+      - webencodings==0.5.1
       - cloudpickle==3.1.1
       - eval_type_backport==0.4.0
       - py-rattler==0.25.0

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import os
 import re
 import stat
 from pathlib import Path
 from typing import Iterator
+
+import webencodings
 
 from caffepg import limits
 from caffepg.errors import CaffePGError
@@ -19,11 +20,10 @@ COMMENT_OR_STRING = r"""#[^\n]*|"(?:[^"\\\n]|\\.)*"?|'(?:[^'\\\n]|\\.)*'?"""
 _ODD_SPACE = re.compile(
     f"({COMMENT_OR_STRING})|([\t\xa0\u2000-\u200a\u202f\u205f\u3000])|[\u200b\u2060\ufeff\x1a]"
 )
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
+_STRAY = re.compile("[\udc80-\udcff]")  # what a byte that is not UTF-8 is decoded to
+# In YAML, a quote or a # inside a word starts nothing.
+_SURE_COMMENT_OR_STRING = re.compile(
+    rf"""(?:(?<![^\s{{}}"'])|(?<!\w)(?!#))(?:{COMMENT_OR_STRING})"""
 )
 
 
@@ -41,14 +41,22 @@ def read_bytes(path: Path, limit: int) -> bytes:
 def read_text(path: Path) -> str:
     """A file's text, with plain newlines, and with plain spaces outside its quoted strings."""
     data = read_bytes(path, limits.TEXT_BYTES)
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
-    try:
-        text = data.decode(encoding)
+    try:  # by its byte-order mark, and otherwise as UTF-8
+        text = webencodings.decode(data, "utf-8", errors="surrogateescape")[0]
     except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")  # what older Windows editors write
+        raise CaffePGError(f"{path} starts as UTF-16, and is damaged or cut short") from None
     if "\0" in text:
         raise CaffePGError(f"{path} is not a text file: it holds NUL bytes. Save it as UTF-8")
     text = text.replace("\r\n", "\n").replace("\r", "\n")
+    text = _SURE_COMMENT_OR_STRING.sub(
+        lambda m: _STRAY.sub("?", m[0]) if m[0].startswith("#") else m[0], text
+    )
+    stray = _STRAY.search(text)
+    if stray:
+        line, byte = text.count("\n", 0, stray.start()) + 1, ord(stray[0]) & 0xFF
+        raise CaffePGError(
+            f"{path}, line {line}: the byte {byte:#x} is not UTF-8. Save it as UTF-8"
+        )
     return _ODD_SPACE.sub(lambda m: m[1] or {"\t": "    ", None: ""}.get(m[2], " "), text)
 
 
