@@ -11,6 +11,7 @@ import re
 import resource
 import signal
 import sys
+import time
 import warnings
 from pathlib import Path
 from typing import Any, Callable, NoReturn
@@ -27,6 +28,8 @@ _FATAL = re.compile(r"^F\d{4} [^\]]*\] *(.*)|^ *what\(\): *(.*)", re.MULTILINE)
 def isolated(work: Callable[[Mark], Any], where: str) -> Any:
     """The result of `work`, which must be JSON data. Its side effects stay in the child."""
     source, sink = os.pipe()
+    status: int | None
+    deadline = time.monotonic() + limits.PROBE_SECONDS
     # Python and JAX warn of a fork beside other threads, whose locks the child would never get.
     # This child runs only Caffe, which no other thread is inside, and it has a time limit.
     with warnings.catch_warnings():
@@ -40,10 +43,14 @@ def isolated(work: Callable[[Mark], Any], where: str) -> Any:
         with open(source, errors="replace", encoding="utf-8") as stream:
             output = stream.read()
     except BaseException:
-        os.kill(child, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(child, signal.SIGKILL)
         raise
     finally:
-        status = os.waitpid(child, 0)[1]
+        try:
+            status = os.waitpid(child, 0)[1]
+        except ChildProcessError:  # the program ignores SIGCHLD, or reaps every child itself
+            status = signal.SIGALRM if time.monotonic() >= deadline else None
 
     records = dict(json.loads(line) for line in re.findall(f"{_RECORD}(.*)\n", output))
     if "result" in records:
@@ -54,9 +61,11 @@ def isolated(work: Callable[[Mark], Any], where: str) -> Any:
     raise CaffePGError(f"{records.get('where', where)}: {cause}")
 
 
-def _cause_of_death(output: str, status: int) -> str:
+def _cause_of_death(output: str, status: int | None) -> str:
     for check, exception in _FATAL.findall(output):
         return f"Caffe refuses it: {(check or exception).strip()[:500]}"
+    if status is None:
+        return "it crashes Caffe, or ends the process"
     if not os.WIFSIGNALED(status):
         return f"it ends the process, with status {os.WEXITSTATUS(status)}"
     if os.WTERMSIG(status) == signal.SIGALRM:
