@@ -6,7 +6,7 @@ import copy
 import functools
 import math
 import re
-from typing import Any, Iterator
+from typing import Any, Iterable, Iterator
 
 from google.protobuf import text_format
 
@@ -19,7 +19,7 @@ TYPES = ("SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam")
 _POLICIES = {
     "fixed": lambda p, t: 1,
     "step": lambda p, t: p.gamma ** (t // p.stepsize),
-    "multistep": lambda p, t: p.gamma ** sum(t >= step for step in p.stepvalue),
+    "multistep": lambda p, t: p.gamma ** _steps_taken(p.stepvalue, t),
     "exp": lambda p, t: p.gamma**t,
     "inv": lambda p, t: (1 + p.gamma * t) ** -p.power,
     "poly": lambda p, t: (1 - t / p.max_iter) ** p.power if t < p.max_iter else 0,
@@ -38,6 +38,11 @@ _KEPT = {
     *("weight_decay", "regularization_type"),
     *("lr_policy", "gamma", "power", "stepsize", "stepvalue", "max_iter"),
 }
+_OPTIONS = {
+    **dict.fromkeys(("net", "net_param", "train_net", "train_net_param"), "net"),
+    "max_iter": "steps",
+    "random_seed": "seed",
+}
 
 
 def parse(
@@ -48,6 +53,7 @@ def parse(
     spec.parse(text, origin, param)
     if param.HasField("solver_type") and not param.HasField("type"):
         old = param.SolverType.Name(param.solver_type)
+        param.ClearField("solver_type")
         param.type = next(name for name in TYPES if name.upper() == old)
     if base_lr is not None:
         param.base_lr = base_lr
@@ -58,19 +64,34 @@ def parse(
     problem = next(_problems(param), None)
     if problem:
         field, cause = problem
-        found = re.search(rf"^[^#\n]*\b{field}\s*:", text, re.MULTILINE)
+        found = re.search(rf"^[^#\n]*\b{field}\s*[:{{<]", text, re.MULTILINE)
         line = f", line {text.count(chr(10), 0, found.start()) + 1}" if found else ""
         raise CaffePGError(f"{origin}{line}: {cause}")
     if param.type == "Adam" and not param.HasField("momentum"):
         log.warning("%s: Adam without `momentum` has a beta1 of 0; 0.9 is usual", origin)
-    if param.net or param.train_net or param.HasField("net_param"):
-        log.info("%s: the net that it names is not read; the option `net` gives the net", origin)
+    given = [field.name for field, _ in param.ListFields()]
+    _report_ignored(param, given, origin)
 
-    for name in {given.name for given, _ in param.ListFields()} - _KEPT:
+    for name in set(given) - _KEPT:
         param.ClearField(name)
     param.solver_mode = param.CPU
     _try(param.SerializeToString(), origin)
     return param
+
+
+def _report_ignored(param: Any, given: list[str], origin: str) -> None:
+    if "solver_mode" in given and param.solver_mode == param.GPU:
+        log.warning("%s: solver_mode: GPU is ignored, since caffepg runs on the CPU", origin)
+    used = {*_KEPT, "solver_mode", "iter_size"}
+    if param.lr_policy != "poly":
+        used.remove("max_iter")
+    ignored = [
+        f"{name} (the option `{_OPTIONS[name]}` does that)" if name in _OPTIONS else name
+        for name in given
+        if name not in used
+    ]
+    if ignored:
+        log.info("%s: these fields are ignored: %s", origin, ", ".join(ignored))
 
 
 def _problems(param: Any) -> Iterator[tuple[str, str]]:
@@ -87,8 +108,13 @@ def _problems(param: Any) -> Iterator[tuple[str, str]]:
             yield "lr_policy", f"lr_policy {param.lr_policy!r} needs a positive {field}"
     if param.lr_policy in ("step", "multistep", "exp") and param.gamma > 1:
         yield "gamma", "with a gamma above 1 the learning rate would grow without end"
-    if param.HasField("solver_mode") and param.solver_mode == param.GPU:
-        yield "solver_mode", "solver_mode is GPU, and caffepg runs on the CPU; write CPU"
+    state = param.train_state
+    if state.stage or state.HasField("level") or (state.HasField("phase") and state.phase):
+        fields = text_format.MessageToString(state, as_one_line=True)
+        cause = "train_state chooses the net's layers, and only the net's own file may do that"
+        yield "train_state", f"{cause}. Move it there, as: state {{ {fields} }}"
+    if getattr(param, "weights", None):  # a field of later Caffes
+        yield "weights", "a solver's `weights` are not loaded; give them with the option `weights`"
     if param.type in ("RMSProp", "AdaGrad") and param.momentum:
         yield "momentum", f"Caffe's {param.type} takes no momentum"
     for field in ("momentum", "momentum2", "rms_decay"):
@@ -116,6 +142,15 @@ def _try(serialized: bytes, origin: str) -> None:
         solver.step()
 
     isolated(step, origin)
+
+
+def _steps_taken(stepvalues: Iterable[int], iteration: int) -> int:
+    """Caffe takes them in the file's order, and at most one in each iteration."""
+    count, taken_at = 0, -1
+    for value in stepvalues:
+        taken_at = max(value, taken_at + 1)
+        count += taken_at <= iteration
+    return count
 
 
 def rate(param: Any, iteration: int) -> float:

@@ -191,6 +191,7 @@ def test_a_separate_critic_net(train):
     [
         '"step" gamma: 0.5 stepsize: 2',
         '"multistep" gamma: 0.5 stepvalue: 1 stepvalue: 3',
+        '"multistep" gamma: 0.5 stepvalue: 2 stepvalue: 1 stepvalue: 1',
         '"exp" gamma: 0.9',
         '"inv" gamma: 0.1 power: 2',
         '"poly" power: 1 max_iter: 3',
