@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from caffepg import files, limits, outputs
 from caffepg.agent.model import Model, wired
-from caffepg.backend import probe, runtime, spec, validate
+from caffepg.backend import adapt, probe, runtime, spec, validate
 from caffepg.backend.graph import Graph
 from caffepg.backend.params import Params, dead_layers, load_caffemodel, make_orthogonal
 from caffepg.config.settings import AgentSettings
@@ -86,7 +86,8 @@ def read(name: str, blobs: Mapping[str, str], needed: list[str]) -> Graph:
                 f"{graph.origin} has no blob {output!r}. If one of its blobs "
                 f"({', '.join(graph.blobs[-12:])}) is that, say so: blobs {output}=NAME{advice}"
             )
-    graph = graph.pruned(needed)
+    ours = name in spec.shipped("nets")
+    graph = graph.pruned(needed) if ours else adapt.needed_part(graph, needed)
     refuse(validate.problems(graph))
     return graph
 
@@ -140,6 +141,7 @@ def fit(graph: Graph, sizes: Mapping[str, int], trusted: bool = False) -> None:
     """Resize the outputs, and see in a child process that the net works."""
     for output, size in sizes.items():
         graph.resize(output, size)
+    adapt.check_channels(graph)
     found = probe.shapes(graph).blobs
     for output, size in sizes.items():
         if found[output][:1] != [graph.batch] or math.prod(found[output][1:]) != size:

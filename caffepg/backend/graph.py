@@ -10,7 +10,7 @@ from google.protobuf import text_format
 
 from caffepg.backend.legacy import Shape
 from caffepg.backend.runtime import proto
-from caffepg.errors import CaffePGError, unknown
+from caffepg.errors import CaffePGError, log, unknown
 
 # Layers that keep the size of their first bottom.
 _SAME_SIZE = {
@@ -24,6 +24,7 @@ class Graph:
     net: Any  # a NetParameter
     origin: str
     places: dict[str, str] = field(default_factory=dict)  # each layer's file and line
+    faults: dict[str, str] = field(default_factory=dict)  # why a layer cannot run, if it is needed
 
     @property
     def layers(self) -> Sequence[Any]:
@@ -52,7 +53,11 @@ class Graph:
         return text_format.MessageToString(self.net)
 
     def copy(self) -> Graph:
-        return Graph(copy.deepcopy(self.net), self.origin, dict(self.places))
+        return Graph(copy.deepcopy(self.net), self.origin, dict(self.places), dict(self.faults))
+
+    def emptied(self) -> Graph:
+        """A graph from the same file, with no layers yet."""
+        return Graph(proto().NetParameter(name=self.net.name), self.origin, {}, dict(self.faults))
 
     def add(self, layer: Any, place: str | None = None) -> Any:
         """Append a copy of `layer`, under a name that is not taken, and return the copy."""
@@ -100,7 +105,7 @@ class Graph:
             if needed.intersection(layer.top):
                 needed.update(layer.bottom)
                 kept.append(layer)
-        graph = Graph(proto().NetParameter(name=self.net.name), self.origin)
+        graph = self.emptied()
         for layer in reversed(kept):
             graph.add(layer, self.places[layer.name])
         return graph
@@ -136,7 +141,13 @@ class Graph:
         """Give `output` this many values in each row, if a `num_output` decides that."""
         layer = self.producer(output)
         if layer.type == "InnerProduct":
-            layer.inner_product_param.num_output = size
+            product = layer.inner_product_param
+            for filler in (product.weight_filler, product.bias_filler):
+                if size < filler.sparse <= product.num_output:  # Caffe would abort
+                    cause = f"sparse: {filler.sparse} is ignored, since it now has {size} outputs"
+                    log.info("%s: %s", self.where(layer.name), cause)
+                    filler.ClearField("sparse")
+            product.num_output = size
         elif layer.type == "DummyData" and layer.dummy_data_param.shape:
             dims = layer.dummy_data_param.shape[0].dim
             dims[1:] = [size]

@@ -11,6 +11,7 @@ Shape = Tuple[int, ...]
 
 # Observations take the place of whatever these would read.
 DATA_LAYERS = {"Input", "MemoryData", "Data", "HDF5Data", "ImageData", "WindowData"}
+TRANSFORMING = {"MemoryData", "Data", "ImageData", "WindowData"}  # these read transform_param
 _V1_PER_BLOB = {
     "param": "name",
     "blob_share_mode": "share_mode",
@@ -50,6 +51,10 @@ def _upgraded(old: Any, origin: str) -> Any:
             getattr(layer, field.name).CopyFrom(value)
         elif field.name != "type":
             setattr(layer, field.name, value)
+    for source in (layer.data_param, layer.image_data_param, layer.window_data_param):
+        for name in ("scale", "mean_file", "crop_size", "mirror"):  # from before transform_param
+            if source.HasField(name):
+                setattr(layer.transform_param, name, getattr(source, name))
     return layer
 
 
@@ -74,11 +79,13 @@ def shapes_of(layer: Any) -> dict[str, Shape]:
 
 
 def in_training(layer: Any, state: Any) -> bool:
-    """Whether the layer's include and exclude rules keep it in the TRAIN phase. Clears them."""
+    """Whether the layer's include and exclude rules keep it in a solver's net, whose phase is TRAIN
+    unless `state` has another. Clears them, and leaves the layer with the phase that it runs in."""
+    phase = state.phase if state.HasField("phase") else proto().TRAIN
 
     def holds(rule: Any) -> bool:
         return (
-            (not rule.HasField("phase") or rule.phase == proto().TRAIN)
+            (not rule.HasField("phase") or rule.phase == phase)
             and (not rule.HasField("min_level") or state.level >= rule.min_level)
             and (not rule.HasField("max_level") or state.level <= rule.max_level)
             and set(rule.stage) <= set(state.stage)
@@ -86,6 +93,8 @@ def in_training(layer: Any, state: Any) -> bool:
         )
 
     kept = any(map(holds, layer.include)) if layer.include else not any(map(holds, layer.exclude))
-    for field in ("include", "exclude", "phase"):
+    for field in ("include", "exclude"):
         layer.ClearField(field)
+    if not layer.HasField("phase"):
+        layer.phase = phase
     return kept

@@ -20,7 +20,6 @@ class Net:
         self.graph, self.batch, self.handle = graph, graph.batch, handle
         self._last = len(handle.layer_names) - 1
         self.forward = functools.partial(handle.forward, 0, self._last)
-        self.backward = functools.partial(handle.backward, self._last, 0)
         # share_with and the first forward pass both move blobs, so no view is taken before them.
         if owner:
             handle.share_with(owner.handle)
@@ -32,14 +31,16 @@ class Net:
             for index, blob in enumerate(handle.params(layer))
         }
         self.params = {name: blob.data for name, blob in self.blobs.items()}
+        self.backward = self._backward_from(self._last)
 
     @classmethod
     def load(cls, graph: Graph, fast: bool, owner: Net | None = None, seed: int = 0) -> Net:
         """A net on `owner`'s weights, or on its own, which its fillers draw from `seed`."""
-        probe.shapes(graph)
+        running = native.tuned(graph) if fast else graph
+        probe.shapes(graph, running)
         if owner is None:
             caffe().set_random_seed(seed)
-        return cls(graph, probe.build(native.tuned(graph) if fast else graph), owner)
+        return cls(graph, probe.build(running), owner)
 
     def view(self, blob: str) -> np.ndarray:
         """A blob as (batch, values). Each forward pass overwrites it."""
@@ -52,11 +53,37 @@ class Net:
     def finish_and_return(self, first: str, last: str) -> Callable[[], None]:
         """The forward pass from `first` to `last`, and the backward pass from there."""
         start, end = self._index(first), self._index(last)
-        forward, backward = self.handle.forward, self.handle.backward
+        forward, backward = self.handle.forward, self._backward_from(end)
 
         def run() -> None:
             forward(start, end)
-            backward(end, 0)
+            backward()
+
+        return run
+
+    def _backward_from(self, last: int) -> Callable[[], None]:
+        """A pass that adds to every parameter's gradient. At a batch of 1 Scale overwrites its own,
+        and so may a Python layer at any, so what was there is put aside while they run."""
+        kinds = ("Python", "Scale") if self.batch == 1 else ("Python",)
+        indices = [self._index(layer.name) for layer in self.graph.layers if layer.type in kinds]
+        diffs = {i: [blob.diff for blob in self.handle.params(i)] for i in indices if i <= last}
+        stops = [(index, diffs[index]) for index in reversed(diffs) if diffs[index]]
+        backward = self.handle.backward
+        if not stops:
+            return functools.partial(backward, last, 0)
+
+        def run() -> None:
+            start = last
+            for index, gradients in stops:
+                backward(start, index + 1)
+                before = [gradient.copy() for gradient in gradients]
+                for gradient in gradients:
+                    gradient.fill(0)
+                backward(index, index)
+                for gradient, earlier in zip(gradients, before):
+                    gradient += earlier
+                start = index - 1
+            backward(start, 0)
 
         return run
 

@@ -9,7 +9,7 @@ from typing import Any, Mapping, NamedTuple
 import numpy as np
 
 from caffepg import limits
-from caffepg.backend import heads
+from caffepg.backend import adapt, heads
 from caffepg.backend.binding import NetHandle
 from caffepg.backend.graph import Graph
 from caffepg.backend.runtime import as_file, caffe, proto
@@ -28,20 +28,22 @@ def build(graph: Graph) -> NetHandle:
         return caffe().net(path)
 
 
-def shapes(graph: Graph) -> Shapes:
-    """The shapes in `graph`, or an error that names the layer which Caffe cannot set up."""
-    key = graph.net.SerializeToString()
+def shapes(graph: Graph, running: Graph | None = None) -> Shapes:
+    """The shapes in `graph`, or an error that names the layer which Caffe cannot set up.
+    `running` is the form in which this process will load it, if that is another."""
+    running = running or graph
+    key = running.net.SerializeToString()
     if key not in _tried:
         if len(_tried) >= 256:
             _tried.clear()
-        _tried[key] = Shapes(*isolated(functools.partial(_set_up, graph), graph.origin))
+        _tried[key] = Shapes(*isolated(functools.partial(_set_up, graph, running), graph.origin))
     return _tried[key]
 
 
 _tried: dict[bytes, Shapes] = {}
 
 
-def _set_up(graph: Graph, mark: Mark) -> Shapes:
+def _set_up(graph: Graph, running: Graph, mark: Mark) -> Shapes:
     # One layer at a time: Caffe's own errors do not say which layer they are about, and a size
     # can be checked before the next layer allocates for it.
     found, values, weights = Shapes({}, {}), 0, 0
@@ -71,7 +73,7 @@ def _set_up(graph: Graph, mark: Mark) -> Shapes:
             values += size
         limits.check(f"{where}: the net up to here", values, limits.NET_VALUES, "values")
     mark(graph.origin)
-    build(graph)
+    build(running)
     return found
 
 
@@ -91,7 +93,11 @@ def _weights_needed(layer: Any, found: Shapes) -> int:
 def check_behaviour(graph: Graph, outputs: Mapping[str, int]) -> None:
     """Refuse a net that aborts in a pass, is random, mixes its rows or has wrong gradients."""
     graph = graph.bind(3)
-    sizes = shapes(graph).blobs
+    sizes, weights = shapes(graph)
+    for name, single in shapes(graph.bind(1)).params.items():
+        if single != weights[name]:  # nets of several batch sizes could not share them
+            cause = "the shape of its weights follows the batch size; see to its `axis`"
+            raise CaffePGError(f"{graph.where(name)}: {cause}")
     for index, name in enumerate(outputs):  # a loss, so that Caffe runs the backward pass
         if sizes[name][:1] != [3] or math.prod(sizes[name][1:]) != outputs[name]:
             where = graph.where(graph.producer(name).name)
@@ -128,7 +134,7 @@ def _out_of_place(graph: Graph, keep: str | None = None) -> Graph:
         if layer.name != keep:
             latest.update({name: f"{heads.SCOPE}{index}/{name}" for name in overwritten})
         layer.top[:] = [latest.get(name, name) for name in layer.top]
-    return graph
+    return adapt.with_clean_stops(graph)
 
 
 def _gradients(graph: Graph, mark: Mark) -> tuple[NetHandle, list[np.ndarray]]:
@@ -138,7 +144,7 @@ def _gradients(graph: Graph, mark: Mark) -> tuple[NetHandle, list[np.ndarray]]:
     layers, params = list(enumerate(net.layer_names)), []
     for index, name in layers:
         for blob in net.params(index):
-            noise = rng.normal(size=blob.data.shape) / math.sqrt(blob.data[:1].size)
+            noise = rng.normal(size=blob.data.shape) / math.sqrt(math.prod(blob.data.shape[1:]))
             blob.data[...] = 1 if name in batch_norms else noise
             params.append(blob)
     for name in graph.inputs:

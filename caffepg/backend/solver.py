@@ -29,15 +29,17 @@ class Solver:
         self.param = param
         tuned_type = native.tuned_solver(param.type) if fast else None
         if tuned_type:
-            probe.shapes(graph)
-            self._handle = _solver_on(native.tuned(graph), param, tuned_type)
+            running = native.tuned(graph)
+            probe.shapes(graph, running)
+            self._handle = _solver_on(running, param, tuned_type)
             self._update = native.newest_updater()
             self.net = Net(graph, self._handle.net, owner)
         else:
             self.net = Net.load(graph, fast, owner)
             carrier, inputs = _carrier(owner.graph, self.net)
-            probe.shapes(carrier)
-            self._handle = _solver_on(native.tuned(carrier) if fast else carrier, param, param.type)
+            running = native.tuned(carrier) if fast else carrier
+            probe.shapes(carrier, running)
+            self._handle = _solver_on(running, param, param.type)
             self._update = self._update_through_carrier
             self._carrier = Net(carrier, self._handle.net, owner)
             self._handover = [

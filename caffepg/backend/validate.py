@@ -22,10 +22,18 @@ _REFUSED = {
     "BatchReindex": _INDEXED,
     "Filter": "it changes the batch size",
 }
+_REFUSED_TRANSFORMS = {
+    "mirror": "flips at random, so an update would not see what the policy acted on. Remove it",
+    "crop_size": "crops at random, so an update would not see what the policy acted on. Remove "
+    "it, and crop in a wrapper",
+    "mean_file": "is not read. Give mean_value, or subtract the mean in a wrapper",
+}
 
 
 def problems(graph: Graph) -> Iterator[str]:
     for layer in graph.layers:
+        if layer.name in graph.faults:
+            yield graph.faults[layer.name]
         for cause in _causes(layer):
             yield f"{graph.where(layer.name)}: {cause}"
 
@@ -33,6 +41,9 @@ def problems(graph: Graph) -> Iterator[str]:
 def _causes(layer: Any) -> Iterator[str]:
     if layer.type in _REFUSED:
         yield _REFUSED[layer.type]
+    for field, cause in _REFUSED_TRANSFORMS.items():
+        if layer.type == "Input" and getattr(layer.transform_param, field):
+            yield f"the {field} of its transform_param {cause}"
     if layer.type == "BatchNorm" and not layer.batch_norm_param.use_global_stats:
         yield (
             "BatchNorm on batch statistics makes one slot's action depend on the other slots. "

@@ -11,7 +11,7 @@ from caffepg import outputs
 from caffepg.agent import blueprint
 from caffepg.agent.model import has_action_input
 from caffepg.algorithms.c51 import C51
-from caffepg.backend import probe, validate
+from caffepg.backend import adapt, probe, validate
 from caffepg.backend.graph import Graph
 from caffepg.backend.net import Net
 from caffepg.backend.params import dead_layers
@@ -31,30 +31,39 @@ def check(name: str, env: str | None, blobs: Mapping[str, str], caffemodel: str 
             f"{graph.origin} has none of the outputs {', '.join(outputs.BLOBS)}; "
             "name its own, as in --blobs logits=fc3"
         )
-    graph = graph.pruned(present) if present else graph
+    graph = adapt.needed_part(graph, present) if present else graph
     if env and present:
         graph, present = _for_env(graph, present, env)
     problems += validate.problems(graph)
+    shapeless = [name for name, shape in graph.inputs.items() if not shape]
+    if shapeless:
+        _refuse(problems)
+        raise CaffePGError(
+            f"{graph.origin} does not give the shape of {shapeless[0]!r}, which training takes "
+            "from the env. Pass --env to check the rest"
+        )
     try:
-        for input_name, shape in graph.inputs.items():
-            if not shape:
-                raise CaffePGError(f"the input {input_name!r} has no shape; take it from an --env")
+        adapt.check_channels(graph)
         graph = graph.bind(graph.batch, {})
         found = probe.shapes(graph)
         _print_table(graph, found)
         if present:
-            params = Net.load(graph.bind(1), False).params if not problems else None
             probe.check_behaviour(graph, {o: math.prod(found.blobs[o][1:]) for o in present})
-            if params is not None:
+            if not problems:
+                params = Net.load(graph.bind(1), False).params
                 if caffemodel:
                     blueprint.load_weights(graph, params, Path(caffemodel))
                 problems += dead_layers(graph, params, present)
     except CaffePGError as error:
         if not any(str(error).split(": ")[0] == problem.split(": ")[0] for problem in problems):
             problems.append(str(error))
+    _refuse(problems)
+    print(f"outputs: {', '.join(present)}\nnothing to refuse")
+
+
+def _refuse(problems: list[str]) -> None:
     if problems:
         raise CaffePGError("training would refuse this net:\n  " + "\n  ".join(problems))
-    print(f"outputs: {', '.join(present)}\nnothing to refuse")
 
 
 def _for_env(graph: Graph, blobs: list[str], env: str) -> tuple[Graph, list[str]]:
