@@ -62,7 +62,7 @@ def test_inner_products_of_any_shape(rows, inputs, hidden, outputs):
     h, dh = x @ w1.T + b1, dy @ w2
     assert distance(net.view("y"), h @ w2.T + b2) < 1e-5
     for blob, expected in zip(net.blobs.values(), [dh.T @ x, dh.sum(0), dy.T @ h, dy.sum(0)]):
-        assert distance(blob.diff, 2 * expected) < 1e-5
+        assert distance(blob.diff, 2 * expected) < 1e-4  # one sum may nearly cancel
 
 
 CONVOLUTIONS = st.fixed_dictionaries(
