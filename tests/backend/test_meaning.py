@@ -14,7 +14,7 @@ from caffepg.backend import sandbox, spec
 from caffepg.backend.runtime import as_file, caffe, proto
 from caffepg.cli.check import check
 from tests import toys
-from tests.helpers import INPUT, dense, gradient, layer, net_text, refused, written
+from tests.helpers import INPUT, dense, gradient, layer, needs_pycaffe, net_text, refused, written
 
 SOLVER = 'base_lr: 0.01\nlr_policy: "fixed"\n'
 NORM = "batch_norm_param { use_global_stats: true }"
@@ -125,6 +125,24 @@ def test_a_shared_scale_adds_up_its_gradient_at_a_batch_of_one(fast):
     )
     with agent_on(text, batch_size=1, fast=fast) as one, agent_on(text, fast=fast) as three:
         assert_allclose(gradients_of(one)["a.0"], gradients_of(three)["a.0"], rtol=1e-4)
+
+
+@needs_pycaffe
+def test_a_python_layer_that_overwrites_its_gradient_still_adds_up():
+    module = """import caffe
+class Shift(caffe.Layer):
+    def setup(self, bottom, top): self.blobs.add_blob(4)
+    def reshape(self, bottom, top): top[0].reshape(*bottom[0].shape)
+    def forward(self, bottom, top): top[0].data[...] = bottom[0].data + self.blobs[0].data
+    def backward(self, top, down, bottom):
+        bottom[0].diff[...] = top[0].diff
+        self.blobs[0].diff[...] = top[0].diff.sum(0)
+"""
+    written(module, "shifting.py")
+    own = layer("x", "Python", "fc", more='python_param { module: "shifting" layer: "Shift" }')
+    with agent_on(net_text(own, "x"), batch_size=2) as agent:
+        found = gradients_of(agent)
+        assert_allclose(found["x.0"], found["fc.1"], rtol=1e-4)
 
 
 def test_batchnorm_with_three_old_params_trains(train):
