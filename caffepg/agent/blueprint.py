@@ -12,9 +12,10 @@ from gymnasium import spaces
 from caffepg import files, limits, outputs
 from caffepg.agent import pixels
 from caffepg.agent.model import Model, wired
-from caffepg.backend import adapt, probe, runtime, spec, validate
+from caffepg.backend import adapt, probe, python_layers, runtime, spec, validate
 from caffepg.backend.graph import Graph
 from caffepg.backend.params import Params, dead_layers, load_caffemodel, make_orthogonal
+from caffepg.config import sources
 from caffepg.config.settings import AgentSettings
 from caffepg.data.samples import Codecs
 from caffepg.envs.actions import Actions, for_space
@@ -116,6 +117,7 @@ def renamed(name: str, blobs: Mapping[str, str], needed: Sequence[str]) -> Graph
     graph = spec.read_net(path)
     if any(layer.type == "Python" for layer in graph.layers):
         runtime.find_modules_in(path.resolve().parent)
+        python_layers.take_modules_from(path.resolve().parent, graph)
     if name not in spec.shipped("nets"):
         for ours, theirs in blobs.items():
             if theirs not in graph.blobs and ours in needed:
@@ -186,9 +188,23 @@ def fit(graph: Graph, sizes: Mapping[str, int], trusted: bool = False) -> None:
         probe.check_behaviour(graph, sizes)
 
 
+def _is_from_normalized_run(caffemodel: Path) -> bool:
+    """A run and each of its checkpoints keep their settings beside their weights."""
+    try:
+        return bool(sources.read(caffemodel.with_name("config.yaml")).options.get("normalize_obs"))
+    except CaffePGError:
+        return False
+
+
 def load_weights(graph: Graph, params: Params, path: Path) -> None:
     data = files.read_bytes(path, limits.MODEL_BYTES)
     matched, fresh = load_caffemodel(graph, params, data, str(path))
+    if _is_from_normalized_run(path):
+        log.warning(
+            "%s was trained on normalised observations, and a caffemodel does not hold the "
+            "normaliser, so it will act differently here. `resume` goes on with both",
+            path,
+        )
     report = f"{path}: loaded {', '.join(matched)}"
     if fresh:
         log.warning("%s; it has no weights for %s", report, ", ".join(fresh))

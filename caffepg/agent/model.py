@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 import json
 import threading
+from pathlib import Path
 from typing import Any, Callable, Mapping
 
 import numpy as np
 
 from caffepg import outputs
-from caffepg.backend import heads, spec
+from caffepg.backend import heads, python_layers, spec
 from caffepg.backend.graph import Graph
 from caffepg.backend.net import Net
 from caffepg.backend.params import load_caffemodel, to_caffemodel
@@ -168,16 +169,22 @@ class Model:
             **self.outputs.describe(),
             "fast": self.fast,
         }
+        graph = python_layers.as_written(self.graph)
         return {
-            "net.prototxt": self.graph.text().encode(),
-            "model.caffemodel": to_caffemodel(self.graph, self.params),
+            "net.prototxt": graph.text().encode(),
+            "model.caffemodel": to_caffemodel(graph, self.params),
             "model.json": json.dumps(description, indent=1).encode(),
         }
 
     @classmethod
-    def from_files(cls, files: Mapping[str, bytes], origin: str) -> Model:
+    def from_files(
+        cls, files: Mapping[str, bytes], origin: str, source: Path | None = None
+    ) -> Model:
+        """`source` is the folder with the modules of its Python layers."""
         saved = json.loads(files["model.json"])
         graph = spec.parse_net(files["net.prototxt"].decode(), f"{origin}/net.prototxt")
+        if source:
+            python_layers.take_modules_from(source, graph)
         shapes = {name: graph.inputs[name][1:] for name in saved["inputs"]}
         space = spaces.rebuild(saved["observation_space"])
         observations = Observations(space, shapes, saved["per_key"], saved.get("float_images", ()))

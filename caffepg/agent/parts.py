@@ -91,7 +91,7 @@ def assemble(
     own_slots, pool = _own_envs(settings, env, recipe, comm, stack)
 
     if checkpoint:
-        model = Model.from_files(checkpoint.files, str(checkpoint.path))
+        model = Model.from_files(checkpoint.files, str(checkpoint.path), checkpoint.source)
         model.check_fits(pool.observation_space, pool.action_space, "the env")
         solver_text, solver_path = checkpoint.files["solver.prototxt"].decode(), checkpoint.path
     else:

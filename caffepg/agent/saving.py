@@ -20,7 +20,7 @@ def load(path: str | os.PathLike[str], best: bool = False) -> Policy:
     contents = checkpoint.under(directory.BEST) if best else checkpoint.files
     if not contents:
         raise CaffePGError(f"{path} has no best model yet; a run keeps one if eval_freq is set")
-    model = Model.from_files(contents, str(checkpoint.path))
+    model = Model.from_files(contents, str(checkpoint.path), checkpoint.source)
     return Policy(model, Recipe.of(saved.env, saved.options), saved.options["seed"])
 
 

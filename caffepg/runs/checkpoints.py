@@ -22,6 +22,11 @@ class Checkpoint(NamedTuple):
     path: Path
     files: dict[str, bytes]
 
+    @property
+    def source(self) -> Path:
+        """The run's copies of its user's files."""
+        return self.path.parent.parent / "source"
+
     def under(self, prefix: str) -> dict[str, bytes]:
         return {n[len(prefix) :]: data for n, data in self.files.items() if n.startswith(prefix)}
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from caffepg import files, limits
-from caffepg.backend import runtime
+from caffepg.backend import python_layers, runtime
 from caffepg.backend.graph import Graph
 from caffepg.config import sources
 from caffepg.config.settings import AgentSettings
@@ -55,10 +55,11 @@ def open_run(path: Path) -> tuple[checkpoints.Checkpoint, sources.Config]:
 
 def settings_of(checkpoint: checkpoints.Checkpoint) -> sources.Config:
     """Also lets Caffe find the run's copies of its Python layers."""
-    run = checkpoint.path.parent.parent
-    if any((run / "source").glob("*.py")):
-        runtime.find_modules_in(run.resolve() / "source")
-    return sources.parse(checkpoint.files["config.yaml"].decode(), run / "config.yaml")
+    if any(checkpoint.source.glob("*.py")):
+        runtime.find_modules_in(checkpoint.source.resolve())
+    return sources.parse(
+        checkpoint.files["config.yaml"].decode(), checkpoint.source.with_name("config.yaml")
+    )
 
 
 def keep_edits(owner: Owner, checkpoint: checkpoints.Checkpoint) -> None:
@@ -85,7 +86,8 @@ def fresh_path(*words: Any) -> Path:
 def keep_sources(owner: Owner, settings: S, graph: Graph) -> S:
     """Copy the user's files into the run. Returns the settings that name those copies."""
     changes: dict[str, Any] = {}
-    modules = [layer.python_param.module for layer in graph.layers if layer.type == "Python"]
+    layers = python_layers.as_written(graph).layers
+    modules = [layer.python_param.module for layer in layers if layer.type == "Python"]
     for name, value in sources.own_files(settings).items():
         if name not in _COPIED:  # an algorithm's own; it must be found from the run's directory too
             changes[name] = os.path.abspath(value)

@@ -10,6 +10,7 @@ from typing import Any, Callable, Dict, NamedTuple, Optional
 import numpy as np
 
 from caffepg.backend import solver_spec
+from caffepg.backend.python_layers import as_written
 from caffepg.runs.owner import Owner
 from caffepg.training.recorder import Recorder
 from caffepg.training.trainer import Trainer, passed_multiple
@@ -69,8 +70,8 @@ class Loop:
         trainer, settings = self.trainer, self.trainer.settings
         if new:
             solver = solver_spec.text(trainer.parts.learner.solver.param, net="train.prototxt")
-            owner.write("net.prototxt", trainer.parts.model.graph.text())
-            owner.write("train.prototxt", trainer.parts.learner.graph.text())
+            owner.write("net.prototxt", as_written(trainer.parts.model.graph).text())
+            owner.write("train.prototxt", as_written(trainer.parts.learner.graph).text())
             owner.write("solver.prototxt", solver)
         shown = (settings.tensorboard, self.verbose)
         self.recorder = Recorder(owner, trainer.steps, settings.steps, *shown)

@@ -61,8 +61,14 @@ def test_inner_products_of_any_shape(rows, inputs, hidden, outputs):
     w1, b1, w2, b2 = (array.astype(float) for array in net.params.values())
     h, dh = x @ w1.T + b1, dy @ w2
     assert distance(net.view("y"), h @ w2.T + b2) < 1e-5
-    for blob, expected in zip(net.blobs.values(), [dh.T @ x, dh.sum(0), dy.T @ h, dy.sum(0)]):
-        assert distance(blob.diff, 2 * expected) < 1e-4  # one sum may nearly cancel
+    ones = np.ones(rows)
+    for blob, (left, right) in zip(
+        net.blobs.values(), [(dh.T, x), (dh.T, ones), (dy.T, h), (dy.T, ones)]
+    ):
+        expected = 2 * left @ right
+        # Where a sum nearly cancels, float32 leaves the rounding of its terms.
+        rounding = np.finfo(np.float32).eps * np.linalg.norm(2 * np.abs(left) @ np.abs(right))
+        assert np.linalg.norm(blob.diff - expected) < 1e-5 * np.linalg.norm(expected) + rounding
 
 
 CONVOLUTIONS = st.fixed_dictionaries(

@@ -143,6 +143,27 @@ class Double(caffe.Layer):
     assert "Python layer" in shell(*CAFFEPG, "export", run.path, "--out", "d", status=2).stderr
 
 
+@needs_pycaffe
+def test_two_runs_whose_layers_modules_share_a_name_each_use_their_own(train):
+    module = """import caffe
+class Times(caffe.Layer):
+    def setup(self, bottom, top): pass
+    def reshape(self, bottom, top): top[0].reshape(*bottom[0].shape)
+    def forward(self, bottom, top): top[0].data[...] = FACTOR * bottom[0].data
+    def backward(self, top, down, bottom): bottom[0].diff[...] = FACTOR * top[0].diff
+"""
+    own = layer("x", "Python", "fc", "x", 'python_param { module: "times" layer: "Times" }')
+    runs = {}
+    for factor in (1, -1):
+        written(module.replace("FACTOR", str(factor)), "times.py")
+        runs[factor] = train(net=written(net_text(own, "x")))
+    for factor, run in runs.items():
+        stock = layer("x", "Power", "fc", "x", f"power_param {{ scale: {factor} }}")
+        expected = train(net=written(net_text(stock, "x"))).policy.value([0.5])
+        assert run.policy.value([0.5]) == caffepg.load(run.path).value([0.5]) == expected
+        assert 'module: "times"' in (run.path / "net.prototxt").read_text()
+
+
 @pytest.mark.parametrize("fast", [True, False])
 def test_weights_are_loaded_and_frozen_layers_stay(train, caplog, fast):
     first = train(net=written(net_text()))
@@ -244,3 +265,9 @@ def test_stock_caffe_loads_a_runs_own_files(train, monkeypatch):
     net.blobs["obs"].data[...] = 0.5
     assert net.forward()["value"][0, 0] == pytest.approx(run.policy.value([0.5]), abs=1e-5)
     assert caffe.get_solver("solver.prototxt").net.blobs["pg/mask"].data.shape == (32, 2)
+
+
+@pytest.mark.parametrize("normalized", [False, True])
+def test_weights_that_need_a_normaliser_get_a_notice(train, caplog, normalized):
+    train(weights=train(normalize_obs=normalized).path / "model.caffemodel")
+    assert ("does not hold the normaliser" in caplog.text) == normalized
