@@ -23,7 +23,7 @@ class _Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def __init__(self) -> None:
         self.by_name: dict[str, tuple[Path, bytes]] = {}
 
-    def find_spec(self, name: str, *_: Any) -> Any:  # type: ignore[override]
+    def find_spec(self, name: str, *_: Any) -> Any:
         return importlib.util.spec_from_loader(name, self) if name in self.by_name else None
 
     def exec_module(self, module: Any) -> None:
