@@ -22,7 +22,6 @@ from caffepg.config import kinds
 from caffepg.config.kinds import Schedule
 from caffepg.config.options import Option, option, scheduled, whole_number
 from caffepg.config.settings import AgentSettings
-from caffepg.data.episodes import Episode
 from caffepg.data.replay import ReplayBuffer
 from caffepg.data.rollout import Rollout
 from caffepg.data.samples import Samples
@@ -126,9 +125,7 @@ class Agent:
         parts.learner.check_finite()
         parts.tally.read_schedules()
         rollout, ended = parts.collector.collect(n_steps, epsilon)
-        games = [
-            Episode(game.total, game.length) for game in parts.collector.slots.pool.take_games()
-        ]
+        games = parts.collector.take_games()
         for news in parts.comm.gather((len(rollout), ended, games), "rollout"):
             parts.tally.add(*news)
         return rollout
@@ -267,9 +264,8 @@ class Agent:
         """(values − mean) / (std + 1e-8) over all ranks, in float32. A lone value is kept."""
         values = checks.shaped("values", values, dtype=np.float32)
         wide = values.ravel().astype(float)  # so that the difference of the sums keeps its digits
-        count, total, squares = self._parts.comm.sums(
-            len(wide), np.add.reduce(wide), wide.dot(wide)
-        )
+        own_sums = (len(wide), np.add.reduce(wide), wide.dot(wide))
+        count, total, squares = self._parts.comm.sums(*own_sums)
         if not math.isfinite(squares):
             raise CaffePGError("the values to standardise hold NaN or infinity")
         if count < 2:

@@ -85,6 +85,10 @@ class Collector:
         rollout.rewards = self._shaped(rollout)
         return rollout, ended
 
+    def take_games(self) -> list[Episode]:
+        """The episodes that the envs have recorded themselves since the last call."""
+        return [Episode(game.total, game.length) for game in self.slots.pool.take_games()]
+
     def _start_episodes(self, once: bool = False) -> None:
         self._saved_obs = None
         self._episodes.abandon()

@@ -95,12 +95,11 @@ class PPO(caffepg.Algorithm):
                 self.target_critic[name] += s.tau * (live - self.target_critic[name])
 
         log_probs, ratio, advantage = np.hstack(this_epoch)  # the last one
+        fit = estimators.explained_variance(targets - advantages, targets)
         return {
             "train/policy_loss": -agent.mean(advantage * log_probs),
             **estimators.ppo_diagnostics(ratio, advantage, clip_range=clip_range),
-            "train/explained_variance": estimators.explained_variance(
-                targets - advantages, targets
-            ),
+            "train/explained_variance": fit,
         }
 
     def state(self) -> dict[str, Any]:

@@ -150,9 +150,8 @@ def _on_top_of(inherited: Option, own: Option, where: str) -> Option:
     """What reads an inherited option still expects what it allowed before."""
     if inherited.choices and not set(own.choices) <= set(inherited.choices):
         raise CaffePGError(f"{where}: that option exists, with other choices; choose another name")
-    names_file = (
-        inherited.kind is kinds.FILE and own.kind is kinds.TEXT
-    )  # as in `net: str = "wide"`
+    # `net: str = "wide"` still names a file.
+    names_file = inherited.kind is kinds.FILE and own.kind is kinds.TEXT
     kind = kinds.FILE if names_file else own.kind
     rules = {**inherited.rules, **own.rules}
     return Option(own.name, kind, own.optional or inherited.optional, own.default, rules)

@@ -77,7 +77,7 @@ def rebuild(description: dict[str, Any]) -> Any:
     fields = dict(description)
     kind = fields.pop("kind")
     if kind in ("Dict", "Tuple"):
-        parts = [(key, rebuild(part)) for key, part in fields["spaces"]]
+        parts = [(_key(key), rebuild(part)) for key, part in fields["spaces"]]
         return spaces.Dict(parts) if kind == "Dict" else spaces.Tuple([p for _, p in parts])
     if kind == "Box":
         shape, dtype = tuple(fields["shape"]), fields["dtype"]
@@ -88,6 +88,11 @@ def rebuild(description: dict[str, Any]) -> Any:
         space.dtype = np.dtype(fields.get("dtype", "int64"))  # no argument before Gymnasium 1.2
         return space
     return getattr(spaces, kind)(**fields)
+
+
+def _key(stored: Any) -> Any:
+    """JSON has made a list of a key that was a tuple."""
+    return tuple(map(_key, stored)) if isinstance(stored, list) else stored
 
 
 def same_layout(one: Any, other: Any) -> bool:

@@ -70,11 +70,11 @@ def keep_edits(owner: Owner, checkpoint: checkpoints.Checkpoint) -> None:
         log.warning("a run resumes with its checkpoint's settings; other ones are now in %s", aside)
 
 
-def fresh_path(*words: Any) -> Path:
+def fresh_path(*words: Any, base: Path = Path()) -> Path:
     """Creates runs/WORDS, or runs/WORDS-2 and so on if that is taken."""
     name = re.sub(r"[^\w.-]+", "_", "-".join(str(word) for word in words if word is not None))
     for number in itertools.count(1):
-        path = Path("runs", name if number == 1 else f"{name}-{number}")
+        path = Path(base, "runs", name if number == 1 else f"{name}-{number}")
         with files.writing(path):
             path.parent.mkdir(exist_ok=True)
             with contextlib.suppress(FileExistsError):

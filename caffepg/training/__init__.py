@@ -74,14 +74,16 @@ def train(
         if path and world.rank == 0:
             check_unused(path)
 
-        recipe = Recipe.of(env, vars(settings))
+        recipe, began_in = Recipe.of(env, vars(settings)), Path.cwd()
         trainer = Trainer(kind, copy.deepcopy(settings), env, recipe, world, stack)
         trainer.begin()
 
         # Only now that nothing is left to refuse does the run appear on disk.
         owner = None
         if world.rank == 0:
-            path = path or directory.fresh_path(name, recipe.id, f"seed{settings.seed}")
+            base = Path() if Path.cwd() == began_in else began_in  # an env may have changed it
+            words = (name, recipe.id, f"seed{settings.seed}")
+            path = base / path if path else directory.fresh_path(*words, base=base)
             owner = stack.enter_context(owned(path))
             owner.start()
             settings = directory.keep_sources(owner, settings, trainer.parts.model.graph)
@@ -132,15 +134,14 @@ def resume(
         trainer = Trainer(kind, copy.deepcopy(settings), source, recipe, world, stack, checkpoint)
         trainer.restore(checkpoint, saved)
         if owner:
-            checkpoints.set_aside_after(checkpoint.path)
+            checkpoints.set_aside_after(owner.path / "checkpoints" / checkpoint.path.name)
             directory.keep_edits(owner, checkpoint)
             owner.publish(checkpoint.files)
         if trainer.steps >= settings.steps:
             log.info("%s has done its %d steps; a higher `steps` extends it", path, trainer.steps)
         elif steps is not None and trainer.reached_target:
-            settings.target_score = trainer.settings.target_score = (
-                None  # or the run could not be extended
-            )
+            # Or the run could not be extended.
+            settings.target_score = trainer.settings.target_score = None
         text = sources.dump(name, recipe.id, settings)
         stopped_by = Loop(trainer, owner, text, verbose, stack).run(callback, received, new=False)
         place = world.gather(owner and owner.path, "path")[0]

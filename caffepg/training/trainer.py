@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import math
 import operator
-import re
 import time
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Any, Iterator, Sequence
 
 from caffepg import algorithms
 from caffepg.agent.agent import Agent
@@ -22,16 +20,15 @@ from caffepg.config.settings import AgentSettings, Settings
 from caffepg.config.sources import Config
 from caffepg.envs.make import Recipe, is_object
 from caffepg.errors import CaffePGError, log, optional_import
-from caffepg.estimators.checks import is_scalar
 from caffepg.estimators.diagnostics import mean
 from caffepg.runs import checkpoints
 from caffepg.runs.directory import BEST
-from caffepg.training import migration, state
+from caffepg.training import figures, migration, state
 
-_FIXED = options.declared(AgentSettings).keys() - {"gamma"}
+_FIXED = options.declared(AgentSettings).keys() - {"gamma"}  # what an update may not change
 _fixed_options = operator.itemgetter(*_FIXED)
+_EVALUATION_SEEDS = 10**6  # how far they lie from the run's own
 _SECONDS_TO_FINISH = 1  # an evaluation that is shorter ends before a signal is obeyed
-_METRIC_NAME = re.compile(r'(?!time/)[^,"\x00-\x1f\x85\u2028\u2029]+')  # a column of metrics.csv
 
 
 class _Interrupted(Exception):
@@ -105,16 +102,15 @@ class Trainer:
         """
         parts, before, began = self.parts, self.steps, self._clock or time.perf_counter()
         parts.tally.read_schedules()
-        own = self._checked(self.algorithm.update(self.agent))
+        own = figures.checked(self.algorithm.update(self.agent), type(self.algorithm).__name__)
         if self.steps == before:
             raise CaffePGError("an update must call agent.collect, or the run would never end")
         if _fixed_options(vars(self.settings)) != _fixed_options(self._first_values):
             names = ", ".join(self._changed_options().keys() & _FIXED)
             raise CaffePGError(f"an update has changed {names}, which the agent reads only once")
         parts.learner.check_finite()
-        learnt = _mean_over_ranks(
-            self.comm.gather({**parts.learner.take_metrics(), **own}, "metrics")
-        )
+        by_rank = self.comm.gather({**parts.learner.take_metrics(), **own}, "metrics")
+        learnt = figures.mean_over_ranks(by_rank)
 
         self.updates += 1
         self.improved = False
@@ -139,24 +135,6 @@ class Trainer:
         now = options.values(self.settings)
         return {name: value for name, value in now.items() if value != self._first_values[name]}
 
-    def _checked(self, metrics: Any) -> dict[str, float]:
-        where = f"{type(self.algorithm).__name__}.update"
-        if not (metrics is None or isinstance(metrics, Mapping)):
-            raise CaffePGError(f"{where} must return a dict of metrics, not {metrics!r:.80}")
-        checked = {}
-        for name, value in (metrics or {}).items():
-            if not (isinstance(name, str) and _METRIC_NAME.fullmatch(name)):
-                raise CaffePGError(
-                    f"{where}: {name!r} cannot name a metric. Use one line of text, without "
-                    "commas or quotes, that does not start with time/"
-                )
-            if not (type(value) is float or is_scalar(value)):
-                raise CaffePGError(
-                    f"{where}: the metric {name} must be a number, not {value!r:.80}"
-                )
-            checked[name] = float(value)
-        return checked
-
     def _evaluate(self, signals: Sequence[int]) -> dict[str, float]:
         """Always from the same start states, so that scores can be compared."""
         score, s, model = None, self.settings, self.parts.model
@@ -168,9 +146,8 @@ class Trainer:
 
         if self._eval_pool:
             with contextlib.suppress(_Interrupted):
-                score = mean(
-                    play(model, self._eval_pool, s.n_eval_episodes, s.seed + 10**6, give_way)
-                )
+                seed = s.seed + _EVALUATION_SEEDS
+                score = mean(play(model, self._eval_pool, s.n_eval_episodes, seed, give_way))
         score = self.comm.gather(score, "score")[0]
         if score is None:
             return {}
@@ -243,13 +220,3 @@ def in_memory(algorithm: Any, env: Any, **arguments: Any) -> Iterator[Trainer]:
         trainer = Trainer(kind, settings, env, Recipe.of(env, vars(settings)), comm, stack)
         trainer.begin()
         yield trainer
-
-
-def _mean_over_ranks(by_rank: list[dict[str, float]]) -> dict[str, float]:
-    """NaN stands for no figure, as from a rank whose batch was empty."""
-    found: dict[str, list[float]] = {}
-    for metrics in by_rank:
-        for name, value in metrics.items():
-            if not math.isnan(value):
-                found.setdefault(name, []).append(value)
-    return {name: sum(values) / len(values) for name, values in found.items()}

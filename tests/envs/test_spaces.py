@@ -170,7 +170,7 @@ ANY_OBSERVATION = st.recursive(
     SIMPLE | PICTURES,
     lambda inner: (
         st.lists(inner, min_size=1, max_size=2).map(spaces.Tuple)
-        | st.dictionaries(st.sampled_from(["z", "obs", "ä b"]), inner, min_size=1).map(
+        | st.dictionaries(st.sampled_from(["z", "obs", "ä b", 7, (1, "a")]), inner, min_size=1).map(
             lambda parts: spaces.Dict(list(parts.items()))
         )
     ),

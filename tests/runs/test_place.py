@@ -11,6 +11,7 @@ import pytest
 import caffepg
 from caffepg.cli import main
 from caffepg.config import sources
+from tests import toys
 from tests.helpers import CAFFEPG, ENVIRON, refused, rows_written, same_weights, shell, written
 
 
@@ -19,6 +20,13 @@ def test_a_change_of_the_working_directory_does_not_move_it(train, tmp_path):
     run = train(out="run", eval_freq=100, callback=lambda _: os.chdir(tmp_path / "elsewhere"))
     assert not os.listdir() and run.path == tmp_path / "run" and len(run.metrics) == 2
     assert same_weights(caffepg.load(run.path), run.policy)
+
+
+@pytest.mark.parametrize("out", ["run", None])
+def test_nor_does_an_env_that_changes_it_when_it_is_made(train, tmp_path, out):
+    Path("elsewhere").mkdir()
+    run = train(env=lambda: os.chdir(tmp_path / "elsewhere") or toys.Sign(), out=out)
+    assert not os.listdir() and tmp_path in run.path.parents
 
 
 def replace(path):

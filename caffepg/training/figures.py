@@ -1,0 +1,39 @@
+"""The metrics that an algorithm's update returns."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any, Mapping
+
+from caffepg.errors import CaffePGError
+from caffepg.estimators.checks import is_scalar
+
+_NAME = re.compile(r'(?!time/)[^,"\x00-\x1f\x85\u2028\u2029]+')  # of a column of metrics.csv
+
+
+def checked(metrics: Any, algorithm: str) -> dict[str, float]:
+    where = f"{algorithm}.update"
+    if not (metrics is None or isinstance(metrics, Mapping)):
+        raise CaffePGError(f"{where} must return a dict of metrics, not {metrics!r:.80}")
+    numbers = {}
+    for name, value in (metrics or {}).items():
+        if not (isinstance(name, str) and _NAME.fullmatch(name)):
+            raise CaffePGError(
+                f"{where}: {name!r} cannot name a metric. Use one line of text, without commas or "
+                "quotes, that does not start with time/"
+            )
+        if not (type(value) is float or is_scalar(value)):
+            raise CaffePGError(f"{where}: the metric {name} must be a number, not {value!r:.80}")
+        numbers[name] = float(value)
+    return numbers
+
+
+def mean_over_ranks(by_rank: list[dict[str, float]]) -> dict[str, float]:
+    """NaN stands for no figure, as from a rank whose batch was empty."""
+    found: dict[str, list[float]] = {}
+    for metrics in by_rank:
+        for name, value in metrics.items():
+            if not math.isnan(value):
+                found.setdefault(name, []).append(value)
+    return {name: sum(values) / len(values) for name, values in found.items()}
