@@ -6,13 +6,13 @@ It keeps to layers that OpenCV's Caffe importer has too, which rules out Reducti
 from __future__ import annotations
 
 import itertools
-from typing import Any
+from typing import Any, Iterable
 
 import numpy as np
 
 from caffepg.backend import heads
 from caffepg.backend.graph import Graph
-from caffepg.backend.params import Params, of_layer
+from caffepg.backend.params import Params
 from caffepg.backend.runtime import proto
 
 _LARGEST = float(np.finfo(np.float32).max)
@@ -25,23 +25,17 @@ class Builder:
         self.graph = Graph(proto().NetParameter(name=name), "the deploy net")
         self.graph.places["action"] = ""  # keeps the name free
         self.params: Params = {}
+        self.sources: dict[str, str] = {}  # for a layer that stands for a user's: where that is
 
-    def adopt(self, layer: Any, params: Params) -> None:
-        added = self.graph.add(layer)
-        added.ClearField("propagate_down")
-        if added.type == "LRN":  # OpenCV has other defaults than Caffe, so they are spelled out
-            for field in ("local_size", "alpha", "beta", "k"):
-                setattr(added.lrn_param, field, getattr(added.lrn_param, field))
-        for index, array in enumerate(of_layer(params, layer.name)):
-            self.params[f"{added.name}.{index}"] = array
+    def adopt(self, layer: Any, blobs: Iterable[Any]) -> None:
+        name = self.graph.add(layer).name
+        for index, blob in enumerate(blobs):
+            self.params[f"{name}.{index}"] = np.asarray(blob, np.float32)
 
     def layer(self, kind: str, *bottoms: str, blobs: tuple[Any, ...] = (), **fields: Any) -> str:
         name = f"{heads.SCOPE}{kind.lower()}{len(self.graph.layers)}"
-        self.graph.add(
-            proto().LayerParameter(name=name, type=kind, bottom=bottoms, top=[name], **fields)
-        )
-        for index, blob in enumerate(blobs):
-            self.params[f"{name}.{index}"] = np.asarray(blob, np.float32)
+        layer = proto().LayerParameter(name=name, type=kind, bottom=bottoms, top=[name], **fields)
+        self.adopt(layer, blobs)
         return name
 
     def reshape(self, blob: str, row: tuple[int, ...], rows: int = 0) -> str:

@@ -10,12 +10,11 @@ from gymnasium import spaces
 
 from caffepg.agent.model import Model
 from caffepg.backend.builder import Builder
-from caffepg.backend.graph import Graph
-from caffepg.backend.params import Params
 from caffepg.envs import normalizers
 from caffepg.envs.observations import channels_last, is_numeric
 from caffepg.envs.spaces import choices, leaves
 from caffepg.errors import CaffePGError
+from caffepg.export import portable
 
 
 def raw_shape(space: Any) -> tuple[int, ...]:
@@ -25,27 +24,25 @@ def raw_shape(space: Any) -> tuple[int, ...]:
     return (sum(math.prod(leaf.shape) for leaf in leaves(space)),)
 
 
-def build(model: Model) -> tuple[Graph, Params]:
+def build(model: Model) -> Builder:
     """A net with a batch of 1, which a caller may reshape, and its weights."""
     net, output = Builder(model.graph.net.name), model.outputs.policy
     trunk = model.graph.pruned([output.deployed_blob]).bind(1)
     names = [name for name in model.observations.shapes if name in trunk.inputs]
     for name in names:
         net.graph.add_input(name, (1, *raw_shape(model.observations.spaces[name])))
-    renames = {name: _prepared(net, model, name) for name in names}
-    trunk.rename({"action": "pg/hidden_action", **renames})
+    blobs = {name: _prepared(net, model, name) for name in names}
     for layer in trunk.layers:
         if layer.type == "Python":
             cause = "a Python layer cannot be exported, since a deployed net has stock layers only"
             raise CaffePGError(f"{trunk.where(layer.name)}: {cause}")
-        if layer.type != "Input":
-            net.adopt(layer, model.params)
+    portable.adopt(net, trunk, model.params, blobs)
 
-    output.deploy(net, net.reshape(output.deployed_blob, (-1,)))
+    output.deploy(net, net.reshape(blobs[output.deployed_blob], (-1,)))
     last = net.graph.layers[-1]
     last.name = last.top[0] = "action"  # OpenCV finds an output by its layer's name
     net.graph.check_wiring()
-    return net.graph, net.params
+    return net
 
 
 def _prepared(net: Builder, model: Model, name: str) -> str:

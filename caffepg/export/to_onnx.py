@@ -1,29 +1,35 @@
-"""The deploy net as an ONNX graph with a free batch size. One method converts each layer type."""
+"""The deploy net as an ONNX graph with a free batch size. One method converts each layer type,
+in the spelling that portable.py gives it."""
 
 from __future__ import annotations
 
-import math
-from typing import Any
+from typing import Any, Mapping
 
 import numpy as np
 
-from caffepg.backend import probe
 from caffepg.backend.graph import Graph
 from caffepg.backend.params import Params
 from caffepg.errors import CaffePGError, optional_import
 
+ADVICE = "so nothing was written. The Caffe model alone can be exported, without --onnx"
 _OPSET = 13
-_PLAIN = {"TanH": "Tanh", "Sigmoid": "Sigmoid", "AbsVal": "Abs", "BNLL": "Softplus"}
-_SAME_AS = {"Flatten": "Reshape", "Deconvolution": "Convolution", "Bias": "Scale"}
+_PLAIN = {"TanH": "Tanh", "Sigmoid": "Sigmoid", "AbsVal": "Abs", "BNLL": "Softplus", "Log": "Log"}
+_SAME_AS = {"Deconvolution": "Convolution", "Bias": "Scale"}
 
 
-def convert(graph: Graph, params: Params) -> bytes:
+def convert(
+    graph: Graph,
+    params: Params,
+    shapes: dict[str, list[int]],
+    sources: Mapping[str, str] | None = None,
+) -> bytes:
+    """`shapes` has each blob's, and `sources` says where the layers come from, for an error."""
     onnx = optional_import("onnx", "onnx")
     optional_import("onnx.numpy_helper", "onnx")
-    converter = _Converter(onnx, params, probe.shapes(graph).blobs)
+    converter = _Converter(onnx, params, shapes)
     for layer in graph.layers:
         if layer.type != "Input":
-            converter.add(layer, graph.where(layer.name))
+            converter.add(layer, (sources or {}).get(layer.name) or graph.where(layer.name))
 
     def declared(name: str) -> Any:
         shape = ["batch", *converter.shapes[name][1:]]
@@ -41,14 +47,8 @@ def convert(graph: Graph, params: Params) -> bytes:
     return model.SerializeToString()
 
 
-def _pair(param: Any, name: str, default: int) -> list[int]:
-    """Caffe writes a 2-D size as `pad`, as `pad` twice, or as `pad_h` and `pad_w`."""
-    stem = name.replace("_size", "")
-    if hasattr(param, f"{stem}_h") and any(param.HasField(f"{stem}_{axis}") for axis in "hw"):
-        return [getattr(param, f"{stem}_{axis}") for axis in "hw"]
-    value = getattr(param, name)
-    values = [value] if isinstance(value, int) else list(value) or [default]
-    return values * 2 if len(values) == 1 else values
+def _pair(param: Any, name: str) -> np.ndarray:
+    return np.array([getattr(param, f"{name}_{axis}") for axis in "hw"])
 
 
 class _Converter:
@@ -61,11 +61,14 @@ class _Converter:
     def add(self, layer: Any, where: str) -> None:
         method = getattr(self, f"_{_SAME_AS.get(layer.type, layer.type).lower()}", None)
         if method is None and layer.type not in _PLAIN:
-            raise CaffePGError(f"{where}: a {layer.type} layer cannot be written as ONNX")
+            raise CaffePGError(f"{where}: a {layer.type} layer cannot be written as ONNX, {ADVICE}")
         self.layer, self.shape = layer, self.shapes[(layer.bottom or layer.top)[0]]
         bottoms = [self.now.get(name, name) for name in layer.bottom]
-        if layer.type in ("Convolution", "Deconvolution", "Pooling") and len(self.shape) != 4:
-            raise CaffePGError(f"{where}: only its 2-D form can be written as ONNX")
+        if layer.type in ("Convolution", "Deconvolution", "Pooling") and (
+            len(self.shape) != 4 or len(layer.top) > 1 or layer.convolution_param.axis != 1
+        ):
+            cause = "only its 2-D form with one top can be written as ONNX"
+            raise CaffePGError(f"{where}: {cause}, {ADVICE}")
         tops = method(*bottoms) if method else self.op(_PLAIN[layer.type], *bottoms)
         self.now.update(zip(layer.top, [tops] if isinstance(tops, str) else tops))
 
@@ -73,7 +76,8 @@ class _Converter:
         """An input that is not a name becomes a constant."""
         names = [name if isinstance(name, str) else self.constant(name) for name in inputs]
         output = f"pg/node{len(self.nodes)}"
-        self.nodes.append(self.onnx.helper.make_node(kind, names, [output], **attributes))
+        # Named, since onnxruntime names the nodes that it fuses after these.
+        self.nodes.append(self.onnx.helper.make_node(kind, names, [output], output, **attributes))
         return output
 
     def constant(self, value: Any) -> str:
@@ -98,39 +102,36 @@ class _Converter:
     def _reshape(self, x: str) -> str:
         return self.op("Reshape", x, [-1, *self.shapes[self.layer.top[0]][1:]])
 
-    def _split(self, x: str) -> list[str]:
-        return [x] * len(self.layer.top)
-
     def _innerproduct(self, x: str) -> str:
         matrix, *bias = self.blobs
-        matrix = matrix if self.layer.inner_product_param.transpose else matrix.T
-        return self._reshape(
-            self.op("Gemm", self.op("Reshape", x, [-1, len(matrix)]), matrix, *bias)
-        )
+        rows = self.op("Reshape", x, [-1, matrix.shape[1]])
+        return self._reshape(self.op("Gemm", rows, matrix.T, *bias))
 
     def _convolution(self, x: str) -> str:
         param = self.layer.convolution_param
         kind = "Conv" if self.layer.type == "Convolution" else "ConvTranspose"
-        steps = {"strides": _pair(param, "stride", 1), "dilations": _pair(param, "dilation", 1)}
-        return self.op(
-            kind, x, *self.blobs, group=param.group, pads=_pair(param, "pad", 0) * 2, **steps
-        )
+        steps = {"strides": _pair(param, "stride").tolist(), "dilations": list(param.dilation)}
+        pads = _pair(param, "pad").tolist() * 2
+        return self.op(kind, x, *self.blobs, group=param.group, pads=pads, **steps)
 
     def _pooling(self, x: str) -> str:
         param = self.layer.pooling_param
         kind = "MaxPool" if param.pool == param.MAX else "AveragePool"
         if param.global_pooling:
             return self.op(f"Global{kind}", x)
-        kernel, stride, pad = (
-            np.array(_pair(param, n, 0)) for n in ("kernel_size", "stride", "pad")
-        )
+        kernel, stride, pad = (_pair(param, name) for name in ("kernel", "stride", "pad"))
         # Caffe rounds the output's size up, so its last window may reach past the padding.
-        reach = (np.array(self.shapes[self.layer.top[0]][2:]) - 1) * stride + kernel
-        overhang = np.maximum(reach - self.shape[2:] - 2 * pad, 0)
-        filler = 0.0 if kind == "AveragePool" else -math.inf  # the mean counts the padding
-        padded = self.op("Pad", x, [0, 0, *pad, 0, 0, *pad], filler)
+        starts = [np.arange(n) * s for n, s in zip(self.shapes[self.layer.top[0]][2:], stride)]
+        padded = self.shape[2:] + 2 * pad
+        overhang = np.maximum([start[-1] for start in starts] + kernel - padded, 0)
         window = {"kernel_shape": kernel.tolist(), "strides": stride.tolist()}
-        return self.op(kind, padded, pads=[0, 0, *overhang.tolist()], **window)
+        window["pads"] = [*pad.tolist(), *(pad + overhang).tolist()]
+        if kind == "MaxPool":
+            return self.op(kind, x, **window)
+        # Caffe's mean counts the padding, but not what is past it.
+        mean = self.op(kind, x, count_include_pad=1, **window)
+        counts = np.outer(*(np.minimum(k, n - at) for k, n, at in zip(kernel, padded, starts)))
+        return self.op("Div", mean, counts / kernel.prod()) if overhang.any() else mean
 
     def _lrn(self, x: str) -> str:
         p = self.layer.lrn_param
@@ -161,11 +162,6 @@ class _Converter:
             self.op("Exp", power) if param.base == -1 else self.op("Pow", float(param.base), power)
         )
 
-    def _log(self, x: str) -> str:
-        param = self.layer.log_param
-        value = self.op("Log", self.scaled(x, param))
-        return value if param.base == -1 else self.op("Div", value, math.log(param.base))
-
     def _scale(self, x: str, other: str | None = None) -> str:
         """Bias too. The first operand may be a second bottom in place of a blob."""
         scales = self.layer.type == "Scale"
@@ -194,13 +190,16 @@ class _Converter:
         return scaled[0]
 
     def _concat(self, *parts: str) -> str:
-        param = self.layer.concat_param
-        return self.op(
-            "Concat", *parts, axis=param.concat_dim if param.HasField("concat_dim") else param.axis
-        )
+        return self.op("Concat", *parts, axis=self.layer.concat_param.axis)
+
+    def _crop(self, x: str, _: str) -> str:
+        param, shape = self.layer.crop_param, self.shapes[self.layer.top[0]]
+        axes = np.arange(param.axis % len(shape), len(shape))
+        starts = np.broadcast_to(list(param.offset) or [0], axes.shape)[axes > 0]
+        axes = axes[axes > 0]  # the batch is never cropped
+        return self.op("Slice", x, starts, starts + np.array(shape)[axes], axes)
 
     def _slice(self, x: str) -> list[str]:
-        param = self.layer.slice_param
-        axis = param.slice_dim if param.HasField("slice_dim") else param.axis
+        axis = self.layer.slice_param.axis
         edges = np.cumsum([0] + [self.shapes[top][axis] for top in self.layer.top])
         return [self.op("Slice", x, [a], [b], [axis]) for a, b in zip(edges, edges[1:])]

@@ -1,73 +1,120 @@
-"""Checking an exported model against `policy.act`."""
+"""The observations that an export is tried on, and the scores that it must give for them."""
 
 from __future__ import annotations
 
-from typing import Any, Callable
+import itertools
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from caffepg.agent.policy import Policy
-from caffepg.backend import spec
+from caffepg.agent.policy import Policy, encode
+from caffepg.backend import heads
 from caffepg.backend.net import Net
-from caffepg.backend.params import load_caffemodel
+from caffepg.backend.params import of_layer
 from caffepg.envs.actions import Choices
 from caffepg.envs.observations import Inputs, is_image
 from caffepg.envs.spaces import children, choices
-from caffepg.errors import CaffePGError, optional_import
+from caffepg.errors import CaffePGError
 from caffepg.export.deploy import raw_shape
 
-Runner = Callable[[Inputs], np.ndarray]  # one row of each raw input, to one row of `action`
 _TRIALS = 64
+_RELATIVE, _ABSOLUTE = 2e-4, 1e-7  # the first is of the largest size that a score takes
+_JITTER, _JITTERS = 2e-6, 8  # the relative change of a weight that stands for rounding; its draws
 
 
-def in_caffe(text: bytes, caffemodel: bytes) -> Runner:
-    graph = spec.parse_net(text.decode(), "deploy.prototxt")
-    net = Net.load(graph, fast=False)
-    load_caffemodel(graph, net.params, caffemodel, "deploy.caffemodel")
+@dataclass
+class Trials:
+    inputs: Inputs  # raw, with a row for each trial
+    scores: np.ndarray  # (trials, values): the policy's scores, or for a Box its actions
+    tolerance: np.ndarray  # for each value
 
-    def run(inputs: Inputs) -> np.ndarray:
-        net.feed(inputs, slice(1))
-        net.forward()
-        return net.view("action")[0]
+    def __len__(self) -> int:
+        return len(self.scores)
 
-    return run
+    def batch(self, rows: list[int]) -> Inputs:
+        return {name: array[rows] for name, array in self.inputs.items()}
+
+    def mismatch(self, rows: list[int], found: np.ndarray) -> str | None:
+        expected = self.scores[rows]
+        if found.size != expected.size:
+            return f"gives {found.size} values where the policy has {expected.size}"
+        found = found.reshape(expected.shape)
+        excess = np.abs(found - expected) / self.tolerance
+        if (excess <= 1).all():
+            return None
+        worst = excess.argmax()
+        return f"gives {found.flat[worst]:.6g} where the policy has {expected.flat[worst]:.6g}"
 
 
-def in_onnxruntime(model: bytes) -> Runner:
-    session = optional_import("onnxruntime", "onnx").InferenceSession(model)
-    names = [given.name for given in session.get_inputs()]
-    return lambda inputs: session.run(["action"], {name: inputs[name] for name in names})[0][0]
+def verified(policy: Policy, caffe: Net) -> Trials:
+    """Trials for the other runtimes, once the deploy net in Caffe has passed them."""
+    rng = np.random.default_rng(0)
+    drawn = [_trial(policy, rng) for _ in range(_TRIALS)]
+    drawn = [trial for trial in drawn if np.isfinite(trial[1]).all()]
+    if not drawn:
+        raise CaffePGError(
+            "the policy gives NaN or infinity on random observations, so its export cannot be "
+            "checked and nothing was written"
+        )
+    inputs = {name: np.concatenate([raw[name] for raw, _ in drawn]) for name in drawn[0][0]}
+    scores = np.array([row for _, row in drawn], float)
+    found = np.array([_forward(caffe, inputs, row) for row in range(len(drawn))])
+    tolerance = _RELATIVE * np.abs(scores).max(0) + _ABSOLUTE
+    if found.shape == scores.shape:
+        tolerance += _rounding(caffe, inputs, found, rng)
+    trials = Trials(inputs, scores, tolerance)
+    cause = trials.mismatch(list(range(len(trials))), found)
+    if cause:
+        raise CaffePGError(
+            f"the Caffe model does not act as the policy does (it {cause}), so nothing was written"
+        )
+    return trials
 
 
-def verify(policy: Policy, run: Runner, what: str) -> None:
-    model, rng = policy.model, np.random.default_rng(0)
-    observations, actions = model.observations, model.actions
-    for _ in range(_TRIALS):
-        obs = _draw(observations.space, rng)
-        inputs = {}
-        for name, space in observations.spaces.items():
-            if isinstance(space, spaces.Box) and model.normalizer and not is_image(space):
-                # Near what the run has seen, or the normaliser would clip every value.
-                mean, scale = (part.reshape(space.shape) for part in model.normalizer.affine[name])
-                near = (mean + 3 * rng.normal(size=space.shape) / scale).astype(np.float32)
-                obs = {**obs, name: near} if observations.per_key else near
-            values = _values(space, obs[name] if observations.per_key else obs)
-            inputs[name] = values.reshape(1, *raw_shape(space))
+def _forward(net: Net, inputs: Inputs, row: int) -> np.ndarray:
+    net.feed(inputs, slice(row, row + 1))
+    net.forward()
+    return net.view("action")[0].copy()
 
-        expected, exported = np.ravel(policy.act(obs)), np.ravel(run(inputs))
-        tolerance = 1e-3 * (1 + np.abs(exported).max())
-        if isinstance(actions, Choices):  # of two scores that tie, either may win
-            best = np.maximum.reduceat(exported, actions.offsets)
-            errors = best - exported[expected - actions.starts + actions.offsets]
-            tolerance /= 100
-        else:
-            errors = np.abs(exported - expected)
-        if not (errors <= tolerance).all():
-            raise CaffePGError(
-                f"{what} does not act as the policy does (it gives {exported} where the policy "
-                f"takes {expected}), so nothing was written"
-            )
+
+def _rounding(net: Net, inputs: Inputs, found: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """How far each score moves when the weights change in their last bits. Where large terms
+    cancel, float32 cannot be as exact as the size of their sum would suggest."""
+    layers = itertools.dropwhile(  # those that prepare the inputs round alike everywhere
+        lambda layer: layer.type == "Input" or layer.name.startswith(heads.SCOPE), net.graph.layers
+    )
+    arrays = [array for layer in layers for array in of_layer(net.params, layer.name)]
+    saved, moves = [array.copy() for array in arrays], np.zeros_like(found)
+    with np.errstate(over="ignore", invalid="ignore"):  # an open bound is the largest float
+        for rows in np.array_split(np.arange(len(found)), _JITTERS):
+            for array, values in zip(arrays, saved):
+                array[...] = values * (1 + _JITTER * rng.standard_normal(array.shape, np.float32))
+            for row in rows:
+                moves[row] = np.abs(_forward(net, inputs, row) - found[row])
+    for array, values in zip(arrays, saved):
+        array[...] = values
+    return np.where(np.isfinite(moves), moves, 0).max(0)
+
+
+def _trial(policy: Policy, rng: np.random.Generator) -> tuple[Inputs, np.ndarray]:
+    """One row of each raw input, and what `action` must hold for it."""
+    model, observations = policy.model, policy.model.observations
+    obs = _draw(observations.space, rng)
+    inputs = {}
+    for name, space in observations.spaces.items():
+        if isinstance(space, spaces.Box) and model.normalizer and not is_image(space):
+            # Near what the run has seen, or the normaliser would clip every value.
+            mean, scale = (part.reshape(space.shape) for part in model.normalizer.affine[name])
+            near = (mean + 3 * rng.normal(size=space.shape) / scale).astype(np.float32)
+            obs = {**obs, name: near} if observations.per_key else near
+        values = _values(space, obs[name] if observations.per_key else obs)
+        inputs[name] = values.reshape(1, *raw_shape(space))
+    if not isinstance(model.actions, Choices):
+        return inputs, np.ravel(policy.act(obs))
+    seen = model.normalized(encode(model, obs).raw_inputs)
+    return inputs, model.read(model.outputs.policy.acts_on, seen, 1)[0][0]
 
 
 def _draw(space: Any, rng: np.random.Generator) -> Any:

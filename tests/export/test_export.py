@@ -2,9 +2,7 @@
 
 import sys
 
-import cv2
 import numpy as np
-import onnxruntime
 import pytest
 from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
@@ -12,9 +10,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import caffepg
 from caffepg.export import deploy, export
 from tests import toys
+from tests.export.judges import outputs
 from tests.helpers import (
-    HAS_PYCAFFE,
-    INPUT,
     dense,
     layer,
     needs_pycaffe,
@@ -40,24 +37,6 @@ CASES = {
     "grey": ("a2c", spaces.Box(0, 255, (8, 9), np.uint8), BOX, {}),
     "c51": ("c51", BOX, spaces.Discrete(3), {}),
 }
-
-
-def outputs(folder, batch):
-    """`action` from pycaffe, OpenCV and onnxruntime."""
-    text, weights = str(folder / "deploy.prototxt"), str(folder / "deploy.caffemodel")
-    if HAS_PYCAFFE:
-        import caffe
-
-        net = caffe.Net(text, caffe.TEST, weights=weights)
-        assert (net.inputs, net.outputs) == (list(batch), ["action"])
-        for name, array in batch.items():
-            net.blobs[name].reshape(*array.shape)
-        yield net.forward(**batch)["action"]
-    opencv = cv2.dnn.readNetFromCaffe(text, weights)
-    for name, array in batch.items():
-        opencv.setInput(cv2.Mat(array, wrap_channels=False), name)
-    yield opencv.forward("action")
-    yield onnxruntime.InferenceSession(str(folder / "policy.onnx")).run(["action"], batch)[0]
 
 
 @pytest.mark.parametrize("algorithm, obs_space, action_space, options", CASES.values(), ids=CASES)
@@ -154,10 +133,3 @@ def test_an_export_that_disagrees_writes_nothing(train, tmp_path, monkeypatch):
     with refused("does not act as the policy does"):
         export(policy, tmp_path / "out")
     assert not (tmp_path / "out").exists()
-
-
-def test_a_layer_that_onnx_lacks_is_named(train, tmp_path):
-    text = INPUT + dense("fc", "obs") + layer("twice", "Tile", "fc", more="tile_param { tiles: 2 }")
-    policy = train("reinforce", net=written(text + dense("logits", "twice"))).policy
-    with refused("layer 'twice'", "Tile"):
-        export(policy, tmp_path / "out", onnx=True)
