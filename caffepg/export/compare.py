@@ -86,6 +86,7 @@ def _search(
             try:
                 cut = _cut(graph, count, top)
                 run = runtime.load(cut, deployed.params, {**shapes, "action": flat})
+                run(trials.batch(rows[:1]))  # some faults come only when the batch size changes
                 found = run(trials.batch(rows)).reshape(expected.shape)
             except Exception:
                 return where

@@ -206,6 +206,9 @@ class _Rewriter:
         settings["dilation"] = dilation.tolist()
         x = self.shaped(bottoms[0], self.shape, source)
         (x,) = self.named(self.layer.type, x, blobs=[weights, *bias], convolution_param=settings)
+        if self.layer.type == "Deconvolution":
+            # Or OpenCV folds a Scale or BatchNorm into its weights, again at each new batch size.
+            x = self.net.reshape(x, tuple(target[1:]))
         return self.shaped(x, target, self.top_shape)
 
     def _pooling(self, x: str) -> list[str]:

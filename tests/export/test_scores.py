@@ -68,6 +68,10 @@ REWRITTEN = {
     "kernel past the input": conv("Convolution", "kernel_size: 8 stride: 3"),
     "dilated Deconvolution": conv("Deconvolution", "kernel_size: 3 dilation: 2"),
     "padded 1 × 1 Deconvolution": conv("Deconvolution", "kernel_size: 1 pad: 1"),
+    "Scale after Deconvolution": wired(
+        "d", "Deconvolution", "c", f"convolution_param {{ num_output: 2 kernel_size: 2 {FILL} }}"
+    )
+    + wired("h", "Scale", "d"),
     "overhanging mean": one(
         "Pooling", "pooling_param { pool: AVE kernel_size: 3 stride: 2 pad: 1 }"
     ),
