@@ -243,7 +243,7 @@ class _Rewriter:
         if param.normalize_variance:
             deviation = self.power(mean(self.power(x, 2)), 0.5)
             x = self.times(x, self.power(deviation, -1, shift=param.eps))
-        return self.shaped(x, planes, self.shape)
+        return self.shaped(x, planes, self.top_shape)  # which has four axes in any case
 
     def _lrn(self, x: str) -> Any:
         """x · (k + alpha · the mean of x² nearby) ^ −beta. Within a channel, Caffe's k is 1."""

@@ -104,7 +104,7 @@ def _trial(policy: Policy, rng: np.random.Generator) -> tuple[Inputs, np.ndarray
     obs = _draw(observations.space, rng)
     inputs = {}
     for name, space in observations.spaces.items():
-        if isinstance(space, spaces.Box) and model.normalizer and not is_image(space):
+        if isinstance(space, spaces.Box) and model.normalizer and name not in observations.images:
             # Near what the run has seen, or the normaliser would clip every value.
             mean, scale = (part.reshape(space.shape) for part in model.normalizer.affine[name])
             near = (mean + 3 * rng.normal(size=space.shape) / scale).astype(np.float32)

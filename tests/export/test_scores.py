@@ -77,6 +77,9 @@ REWRITTEN = {
     ),
     "window past the input": one("Pooling", "pooling_param { kernel_size: 8 stride: 3 }"),
     "MVN": one("MVN", ""),
+    "MVN on two axes": wired("f", "Flatten", "c")
+    + wired("m", "MVN", "f", "mvn_param { across_channels: true }")
+    + wired("h", "Bias", "m", "bias_param { axis: 3 }"),
 }
 
 
