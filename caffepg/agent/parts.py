@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any, Mapping, Sequence, TypeVar
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from caffepg import files
 from caffepg.agent import blueprint, notices
@@ -17,7 +16,7 @@ from caffepg.agent.learner import Learner
 from caffepg.agent.model import Model
 from caffepg.agent.policy import Policy
 from caffepg.agent.tally import Tally
-from caffepg.backend import runtime, solver_spec, spec
+from caffepg.backend import blas, runtime, solver_spec, spec
 from caffepg.comm import Comm
 from caffepg.config import sources
 from caffepg.config.options import scheduled
@@ -87,7 +86,7 @@ def assemble(
     """With a checkpoint's model and solver file, if there is one. `stack` closes the envs."""
     check_rollout_size(settings.steps_per_rollout() or 1, settings.n_envs // comm.size)
     runtime.caffe()  # first, since the limit reaches only the BLAS libraries that are loaded
-    stack.enter_context(threadpool_limits(1, "blas"))
+    stack.enter_context(blas.threads(1))
     own_slots, pool = _own_envs(settings, env, recipe, comm, stack)
 
     if checkpoint:
@@ -113,7 +112,7 @@ def assemble(
     cores = min(len(os.sched_getaffinity(0)), 8) if comm.size == 1 else 1
     threads = settings.threads or (cores if work >= _THREADED_FROM else 1)
     if threads > 1:
-        stack.enter_context(threadpool_limits(threads, "blas"))
+        stack.enter_context(blas.threads(threads))
     policy, tally = Policy(model, recipe, settings.seed + comm.rank), Tally(settings.steps)
     rng = np.random.default_rng([settings.seed, 2, comm.rank])
     return Parts(settings, comm, model, policy, collector, learner, tally, rng)

@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from caffepg import files
+from caffepg import files, process
 from caffepg.agent.algorithm import Algorithm
 from caffepg.config import options
 from caffepg.config.settings import Settings
@@ -93,7 +93,8 @@ def _imported(name: str) -> Any:
     module_name, _, path = name.partition(":")
     if module_name.endswith(".py") or "/" in module_name:
         raise CaffePGError(f"{name} names a file; name its module, as in mine:Mine for mine.py")
-    importlib.invalidate_caches()  # the file may be newer than this process
+    with process.turn():
+        importlib.invalidate_caches()  # the file may be newer than this process
     try:
         found = importlib.import_module("__main__" if module_name == _main_name() else module_name)
         return functools.reduce(getattr, path.split("."), found)

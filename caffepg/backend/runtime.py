@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, Iterator
 
-from caffepg import files
+from caffepg import files, process
 from caffepg.backend.binding import Binding, libcaffe, pycaffe
 from caffepg.backend.install import cache
 
@@ -19,6 +19,12 @@ from caffepg.backend.install import cache
 @functools.lru_cache(maxsize=None)
 def caffe() -> Binding:
     """pycaffe wherever it can be imported, and otherwise the C interface."""
+    with process.turn():  # lru_cache alone would let two threads load it at once
+        return _loaded()
+
+
+@functools.lru_cache(maxsize=None)
+def _loaded() -> Binding:
     return _pycaffe() or libcaffe.Libcaffe(cache.fetched())
 
 
@@ -54,6 +60,7 @@ def as_file(data: str | bytes) -> Iterator[str]:
 
 def find_modules_in(folder: Path) -> None:
     """Let Caffe import Python layers from `folder`, after every other place."""
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
-    importlib.invalidate_caches()
+    with process.turn():
+        if str(folder) not in sys.path:
+            sys.path.append(str(folder))
+        importlib.invalidate_caches()

@@ -16,7 +16,7 @@ import warnings
 from pathlib import Path
 from typing import Any, Callable, NoReturn
 
-from caffepg import limits
+from caffepg import limits, process
 from caffepg.errors import CaffePGError
 
 Mark = Callable[[str], None]  # says what the child is about to try, for the error if it dies
@@ -32,7 +32,7 @@ def isolated(work: Callable[[Mark], Any], where: str) -> Any:
     deadline = time.monotonic() + limits.PROBE_SECONDS
     # Python and JAX warn of a fork beside other threads, whose locks the child would never get.
     # This child runs only Caffe, which no other thread is inside, and it has a time limit.
-    with warnings.catch_warnings():
+    with process.turn(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         child = os.fork()
     if child == 0:

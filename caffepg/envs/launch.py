@@ -18,6 +18,8 @@ from typing import Any, Callable, Iterator
 import cloudpickle
 import gymnasium as gym
 
+from caffepg import process
+
 
 @dataclass
 class Maker:
@@ -47,10 +49,10 @@ def start(serve: Callable[..., None], maker: Maker, *arguments: Any) -> Any:
     """A process that runs `serve(make, *arguments)`."""
     pickled = _pickled(maker) if "jax" in sys.modules else None
     context: Any = multiprocessing.get_context("spawn" if pickled else "fork")
-    process = context.Process(target=_run, args=(serve, pickled or maker, *arguments))
-    with _main_hidden() if pickled else _without_warning_of_threads():
-        process.start()
-    return process
+    child = context.Process(target=_run, args=(serve, pickled or maker, *arguments))
+    with process.turn(), _main_hidden() if pickled else _without_warning_of_threads():
+        child.start()
+    return child
 
 
 def _pickled(maker: Maker) -> _Pickled | None:

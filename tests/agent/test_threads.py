@@ -2,16 +2,21 @@
 
 import copy
 import pickle
+import subprocess
 import sys
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import caffepg
+from caffepg.backend import runtime
+from caffepg.backend.sandbox import isolated
 from tests import toys
-from tests.helpers import randomize, same_weights
+from tests.helpers import ENVIRON, randomize, same_weights
 
 
 @pytest.fixture
@@ -40,6 +45,46 @@ def test_training(train, in_threads):
 
     for seed, policy in enumerate(in_threads(work, range(4))):
         assert same_weights(policy, work(seed, "alone"))
+
+
+def test_probing_leaves_the_users_warning_filters(in_threads):
+    before = list(warnings.filters)
+    assert in_threads(lambda n: isolated(lambda _: n, ""), range(40)) == list(range(40))
+    assert warnings.filters == before
+
+
+LOADING_LIBRARIES = """
+import _ctypes, os, sys, threading
+from caffepg.backend import blas
+
+def load_and_unload():  # with the GIL held, as an import or a C++ exception takes the loader's lock
+    while True:
+        _ctypes.dlclose(_ctypes.dlopen("libresolv.so.2"))
+
+sys.setswitchinterval(1e-5)
+threading.Thread(target=load_and_unload, daemon=True).start()
+for _ in range(20):
+    with blas.threads(1):
+        pass
+os._exit(0)
+"""
+
+
+def test_limiting_the_blas_beside_a_thread_that_loads_libraries_does_not_deadlock():
+    subprocess.run([sys.executable, "-c", LOADING_LIBRARIES], env=ENVIRON, check=True, timeout=60)
+
+
+def test_agents_that_close_in_any_order_leave_the_blas_as_it_was():
+    def counts():
+        return {each["num_threads"] for each in threadpool_info() if each["user_api"] == "blas"}
+
+    runtime.caffe()
+    with threadpool_limits(2, "blas"):
+        first, second = (caffepg.Agent(toys.Aim, n_envs=2) for _ in range(2))
+        first.close()
+        assert counts() == {1}
+        second.close()
+        assert counts() == {2}
 
 
 @pytest.mark.parametrize("copied", [copy.deepcopy, lambda p: pickle.loads(pickle.dumps(p))])

@@ -1,0 +1,49 @@
+"""The number of threads of the BLAS libraries, Caffe's and numpy's. A process has one."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from pathlib import Path
+from typing import Iterator
+
+from threadpoolctl import LibController, ThreadpoolController
+
+from caffepg import process
+
+_wanted: dict[object, int] = {}  # by each `threads` that is open, the oldest first
+_originals: dict[str, tuple[LibController, int]] = {}  # each library's own count, by its path
+
+
+class _Controller(ThreadpoolController):
+    def _load_libraries(self) -> None:
+        """threadpoolctl 3.5, the last for Python 3.8, waits for the GIL with the loader's lock
+        held. That deadlocks with a thread that imports, or throws in C++ as pycaffe does."""
+        maps = Path("/proc/self/maps").read_text(errors="surrogateescape")
+        for path in dict.fromkeys(re.findall(r" (/.*\.so[.\d]*)$", maps, re.MULTILINE)):
+            self._make_controller_from_path(path)
+
+
+@contextlib.contextmanager
+def threads(count: int) -> Iterator[None]:
+    """For the libraries that are loaded. The newest holds, and they may end in any order."""
+    libraries, key = _Controller().select(user_api="blas").lib_controllers, object()
+    with process.turn():
+        for library in libraries:
+            _originals.setdefault(library.filepath, (library, library.get_num_threads()))
+        _wanted[key] = count
+        _apply()
+    try:
+        yield
+    finally:
+        with process.turn():
+            del _wanted[key]
+            _apply()
+
+
+def _apply() -> None:
+    counts = list(_wanted.values())
+    for library, original in list(_originals.values()):
+        library.set_num_threads(counts[-1] if counts else original)
+    if not counts:
+        _originals.clear()
