@@ -76,15 +76,17 @@ def test_limiting_the_blas_beside_a_thread_that_loads_libraries_does_not_deadloc
 
 def test_agents_that_close_in_any_order_leave_the_blas_as_it_was():
     def counts():
-        return {each["num_threads"] for each in threadpool_info() if each["user_api"] == "blas"}
+        return [each["num_threads"] for each in threadpool_info() if each["user_api"] == "blas"]
 
     runtime.caffe()
     with threadpool_limits(2, "blas"):
+        before = counts()  # OpenCV's BLAS has no threads, and stays at 1
         first, second = (caffepg.Agent(toys.Aim, n_envs=2) for _ in range(2))
         first.close()
-        assert counts() == {1}
+        assert max(counts()) == 1
         second.close()
-        assert counts() == {2}
+        assert sorted(counts()) == sorted(before)
+        assert max(before) == 2
 
 
 @pytest.mark.parametrize("copied", [copy.deepcopy, lambda p: pickle.loads(pickle.dumps(p))])
