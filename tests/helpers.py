@@ -33,6 +33,21 @@ def layer(name, kind, bottom, top=None, more=""):
     return f'layer {{ name: "{name}" type: "{kind}" {wiring} {more} }}\n'
 
 
+def recurrent_text(kind="LSTM", units=8):
+    """As Caffe's own examples have it: 5 steps of 3 streams, and `axis: 2` after them."""
+    fillers = 'weight_filler { type: "xavier" }'
+    text = (
+        'input: "data" input_shape { dim: 5 dim: 3 dim: 1 }\n'
+        'input: "clip" input_shape { dim: 5 dim: 3 }\n'
+    )
+    settings = f'bottom: "clip" recurrent_param {{ num_output: {units} {fillers} }}'
+    text += layer("memory", kind, "data", more=settings)
+    for name in ("logits", "mean", "value"):
+        settings = f"inner_product_param {{ axis: 2 num_output: 1 {fillers} }}"
+        text += layer(name, "InnerProduct", "memory", more=settings)
+    return text
+
+
 def net_text(middle="", last="fc"):
     """obs, a layer fc on lines 2 and 3, `middle` from line 4 on, and the outputs from `last`."""
     return INPUT + dense("fc", "obs") + middle + dense("logits", last) + dense("value", last)

@@ -165,5 +165,48 @@ class Failing(Sign):
         return (obs, reward, *rest)
 
 
-for toy in (Counter, Bandit, Sign, Aim, Masked, Ragged, Square, Failing):
+class Recall(Toy):
+    """Shows a sign once, and pays at the end for the action that matches it."""
+
+    observation_space = spaces.Box(-1, 1, (2,))
+    length = 4
+
+    def observe(self):
+        if self.t == 0:
+            self.x = self.np_random.choice([-1, 1])
+        return np.array([self.x * (self.t == 0), self.t == self.length - 1], np.float32)
+
+    def reward(self, action):
+        return float(self.t == self.length - 1 and action == (self.x > 0))
+
+
+class Seam(Toy):
+    """Pays for an angle near π, where the Box's two ends meet."""
+
+    action_space = spaces.Box(-np.pi, np.pi, (1,))
+
+    def reward(self, action):
+        return float(np.cos(action[0] - np.pi))
+
+
+class Parts(Sign):
+    """Pays for three parts of an action, each of which has to follow the observation. `pick`
+    cannot be 0. info has the pay of `stop` alone."""
+
+    action_space = spaces.Dict(
+        aim=spaces.Box(-np.pi, np.pi, (2,)), pick=spaces.Discrete(3), stop=spaces.MultiBinary(1)
+    )
+    stop_pay = 0.0
+
+    def reward(self, action):
+        assert action["pick"] != 0, "a masked action was taken"
+        self.stop_pay = float(action["stop"][0] == (self.x > 0))
+        aim_pay = -np.abs(action["aim"] - self.x).mean()
+        return float(aim_pay + (action["pick"] == 1 + (self.x > 0)) + self.stop_pay)
+
+    def info(self):
+        return {"action_mask": {"pick": np.int8([0, 1, 1])}, "stop_pay": self.stop_pay}
+
+
+for toy in (Counter, Bandit, Sign, Aim, Masked, Ragged, Square, Failing, Recall, Seam, Parts):
     gym.register(f"{toy.__name__}-v0", toy)

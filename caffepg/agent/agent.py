@@ -13,8 +13,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from caffepg import comm, estimators
-from caffepg.agent import saving
+from caffepg.agent import saving, standardizing
 from caffepg.agent.batch import Batch, epoch
+from caffepg.agent.memory import NEEDS_ROLLOUTS
 from caffepg.agent.model import Model
 from caffepg.agent.parts import Parts, assemble, settings_for
 from caffepg.agent.policy import Policy, encode
@@ -124,18 +125,21 @@ class Agent:
             raise CaffePGError("epsilon is for Atoms; a policy explores by sampling")
         parts.learner.check_finite()
         parts.tally.read_schedules()
+        parts.model.follow_schedules(parts.settings, parts.tally.remaining)
         rollout, ended = parts.collector.collect(n_steps, epsilon)
         games = parts.collector.take_games()
         for news in parts.comm.gather((len(rollout), ended, games), "rollout"):
             parts.tally.add(*news)
         return rollout
 
-    def samples(self, obs: Any, actions: ArrayLike, action_mask: Any = None) -> Samples:
+    def samples(self, obs: Any, actions: Any, action_mask: Any = None) -> Samples:
         """Outside data for `batches` and `log_probs`, in the form that the env gives and takes.
 
         An observation normaliser that has seen nothing yet takes its statistics from them.
         """
         model, total = self._parts.model, self._parts.comm.total
+        if model.memory:
+            raise CaffePGError(f"{NEEDS_ROLLOUTS}, so it cannot learn from single samples")
         given = encode(model, obs, action_mask)
         if not given.rows:
             raise CaffePGError("samples needs at least one observation")
@@ -218,12 +222,18 @@ class Agent:
 
     def _seen(self, samples: Any, under: Under) -> tuple[Model, Any]:
         """The model that `under` stands for, and the samples as it sees them."""
+        model = self._parts.model
         if isinstance(under, Policy):
             self.check_fits(under)
-            return under.model, under.model.adopted(samples)
-        model = self._parts.model
+            model, under = under.model, None
+        is_own = getattr(samples, "codecs", None) is model.codecs
         samples = model.adopted(samples)
-        return (model if under is None else model.with_params(under)), samples
+        if under is not None:
+            model = model.with_params(under)
+        # A rollout has the states of the weights that acted.
+        if model.memory and (under is not None or (is_own and samples.version != model.version)):
+            samples = model.memory.replayed(model, samples, from_stored=True)
+        return model, samples
 
     # Learning
 
@@ -260,19 +270,15 @@ class Agent:
         """The mean over all ranks, so that they all decide alike on it."""
         return self._parts.comm.mean(checks.shaped("values", np.ravel(values)))
 
-    def standardized(self, values: ArrayLike) -> np.ndarray:
-        """(values − mean) / (std + 1e-8) over all ranks, in float32. A lone value is kept."""
-        values = checks.shaped("values", values, dtype=np.float32)
-        wide = values.ravel().astype(float)  # so that the difference of the sums keeps its digits
-        own_sums = (len(wide), np.add.reduce(wide), wide.dot(wide))
-        count, total, squares = self._parts.comm.sums(*own_sums)
-        if not math.isfinite(squares):
-            raise CaffePGError("the values to standardise hold NaN or infinity")
-        if count < 2:
-            return values
-        centre = total / count
-        deviation = math.sqrt(max(squares - total * centre, 0) / (count - 1))
-        return (values - centre) * (1 / (deviation + 1e-8))
+    def standardized(self, values: ArrayLike, within: ArrayLike | None = None) -> np.ndarray:
+        """(values − mean) / (std + 1e-8) over all ranks, in float32. A lone value is kept.
+
+        `within` numbers each row's group, from 0. Each group then has its own mean and deviation,
+        and a value that is alone in its group becomes 0.
+        """
+        if within is None:
+            return standardizing.overall(values, self._parts.comm)
+        return standardizing.within(values, within, self._parts.comm)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the policy into a new directory, which `load`, `eval` and `export` take."""

@@ -9,7 +9,9 @@ from numpy.typing import ArrayLike
 
 from caffepg.agent.learner import Learner, Loss, Pass, Table
 from caffepg.agent.lessons import Lesson
+from caffepg.agent.seating import Seats
 from caffepg.data.samples import Samples
+from caffepg.envs.mixed import spans
 from caffepg.errors import CaffePGError
 from caffepg.estimators.checks import floats, number
 
@@ -17,15 +19,11 @@ from caffepg.estimators.checks import floats, number
 def epoch(
     learner: Learner, samples: Samples, size: int | None, rng: np.random.Generator
 ) -> Iterator[Batch]:
-    """Batches of `size` rows on each rank, or one of all rows. Every rank gets the same number of
-    them, so one with fewer samples than another may get some that are empty."""
-    table, counts = learner.table(samples), learner.comm.gather(len(samples), "epoch")
-    size = size or max(counts)
+    """Batches of `size` rows on each rank, or one of all rows."""
+    table = learner.table(samples)
     lessons: list[Lesson] = []
-    order = rng.permutation(len(samples)) if max(counts) > size else np.arange(len(samples))
-    for start in range(0, max(counts), size):
-        total = sum([min(count - start, size) for count in counts if count > start])
-        yield Batch(learner, table, order[start : start + size], total, lessons)
+    for seated, total in learner.seating.deal(samples, size, rng):
+        yield Batch(learner, table, seated, total, lessons)
 
 
 class Batch:
@@ -38,26 +36,33 @@ class Batch:
     """
 
     def __init__(
-        self, learner: Learner, table: Table, rows: np.ndarray, total: int, lessons: list[Lesson]
+        self, learner: Learner, table: Table, seated: list[Seats], total: int, lessons: list[Lesson]
     ) -> None:
-        """`total` is the number of rows that this batch has on all ranks."""
+        """The rows may be `seated` for several passes. `total` is their number on all ranks."""
         self._learner, self._table, self._total, self._lessons = learner, table, total, lessons
         self._loss: Loss | None = None
         learner.check_open()
-        self.rows = rows
-        if len(rows) <= learner.size:
-            shown = learner.forward(table, rows)
-            self._parts, self._passes = [slice(None)], [shown]
-        else:  # they go through the net in parts
-            starts = range(0, len(rows), learner.size)
-            self._parts = [slice(start, start + learner.size) for start in starts]
-            self._passes = [learner.forward(table, rows[part]) for part in self._parts]
-            shown = _joined(self._passes)
+        self._seats, self._passes = seated, [learner.forward(table, seats) for seats in seated]
+        self.rows, shown = seated[0].rows, self._passes[0]
+        if len(seated) > 1:
+            self.rows, shown = (
+                np.concatenate([seats.rows for seats in seated]),
+                _joined(self._passes),
+            )
+        self._picked = shown.picked
         self.log_probs, self.values, self.entropies = shown.log_probs, shown.values, shown.entropies
         self._current_at = (learner.passes, learner.model.version)
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @property
+    def part_log_probs(self) -> np.ndarray:
+        """(rows, parts): the terms of `log_probs`, for each part of a Dict or Tuple action."""
+        policy = self._learner.model.outputs.policy
+        if not policy.parts:
+            raise CaffePGError("part_log_probs needs a Dict or Tuple action")
+        return self._picked @ np.eye(len(policy.parts), dtype=np.float32)[policy.part_of_pick]
 
     def backward(
         self,
@@ -69,13 +74,13 @@ class Batch:
     ) -> None:
         """Add the gradient of (−Σ w log π + vf_coef Σ (V − target)² − ent_coef Σ H) / divisor.
 
-        `weights` has the shape of `log_probs`, and `targets` that of `values`. A coefficient is
-        a number, or one for each row. `divisor` is the batch's rows unless it is given; under MPI,
-        the ranks' divisors add up, as their rows do.
+        `weights` has the shape of `log_probs` or of `part_log_probs`, and `targets` that of
+        `values`. A coefficient is a number, or one for each row. `divisor` is the batch's rows
+        unless it is given; under MPI, the ranks' divisors add up, as their rows do.
         """
         learner = self._learner
         self._check_current()
-        weights = floats("weights", weights, self.log_probs.shape, np.float32)
+        weighed, weights, by_pick = self._checked(weights)
         scale = 1 / (self._total if divisor is None else self._summed(divisor))
         critic_weights: np.ndarray | float = 0.0
         if targets is not None:
@@ -89,26 +94,42 @@ class Batch:
                 raise CaffePGError("ent_coef needs the output 'policy'; Atoms have no entropy")
             entropy_weights = self._per_row("ent_coef", ent_coef) * scale
 
-        by_pick = weights[:, None] if weights.ndim == 1 else weights
-        # A part overwrites the one before, and a backward pass can overwrite what it needed.
-        is_in_net = len(self._parts) == 1 and self._loss is None
+        # A pass overwrites the one before, and a backward pass can overwrite what it needed.
+        is_in_net = len(self._seats) == 1 and self._loss is None
         loss = self._loss = Loss(by_pick * scale, targets, critic_weights, entropy_weights)
         if is_in_net:
             learner.backward(self._passes[0], loss)
         else:
-            for part in self._parts:
-                learner.backward(learner.forward(self._table, self.rows[part]), loss.part(part))
+            for seats, own_loss in zip(self._seats, self._shared_out(loss)):
+                learner.backward(learner.forward(self._table, seats), own_loss)
             self._current_at = (learner.passes, learner.model.version)
-        self._lessons.append(Lesson(self.log_probs, weights, self.entropies, self.values, targets))
+        self._lessons.append(Lesson(weighed, weights, self.entropies, self.values, targets))
         learner.lessons = self._lessons
+
+    def _checked(self, given: ArrayLike) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The log-probabilities that the weights are for, the weights, and those of each pick."""
+        policy = self._learner.model.outputs.policy
+        if policy.parts and np.ndim(given) == 2:
+            weights = floats("weights", given, (len(self), len(policy.parts)), np.float32)
+            return self.part_log_probs, weights, weights[:, policy.part_of_pick]
+        if self._learner.has_part_rewards:
+            raise CaffePGError(
+                "part_rewards needs an algorithm that gives each part its own weights, as "
+                "reinforce and rloo do"
+            )
+        weights = floats("weights", given, self.log_probs.shape, np.float32)
+        return self.log_probs, weights, weights[:, None] if weights.ndim == 1 else weights
+
+    def _shared_out(self, loss: Loss) -> Iterator[Loss]:
+        return map(loss.part, spans([len(seats.rows) for seats in self._seats]))
 
     @property
     def mask(self) -> np.ndarray:
         """(rows and padding, actions): the matrix that Caffe got from the latest `backward`."""
         if self._loss is None:
             raise CaffePGError("a batch has no mask before its backward")
-        parts = zip(self._passes, map(self._loss.part, self._parts))
-        return np.concatenate([self._learner.mask(done, loss) for done, loss in parts])
+        pairs = zip(self._passes, self._shared_out(self._loss))
+        return np.concatenate([self._learner.mask(done, loss) for done, loss in pairs])
 
     def _check_current(self) -> None:
         passes, version = self._current_at
@@ -138,9 +159,10 @@ class Batch:
 
 def _joined(passes: list[Pass]) -> Pass:
     """The figures of all passes, side by side."""
-    log_probs, values, entropies, *_ = zip(*passes)
+    log_probs, values, entropies, picked, *_ = zip(*passes)
     return passes[0]._replace(
         log_probs=np.concatenate(log_probs),
         values=None if values[0] is None else np.concatenate(values),
         entropies=None if entropies[0] is None else np.concatenate(entropies),
+        picked=np.concatenate(picked),
     )

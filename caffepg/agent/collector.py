@@ -7,7 +7,9 @@ from typing import Any, Iterator, Mapping, Sequence
 import numpy as np
 
 from caffepg import limits
+from caffepg.agent.actor import Actor
 from caffepg.agent.model import Model
+from caffepg.agent.part_rewards import PartRewards
 from caffepg.comm import Comm
 from caffepg.config.settings import AgentSettings
 from caffepg.data.episodes import Episode, Episodes
@@ -15,11 +17,12 @@ from caffepg.data.rollout import Rollout, Step, assemble
 from caffepg.envs.normalizers import RewardNormalizer
 from caffepg.envs.observations import Inputs
 from caffepg.envs.pools import Pool
-from caffepg.envs.slots import Slots
+from caffepg.envs.slots import Ends, Slots
 from caffepg.errors import CaffePGError, log
+from caffepg.outputs.sampling import Sampling
 
 _BOOKKEEPING_BYTES = 64  # a row's reward, flags and indices
-_NOISE_BLOCK = 2**14  # random numbers that are drawn at once
+_OWN_REWARDS = "own_rewards"  # among a step's extras
 
 
 def check_rollout_size(steps: int, slots: int, row_bytes: int = 0) -> None:
@@ -35,10 +38,9 @@ class Collector:
     ) -> None:
         self._model, self._settings, self._comm = model, settings, comm
         self._rng = np.random.default_rng([settings.seed, 1, comm.rank])
-        self._size, self._row_bytes = (
-            pool.size,
-            model.observations.row_bytes + 8 * model.actions.width,
-        )
+        self._size = pool.size
+        self._row_bytes = model.observations.row_bytes + 8 * model.actions.width
+        self._row_bytes += 4 * model.memory.size if model.memory else 0
         self._check_size(settings.steps_per_rollout() or 1)
         if settings.slots_per_group() > 1 and not pool.seeds_each:
             raise CaffePGError("a group's envs need one seed, and this vector env takes no list")
@@ -48,13 +50,17 @@ class Collector:
         self.slots.start()
         self._mid_episode = True  # whether the slots can go on from where they are
         self._saved_obs: Inputs | None = None  # where they were at a checkpoint, until replayed
-        self._act = model.actor(pool.size)
+        self._actor = Actor(model, pool.size)
+        self._part_rewards = None
+        if settings.part_rewards:
+            self._part_rewards = PartRewards(settings, model.outputs.policy.parts)
         self._rewards = RewardNormalizer(settings.gamma) if settings.normalize_reward else None
         self._groups_checked = settings.slots_per_group() == 1
 
     def collect(self, n_steps: int | None, epsilon: float) -> tuple[Rollout, list[Episode]]:
         """`n_steps` in each slot, or one whole episode. Also returns the episodes that ended."""
-        slots, act, normalizer = self.slots, self._act, self._model.normalizer
+        slots, act, normalizer = self.slots, self._actor.act, self._model.normalizer
+        has_extras = self._model.memory or self._part_rewards
         if n_steps is None:
             self._start_episodes(once=True)
             self._check_groups()
@@ -62,6 +68,7 @@ class Collector:
             self._check_size(n_steps)
             self._continue_episodes()
 
+        first_states = self._actor.copy_states()
         self._mid_episode, steps = False, []  # an exception would leave steps unrecorded
         for noise in self._noise(n_steps, epsilon):
             raw_inputs = inputs = slots.obs
@@ -71,7 +78,8 @@ class Collector:
                 inputs = normalizer(raw_inputs)
             actions = act(inputs, legal, noise)
             rewards, ends = slots.step(actions)
-            steps.append(Step(raw_inputs, inputs, legal, idle, actions, rewards, ends))
+            extras = self._after_step(idle, ends) if has_extras else {}
+            steps.append(Step(raw_inputs, inputs, legal, idle, actions, rewards, ends, extras))
         self._mid_episode = n_steps is not None
 
         rollout = assemble(self._model.codecs, steps, slots.obs, slots.legal)
@@ -80,10 +88,33 @@ class Collector:
             last = {name: array[len(rollout) :] for name, array in rollout.raw_inputs.items()}
             for name, array in normalizer(last).items():
                 rollout.inputs[name][len(rollout) :] = array
+        return rollout, self._complete(rollout, first_states)
+
+    def _after_step(self, idle: list[int], ends: Ends | None) -> Inputs:
+        """The step's extras. A slot forgets at an episode's end, and in a step spent on a reset."""
+        extras = self._actor.copy_states()
+        if ends or idle:
+            self._actor.forget([*idle, *(ends.slots if ends else ())])
+        if self._part_rewards:
+            extras[_OWN_REWARDS] = self.slots.info_numbers(self._part_rewards.keys, idle)
+        return extras
+
+    def _complete(self, rollout: Rollout, first_states: Inputs) -> list[Episode]:
+        """Add what does not follow from the steps alone. Returns the episodes that ended."""
+        extras, rollout.extras = rollout.extras, {}
+        rollout.from_start, rollout.version = (
+            self._episodes.from_start(rollout),
+            self._model.version,
+        )
+        if self._model.memory:
+            states = self._model.memory.of_rollout(rollout, first_states, extras)
+            rollout.inputs = {**rollout.inputs, **states}
         ended = self._episodes.record(rollout)
         rollout.episode_returns = np.array([episode.total for episode in ended])
         rollout.rewards = self._shaped(rollout)
-        return rollout, ended
+        if self._part_rewards:
+            rollout.part_rewards = self._part_rewards.table(rollout.rewards, extras[_OWN_REWARDS])
+        return ended
 
     def take_games(self) -> list[Episode]:
         """The episodes that the envs have recorded themselves since the last call."""
@@ -92,6 +123,7 @@ class Collector:
     def _start_episodes(self, once: bool = False) -> None:
         self._saved_obs = None
         self._episodes.abandon()
+        self._actor.forget()
         self.slots.start(once)
 
     def _continue_episodes(self) -> None:
@@ -105,23 +137,20 @@ class Collector:
             )
             self._start_episodes()
 
-    def _noise(self, n_steps: int | None, epsilon: float) -> Iterator[np.ndarray]:
-        """The noise for each step of one rollout, drawn in blocks."""
-        slots, draw = self.slots, self._model.outputs.policy.noise
-        block = max(1, _NOISE_BLOCK // (slots.size * self._model.actions.width))
+    def _noise(self, n_steps: int | None, epsilon: float) -> Iterator[Any]:
+        """The noise for each step of one rollout."""
+        slots, start = self.slots, self.slots.clock
+        if n_steps == 1 and len(slots.idle) == slots.size:
+            n_steps = 2  # a vector env spends the first on resets
+        sampling = Sampling(self._rng, slots.size, n_steps, epsilon, self._settings.sde_sample_freq)
+        noise = self._model.outputs.policy.noise(sampling)
         if n_steps is not None:
-            if n_steps == 1 and len(slots.idle) == slots.size:
-                n_steps = 2  # a vector env spends the first on resets
-            for done in range(0, n_steps, block):
-                yield from draw(self._rng, (min(block, n_steps - done), slots.size), epsilon)
+            yield from noise
             return
-        start = slots.clock
         while slots.playing:
             limits.check_episode(slots.clock - start)
             self._check_size(slots.clock - start)
-            for noise in draw(self._rng, (min(block, 64), slots.size), epsilon):
-                if slots.playing:
-                    yield noise
+            yield next(noise)
 
     def _shaped(self, rollout: Rollout) -> np.ndarray:
         """The rewards to learn from. Reported returns are the env's own."""
@@ -130,8 +159,7 @@ class Collector:
             rewards = rewards.clip(-settings.clip_reward, settings.clip_reward)
         if self._rewards:
             carried = self._episodes.discounted
-            first_piece = np.diff(rollout.slots, prepend=-1) > 0
-            before = carried[rollout.slots] * first_piece
+            before = carried[rollout.slots] * rollout.first_of_slot
             returns = self._rewards.running_returns(rewards, rollout.starts, before)
             ends = returns[rollout.starts + rollout.lengths - 1]
             carried[rollout.slots] = ends * ~rollout.finished  # a slot's last piece stays
@@ -154,6 +182,7 @@ class Collector:
             "clock": self.slots.clock,
             "obs": self._saved_obs or self.slots.obs,
             "mid_episode": self._mid_episode,
+            "memory": list(self._actor.states.values()),
             "episodes": self._episodes.state(),
             "rewards": self._rewards and self._rewards.moments.state(),
         }
@@ -163,6 +192,8 @@ class Collector:
         self._restore_statistics(state)
         self._rng.bit_generator.state = state["rng"]
         self._episodes.restore(state["episodes"])
+        for ours, saved in zip(self._actor.states.values(), state.get("memory", ())):
+            ours[...] = saved
         self._mid_episode, self._saved_obs = state["mid_episode"], state["obs"]
 
     def restart(self, states: Sequence[Mapping[str, Any]]) -> None:

@@ -9,6 +9,7 @@ from typing import Any, Callable
 import numpy as np
 
 from caffepg import limits
+from caffepg.agent.actor import Actor
 from caffepg.agent.model import Model
 from caffepg.agent.policy import Policy
 from caffepg.config.options import whole_number
@@ -43,15 +44,16 @@ def play(
         pool = pool.wrapped(as_whole_games)
     returns: list[float] = []
     slots = Slots(pool, model.observations, model.actions, lambda slot: seed + len(returns) + slot)
-    act, cut, next_report = model.actor(pool.size), 0, time.monotonic() + _SECONDS_BETWEEN_LINES
+    actor, cut, next_report = Actor(model, pool.size), 0, time.monotonic() + _SECONDS_BETWEEN_LINES
     while len(returns) < episodes:  # in rounds, so that short episodes are not favoured
         slots.start(once=True)
+        actor.forget()
         totals, patience = np.zeros(pool.size), _Patience(pool.has_time_limit)
         while slots.playing and patience.lasts(slots):
             if watch:
                 watch()
             idle = slots.idle
-            rewards, _ = slots.step(act(model.normalized(slots.obs), slots.legal, None))
+            rewards, _ = slots.step(actor.act(model.normalized(slots.obs), slots.legal, None))
             totals += [0 if slot in idle else reward for slot, reward in enumerate(rewards)]
             if time.monotonic() >= next_report:
                 next_report = time.monotonic() + _SECONDS_BETWEEN_LINES

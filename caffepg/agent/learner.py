@@ -14,6 +14,7 @@ import numpy as np
 
 from caffepg.agent.lessons import Lesson, losses
 from caffepg.agent.model import Model
+from caffepg.agent.seating import Rows, Seats, Sequences
 from caffepg.backend import heads
 from caffepg.backend.solver import Solver
 from caffepg.comm import Comm
@@ -23,6 +24,7 @@ from caffepg.envs.observations import Inputs
 from caffepg.errors import CaffePGError
 from caffepg.estimators.checks import all_finite
 from caffepg.estimators.weights import fill_mask
+from caffepg.outputs.base import Places
 
 _DIVERGED = (
     "an update made the {} NaN or infinite. Lower learning_rate, or set max_grad_norm, "
@@ -34,6 +36,7 @@ class Table(NamedTuple):
     """Samples, with all that the training net takes from them."""
 
     inputs: Inputs
+    states: Inputs  # of a recurrent net, which takes only those of each sequence's first row
     raw_actions: np.ndarray
     columns: np.ndarray  # (samples, picks), of LOG_PROBS
 
@@ -44,6 +47,8 @@ class Pass(NamedTuple):
     log_probs: np.ndarray
     values: np.ndarray | None
     entropies: np.ndarray | None
+    picked: np.ndarray  # (rows, picks): the terms of log_probs
+    places: Places
     columns: np.ndarray
     cells: np.ndarray  # (rows, picks), in the flat mask
     critic_cells: Any
@@ -67,12 +72,17 @@ class Learner:
     ) -> None:
         """`solver` is a SolverParameter. `has_legal` says whether the env gives action masks."""
         self.model, self.comm, self._has_legal = model, comm, has_legal
-        self.size = math.ceil(settings.rows_in_net() / comm.size)
+        self.has_part_rewards = bool(settings.part_rewards)
+        size = math.ceil(settings.rows_in_net() / comm.size)
+        self.seating: Any = Rows(size, comm)
+        if model.memory:
+            self.seating = Sequences(size, settings.steps_in_sequence(), comm)
+        self.size: int = self.seating.size
         self._policy, self._critic = model.outputs
 
         # The order of the layers is that of a batch: the net and its head, whose results the
         # algorithm reads; the losses; and last the entropy bonus, which most runs never need.
-        graph = self.graph = model.graph.bind(self.size)
+        graph = self.graph = self.seating.bind(model.graph)
         self._policy.attach(graph, has_legal)
         first_loss = len(graph.layers)
         heads.policy_loss(graph, settings.select, self._policy.width, self._policy.picks)
@@ -105,40 +115,47 @@ class Learner:
         if legal is not None and not self._has_legal:
             raise CaffePGError("these samples have action masks, and the agent's env gives none")
         if legal is None and self._has_legal:
-            legal = np.ones((len(samples), self.model.actions.width), bool)
+            legal = np.ones((len(samples), self.model.actions.mask_width), bool)
         inputs = {**samples.inputs, **self._policy.head_inputs(actions, legal)}
         if self._critic:
             inputs.update(self._critic.net_inputs(actions))
-        return Table(inputs, actions, self._policy.columns(actions))
+        inputs.update(self.seating.inputs(samples))
+        memory = self.model.memory
+        states = {name: inputs.pop(name) for name in memory.widths} if memory else {}
+        return Table(inputs, states, actions, self._policy.columns(actions))
 
-    def forward(self, table: Table, rows: np.ndarray) -> Pass:
-        """Run at most `size` rows of `table` up to the losses."""
+    def forward(self, table: Table, seats: Seats) -> Pass:
+        """Run rows of `table` up to the losses."""
+        rows, places, fed = seats
         self.passes += 1
-        self.net.feed(table.inputs, rows)
+        self.net.feed(table.inputs, fed)
+        for name, states in table.states.items():
+            first_states = self.net.inputs[name]
+            first_states[...] = states[fed[: len(first_states)]]
         self._forward_to_losses()
 
         columns = table.columns.take(rows, 0)
-        cells = columns + self._row_starts[: len(rows)]
-        log_probs = self._policy.combine(self._log_probs.take(cells))
+        cells = columns + self._row_starts[places]
+        picked = self._log_probs.take(cells)
+        log_probs = self._policy.combine(picked)
         if not all_finite(log_probs):
             raise CaffePGError(_DIVERGED.format("weights, or the log-probabilities,"))
         values = entropies = critic_cells = None
         if self._critic and self._values is not None:
-            critic_cells = self._critic.cells(table.raw_actions, rows)
+            critic_cells = self._critic.cells(table.raw_actions, rows, places)
             values = self._values[critic_cells].copy()
         if self._entropies is not None:
-            entropies = self._entropies[: len(rows)].copy()
-        return Pass(log_probs, values, entropies, columns, cells, critic_cells)
+            entropies = self._entropies[places].copy()
+        return Pass(log_probs, values, entropies, picked, places, columns, cells, critic_cells)
 
     def backward(self, latest: Pass, loss: Loss) -> None:
         """Write the losses' inputs, in which padding gets zeros, and add up their gradient."""
-        into, count = self._flat_inputs, len(latest.cells)
+        into = self._flat_inputs
         if heads.MASK in into:
             fill_mask(into[heads.MASK], latest.cells, loss.weights)
         else:
-            self.net.inputs[heads.COLUMNS][:count] = latest.columns
-            self.net.inputs[heads.WEIGHTS][:count] = loss.weights
-            self.net.inputs[heads.WEIGHTS][count:] = 0
+            self.net.inputs[heads.COLUMNS][latest.places] = latest.columns
+            fill_mask(self.net.inputs[heads.WEIGHTS], latest.places, loss.weights)
         if self._critic:
             fill_mask(into[heads.CRITIC_MASK], latest.critic_cells, loss.critic_weights)
             if loss.targets is not None:
@@ -146,7 +163,7 @@ class Learner:
         self._had_bonus = self._had_bonus or loss.entropy_weights is not None
         if self._had_bonus:
             bonus = 0.0 if loss.entropy_weights is None else loss.entropy_weights
-            fill_mask(into[heads.ENTROPY_MASK], slice(count), bonus)
+            fill_mask(into[heads.ENTROPY_MASK], latest.places, bonus)
             self._learn_with_bonus()
         else:
             self._learn()

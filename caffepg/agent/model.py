@@ -6,26 +6,26 @@ import dataclasses
 import json
 import threading
 from pathlib import Path
-from typing import Any, Callable, Mapping
+from typing import Any, Mapping
 
 import numpy as np
 
 from caffepg import outputs
-from caffepg.backend import heads, python_layers, spec
+from caffepg.agent.memory import Memory
+from caffepg.backend import heads, python_layers, recurrent, spec
 from caffepg.backend.graph import Graph
 from caffepg.backend.net import Net
 from caffepg.backend.params import load_caffemodel, to_caffemodel
+from caffepg.config.settings import AgentSettings
 from caffepg.data.samples import Codecs, Samples
 from caffepg.envs import spaces
-from caffepg.envs.actions import for_space
 from caffepg.envs.normalizers import ObservationNormalizer
 from caffepg.envs.observations import Inputs, Observations, count_rows
 from caffepg.errors import CaffePGError, unknown
 from caffepg.estimators.checks import all_finite
-from caffepg.outputs import Outputs
+from caffepg.outputs import Outputs, distributions
 from caffepg.outputs.base import ACTION
-
-Actor = Callable[[Inputs, Any, Any], np.ndarray]  # inputs, legal and noise, to raw actions
+from caffepg.outputs.sampling import Sampling
 
 
 def has_action_input(graph: Graph, observations: Observations) -> bool:
@@ -48,6 +48,7 @@ class Model:
         """`graph` is resolved: it has our blob names, and the shapes of these spaces."""
         self.graph, self.codecs, self.outputs, self.fast = graph, codecs, outputs, fast
         self.observations, self.actions = codecs
+        self.memory = Memory(graph) if recurrent.states(graph) else None
         self.normalizer: ObservationNormalizer | None = None
         self.owner = Net.load(graph.bind(1), fast, seed=seed)
         self.params = self.owner.params
@@ -62,21 +63,22 @@ class Model:
         return self.normalizer(inputs) if self.normalizer else inputs
 
     def adopted(self, samples: Any) -> Any:
-        """The samples as this model sees them: each model has its own normaliser."""
+        """The samples as this model sees them: each has its own normaliser, and its own memory."""
         if not isinstance(samples, Samples):
             raise CaffePGError(f"expected what collect or samples returns, not {samples!r:.80}")
         if samples.codecs is self.codecs:
             return samples
         self.check_reads(samples.codecs, "the samples' env")
         inputs = self.normalized(samples.raw_inputs)
-        return dataclasses.replace(samples, codecs=self.codecs, inputs=inputs)
+        samples = dataclasses.replace(samples, codecs=self.codecs, inputs=inputs)
+        return self.memory.replayed(self, samples, from_stored=False) if self.memory else samples
 
     def net(
         self, blobs: tuple[str, ...], batch: int, has_legal: bool = False
     ) -> tuple[Net, list[np.ndarray]]:
         """A new net of the layers that `blobs` need, and a view of each of those."""
         graph, policy = self.graph.bind(batch), self.outputs.policy
-        if heads.LOG_PROBS in blobs:
+        if any(name.startswith(heads.LOG_PROBS) for name in blobs):
             policy.attach(graph, has_legal)
         constants = policy.attach_for_acting(graph)
         net = Net.load(graph.pruned(blobs), self.fast, self.owner)
@@ -89,28 +91,16 @@ class Model:
             self._nets[key] = self.net(*key)
         return self._nets[key]
 
-    def actor(self, slots: int) -> Actor:
-        """Acts for all slots in one forward pass, in a net of its own."""
-        net, blobs = self.net(self.outputs.policy.acts_on, slots)
-        targets, forward, choose = list(net.inputs.items()), net.forward, self.outputs.policy.choose
-
-        def act(inputs: Inputs, legal: Any, noise: Any) -> np.ndarray:
-            for name, target in targets:
-                target[...] = inputs[name]
-            forward()
-            return choose(blobs, legal, noise)
-
-        return act
-
     def read(self, blobs: tuple[str, ...], inputs: Inputs, rows: int) -> list[np.ndarray]:
         """Each of `blobs` as (rows, values), for the first `rows` rows of `inputs`."""
         parts, start = [], 0
+        has_legal = any(name.startswith(heads.PENALTY) for name in inputs)
         with self._in_use:
             if not rows:
                 return [view[:0].copy() for view in self._kept_net(blobs, 1, False)[1]]
             while start < rows:
                 batch = next((n for n in self._batches if n >= rows - start), self._batches[-1])
-                net, views = self._kept_net(blobs, batch, heads.PENALTY in inputs)
+                net, views = self._kept_net(blobs, batch, has_legal)
                 size = min(batch, rows - start)
                 net.feed(inputs, slice(start, start + size))
                 net.forward()
@@ -122,9 +112,30 @@ class Model:
         self, inputs: Inputs, legal: np.ndarray | None, rng: np.random.Generator | None = None
     ) -> np.ndarray:
         """A raw action for each row: a sample, or without `rng` the likeliest."""
-        policy, rows = self.outputs.policy, count_rows(inputs)
-        noise = None if rng is None else policy.noise(rng, (rows,), policy.epsilon or 0.0)
-        return policy.choose(self.read(policy.acts_on, inputs, rows), legal, noise)
+        return self.step(inputs, legal, rng)[0]
+
+    def step(
+        self, inputs: Inputs, legal: np.ndarray | None, rng: np.random.Generator | None
+    ) -> tuple[np.ndarray, list[np.ndarray]]:
+        """`choose`, and the memory's next states."""
+        policy, rows, count = (
+            self.outputs.policy,
+            count_rows(inputs),
+            len(self.outputs.policy.acts_on),
+        )
+        noise = rng and next(policy.noise(Sampling(rng, rows, 1, policy.epsilon or 0.0)))
+        blobs = self.read(self.acting_blobs, inputs, rows)
+        return policy.choose(blobs[:count], legal, noise), blobs[count:]
+
+    @property
+    def acting_blobs(self) -> tuple[str, ...]:
+        return self.outputs.policy.acts_on + (self.memory.next_blobs if self.memory else ())
+
+    def follow_schedules(self, settings: AgentSettings, remaining: float) -> None:
+        """Set the weights that are scheduled, and not learnt."""
+        for name, value in self.outputs.policy.scheduled(self.graph, settings, remaining).items():
+            if (self.params[name] != np.float32(value)).any():
+                self.set_params({name: np.full(self.params[name].shape, value)})
 
     def set_params(self, params: Mapping[str, Any]) -> None:
         """Replace the named weights: all of them, or after an error none."""
@@ -163,9 +174,10 @@ class Model:
             "inputs": list(self.observations.shapes),
             "per_key": self.observations.per_key,
             "float_images": self.observations.float_images,
+            "indexed": list(self.observations.indices),
             "normalizer": self.normalizer and self.normalizer.state(),
             "action_space": spaces.describe(self.actions.space),
-            "squash": getattr(self.actions, "squash", False),
+            "squash": self.actions.squash,
             **self.outputs.describe(),
             "fast": self.fast,
         }
@@ -187,8 +199,10 @@ class Model:
             python_layers.take_modules_from(source, graph)
         shapes = {name: graph.inputs[name][1:] for name in saved["inputs"]}
         space = spaces.rebuild(saved["observation_space"])
-        observations = Observations(space, shapes, saved["per_key"], saved.get("float_images", ()))
-        actions = for_space(spaces.rebuild(saved["action_space"]), saved["squash"])
+        special = (saved.get("float_images", ()), saved.get("indexed", ()))
+        observations = Observations(space, shapes, saved["per_key"], *special)
+        action_space, chosen = spaces.rebuild(saved["action_space"]), saved.get("distributions", {})
+        actions = distributions.actions_for(action_space, saved["squash"], chosen)
         predicted = wired(outputs.from_description(saved, actions), graph, observations)
         model = cls(graph, Codecs(observations, actions), predicted, saved["fast"])
         load_caffemodel(graph, model.params, files["model.caffemodel"], origin)
@@ -217,5 +231,6 @@ class Model:
         """Refuse data that was encoded for another kind of net."""
         self.check_fits(codecs.observations.space, codecs.actions.space, what)
         ours, theirs = self.observations.shapes, codecs.observations.shapes
-        if ours != theirs or self.observations.transposed != codecs.observations.transposed:
+        layouts = [(one.transposed, list(one.indices)) for one in (self.observations, codecs[0])]
+        if ours != theirs or layouts[0] != layouts[1]:
             raise CaffePGError(f"{what} has the inputs {theirs}, and the policy's net has {ours}")

@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
+from caffepg.agent.model import Model
 from caffepg.config.settings import AgentSettings
-from caffepg.envs.actions import Actions, Continuous
+from caffepg.envs.actions import Continuous
+from caffepg.envs.mixed import Mixed
 from caffepg.errors import log
 
 _REACH = 2  # of the first actions, which are standard normal
 
 
-def about(settings: AgentSettings, actions: Actions) -> None:
-    if isinstance(actions, Continuous) and not actions.squash:
-        is_out_of_reach = (actions.low >= _REACH) | (actions.high <= -_REACH)
-        if is_out_of_reach.any():
+def about(settings: AgentSettings, model: Model) -> None:
+    actions = model.actions
+    for part in actions.parts.values() if isinstance(actions, Mixed) else [actions]:
+        if type(part) is not Continuous or part.squash:
+            continue
+        if ((part.low >= _REACH) | (part.high <= -_REACH)).any():
             log.warning(
                 "the policy starts with actions near 0, which %s clips to one value. Set squash, "
                 "or wrap the env in RescaleAction",
-                actions.space,
+                part.space,
             )
+    if settings.sequence_length and not model.memory:
+        log.warning("sequence_length is ignored, since the net has no recurrent layer")
+    has_sde = "sde" in model.outputs.describe().get("distributions", {}).values()
+    if settings.sde_sample_freq > 0 and not has_sde:
+        log.warning("sde_sample_freq is ignored, since use_sde is not set")
     if settings.clip_reward and settings.normalize_reward:
         log.warning(
             "clip_reward clips the env's own rewards, before normalize_reward scales them. Leave "

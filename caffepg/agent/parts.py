@@ -13,6 +13,7 @@ from caffepg import files
 from caffepg.agent import blueprint, notices
 from caffepg.agent.collector import Collector, check_rollout_size
 from caffepg.agent.learner import Learner
+from caffepg.agent.memory import NEEDS_ROLLOUTS
 from caffepg.agent.model import Model
 from caffepg.agent.policy import Policy
 from caffepg.agent.tally import Tally
@@ -53,6 +54,8 @@ class Parts:
         if self.comm.size > 1:
             raise CaffePGError("a replay buffer is not shared, so it does not run under MPI")
         model = self.model
+        if model.memory:
+            raise CaffePGError(f"{NEEDS_ROLLOUTS}, so it cannot use a replay buffer")
         return ReplayBuffer(capacity, model.codecs, model.normalized, model.adopted, self.rng)
 
 
@@ -98,7 +101,7 @@ def assemble(
         solver_path = spec.locate("solvers", settings.solver)
         solver_text = files.read_text(solver_path)
     if not checkpoint and comm.rank == 0:
-        notices.about(settings, model.actions)
+        notices.about(settings, model)
     rate = None if settings.learning_rate is None else scheduled(settings.learning_rate, 1)
     solver = solver_spec.parse(solver_text, str(solver_path), rate, settings.max_grad_norm)
 

@@ -31,17 +31,22 @@ def scale_to_one(cnn: Graph, space: Any) -> None:
     power.scale, power.shift = 1 / (high - low or 1), -low / (high - low or 1)
 
 
-def has_inner_image(space: Any) -> bool:
+def needs_trunks(space: Any, net: str | None) -> bool:
+    """Whether a shipped net gets a CNN in front of it."""
+    return _has_inner_image(space) or (net == "lstm" and is_image(space))
+
+
+def _has_inner_image(space: Any) -> bool:
     return isinstance(space, (spaces.Dict, spaces.Tuple)) and any(map(is_image, leaves(space)))
 
 
 def with_trunks(mlp: Graph, space: Any, cnn: str | None) -> Graph:
-    """`mlp` behind an input for each key of a Dict. Each image goes through a CNN's trunk, and
-    those features and the other keys, side by side, take the place of its input `obs`."""
-    parts = children(space)
+    """`mlp` behind an image, or an input for each key of a Dict. Each image goes through a CNN's
+    trunk, and those features and the other keys, side by side, take the place of its `obs`."""
+    parts = [("obs", space)] if is_image(space) else children(space)
     taken = {*mlp.blobs, "features", "action"} - {"obs"}
     keys_are_free = all(isinstance(key, str) and key not in taken for key, _ in parts)
-    if not keys_are_free or any(has_inner_image(part) for _, part in parts):
+    if not keys_are_free or any(_has_inner_image(part) for _, part in parts):
         log.warning(
             "an image in this observation reaches the net flat and unscaled. For a CNN it must be "
             "a key of the top Dict, whose keys are text and none of %s. Or set normalize_obs",
@@ -62,8 +67,8 @@ def with_trunks(mlp: Graph, space: Any, cnn: str | None) -> Graph:
             features.append(f"{key}/fc")
         else:
             features.append(f"{key}/flat")
-            _add(graph, "Flatten", [key], features[-1])
-    _add(graph, "Concat", features, "features")
+            graph.append("Flatten", [key], features[-1:])
+    graph.append("Concat", features, ["features"])
 
     mlp = mlp.copy()
     mlp.rename({"obs": "features"})
@@ -71,7 +76,3 @@ def with_trunks(mlp: Graph, space: Any, cnn: str | None) -> Graph:
         if layer.top != ["features"]:
             graph.add(layer, mlp.places[layer.name])
     return graph
-
-
-def _add(graph: Graph, kind: str, bottoms: list[str], top: str) -> None:
-    graph.add(proto().LayerParameter(name=top, type=kind, bottom=bottoms, top=[top]))

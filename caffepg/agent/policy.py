@@ -7,10 +7,12 @@ from typing import Any, Mapping, NamedTuple
 import numpy as np
 
 from caffepg.agent.model import Model
-from caffepg.envs.actions import masks_among
 from caffepg.envs.make import Recipe
+from caffepg.envs.mixed import masks_among
 from caffepg.envs.observations import Inputs, first_bad_row
 from caffepg.errors import CaffePGError
+
+_NOT_GIVEN: Any = object()  # a state of None is that of an episode's start
 
 
 class Encoded(NamedTuple):
@@ -21,14 +23,19 @@ class Encoded(NamedTuple):
     rows: int
     single: bool  # whether it was one observation, and not a batch
 
-    def shaped(self, results: np.ndarray) -> Any:
+    def shaped(self, results: Any) -> Any:
+        if isinstance(results, dict):
+            return {key: self.shaped(part) for key, part in results.items()}
+        if isinstance(results, tuple):
+            return tuple(map(self.shaped, results))
         return results[0] if self.single else results
 
 
 class Policy:
     """Its methods are public. Observations go in raw, one or a batch of them.
 
-    `action_mask` is 1 for each legal action: one mask, or one for each row of a batch.
+    `action_mask` is 1 for each legal action: one mask, or one for each row of a batch. A recurrent
+    policy needs the `state` that its last `step` returned, or None at an episode's start.
     """
 
     def __init__(self, model: Model, recipe: Recipe, seed: int = 0) -> None:
@@ -36,34 +43,66 @@ class Policy:
         self.rng = np.random.default_rng(seed)
 
     def act(self, obs: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
-        """The action, ready for `env.step`; for a batch, an array of them.
+        """The action, ready for `env.step`; for a batch, what a vector env's takes.
 
         With `deterministic=False` the action is sampled (for C51, it is random one time in 20).
         """
+        if self.model.memory:
+            raise CaffePGError(
+                "this policy is recurrent, and `act` would lose its state. Use "
+                "action, state = policy.step(obs, state), with state=None at an episode's start"
+            )
+        return self.step(obs, None, deterministic, action_mask)[0]
+
+    def step(
+        self, obs: Any, state: Any = None, deterministic: bool = True, action_mask: Any = None
+    ) -> tuple[Any, np.ndarray | None]:
+        """`act` for any policy: the action, and the state for the next step.
+
+        The state is None without a recurrent layer. For a batch it has a row for each observation,
+        and zeros in a row start a new episode there.
+        """
         model, given = self.model, encode(self.model, obs, action_mask)
         rng = None if deterministic else self.rng
-        raw = model.choose(model.normalized(given.raw_inputs), given.legal, rng)
-        return given.shaped(model.actions.decode(raw))
+        raw, states = model.step(self._inputs(given, state), given.legal, rng)
+        next_state = given.shaped(np.hstack(states)) if states else None
+        return given.shaped(model.actions.decode(raw)), next_state
 
-    def value(self, obs: Any) -> Any:
+    def value(self, obs: Any, *, state: Any = _NOT_GIVEN) -> Any:
         """The critic's estimate of the return, in the units of the rewards that it learnt from."""
         model, given = self.model, encode(self.model, obs, to_act=False)
         output = model.outputs.critic or model.outputs.policy
-        inputs = model.normalized(given.raw_inputs)
-        return given.shaped(output.state_values(model, inputs, given.rows))
+        return given.shaped(output.state_values(model, self._inputs(given, state), given.rows))
 
-    def probs(self, obs: Any, action_mask: Any = None) -> np.ndarray:
+    def probs(self, obs: Any, action_mask: Any = None, *, state: Any = _NOT_GIVEN) -> np.ndarray:
         """Each discrete action's probability of being sampled, laid out as an action mask is."""
         model, given = self.model, encode(self.model, obs, action_mask)
-        inputs = model.normalized(given.raw_inputs)
+        inputs = self._inputs(given, state)
         return given.shaped(model.outputs.policy.probs(model, inputs, given.legal, given.rows))
 
-    def log_prob(self, obs: Any, action: Any, action_mask: Any = None) -> Any:
-        """log π(action | obs). For a Box it is the Gaussian's, before any clipping or squashing."""
+    def log_prob(
+        self, obs: Any, action: Any, action_mask: Any = None, *, state: Any = _NOT_GIVEN
+    ) -> Any:
+        """log π(action | obs). For a Box it is the density before any clipping or squashing."""
         model, given = self.model, encode(self.model, obs, action_mask)
         raw = model.actions.encode([action] if given.single else action, given.rows)
-        inputs = model.normalized(given.raw_inputs)
+        inputs = self._inputs(given, state)
         return given.shaped(model.outputs.policy.action_log_probs(model, inputs, given.legal, raw))
+
+    def _inputs(self, given: Encoded, state: Any) -> Inputs:
+        inputs, memory = self.model.normalized(given.raw_inputs), self.model.memory
+        if not memory:
+            if not (state is None or state is _NOT_GIVEN):
+                raise CaffePGError(
+                    f"this policy is not recurrent, so its state is None, not {state!r:.80}"
+                )
+            return inputs
+        if state is _NOT_GIVEN:
+            raise CaffePGError(
+                "this policy is recurrent, so give state=: what `step` returned before this "
+                "observation, or None at an episode's start"
+            )
+        return {**inputs, **memory.split(state, () if given.single else (given.rows,))}
 
     def params(self) -> dict[str, np.ndarray]:
         """Copies of the weights, named LAYER.0 for a layer's first blob, LAYER.1 for its bias."""
@@ -87,8 +126,10 @@ def encode(model: Model, obs: Any, action_mask: Any = None, to_act: bool = True)
     if action_mask is None:
         masks = masks_among(batch, model.observations.space, model.actions) if to_act else None
     else:
+        is_nested = isinstance(action_mask, tuple) and bool(model.outputs.policy.parts)
         sized = isinstance(action_mask, (list, tuple)) or np.ndim(action_mask) > 0
-        per_row = not single and sized and len(action_mask) == rows and np.iterable(action_mask[0])
+        may_be_rows = sized and not (single or is_nested)
+        per_row = may_be_rows and len(action_mask) == rows and np.iterable(action_mask[0])
         masks = action_mask if per_row else [action_mask] * rows
     if masks is None:
         return Encoded(inputs, None, rows, single)

@@ -21,16 +21,21 @@ class REINFORCE(caffepg.Algorithm):
         )
         baseline: str = option(
             "mean",
-            "subtract nothing, a running mean of earlier returns, or a learned value",
-            choices=("none", "mean", "value"),
+            "subtract nothing, a running mean of earlier returns, or a learned value; or "
+            "standardise the returns of each time step across the episodes",
+            choices=("none", "mean", "value", "per_step"),
         )
         baseline_decay: float = option(0.9, "the running mean's memory", at_least=0, at_most=1)
         vf_coef: float = option(0.5, "the weight of the learned baseline's loss", at_least=0)
         learning_rate: Schedule | None = 3e-3
         update: str = "accumulate"
 
+        def check(self) -> None:
+            if self.part_rewards and self.baseline == "value":
+                raise caffepg.CaffePGError("baseline=value learns one reward, not part_rewards")
+
     settings: Settings
-    running_mean: float | None = None
+    running_mean: Any = None
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -44,11 +49,13 @@ class REINFORCE(caffepg.Algorithm):
         episodes, ent_coef = len(rollout.starts), agent.scheduled(s.ent_coef)
 
         # Advantages. A Monte Carlo return is what the episode earned: it stops at a time limit too.
-        returns = to_go = estimators.reward_to_go(
-            rollout.rewards, gamma=s.gamma, ended=rollout.ended
+        # With part_rewards, each part of the action has a column of its own from here on.
+        rewards = rollout.rewards if rollout.part_rewards is None else rollout.part_rewards
+        returns = to_go = np.apply_along_axis(
+            estimators.reward_to_go, 0, rewards, gamma=s.gamma, ended=rollout.ended
         )
         if s.returns == "episode":
-            returns = np.repeat(to_go[rollout.starts], rollout.lengths)
+            returns = np.repeat(to_go[rollout.starts], rollout.lengths, axis=0)
         advantages = returns
         if s.baseline == "value":
             values, _ = agent.values(rollout)
@@ -56,16 +63,20 @@ class REINFORCE(caffepg.Algorithm):
             metrics["train/explained_variance"] = estimators.explained_variance(values, to_go)
         elif s.baseline == "mean":
             # Only earlier rollouts count, so that the baseline cannot bias the gradient.
-            advantages = returns - (self.running_mean or 0.0)
-            latest = agent.mean(returns)
-            before = latest if self.running_mean is None else self.running_mean
+            latest = np.apply_along_axis(agent.mean, 0, returns)
+            before = latest
+            if self.running_mean is not None:
+                before, advantages = self.running_mean, returns - self.running_mean
             self.running_mean = latest + s.baseline_decay * (before - latest)
+        elif s.baseline == "per_step":
+            times = np.arange(len(rollout)) - np.repeat(rollout.starts, rollout.lengths)
+            advantages = np.apply_along_axis(agent.standardized, 0, returns, within=times)
 
         for batch in agent.batches(rollout):
             # Weights.
             weights = advantages[batch.rows]
             if s.normalize_advantage:
-                weights = agent.standardized(weights)
+                weights = np.apply_along_axis(agent.standardized, 0, weights)
             targets = to_go[batch.rows] if s.baseline == "value" else None
 
             # Step. The rows depend on the actions, so dividing by them would bias the gradient.

@@ -36,15 +36,20 @@ class RLOO(caffepg.Algorithm):
         episodes, ent_coef = len(rollout.starts), agent.scheduled(s.ent_coef)
 
         # Advantages. Each step gets its episode's.
-        to_go = estimators.reward_to_go(rollout.rewards, gamma=s.gamma, ended=rollout.ended)
-        returns = to_go[rollout.starts].reshape(-1, s.group_size)
-        advantages = np.repeat(BASELINES[s.baseline](returns).ravel(), rollout.lengths)
+        def advantages_for(rewards: np.ndarray) -> np.ndarray:
+            to_go = estimators.reward_to_go(rewards, gamma=s.gamma, ended=rollout.ended)
+            returns = to_go[rollout.starts].reshape(-1, s.group_size)
+            return np.repeat(BASELINES[s.baseline](returns).ravel(), rollout.lengths)
+
+        # With part_rewards, each part of the action has a column of its own.
+        rewards = rollout.rewards if rollout.part_rewards is None else rollout.part_rewards
+        advantages = np.apply_along_axis(advantages_for, 0, rewards)
 
         for batch in agent.batches(rollout):
             # Weights.
             weights = advantages[batch.rows]
             if s.normalize_advantage:
-                weights = agent.standardized(weights)
+                weights = np.apply_along_axis(agent.standardized, 0, weights)
 
             # Step. The rows depend on the actions, so dividing by them would bias the gradient.
             batch.backward(weights, ent_coef=ent_coef, divisor=episodes)

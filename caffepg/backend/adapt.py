@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Iterator
 
-from caffepg.backend.graph import Graph
+from caffepg.backend.graph import Graph, rename_in
 from caffepg.backend.runtime import proto
 from caffepg.errors import CaffePGError, log
 
@@ -19,6 +19,8 @@ _FILLERS = {
     "Scale": ("scale_param", "filler", "bias_filler"),
     "Bias": ("bias_param", "filler"),
     "PReLU": ("prelu_param", "filler"),
+    "Embed": ("embed_param", "weight_filler", "bias_filler"),
+    "LSTM": ("recurrent_param", "weight_filler", "bias_filler", "weight_filler"),
 }
 
 
@@ -89,9 +91,7 @@ def _with_transforms(source: Graph) -> Graph:
         raw, later = layer.top[0], source.layers[index + 1 :]
         reader = next(other.name for other in later if raw in other.bottom)
         result = f"{reader}/{raw}/transform"
-        for other in later:
-            other.bottom[:] = [result if name == raw else name for name in other.bottom]
-            other.top[:] = [result if name == raw else name for name in other.top]
+        rename_in(later, {raw: result})
         for step in _transform_layers(raw, result, transform):
             graph.add(step, place)
     return graph

@@ -16,6 +16,7 @@ from caffepg.backend.params import Params
 from caffepg.backend.runtime import proto
 
 _LARGEST = float(np.finfo(np.float32).max)
+_WITHOUT_FRACTION = 1.5 * 2**23  # float32 numbers near this are whole
 
 
 class Builder:
@@ -23,7 +24,7 @@ class Builder:
 
     def __init__(self, name: str) -> None:
         self.graph = Graph(proto().NetParameter(name=name), "the deploy net")
-        self.graph.places["action"] = ""  # keeps the name free
+        self.graph.places.update(action="", state_out="")  # keeps the outputs' names free
         self.params: Params = {}
         self.sources: dict[str, str] = {}  # for a layer that stands for a user's: where that is
 
@@ -57,9 +58,24 @@ class Builder:
         both = tuple(np.broadcast_arrays(np.ravel(scale), np.ravel(shift)))
         return self.layer("Scale", blob, blobs=both, scale_param={"bias_term": True})
 
-    def dense(self, blob: str, matrix: np.ndarray, bias: np.ndarray) -> str:
+    def dense(self, blob: str, matrix: np.ndarray, bias: np.ndarray | None = None) -> str:
+        bias = np.zeros(len(matrix)) if bias is None else bias
         size = {"num_output": len(matrix)}
         return self.layer("InnerProduct", blob, blobs=(matrix, bias), inner_product_param=size)
+
+    def rounded(self, blob: str) -> str:
+        """To the nearest whole number. The ReLU keeps a runtime from merging the two shifts."""
+        blob = self.layer("Power", blob, power_param={"shift": _WITHOUT_FRACTION})
+        blob = self.layer("ReLU", blob)
+        return self.layer("Power", blob, power_param={"shift": -_WITHOUT_FRACTION})
+
+    def one_hot(self, blob: str, sizes: Any, starts: Any) -> str:
+        """For each whole number x of a row, `size` values from `start` on: relu(1 − |x − k|)."""
+        values = np.concatenate([start + np.arange(n) for n, start in zip(sizes, starts)])
+        offsets = self.dense(blob, np.repeat(np.eye(len(sizes)), sizes, 0), -values)
+        flipped = {"scale": -1, "shift": 1}
+        closeness = self.layer("Power", self.layer("AbsVal", offsets), power_param=flipped)
+        return self.layer("ReLU", closeness)
 
     def clip(self, blob: str, low: np.ndarray, high: np.ndarray) -> str:
         """−max(−max(x, low), −high). Unlike a clip made of ReLUs, this does no rounding."""

@@ -19,6 +19,12 @@ _SAME_SIZE = {
 }
 
 
+def rename_in(layers: Iterable[Any], names: Mapping[str, str]) -> None:
+    for layer in layers:
+        layer.bottom[:] = [names.get(name, name) for name in layer.bottom]
+        layer.top[:] = [names.get(name, name) for name in layer.top]
+
+
 @dataclass
 class Graph:
     net: Any  # a NetParameter
@@ -68,6 +74,13 @@ class Graph:
         self.places[added.name] = place or self.origin
         return added
 
+    def append(
+        self, kind: str, bottoms: Sequence[str], tops: Sequence[str], **settings: Any
+    ) -> Any:
+        """Add a new layer, named after its first top."""
+        wiring = {"bottom": bottoms, "top": tops}
+        return self.add(proto().LayerParameter(name=tops[0], type=kind, **wiring, **settings))
+
     def add_input(self, name: str, shape: Shape, place: str | None = None) -> None:
         layer = proto().LayerParameter(name=name, type="Input", top=[name])
         layer.input_param.shape.add(dim=shape)
@@ -94,9 +107,7 @@ class Graph:
             while names[name] in taken:
                 names[name] += "_"
             taken.add(names[name])
-        for layer in self.layers:
-            layer.bottom[:] = [names.get(name, name) for name in layer.bottom]
-            layer.top[:] = [names.get(name, name) for name in layer.top]
+        rename_in(self.layers, names)
 
     def pruned(self, outputs: Iterable[str]) -> Graph:
         """A copy with only the layers that `outputs` depend on."""
@@ -127,6 +138,9 @@ class Graph:
                 if dims and dims[0] == declared:
                     dims[0] = 0  # "as in the bottom"
         return graph
+
+    def last_writer(self, blob: str) -> Any:
+        return next(layer for layer in reversed(self.layers) if blob in layer.top)
 
     def producer(self, blob: str) -> Any:
         """The layer that sets the size of `blob`."""

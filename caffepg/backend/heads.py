@@ -8,7 +8,6 @@ from typing import Any, Sequence
 from caffepg.backend import spec
 from caffepg.backend.graph import Graph
 from caffepg.backend.legacy import Shape
-from caffepg.backend.runtime import proto
 
 SCOPE = "pg/"
 # What the heads compute,
@@ -22,9 +21,19 @@ ENTROPY_MASK, TARGET, CRITIC_MASK = "pg/entropy_mask", "pg/target", "pg/critic_m
 SUPPORT = "pg/expected_return/mean.0"  # the parameter that holds C51's atoms
 
 
+def of_part(name: str, part: str) -> str:
+    """One of the names above, for one part of a Dict or Tuple action."""
+    return f"{name}:{part}" if part else name
+
+
 def attach(graph: Graph, head: str, instance: str = "", **blobs: str) -> dict[str, Any]:
     """Append a head, with its inputs and outputs renamed to `blobs`. Returns its layers."""
-    scope, layers = f"{SCOPE}{head}{instance}/", {}
+    return extend(graph, head, f"{SCOPE}{head}{instance}/", **blobs)
+
+
+def extend(graph: Graph, head: str, scope: str, **blobs: str) -> dict[str, Any]:
+    """`attach`, with `scope` in front of the head's own names."""
+    layers = {}
     for source in spec.head(head).layer:
         if source.type != "Input":
             layer = type(source)()
@@ -41,43 +50,62 @@ def _inputs(graph: Graph, row: Shape, *names: str) -> None:
         graph.add_input(name, (graph.batch, *row))
 
 
-def _plain(graph: Graph, kind: str, bottoms: list[str], tops: list[str]) -> Any:
-    return graph.add(proto().LayerParameter(name=tops[0], type=kind, bottom=bottoms, top=tops))
-
-
-def categorical(graph: Graph, logits: str, sizes: Sequence[int], has_legal: bool = False) -> None:
+def categorical(
+    graph: Graph, logits: str, sizes: Sequence[int], has_legal: bool = False, part: str = ""
+) -> None:
     """LOG_PROBS: a log-softmax over each run of `sizes` logits, side by side."""
+    log_probs, tag = of_part(LOG_PROBS, part), of_part("", part)
     if has_legal:
-        _inputs(graph, (sum(sizes),), PENALTY)
-        attach(graph, "legal", logits=logits, penalty=PENALTY, legal_logits="pg/legal_logits")
-        logits = "pg/legal_logits"
+        penalty, legal = of_part(PENALTY, part), f"pg/legal_logits{tag}"
+        _inputs(graph, (sum(sizes),), penalty)
+        attach(graph, "legal", tag, logits=logits, penalty=penalty, legal_logits=legal)
+        logits = legal
     # Neighbouring softmaxes of one size can share a head, as its rows.
     runs = [(size, size * len(list(run))) for size, run in itertools.groupby(sizes)]
-    sources, results = [logits], [LOG_PROBS]
+    sources, results = [logits], [log_probs]
     if len(runs) > 1:
-        sources = [f"pg/logits{index}" for index in range(len(runs))]
-        results = [f"{LOG_PROBS}{index}" for index in range(len(runs))]
-        _plain(graph, "Flatten", [logits], ["pg/logits"])
+        sources = [f"pg/logits{index}{tag}" for index in range(len(runs))]
+        results = [f"{LOG_PROBS}{index}{tag}" for index in range(len(runs))]
         ends = list(itertools.accumulate(width for _, width in runs))
-        _plain(graph, "Slice", ["pg/logits"], sources).slice_param.slice_point[:] = ends[:-1]
+        graph.append("Flatten", [logits], [f"pg/logits{tag}"])
+        graph.append("Slice", [f"pg/logits{tag}"], sources, slice_param={"slice_point": ends[:-1]})
     for index, (size, _) in enumerate(runs):
         blobs = {"logits": sources[index], "log_probs": results[index]}
-        layers = attach(graph, "log_softmax", str(index), **blobs)
+        layers = attach(graph, "log_softmax", f"{index}{tag}", **blobs)
         layers["rows"].reshape_param.shape.dim[3] = size
         layers["log_probs"].reshape_param.shape.dim[0] = graph.batch
     if len(runs) > 1:
-        _plain(graph, "Concat", results, [LOG_PROBS])
+        graph.append("Concat", results, [log_probs])
 
 
-def entropy(graph: Graph) -> None:
-    attach(graph, "entropy", log_probs=LOG_PROBS, entropy=ENTROPY)
+def bit_logits(graph: Graph, logits: str, part: str) -> str:
+    """Two logits for each one of `logits`, in the blob whose name is returned."""
+    pairs = of_part("pg/bit_logits", part)
+    attach(graph, "bernoulli", of_part("", part), logits=logits, pairs=pairs)
+    return pairs
 
 
-def gaussian(graph: Graph, size: int) -> None:
+def entropy(graph: Graph, part: str = "") -> None:
+    attach(graph, "entropy", of_part("", part), **_results(part))
+
+
+def density(graph: Graph, head: str, mean: str, log_std: str, size: int, part: str) -> None:
     """LOG_PROBS of SAMPLE, as one column, and ENTROPY."""
-    _inputs(graph, (size,), SAMPLE)
-    blobs = {"action": SAMPLE, "log_probs": LOG_PROBS, "entropy": ENTROPY}
-    attach(graph, "gaussian", mean="mean", log_std="log_std", **blobs)
+    sample = of_part(SAMPLE, part)
+    _inputs(graph, (size,), sample)
+    blobs = {"mean": mean, "log_std": log_std, "action": sample, **_results(part)}
+    attach(graph, head, of_part("", part), **blobs)
+
+
+def _results(part: str) -> dict[str, str]:
+    return {"log_probs": of_part(LOG_PROBS, part), "entropy": of_part(ENTROPY, part)}
+
+
+def join_parts(graph: Graph, parts: Sequence[str]) -> None:
+    """LOG_PROBS with the parts' columns side by side, and ENTROPY as the sum of theirs."""
+    graph.append("Concat", [of_part(LOG_PROBS, part) for part in parts], [LOG_PROBS])
+    entropies = [of_part(ENTROPY, part) for part in parts]
+    graph.append("Eltwise" if parts[1:] else "Power", entropies, [ENTROPY])
 
 
 def expected_return(graph: Graph, actions: int, atoms: int) -> None:

@@ -1,4 +1,5 @@
-"""The gather layer. pycaffe imports this module by the name in prototxt/heads/gather.prototxt."""
+"""The heads' layers that stock Caffe lacks. pycaffe imports this module by the name that
+prototxt/heads give. binding/ has the same layers for the C interface."""
 
 from __future__ import annotations
 
@@ -6,6 +7,8 @@ from typing import Any
 
 import caffe
 import numpy as np
+
+_NODES = (np.arange(32) + 0.5) / 32
 
 
 class GatherLoss(caffe.Layer):
@@ -30,3 +33,45 @@ class GatherLoss(caffe.Layer):
             diff = bottom[0].diff
             diff.fill(0)
             diff.put(self.cells, -top[0].diff * bottom[2].data)
+
+
+class VonMises(caffe.Layer):
+    """From offsets d and concentrations k, elementwise, with u(d) = 1 − cos d:
+
+        log-density = −k u(d) − log Z    entropy = log Z + k E[u]    Z = ∫ exp(−k u(θ)) dθ
+
+    Z is 2π I₀(k) / eᵏ. The midpoint rule gives it and u's moments to float32's last bit, since the
+    integrand is periodic, or has vanished by θ = 12 / √k.
+    """
+
+    def setup(self, bottom: Any, top: Any) -> None:
+        if len(bottom) != 2 or len(top) != 2 or list(bottom[0].shape) != list(bottom[1].shape):
+            raise ValueError("VonMises takes offsets and concentrations of one shape")
+        for blob in top:
+            blob.reshape(*bottom[0].shape)
+
+    def reshape(self, bottom: Any, top: Any) -> None:
+        """The batch size is fixed, so `setup` has done this."""
+
+    def forward(self, bottom: Any, top: Any) -> None:
+        offset, k = bottom[0].data, bottom[1].data.astype(float)
+        reach = 12 / np.sqrt(np.maximum(k, (12 / np.pi) ** 2))
+        u = _versine(reach[..., None] * _NODES)
+        density = np.exp(-k[..., None] * u)
+        mass = density.mean(-1)
+        self.mean = (density * u).mean(-1) / mass
+        self.variance = (density * u * u).mean(-1) / mass - self.mean**2
+        log_z = np.log(2 * reach * mass)
+        top[0].data[...] = -k * _versine(offset) - log_z
+        top[1].data[...] = log_z + k * self.mean
+
+    def backward(self, top: Any, propagate_down: Any, bottom: Any) -> None:
+        offset, k = bottom[0].data, bottom[1].data
+        bottom[0].diff[...] = -top[0].diff * k * np.sin(offset)
+        through_density = top[0].diff * (self.mean - _versine(offset))
+        bottom[1].diff[...] = through_density - top[1].diff * k * self.variance
+
+
+def _versine(angle: np.ndarray) -> np.ndarray:
+    """1 − cos, in a form that keeps its digits near 0."""
+    return 2 * np.sin(angle / 2) ** 2

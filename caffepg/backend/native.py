@@ -15,7 +15,7 @@ from caffepg.backend.sandbox import isolated
 from caffepg.errors import CaffePGError, log
 
 _SOURCE = Path(__file__).with_name("tuned") / "library.cpp"
-_LAYERS = {name: f"Tuned{name}" for name in ("TanH", "ReLU", "InnerProduct", "Convolution")}
+_LAYERS = {name: f"Tuned{name}" for name in ("TanH", "ReLU", "InnerProduct", "Convolution", "LSTM")}
 _SOLVERS = {"Adam": "TunedAdam", "RMSProp": "TunedRMSProp"}
 
 

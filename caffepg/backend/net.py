@@ -104,7 +104,7 @@ class Net:
             target = self.inputs.get(name)
             if target is not None:
                 part = source[rows] if isinstance(rows, slice) else source.take(rows, 0)
-                if len(part) == self.batch:
+                if len(part) == len(target):
                     target[:] = part
                 else:
                     target[: len(part)] = part

@@ -51,6 +51,11 @@ def dead_layers(graph: Graph, params: Params, outputs: list[str]) -> Iterator[st
                     f"{where}: its weights are all zero, so its units would never differ. Add "
                     'weight_filler { type: "xavier" }, or set ortho_init'
                 )
+        if layer.type in ("LSTM", "RNN") and not params[f"{layer.name}.0"].any():
+            yield (
+                f"{where}: its weights are all zero, so its units would never differ. Add "
+                'weight_filler { type: "xavier" } to its recurrent_param'
+            )
         if layer.type == "BatchNorm" and not params[f"{layer.name}.2"].any():
             yield f"{where}: it has no statistics to normalise with; load them with `weights`"
     if not any(

@@ -9,7 +9,7 @@ from typing import Any, Mapping, NamedTuple
 import numpy as np
 
 from caffepg import limits
-from caffepg.backend import adapt, heads
+from caffepg.backend import adapt, heads, tokens
 from caffepg.backend.binding import NetHandle
 from caffepg.backend.graph import Graph
 from caffepg.backend.runtime import as_file, caffe, proto
@@ -82,6 +82,11 @@ def _weights_needed(layer: Any, found: Shapes) -> int:
     if layer.type == "InnerProduct":
         product = layer.inner_product_param
         return int(product.num_output * math.prod(bottom[product.axis :]))
+    if layer.type == "Embed":
+        return int(layer.embed_param.input_dim * layer.embed_param.num_output)
+    if layer.type in ("LSTM", "RNN"):  # an RNN has fewer
+        units = layer.recurrent_param.num_output
+        return int(4 * units * (math.prod(bottom[2:]) + units))
     if layer.type in ("Convolution", "Deconvolution"):
         conv = layer.convolution_param
         kernel = list(conv.kernel_size) or [conv.kernel_h, conv.kernel_w]
@@ -179,6 +184,6 @@ def _check_rows(graph: Graph, net: NetHandle) -> None:
 
     rows = first_rows()
     refuse_changes(rows, "it is random, so an update would not see the policy that acted")
-    for name in graph.inputs:
+    for name in graph.inputs.keys() - tokens.inputs(graph):  # whose index 0 is the only safe one
         net.blob(name).data[1:] *= 2.5
     refuse_changes(rows, "it mixes the rows of a batch, and each row is a different trajectory")

@@ -10,16 +10,11 @@ from caffepg.backend import heads
 from caffepg.backend.graph import Graph
 from caffepg.backend.legacy import is_repeated
 
-_RECURRENT = "it carries state from one row or step to the next, and recurrent nets are not trained"
-_INDEXED = "it takes its input as indices, and a wrong one aborts Caffe"
 _REFUSED = {
     "Dropout": "Dropout makes the update see another policy than the one that acted. Remove it",
     "Parameter": "Parameter overwrites its gradient where it should add to it. Use a Bias layer "
     "on zeros, as in the shipped nets",
-    "RNN": _RECURRENT,
-    "LSTM": _RECURRENT,
-    "Embed": f"{_INDEXED}. Discrete observations arrive one-hot, so use InnerProduct",
-    "BatchReindex": _INDEXED,
+    "BatchReindex": "it takes its input as indices, and a wrong one aborts Caffe",
     "Filter": "it changes the batch size",
 }
 _REFUSED_TRANSFORMS = {
@@ -49,8 +44,11 @@ def _causes(layer: Any) -> Iterator[str]:
             "BatchNorm on batch statistics makes one slot's action depend on the other slots. "
             "Remove it, or set use_global_stats: true and load its statistics with `weights`"
         )
-    if layer.type == "Softmax" and {"logits", "atom_logits"} & set(layer.top):
+    has_logits = any(top.rpartition("/")[2] in ("logits", "atom_logits") for top in layer.top)
+    if layer.type == "Softmax" and has_logits:
         yield "logits must be the scores before the Softmax; the loss head takes their softmax"
+    if layer.type in ("LSTM", "RNN") and not layer.recurrent_param.num_output:
+        yield "its recurrent_param needs a num_output"
     if layer.type.endswith("Loss") or any(layer.loss_weight):
         yield "an output depends on this loss layer; the driver appends the only loss"
     if layer.blobs:

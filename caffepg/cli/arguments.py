@@ -94,5 +94,4 @@ def _add_run_flags(commands: dict[str, Any]) -> None:
     add = commands["check"].add_argument
     add("prototxt", metavar="PROTOTXT", help="a net")
     add("--env", help="take the inputs' and outputs' shapes from this env id")
-    add("--blobs", metavar="KEY=VALUE", nargs="+", default=[], help="the net's names for our blobs")
-    add("--weights", metavar="FILE", help="a caffemodel to start from")
+    training_flags.add_some(commands["check"], ["blobs", "distribution", "weights"])

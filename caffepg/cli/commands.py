@@ -21,6 +21,7 @@ from caffepg.backend import native, runtime
 from caffepg.backend.install import cache
 from caffepg.cli import training_flags
 from caffepg.config import sources
+from caffepg.config.settings import AgentSettings
 from caffepg.errors import CaffePGError, log
 from caffepg.runs import directory
 from caffepg.training import Run
@@ -121,13 +122,8 @@ def _export(args: argparse.Namespace) -> None:
 def _check(args: argparse.Namespace) -> None:
     from caffepg.cli import check
 
-    try:
-        blobs = {
-            key: name for word in args.blobs for key, name in training_flags.pairs(word).items()
-        }
-    except argparse.ArgumentTypeError as error:
-        raise CaffePGError(f"--blobs: {error}") from None
-    check.check(args.prototxt, args.env, blobs, args.weights)
+    settings = sources.resolve(AgentSettings, {}, None, training_flags.given(args))
+    check.check(settings, args.prototxt, args.env)
 
 
 def _setup(args: argparse.Namespace) -> None:

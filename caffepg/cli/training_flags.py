@@ -8,6 +8,7 @@ from typing import Any, Sequence
 
 from caffepg import algorithms
 from caffepg.config import kinds, options
+from caffepg.config.settings import AgentSettings
 from caffepg.errors import CaffePGError
 
 _OPTION = "option:"  # starts the names of the parsed arguments that are settings
@@ -34,6 +35,13 @@ def add(parser: argparse.ArgumentParser, algorithm: str | None) -> None:
         if not all(name in table for table in tables):
             text = argparse.SUPPRESS
         _add_option(group, option, text, can_negate=f"no_{name}" not in merged)
+
+
+def add_some(parser: argparse.ArgumentParser, names: Sequence[str]) -> None:
+    """The flags of some common options, for another command."""
+    declared = options.declared(AgentSettings)
+    for name in names:
+        _add_option(parser, declared[name], declared[name].rules["help"], can_negate=True)
 
 
 def algorithm_in(words: Sequence[str]) -> str | None:

@@ -11,7 +11,7 @@ import sys
 import types
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Callable, List, Literal, Union
+from typing import Any, Callable, Dict, List, Literal, Union
 
 from typing_extensions import Annotated, get_args, get_origin
 
@@ -91,6 +91,20 @@ def _wrapper(entry: Any) -> Any:
     return {name: _mapping(ANY, arguments)}
 
 
+def _one_or_by_key(value: Any) -> str | dict[str, str]:
+    """A flag gives a list, of one name or of KEY=NAME."""
+    entries = _as_list(value)
+    if len(entries) == 1 and isinstance(entries[0], str) and "=" not in entries[0]:
+        return entries[0]
+    by_key: dict[Any, Any] = {}
+    for entry in entries:
+        if isinstance(entry, str):
+            key, name = entry.rsplit("=", 1)
+            entry = {key: name}
+        by_key.update(entry)
+    return {str(key): _text(name) for key, name in by_key.items()}
+
+
 ANY = Kind(lambda value: value, "plain data", "VALUE")
 INT = Kind(_int, "a whole number", "N")
 FLOAT = Kind(_float, "a finite number", "X")
@@ -105,11 +119,13 @@ WRAPPERS = Kind(
     "NAME",
     "list",
 )
+ONE_OR_BY_KEY = Kind(_one_or_by_key, "a name, or a name for each key", "[KEY=]NAME", "list")
 _PLAIN = {Any: ANY, int: INT, float: FLOAT, bool: BOOL, str: TEXT, Path: PATH}
 
 Schedule = Annotated[Union[float, str], SCHEDULE]  # a number, or "lin_NUMBER", which falls to 0
 File = Annotated[str, FILE]  # a path, or the name of a shipped file
 Wrappers = Annotated[List[Any], WRAPPERS]
+OneOrByKey = Annotated[Union[str, Dict[str, str]], ONE_OR_BY_KEY]
 
 
 def without_none(annotation: Any) -> tuple[Any, bool]:

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from caffepg import limits
-from caffepg.config.kinds import File, Schedule, Wrappers
+from caffepg.config.kinds import File, OneOrByKey, Schedule, Wrappers
 from caffepg.config.options import option
 
 DEFAULT_BATCH = 256
+DEFAULT_SEQUENCE = 32
 
 
 @dataclass
@@ -31,9 +32,36 @@ class AgentSettings:
     ortho_init: bool | None = option(
         None, "orthogonal weights in place of the fillers'; by default, for shipped nets only"
     )
+    sequence_length: int | None = option(
+        None,
+        f"the steps that a recurrent net's gradient goes through; by default, {DEFAULT_SEQUENCE} "
+        "at most",
+        at_least=1,
+        at_most=1024,
+    )
+
+    # The actions
+    distribution: OneOrByKey | None = option(
+        None,
+        "gaussian, von_mises or sde for a Box, and categorical or bernoulli for bits; for one "
+        "part of the action, as in aim=von_mises",
+    )
     squash: bool = option(False, "squash Box actions into their bounds by tanh; otherwise clip")
     log_std_init: float | None = option(
-        None, "the Gaussian's first log_std; by default, the net's", at_least=-20, at_most=20
+        None, "the first log_std of a Box; by default, the net's", at_least=-20, at_most=20
+    )
+    concentration: list[float] | None = option(
+        None,
+        "of von_mises: one value, or the first and last of a linear schedule; by default, learnt",
+        above=0,
+        at_most=10**6,
+    )
+    use_sde: bool = option(False, "state-dependent noise: the same as distribution=sde")
+    sde_sample_freq: int = option(
+        -1, "draw sde's noise anew every so many steps; -1 for once in a rollout", at_least=-1
+    )
+    part_rewards: dict[str, str] = option(
+        {}, "the key in info of a part's own reward, as in stop=stop_reward"
     )
 
     # The update
@@ -88,6 +116,13 @@ class AgentSettings:
             return self.batch_size or DEFAULT_BATCH
         rollout = steps * self.n_envs
         return min(self.batch_size or rollout, rollout)
+
+    def steps_in_sequence(self) -> int:
+        """For a recurrent net, whose batches are made of such sequences."""
+        if self.sequence_length:
+            return self.sequence_length
+        longest = min(DEFAULT_SEQUENCE, self.rows_in_net())
+        return min(longest, self.steps_per_rollout() or longest)
 
 
 @dataclass

@@ -36,6 +36,10 @@ class Episodes:
         # An odd stride, so that a slot's seeds do not repeat. Some envs take no more than 31 bits.
         return (self._first_seeds[slot] + 0x9E3779B1 * self._started[slot]) % 2**31
 
+    def from_start(self, rollout: Rollout) -> np.ndarray:
+        """Before `record`: whether each piece has its episode's first step."""
+        return ~rollout.first_of_slot | (self.lengths[rollout.slots] == 0)
+
     def record(self, rollout: Rollout) -> list[Episode]:
         """Returns the episodes that ended."""
         ended = []

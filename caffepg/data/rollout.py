@@ -22,6 +22,7 @@ class Step(NamedTuple):
     raw_actions: np.ndarray
     rewards: Sequence[float]
     ends: Ends | None
+    extras: Inputs = {}  # anything else that each row is to have
 
 
 @dataclass(eq=False, repr=False)
@@ -43,10 +44,19 @@ class Rollout(Samples):
     finished: np.ndarray  # and whether its episode ended
     # The env's own return of each episode that ended, from its start.
     episode_returns: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    from_start: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))  # for each piece
+    part_rewards: np.ndarray | None = None  # (rows, parts of the action), with that option
+    extras: Inputs = field(default_factory=dict)
+    version: int = -1  # of the weights that acted
 
     @property
     def ended(self) -> np.ndarray:
         return self.terminated | self.truncated
+
+    @property
+    def first_of_slot(self) -> np.ndarray:
+        """For each piece."""
+        return np.diff(self.slots, prepend=-1) > 0
 
 
 def assemble(
@@ -110,4 +120,8 @@ def assemble(
         lengths=last_rows + 1 - starts,
         slots=slot_of[starts],
         finished=tail[last_rows] < n_ended,
+        extras={
+            name: np.concatenate([step.extras[name] for step in steps]).take(order, 0)
+            for name in steps[0].extras
+        },
     )

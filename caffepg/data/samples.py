@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from caffepg.envs.actions import Actions
+from caffepg.envs.mixed import Actions
 from caffepg.envs.observations import Inputs, Observations
 
 
@@ -43,7 +43,7 @@ class Samples:
         return _read_only(self.codecs.observations.decode(real))
 
     @functools.cached_property
-    def actions(self) -> np.ndarray:
+    def actions(self) -> Any:
         """The actions as the env got them, except that those in a Box are not clipped."""
         return _read_only(self.codecs.actions.unclipped(self.raw_actions))
 

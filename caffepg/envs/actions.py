@@ -1,9 +1,13 @@
-"""From the policy's raw samples, one row for each slot, to what `env.step` takes."""
+"""From the policy's raw samples, one row for each slot, to what `env.step` takes.
+
+A raw sample has `entries` values. A net predicts `width` values for it, and an action mask has
+`mask_width`.
+"""
 
 from __future__ import annotations
 
 import math
-from typing import Any, Sequence, Union
+from typing import Any, Sequence
 
 import numpy as np
 from gymnasium import spaces
@@ -14,15 +18,21 @@ from caffepg.errors import CaffePGError
 from caffepg.estimators.checks import floats
 
 _NEARLY_ONE = 1 - 1e-12  # tanh never reaches a bound
+TURN = np.float32(2 * np.pi)
+# Just under 1 / TURN, so that a net whose angle ends at exactly ±π is not wrapped by rounding.
+TURNS_PER_RADIAN = np.float32((1 - 1e-6) / (2 * np.pi))
 
 
 class Choices:
     """Discrete, MultiDiscrete or MultiBinary. A raw sample is one index for each entry."""
 
+    squash = False
+
     def __init__(self, space: Any) -> None:
         self.space = space
         self.sizes, self.starts = choices(space)
-        self.width = int(self.sizes.sum())  # logits, and entries in a mask
+        self.entries = len(self.sizes)
+        self.width = self.mask_width = int(self.sizes.sum())
         self.offsets = self.sizes.cumsum() - self.sizes
         self._plain = isinstance(space, spaces.Discrete) and space.start == 0
         limits.check(f"the action space {space}", self.width, limits.DIMENSION, "choices")
@@ -93,8 +103,11 @@ class Choices:
 class Continuous:
     """A Box. A raw sample is unbounded, and is clipped or squashed on its way to the env."""
 
+    mask_width = 0
+
     def __init__(self, space: Any, squash: bool) -> None:
-        self.space, self.squash, self.width = space, squash, math.prod(space.shape)
+        self.space, self.squash = space, squash
+        self.width = self.entries = math.prod(space.shape)
         self.low, self.high = space.low.ravel(), space.high.ravel()
         if squash and not space.is_bounded():
             raise CaffePGError(f"squash needs finite bounds, and the action space is {space}")
@@ -140,16 +153,31 @@ class Continuous:
         return np.zeros(0, int)
 
 
-Actions = Union[Choices, Continuous]
+class Angles(Continuous):
+    """A Box of radians. A raw sample is wrapped to within π of the Box's centre, and then clipped
+    if the Box is less than a turn."""
 
+    def __init__(self, space: Any) -> None:
+        super().__init__(space, squash=False)
+        is_bounded = np.isfinite(self.low) & np.isfinite(self.high)
+        low, high = np.where(is_bounded, [self.low, self.high], 0).astype(float)
+        if (high - low > 1.01 * TURN).any() or (np.isinf(self.low) != np.isinf(self.high)).any():
+            raise CaffePGError(
+                f"von_mises takes angles in radians, within one turn or without bounds, not {space}"
+            )
+        self.centre = np.float32(low / 2 + high / 2)
 
-def masks_among(batch: Sequence[Any], space: Any, actions: Actions) -> list[Any] | None:
-    """The masks that observations of `space` carry under "action_mask", as PettingZoo's do."""
-    if not (isinstance(space, spaces.Dict) and "action_mask" in space.spaces):
-        return None
-    if not isinstance(actions, Choices) or space["action_mask"].shape != (actions.width,):
-        return None
-    return [obs.get("action_mask") for obs in batch]
+    def wrapped(self, raw: np.ndarray) -> np.ndarray:
+        return raw - TURN * np.rint((raw - self.centre) * TURNS_PER_RADIAN)
+
+    def decode(self, raw: np.ndarray) -> np.ndarray:
+        return super().decode(self.wrapped(raw))
+
+    def unclipped(self, raw: np.ndarray) -> np.ndarray:
+        return super().unclipped(self.wrapped(raw))
+
+    def features(self, raw: np.ndarray) -> np.ndarray:
+        return super().features(self.wrapped(raw))
 
 
 def _as_rows(space: Any, actions: Any, rows: int) -> np.ndarray:
@@ -160,14 +188,3 @@ def _as_rows(space: Any, actions: Any, rows: int) -> np.ndarray:
             f"actions has shape {array.shape}, and {rows} observations need {wanted}"
         )
     return array.reshape(rows, math.prod(space.shape))
-
-
-def for_space(space: Any, squash: bool = False) -> Actions:
-    if isinstance(space, (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)):
-        return Choices(space)
-    if isinstance(space, spaces.Box) and space.dtype is not None and space.dtype.kind == "f":
-        return Continuous(space, squash)
-    raise CaffePGError(
-        f"the action space {space} is not supported; use a Discrete, MultiDiscrete or "
-        "MultiBinary, or a Box of floats"
-    )

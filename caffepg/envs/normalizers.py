@@ -52,12 +52,11 @@ class Moments:
 
 
 class ObservationNormalizer:
-    """clip((obs − mean) / std) for each input that is not an image. Only `observe` moves it."""
+    """clip((obs − mean) / std) for each input but images and indices. Only `observe` moves it."""
 
     def __init__(self, observations: Observations) -> None:
-        self._shapes = {
-            n: s for n, s in observations.shapes.items() if n not in observations.images
-        }
+        left_alone = {*observations.images, *observations.indices}
+        self._shapes = {n: s for n, s in observations.shapes.items() if n not in left_alone}
         self._moments = {name: Moments(int(np.prod(s))) for name, s in self._shapes.items()}
         self.affine: dict[str, tuple[np.ndarray, np.ndarray]] = {}  # mean and scale, as float32
         self._refresh()

@@ -10,7 +10,8 @@ from gymnasium import spaces
 
 from caffepg import limits
 from caffepg.envs.images import channels_last, image_shape, is_byte_image
-from caffepg.envs.spaces import children, choices, is_supported, leaves, same_layout
+from caffepg.envs.indices import Indices
+from caffepg.envs.spaces import children, choices, entries, is_supported, leaves, same_layout
 from caffepg.errors import CaffePGError
 from caffepg.estimators.checks import all_finite
 
@@ -30,13 +31,15 @@ def is_numeric(space: Any) -> bool:
     return isinstance(space, (spaces.Box, spaces.MultiBinary))
 
 
-def input_shape(space: Any, declared: Shape = (), as_image: bool = False) -> Shape:
+def input_shape(
+    space: Any, declared: Shape = (), as_image: bool = False, as_indices: bool = False
+) -> Shape:
     """The shape of one row of the input for `space`, where the prototxt says `declared`."""
-    size = width(space)
+    size = len(Indices(space).highest) if as_indices else width(space)
     if size == 0:
         raise CaffePGError(f"the observation space {space} is empty")
     limits.check("an observation", size, limits.DIMENSION, "values")
-    if as_image or is_byte_image(space):
+    if as_image or (is_byte_image(space) and not as_indices):
         return image_shape(space)
     if declared and min(declared) > 0 and math.prod(declared) == size:
         return declared
@@ -54,8 +57,10 @@ class Observations:
         shapes: Mapping[str, Shape],
         per_key: bool,
         float_images: Iterable[str] = (),
+        indexed: Iterable[str] = (),
     ) -> None:
-        """An input of bytes is always an image, and those of `float_images` are too."""
+        """Those of `indexed` take whole numbers as indices. Any other input of bytes is an image,
+        and those of `float_images` are too."""
         if per_key:  # a key that no input takes may hold anything, such as text
             space = spaces.Dict(
                 [(key, part) for key, part in children(space) if is_supported(part)]
@@ -63,7 +68,9 @@ class Observations:
         self.space, self.shapes, self.per_key = space, dict(shapes), per_key
         self.spaces = {name: space[name] if per_key else space for name in shapes}
         self.float_images = sorted(float_images)
+        self.indices = {name: Indices(self.spaces[name]) for name in sorted(indexed)}
         self._of_bytes = {name for name, part in self.spaces.items() if is_byte_image(part)}
+        self._of_bytes.difference_update(self.indices)
         self.images = {*self._of_bytes, *self.float_images}
         self.transposed = {name for name in self.images if channels_last(self.spaces[name])}
         self.row_bytes = sum(
@@ -71,7 +78,8 @@ class Observations:
             for name, shape in shapes.items()
         )
         # The usual case, which needs no more than one conversion.
-        plain = is_numeric(space) and not self.images and space.shape == self.shapes["obs"]
+        is_special = self.images or self.indices
+        plain = is_numeric(space) and not is_special and space.shape == self.shapes["obs"]
         self._plain_shape = space.shape if plain else None
 
     def fits(self, space: Any) -> bool:
@@ -104,6 +112,8 @@ class Observations:
             if array.dtype != np.uint8 and not (array.astype(np.uint8) == array).all():
                 raise ValueError("its pixels are not whole numbers from 0 to 255")
             array = array.astype(np.uint8, copy=False)
+        elif name in self.indices:
+            array = self.indices[name].encode(_flattened(space, batch, one_hot=False))
         elif name in self.images:
             array = _stacked(space, batch, np.float32)
         else:
@@ -121,6 +131,9 @@ class Observations:
                 *frames, height, across, channels = space.shape
                 planes = array.reshape(len(array), *frames, channels, height, across)
                 parts[name] = np.moveaxis(planes, -3, -1)
+            elif name in self.indices:
+                values = array.reshape(len(array), -1) + self.indices[name].starts
+                parts[name] = _unflattened(space, values, one_hot=False)
             else:
                 parts[name] = _unflattened(space, array.reshape(len(array), -1))
         return parts if self.per_key else parts["obs"]
@@ -169,11 +182,13 @@ def _stacked(space: Any, batch: Sequence[Any], dtype: Any) -> np.ndarray:
     return array.reshape(len(batch), *space.shape)
 
 
-def _flattened(space: Any, batch: Sequence[Any]) -> np.ndarray:
+def _flattened(space: Any, batch: Sequence[Any], one_hot: bool = True) -> np.ndarray:
     """gymnasium.spaces.flatten, for a whole batch at once, and with checks."""
     if isinstance(space, (spaces.Dict, spaces.Tuple)):
-        parts = [_flattened(part, [obs[key] for obs in batch]) for key, part in children(space)]
-        return np.concatenate(parts, axis=1)
+        columns = [(part, [obs[key] for obs in batch]) for key, part in children(space)]
+        return np.concatenate([_flattened(*column, one_hot) for column in columns], axis=1)
+    if not one_hot:
+        return _stacked(space, batch, np.float64).reshape(len(batch), -1)
     if is_numeric(space):
         return _stacked(space, batch, np.float32).reshape(len(batch), -1)
     sizes, starts = choices(space)
@@ -181,20 +196,21 @@ def _flattened(space: Any, batch: Sequence[Any]) -> np.ndarray:
     wrong = ~((indices >= 0) & (indices < sizes) & (indices % 1 == 0))
     if wrong.any():
         raise ValueError(f"{(indices + starts)[wrong][0]:g} is not a value of {space}")
-    one_hot = np.zeros((len(batch), sizes.sum()), np.float32)
-    np.put_along_axis(one_hot, indices.astype(np.intp) + sizes.cumsum() - sizes, 1, axis=1)
-    return one_hot
+    hot = np.zeros((len(batch), sizes.sum()), np.float32)
+    np.put_along_axis(hot, indices.astype(np.intp) + sizes.cumsum() - sizes, 1, axis=1)
+    return hot
 
 
-def _unflattened(space: Any, array: np.ndarray) -> Any:
+def _unflattened(space: Any, array: np.ndarray, one_hot: bool = True) -> Any:
     """The inverse of `_flattened`."""
     if isinstance(space, (spaces.Dict, spaces.Tuple)):
         parts, start = {}, 0
         for key, part in children(space):
-            parts[key] = _unflattened(part, array[:, start : start + width(part)])
-            start += width(part)
+            size = width(part) if one_hot else entries(part)
+            parts[key] = _unflattened(part, array[:, start : start + size], one_hot)
+            start += size
         return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
-    if not is_numeric(space):
+    if one_hot and not is_numeric(space):
         sizes, starts = choices(space)
         hot = array.nonzero()[1].reshape(len(array), len(sizes))
         array = hot - (sizes.cumsum() - sizes) + starts

@@ -34,6 +34,9 @@ class Pool(Protocol):
 
     def step(self, slots: Sequence[int], actions: Sequence[Any]) -> Result: ...
 
+    def infos(self, slots: Sequence[int], keys: Sequence[str]) -> Sequence[dict[str, Any]]:
+        """What these slots' infos had of `keys`, in the latest step."""
+
     def take_games(self) -> list[Game]:
         """Those that the envs have recorded since the last call."""
 
@@ -56,6 +59,7 @@ class SerialPool:
         ]
         self._has_action_masks = False  # an attribute may appear only in the first reset
         self._games: list[Game] = []
+        self._latest_infos: tuple[Sequence[int], Sequence[Any]] = ((), ())  # with their slots
 
     def wrapped(self, wrap: Callable[[gym.Env], gym.Env]) -> SerialPool:
         """The same envs, which this pool still owns."""
@@ -102,6 +106,7 @@ class SerialPool:
             obs, rewards, terminated, truncated, infos = zip(*results)
         except (ValueError, TypeError):
             raise CaffePGError(f"an env must have {contract.STEP}") from None
+        self._latest_infos = (slots, infos)
         if not (self._has_action_masks or any(infos)):
             return obs, rewards, terminated, truncated, None
         if any(terminated) or any(truncated):
@@ -110,6 +115,10 @@ class SerialPool:
                 if game:
                     self._games.append(game)
         return obs, rewards, terminated, truncated, self._masks(slots, infos)
+
+    def infos(self, slots: Sequence[int], keys: Sequence[str]) -> Sequence[dict[str, Any]]:
+        latest = {slot: info or {} for slot, info in zip(*self._latest_infos)}
+        return [{key: latest[slot][key] for key in keys if key in latest[slot]} for slot in slots]
 
     def take_games(self) -> list[Game]:
         taken, self._games = self._games, []

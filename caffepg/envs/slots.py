@@ -7,7 +7,7 @@ from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
 
-from caffepg.envs.actions import Actions, masks_among
+from caffepg.envs.mixed import Actions, masks_among
 from caffepg.envs.observations import Inputs, Observations, first_bad_row
 from caffepg.envs.pools import Masks, Pool
 from caffepg.errors import CaffePGError
@@ -59,7 +59,7 @@ class Slots:
         obs, masks = self.pool.start([self._next_seed(slot) for slot in self._all])
         self._once, self._finished, self.idle = once, set(), []
         if (masks is not None or self._may_carry_masks) and not self.obs:
-            self.legal = np.ones((self.size, self._actions.width), bool)
+            self.legal = np.ones((self.size, self._actions.mask_width), bool)
         self._see(self._all, obs, masks)
         if self.legal is not None:
             self._check_legal(self.legal)
@@ -103,6 +103,17 @@ class Slots:
             else:
                 self._see(slots, *start)
         return Ends(counted, [terminated[s] for s in counted], final, legal) if counted else None
+
+    def info_numbers(self, keys: Sequence[str], idle: list[int]) -> np.ndarray:
+        """(slots, keys): from the infos of the latest step, and zeros for the `idle` slots."""
+        numbers = np.zeros((self.size, len(keys)))
+        slots = [slot for slot in self._all if slot not in idle]
+        for slot, info in zip(slots, self.pool.infos(slots, keys)):
+            for column, key in enumerate(keys):
+                numbers[slot, column] = _number(info.get(key))
+                if not math.isfinite(numbers[slot, column]):
+                    raise self._error(slot, f"no finite number as info[{key!r}]")
+        return numbers
 
     def replay(self, slot: int, seed: int, raw_actions: np.ndarray) -> float | None:
         """Play the start of an episode again. Returns its rewards' sum, or None if it ended."""

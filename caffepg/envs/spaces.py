@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Iterator
 
 import numpy as np
@@ -36,6 +37,11 @@ def leaves(space: Any) -> Iterator[Any]:
             f"the observation space {space} is not supported; use a Box, Discrete, MultiDiscrete "
             "or MultiBinary, or a Tuple or Dict of those"
         )
+
+
+def entries(space: Any) -> int:
+    """The numbers in one value of a space."""
+    return sum(math.prod(leaf.shape) for leaf in leaves(space))
 
 
 def is_supported(space: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, Sequence
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
-from gymnasium.vector.utils import iterate
+from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
 from caffepg.envs import contract
 from caffepg.envs.games import Game
@@ -35,6 +35,7 @@ class VectorPool:
         self.has_time_limit = self.seeds_each and all(self._call("has_wrapper_attr", TIME_LIMIT))
         self._asks = False  # whether the envs have `action_masks`
         self._latest: Start = ([], None)
+        self._latest_info: Any = {}
         self._awaits_reset = False
 
     def start(self, seeds: Sequence[int]) -> Start:
@@ -58,7 +59,7 @@ class VectorPool:
         if isinstance(self.action_space, gym.spaces.Discrete):
             start = self.action_space.start
             actions = [a if m is None else start + np.argmax(m) for a, m in zip(actions, masks)]
-        _, _, terminated, truncated, _ = self.env.step(np.array(actions))
+        _, _, terminated, truncated, _ = self.env.step(self._batched(actions))
         if np.any(terminated) or np.any(truncated):
             raise CaffePGError(
                 "an AsyncVectorEnv with shared_memory=False cannot start new episodes that may "
@@ -78,12 +79,12 @@ class VectorPool:
         return [obs[slot] for slot in slots], masks and [masks[slot] for slot in slots]
 
     def step(self, slots: Sequence[int], actions: Sequence[Any]) -> Result:
-        result = self.env.step(np.array(actions, self.action_space.dtype))
+        result = self.env.step(self._batched(actions))
         if len(result) != 5:
             raise CaffePGError(f"a vector env must have {contract.STEP}")
         raw, rewards, terminated, truncated, info = result
         ended = np.logical_or(terminated, truncated).nonzero()[0].tolist()
-        masks_before = self._latest[1]
+        masks_before, self._latest_info = self._latest[1], info
         obs, masks = self._latest = self._read(raw, info)
         if ended and self._mode is None:
             self._mode = self._mode_shown_by(info, ended[0])
@@ -96,6 +97,21 @@ class VectorPool:
                 ]
         rewards, terminated, truncated = map(np.asarray, (rewards, terminated, truncated))
         return obs, rewards.tolist(), terminated.tolist(), truncated.tolist(), masks
+
+    def _batched(self, actions: Sequence[Any]) -> Any:
+        space = self.action_space
+        if isinstance(space, (gym.spaces.Dict, gym.spaces.Tuple)):
+            return concatenate(space, actions, create_empty_array(space, self.size))
+        return np.array(actions, space.dtype)
+
+    def infos(self, slots: Sequence[int], keys: Sequence[str]) -> Sequence[dict[str, Any]]:
+        found = []
+        for slot in slots:
+            info = _entry(self._latest_info, slot, "final_info")  # the others are then the reset's
+            if info is None:
+                info = {key: _entry(self._latest_info, slot, key) for key in keys}
+            found.append({key: info[key] for key in keys if info.get(key) is not None})
+        return found
 
     def _mode_shown_by(self, info: Any, slot: int) -> AutoresetMode:
         if any(_entry(info, slot, key) is not None for key in _FINAL_OBS):

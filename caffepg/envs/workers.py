@@ -66,11 +66,19 @@ class WorkerPool:
         obs, rewards, terminated, truncated, masks = self._call("step", slots, actions)
         return obs, rewards, terminated, truncated, unless_empty(masks)
 
+    def infos(self, slots: Sequence[int], keys: Sequence[str]) -> Sequence[dict[str, Any]]:
+        found: dict[int, dict[str, Any]] = {}
+        places = self._places(slots)
+        for worker, own in places.items():
+            self._send(worker, "infos", [slots[place] // len(self._pipes) for place in own], keys)
+        for worker, infos in self._receive(list(places)).items():
+            found.update(zip(places[worker], infos))
+        return [found[place] for place in range(len(slots))]
+
     def take_games(self) -> list[Game]:
         workers = range(len(self._pipes))
-        for pipe in self._pipes:
-            with contextlib.suppress(OSError):  # _receive reports a dead worker
-                pipe.send(("take_games",))
+        for worker in workers:
+            self._send(worker, "take_games")
         games = [
             game._replace(slot=game.slot * len(workers) + worker)
             for worker, own in self._receive(workers).items()
@@ -80,20 +88,27 @@ class WorkerPool:
 
     def _call(self, method: str, slots: Sequence[int], arguments: Sequence[Any]) -> list[Any]:
         """Each worker's part of a SerialPool call, with the results in the order of `slots`."""
-        workers = len(self._pipes)
-        places: dict[int, list[int]] = {}
-        for place, slot in enumerate(slots):
-            places.setdefault(slot % workers, []).append(place)
+        places = self._places(slots)
         for worker, own in places.items():
-            with contextlib.suppress(OSError):  # _receive reports a dead worker
-                local = [slots[place] // workers for place in own]
-                self._pipes[worker].send((method, local, [arguments[place] for place in own]))
+            local = [slots[place] // len(self._pipes) for place in own]
+            self._send(worker, method, local, [arguments[place] for place in own])
         rows: list[Any] = [None] * len(slots)
         for worker, (*columns, masks) in self._receive(list(places)).items():
             own = places[worker]
             for place, row in zip(own, zip(*columns, masks or [None] * len(own))):
                 rows[place] = row
         return list(zip(*rows))
+
+    def _places(self, slots: Sequence[int]) -> dict[int, list[int]]:
+        """For each worker, where its own are among `slots`."""
+        places: dict[int, list[int]] = {}
+        for place, slot in enumerate(slots):
+            places.setdefault(slot % len(self._pipes), []).append(place)
+        return places
+
+    def _send(self, worker: int, *message: Any) -> None:
+        with contextlib.suppress(OSError):  # _receive reports a dead worker
+            self._pipes[worker].send(message)
 
     def _receive(self, workers: Sequence[int]) -> dict[int, Any]:
         self._all_idle = False

@@ -15,6 +15,7 @@ from caffepg.backend.graph import Graph
 from caffepg.backend.net import Net
 from caffepg.backend.sandbox import Mark, isolated
 from caffepg.errors import CaffePGError
+from caffepg.export.deploy import STATE_OUT
 from caffepg.export.runtimes import Runtime
 from caffepg.export.verify import Trials
 
@@ -75,7 +76,7 @@ def _search(
     for count, layer in enumerate(graph.layers[:-1], 1):
         where = deployed.sources.get(layer.name) or graph.where(layer.name)
         mark(where)
-        for top in layer.top if layer.type != "Input" else ():
+        for top in layer.top if layer.type != "Input" and layer.name != STATE_OUT else ():
             signal.alarm(limits.PROBE_SECONDS)
             parts = []
             for row in rows:

@@ -9,40 +9,66 @@ import numpy as np
 from gymnasium import spaces
 
 from caffepg.agent.model import Model
+from caffepg.backend import recurrent
 from caffepg.backend.builder import Builder
+from caffepg.backend.graph import Graph
 from caffepg.envs import normalizers
 from caffepg.envs.observations import is_numeric
-from caffepg.envs.spaces import choices, leaves
+from caffepg.envs.spaces import choices, entries, leaves
 from caffepg.errors import CaffePGError
 from caffepg.export import portable
+
+ACTION, STATE_IN, STATE_OUT = "action", "state_in", "state_out"
 
 
 def raw_shape(space: Any) -> tuple[int, ...]:
     """One row of an input: a Box as it is, and anything else as its values side by side."""
-    if isinstance(space, spaces.Box) and space.shape:
-        return space.shape
-    return (sum(math.prod(leaf.shape) for leaf in leaves(space)),)
+    return space.shape if isinstance(space, spaces.Box) and space.shape else (entries(space),)
+
+
+def outputs_of(deployed: Graph) -> list[str]:
+    return [ACTION, STATE_OUT] if STATE_OUT in deployed.blobs else [ACTION]
+
+
+def states_of(model: Model) -> dict[str, str]:
+    """`recurrent.states`, less those of a critic."""
+    return recurrent.states(model.graph.pruned(model.outputs.policy.deployed_blobs))
 
 
 def build(model: Model) -> Builder:
     """A net with a batch of 1, which a caller may reshape, and its weights."""
-    net, output = Builder(model.graph.net.name), model.outputs.policy
-    trunk = model.graph.pruned([output.deployed_blob]).bind(1)
+    net, output, states = Builder(model.graph.net.name), model.outputs.policy, states_of(model)
+    trunk = model.graph.pruned([*output.deployed_blobs, *states.values()]).bind(1)
     names = [name for name in model.observations.shapes if name in trunk.inputs]
+    widths = [trunk.inputs[name][1] for name in states]
+    if states and {STATE_IN, STATE_OUT} & set(names):
+        raise CaffePGError(f"an export needs the names {STATE_IN} and {STATE_OUT} for its state")
     for name in names:
         net.graph.add_input(name, (1, *raw_shape(model.observations.spaces[name])))
+    if states:
+        net.graph.add_input(STATE_IN, (1, sum(widths)))
     blobs = {name: _prepared(net, model, name) for name in names}
+    if states:
+        blobs.update(zip(states, net.slices(STATE_IN, widths, 1)))
     for layer in trunk.layers:
         if layer.type == "Python":
             cause = "a Python layer cannot be exported, since a deployed net has stock layers only"
             raise CaffePGError(f"{trunk.where(layer.name)}: {cause}")
     portable.adopt(net, trunk, model.params, blobs)
 
-    output.deploy(net, net.reshape(blobs[output.deployed_blob], (-1,)))
-    last = net.graph.layers[-1]
-    last.name = last.top[0] = "action"  # OpenCV finds an output by its layer's name
+    if states:
+        net.reshape(net.joined([blobs[name] for name in states.values()], 1), (-1,))
+        _name_last(net, STATE_OUT)
+    output.deploy(net, {name: net.reshape(blobs[name], (-1,)) for name in output.deployed_blobs})
+    _name_last(net, ACTION)
     net.graph.check_wiring()
     return net
+
+
+def _name_last(net: Builder, name: str) -> None:
+    last = net.graph.layers[-1]
+    last.name = last.top[0] = name  # OpenCV finds an output by its layer's name
+    net.graph.places[name] = net.graph.origin
 
 
 def _prepared(net: Builder, model: Model, name: str) -> str:
@@ -54,6 +80,10 @@ def _prepared(net: Builder, model: Model, name: str) -> str:
         planes = net.slices(net.reshape(blob, (frames, pixels, channels)), [1] * channels, 3)
         blob = net.joined([net.reshape(plane, (frames, 1, pixels)) for plane in planes], 2)
         now = (frames, channels, pixels)
+    elif name in model.observations.indices:
+        starts = model.observations.indices[name].starts
+        if starts.any():
+            blob, now = net.affine(net.reshape(blob, (-1,)), 1, -starts), starts.shape
     elif not all(map(is_numeric, leaves(space))):
         blob, now = _one_hot(net, blob, space), (math.prod(shape),)
     if model.normalizer and name in model.normalizer.affine:
@@ -65,14 +95,8 @@ def _prepared(net: Builder, model: Model, name: str) -> str:
 
 
 def _one_hot(net: Builder, blob: str, space: Any) -> str:
-    """Entry k of a discrete value x is relu(1 − |x − k|)."""
     parts = net.slices(blob, [math.prod(leaf.shape) for leaf in leaves(space)], 1)
     for index, leaf in enumerate(leaves(space)):
         if not is_numeric(leaf):
-            sizes, starts = choices(leaf)
-            values = np.concatenate([start + np.arange(n) for n, start in zip(sizes, starts)])
-            offsets = net.dense(parts[index], np.repeat(np.eye(len(sizes)), sizes, 0), -values)
-            flipped = {"scale": -1, "shift": 1}
-            closeness = net.layer("Power", net.layer("AbsVal", offsets), power_param=flipped)
-            parts[index] = net.layer("ReLU", closeness)
+            parts[index] = net.one_hot(parts[index], *choices(leaf))
     return net.joined(parts, 1)

@@ -12,19 +12,20 @@ from typing import Any
 
 import numpy as np
 
-from caffepg.backend import probe
+from caffepg.backend import probe, recurrent
 from caffepg.backend.builder import Builder
 from caffepg.backend.graph import Graph
 from caffepg.backend.params import Params, of_layer
+from caffepg.export import cells
 
-_SAME_AS = {"Flatten": "Reshape", "Deconvolution": "Convolution", "Bias": "Scale"}
+_SAME_AS = {"Flatten": "Reshape", "Deconvolution": "Convolution", "Bias": "Scale", "RNN": "LSTM"}
 
 
 def adopt(net: Builder, trunk: Graph, params: Params, now: dict[str, str]) -> None:
     """Append `trunk`. `now` says which of `net`'s blobs holds each of `trunk`'s, and is kept so."""
     rewriter = _Rewriter(net, probe.shapes(trunk).blobs, now)
     for layer in trunk.layers:
-        if layer.type != "Input":
+        if layer.type != "Input" and not recurrent.is_cont(layer):
             first = len(net.graph.layers)
             rewriter.add(layer, of_layer(params, layer.name))
             for added in net.graph.layers[first:]:
@@ -57,7 +58,7 @@ class _Rewriter:
         self.shape = self.shapes[(layer.bottom or layer.top)[0]]
         self.top_shape = self.shapes[layer.top[0]]
         method = getattr(self, f"_{_SAME_AS.get(layer.type, layer.type).lower()}", self.kept)
-        tops = method(*(self.now[name] for name in layer.bottom))
+        tops = method(*(self.now[name] for name in layer.bottom if name != recurrent.CONT_STEPS))
         self.now.update(zip(layer.top, [tops] if isinstance(tops, str) else tops))
 
     def kept(self, *bottoms: str) -> list[str]:
@@ -73,7 +74,7 @@ class _Rewriter:
     def named(self, kind: str, *bottoms: str, blobs: Any = (), **fields: Any) -> list[str]:
         """The layer that stands for the user's: it has that one's name and, if free, its tops."""
         layer = type(self.layer)(name=self.layer.name, type=kind, bottom=bottoms, **fields)
-        taken = {"action", *self.net.graph.blobs}
+        taken = {"action", "state_out", *self.net.graph.blobs}
         for top in self.layer.top:
             if top in self.layer.bottom and bottoms == (top,) and self._is_only_name(top):
                 layer.top.append(top)  # in place, as it was
@@ -158,6 +159,31 @@ class _Rewriter:
         blobs = [matrix.T if param.transpose else matrix, *bias]
         return self.named("InnerProduct", x, blobs=blobs, inner_product_param=settings)
 
+    def _lstm(self, *bottoms: str) -> list[str]:
+        """RNN too. With one step and one stream, its blobs' first axis can stand for the batch."""
+        x, *states = (self.net.reshape(blob, (-1,)) for blob in bottoms)
+        cell = cells.lstm if self.layer.type == "LSTM" else cells.rnn
+        return [self.net.reshape(top, (1, -1)) for top in cell(self.net, x, states, self.blobs)]
+
+    def _embed(self, x: str) -> str:
+        """As a product with one-hot rows, which no index can take outside the table."""
+        table, *bias = self.blobs
+        hot = self.net.one_hot(self.net.reshape(x, (1,), rows=-1), [len(table)], [0])
+        rows = self.net.dense(hot, table.T, *bias)
+        return self.net.reshape(rows, tuple(self.top_shape[1:]), rows=-1)
+
+    def _dummydata(self) -> Any:
+        """A constant is the bias of a product with zeros, and so follows the batch size."""
+        fillers = self.layer.dummy_data_param.data_filler
+        is_constant = all(filler.type == "constant" for filler in fillers)
+        if self.layer.top[1:] or self.shape[:1] != [1] or not is_constant:
+            return self.kept()
+        sizes = {name: math.prod(shape) for name, shape in self.net.graph.inputs.items()}
+        smallest = min(sizes, key=sizes.__getitem__)
+        values = np.full(math.prod(self.shape), fillers[0].value if fillers else 0)
+        x = self.net.dense(smallest, np.zeros((len(values), sizes[smallest])), values)
+        return self.net.reshape(x, tuple(self.shape[1:]))
+
     def _reduction(self, x: str) -> Any:
         param = self.layer.reduction_param
         if not self.top_shape:
@@ -170,7 +196,7 @@ class _Rewriter:
         size = math.prod(self.shape) // rows
         weight = param.coeff / (size if param.operation == param.MEAN else 1)
         x = self.shaped(x, self.shape, [rows, size])
-        x = self.net.dense(x, np.full((1, size), weight), np.zeros(1))
+        x = self.net.dense(x, np.full((1, size), weight))
         return self.shaped(x, [rows, 1], self.top_shape)
 
     def _convolution(self, *bottoms: str) -> Any:

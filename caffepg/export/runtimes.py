@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import importlib
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -13,10 +13,11 @@ from caffepg.backend import spec
 from caffepg.backend.graph import Graph
 from caffepg.backend.net import Net
 from caffepg.backend.params import Params, load_caffemodel, to_caffemodel
-from caffepg.envs.observations import Inputs
+from caffepg.envs.observations import Inputs, count_rows
 from caffepg.export import to_onnx
+from caffepg.export.deploy import outputs_of
 
-Runner = Callable[[Inputs], np.ndarray]  # a batch of each raw input, to `action`
+Runner = Callable[[Inputs], np.ndarray]  # a batch of each raw input, to its outputs side by side
 
 
 def in_caffe(text: bytes, caffemodel: bytes) -> Net:
@@ -76,7 +77,7 @@ class OpenCV(Runtime):
                 if hasattr(cv2, "Mat"):  # or the last of three axes would be taken as colours
                     array = cv2.Mat(array, wrap_channels=False)
                 net.setInput(array, name)
-            return net.forward("action")
+            return _side_by_side(net.forward(outputs_of(graph)), inputs)
 
         return run
 
@@ -89,4 +90,15 @@ class OnnxRuntime(Runtime):
         options.intra_op_num_threads = 1
         model = to_onnx.convert(graph, params, shapes)
         session = self.module.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-        return lambda inputs: session.run(["action"], {n: inputs[n] for n in graph.inputs})[0]
+
+        def run(inputs: Inputs) -> np.ndarray:
+            given = {name: inputs[name] for name in graph.inputs}
+            return _side_by_side(session.run(outputs_of(graph), given), inputs)
+
+        return run
+
+
+def _side_by_side(outputs: Sequence[np.ndarray], inputs: Inputs) -> np.ndarray:
+    if len(outputs) == 1:  # which is compared whatever its shape
+        return outputs[0]
+    return np.hstack([output.reshape(count_rows(inputs), -1) for output in outputs])

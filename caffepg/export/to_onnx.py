@@ -10,6 +10,7 @@ import numpy as np
 from caffepg.backend.graph import Graph
 from caffepg.backend.params import Params
 from caffepg.errors import CaffePGError, optional_import
+from caffepg.export.deploy import outputs_of
 
 ADVICE = "so nothing was written. The Caffe model alone can be exported, without --onnx"
 _OPSET = 13
@@ -35,11 +36,10 @@ def convert(
         shape = ["batch", *converter.shapes[name][1:]]
         return onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)
 
-    nodes = [
-        *converter.nodes,
-        onnx.helper.make_node("Identity", [converter.now["action"]], ["action"]),
-    ]
-    inputs, outputs = [declared(name) for name in graph.inputs], [declared("action")]
+    names = outputs_of(graph)
+    renamings = [onnx.helper.make_node("Identity", [converter.now[name]], [name]) for name in names]
+    nodes = [*converter.nodes, *renamings]
+    inputs, outputs = list(map(declared, graph.inputs)), list(map(declared, names))
     body = onnx.helper.make_graph(nodes, "policy", inputs, outputs, converter.constants)
     opsets = [onnx.helper.make_opsetid("", _OPSET)]
     model = onnx.helper.make_model(body, producer_name="caffepg", opset_imports=opsets)

@@ -13,12 +13,10 @@ from caffepg.agent.policy import Policy, encode
 from caffepg.backend import heads
 from caffepg.backend.net import Net
 from caffepg.backend.params import of_layer
-from caffepg.envs.actions import Choices
-from caffepg.envs.images import is_byte_image
 from caffepg.envs.observations import Inputs
 from caffepg.envs.spaces import children, choices
 from caffepg.errors import CaffePGError
-from caffepg.export.deploy import raw_shape
+from caffepg.export.deploy import STATE_IN, outputs_of, raw_shape, states_of
 
 _TRIALS = 64
 _RELATIVE, _ABSOLUTE = 2e-4, 1e-7  # the first is of the largest size that a score takes
@@ -28,7 +26,7 @@ _JITTER, _JITTERS = 2e-6, 8  # the relative change of a weight that stands for r
 @dataclass
 class Trials:
     inputs: Inputs  # raw, with a row for each trial
-    scores: np.ndarray  # (trials, values): the policy's scores, or for a Box its actions
+    scores: np.ndarray  # (trials, values): the policy's scores or actions, and any next state
     tolerance: np.ndarray  # for each value
 
     def __len__(self) -> int:
@@ -77,7 +75,7 @@ def verified(policy: Policy, caffe: Net) -> Trials:
 def _forward(net: Net, inputs: Inputs, row: int) -> np.ndarray:
     net.feed(inputs, slice(row, row + 1))
     net.forward()
-    return net.view("action")[0].copy()
+    return np.concatenate([net.view(name)[0] for name in outputs_of(net.graph)])
 
 
 def _rounding(net: Net, inputs: Inputs, found: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -100,30 +98,36 @@ def _rounding(net: Net, inputs: Inputs, found: np.ndarray, rng: np.random.Genera
 
 
 def _trial(policy: Policy, rng: np.random.Generator) -> tuple[Inputs, np.ndarray]:
-    """One row of each raw input, and what `action` must hold for it."""
+    """One row of each raw input, and what the outputs must hold for it."""
     model, observations = policy.model, policy.model.observations
     obs = _draw(observations.space, rng)
     inputs = {}
     for name, space in observations.spaces.items():
-        if isinstance(space, spaces.Box) and model.normalizer and name not in observations.images:
+        if isinstance(space, spaces.Box) and model.normalizer and name in model.normalizer.affine:
             # Near what the run has seen, or the normaliser would clip every value.
             mean, scale = (part.reshape(space.shape) for part in model.normalizer.affine[name])
             near = (mean + 3 * rng.normal(size=space.shape) / scale).astype(np.float32)
             obs = {**obs, name: near} if observations.per_key else near
         values = _values(space, obs[name] if observations.per_key else obs)
         inputs[name] = values.reshape(1, *raw_shape(space))
-    if not isinstance(model.actions, Choices):
-        return inputs, np.ravel(policy.act(obs))
-    seen = model.normalized(encode(model, obs, to_act=False).raw_inputs)
-    return inputs, model.read(model.outputs.policy.acts_on, seen, 1)[0][0]
+    seen, next_states = model.normalized(encode(model, obs, to_act=False).raw_inputs), []
+    if model.memory:
+        states = states_of(model)
+        seen.update(model.memory.split(rng.uniform(-1, 1, model.memory.size), ()))
+        if states:  # or the critic alone is recurrent
+            inputs[STATE_IN] = np.hstack([seen[name] for name in states])
+            next_states = model.read(tuple(states.values()), seen, 1)
+    output = model.outputs.policy
+    scores = output.exported(model.read(output.acts_on, seen, 1))
+    return inputs, np.hstack([scores, *next_states])[0]
 
 
 def _draw(space: Any, rng: np.random.Generator) -> Any:
     if isinstance(space, (spaces.Dict, spaces.Tuple)):
         parts = {key: _draw(part, rng) for key, part in children(space)}
         return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
-    if is_byte_image(space):
-        return rng.integers(256, size=space.shape, dtype=np.uint8)
+    if isinstance(space, spaces.Box) and space.low.dtype.kind in "iu" and space.is_bounded():
+        return rng.integers(space.low, space.high, dtype=space.low.dtype, endpoint=True)
     if isinstance(space, spaces.Box):
         return np.clip(rng.normal(size=space.shape), space.low, space.high).astype(np.float32)
     sizes, starts = choices(space)

@@ -5,16 +5,14 @@ from __future__ import annotations
 
 from typing import Any, Mapping, NamedTuple, Sequence
 
-from caffepg.envs.actions import Actions, Choices
+from caffepg.envs.mixed import Actions
 from caffepg.errors import CaffePGError, unknown
 from caffepg.outputs.atoms import Atoms, ReturnDistribution
 from caffepg.outputs.base import Critic, PolicyOutput
-from caffepg.outputs.categorical import Categorical
-from caffepg.outputs.gaussian import Gaussian
+from caffepg.outputs.distributions import policy_for
 from caffepg.outputs.q import Q
 from caffepg.outputs.value import Value
 
-BLOBS = ("logits", "mean", "log_std", "value", "q", "atom_logits")
 _CRITICS = {"value": Value, "q": Q}
 
 
@@ -39,7 +37,9 @@ class Outputs(NamedTuple):
         return description
 
 
-def named(names: Sequence[str | Atoms], actions: Actions) -> Outputs:
+def named(
+    names: Sequence[str | Atoms], actions: Actions, distributions: Mapping[str, str]
+) -> Outputs:
     """From an agent's `outputs`, such as ("policy", "value")."""
     policies: list[PolicyOutput] = []
     critics: list[Critic] = []
@@ -47,7 +47,7 @@ def named(names: Sequence[str | Atoms], actions: Actions) -> Outputs:
         if isinstance(name, Atoms):
             policies.append(ReturnDistribution(actions, name.support))
         elif name == "policy":
-            policies.append(policy_for(actions))
+            policies.append(policy_for(actions, distributions))
         elif isinstance(name, str) and name in _CRITICS:
             critics.append(_CRITICS[name](actions))
         else:
@@ -59,11 +59,8 @@ def named(names: Sequence[str | Atoms], actions: Actions) -> Outputs:
     return Outputs(policies[0], critics[0] if critics else None)
 
 
-def policy_for(actions: Actions) -> PolicyOutput:
-    return Categorical(actions) if isinstance(actions, Choices) else Gaussian(actions)
-
-
 def from_description(description: Mapping[str, Any], actions: Actions) -> Outputs:
     if description["support"] is not None:
         return Outputs(ReturnDistribution(actions, description["support"]), None)
-    return named(["policy", description["critic"]] if description["critic"] else "policy", actions)
+    names = ["policy", description["critic"]] if description["critic"] else ["policy"]
+    return named(names, actions, description.get("distributions", {}))

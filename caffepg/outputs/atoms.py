@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Sequence
+from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
 from gymnasium import spaces
@@ -13,11 +13,13 @@ from caffepg.backend import heads
 from caffepg.backend.builder import Builder
 from caffepg.backend.graph import Graph
 from caffepg.backend.params import Params
-from caffepg.envs.actions import Actions, Choices
+from caffepg.envs.actions import Choices
+from caffepg.envs.mixed import Actions
 from caffepg.envs.observations import Inputs
 from caffepg.errors import CaffePGError
 from caffepg.estimators import checks
 from caffepg.outputs.base import Nets, PolicyOutput
+from caffepg.outputs.sampling import Sampling
 
 
 @dataclass
@@ -35,7 +37,8 @@ class ReturnDistribution(PolicyOutput):
     max_critics = 0
     epsilon: float = 0.05
     acts_on = (heads.SCORES,)
-    deployed_blob = "atom_logits"
+    deployed_blobs = ("atom_logits",)
+    can_be_recurrent = False
 
     def __init__(self, actions: Actions, support: ArrayLike) -> None:
         if not (isinstance(actions, Choices) and isinstance(actions.space, spaces.Discrete)):
@@ -64,21 +67,25 @@ class ReturnDistribution(PolicyOutput):
     def combine(self, picked: np.ndarray) -> np.ndarray:
         return picked
 
-    def noise(self, rng: np.random.Generator, shape: tuple[int, ...], epsilon: float) -> np.ndarray:
+    def noise(self, sampling: Sampling) -> Iterator[Any]:
         """ε-greedy: in that share of the rows, uniform noise drowns the Q-values."""
-        drowned = rng.random((*shape, 1)) < epsilon
-        return 1e100 * drowned * rng.random((*shape, self.actions.width))
+
+        def draw(shape: tuple[int, ...]) -> np.ndarray:
+            drowned = sampling.rng.random((*shape[:-1], 1)) < sampling.epsilon
+            return 1e100 * drowned * sampling.rng.random(shape)
+
+        return sampling.in_blocks(self.actions.width, draw)
 
     def choose(
-        self, blobs: Sequence[np.ndarray], legal: np.ndarray | None, noise: np.ndarray | None
+        self, blobs: Sequence[np.ndarray], legal: np.ndarray | None, noise: Any
     ) -> np.ndarray:
         return self.actions.best(blobs[0] if noise is None else blobs[0] + noise, legal)
 
-    def deploy(self, net: Builder, blob: str) -> None:
+    def deploy(self, net: Builder, blobs: Mapping[str, str]) -> str:
         """Each action's mean return."""
-        probs = net.layer("Softmax", net.reshape(blob, self.support.shape, rows=-1))
-        means = net.dense(probs, self.support[None], np.zeros(1))
-        net.reshape(means, (self.actions.width,), rows=-1)
+        probs = net.layer("Softmax", net.reshape(blobs["atom_logits"], self.support.shape, rows=-1))
+        means = net.dense(probs, self.support[None])
+        return net.reshape(means, (self.actions.width,), rows=-1)
 
     def state_values(self, nets: Nets, inputs: Inputs, rows: int) -> np.ndarray:
         return nets.read((heads.SCORES,), inputs, rows)[0].max(axis=1)

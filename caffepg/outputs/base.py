@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from typing import Any, Protocol, Sequence
+from typing import Any, Iterator, Mapping, Protocol, Sequence, Union
 
 import numpy as np
 
@@ -16,8 +16,16 @@ from caffepg.config.settings import AgentSettings
 from caffepg.data.rollout import Rollout
 from caffepg.envs.observations import Inputs
 from caffepg.errors import CaffePGError
+from caffepg.outputs.sampling import Sampling
 
+BLOBS = ("logits", "mean", "log_std", "value", "q", "atom_logits")
 ACTION = "action"  # the input of a critic that is given the action
+Places = Union[np.ndarray, slice]
+
+
+def blob_of(part: str, name: str) -> str:
+    """The name of a net's blob, such as "logits", for one part of a Dict or Tuple action."""
+    return f"{part}/{name}" if part else name
 
 
 class Nets(Protocol):
@@ -31,6 +39,7 @@ class Nets(Protocol):
 
 
 class Output(abc.ABC):
+    can_be_recurrent = True
     sizes: dict[str, int]  # its blobs in the user's net, and the values in one row of each
     gain: float  # of its last layer's orthogonal weights
 
@@ -55,9 +64,20 @@ class PolicyOutput(Output):
     max_critics = 1
     epsilon: float | None = None  # for an output that is greedy: how often a sample is random
     acts_on: tuple[str, ...]  # the blobs that `choose` takes
-    deployed_blob: str  # the blob that `deploy` starts from
+    deployed_blobs: tuple[str, ...]  # those that `deploy` starts from
     width: int
     picks: int
+    parts: Sequence[str] = ()  # the names of a Dict or Tuple action's parts
+    part_of_pick: np.ndarray  # with parts: (picks,)
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        """The shorter names that a user may call its blobs by."""
+        return {}
+
+    def fitted(self, graph: Graph, settings: AgentSettings) -> PolicyOutput:
+        """Give a net what it lacks of this output's blobs, and return the output as it has it."""
+        return self
 
     @abc.abstractmethod
     def attach(self, graph: Graph, has_legal: bool) -> None:
@@ -69,6 +89,10 @@ class PolicyOutput(Output):
 
     def initialize(self, graph: Graph, params: Params, settings: AgentSettings) -> None:
         """Set the starting weights that an option decides."""
+
+    def scheduled(self, graph: Graph, settings: AgentSettings, remaining: float) -> Params:
+        """The weights that a schedule decides, when that share of the run is still to come."""
+        return {}
 
     @abc.abstractmethod
     def head_inputs(self, actions: np.ndarray, legal: np.ndarray | None) -> Inputs:
@@ -83,18 +107,23 @@ class PolicyOutput(Output):
         return picked[:, 0] if self.picks == 1 else picked.sum(1)
 
     @abc.abstractmethod
-    def noise(self, rng: np.random.Generator, shape: tuple[int, ...], epsilon: float) -> np.ndarray:
-        """(*shape, ...): the noise for that many calls of `choose`."""
+    def noise(self, sampling: Sampling) -> Iterator[Any]:
+        """What `choose` takes, for each step."""
 
     @abc.abstractmethod
     def choose(
-        self, blobs: Sequence[np.ndarray], legal: np.ndarray | None, noise: np.ndarray | None
+        self, blobs: Sequence[np.ndarray], legal: np.ndarray | None, noise: Any
     ) -> np.ndarray:
         """A sample for each row; without noise, the likeliest action."""
 
     @abc.abstractmethod
-    def deploy(self, net: Builder, blob: str) -> None:
-        """Append the stock layers that lead from `deployed_blob` to an exported net's output."""
+    def deploy(self, net: Builder, blobs: Mapping[str, str]) -> str:
+        """Append the stock layers that make an export's output, and return their blob. `blobs` has
+        `net`'s name for each of `deployed_blobs`, which are flat."""
+
+    def exported(self, blobs: Sequence[np.ndarray]) -> np.ndarray:
+        """(rows, values): what that output must hold, from the blobs of `acts_on`."""
+        return blobs[0]
 
     def log_probs(
         self, nets: Nets, inputs: Inputs, legal: np.ndarray | None, actions: np.ndarray
@@ -155,9 +184,10 @@ class Critic(Output):
         """What the net takes besides the observations."""
         return {}
 
-    def cells(self, actions: np.ndarray, rows: np.ndarray) -> np.ndarray | slice:
-        """Where the estimates are in the flat blob, for a batch of these rows of `actions`."""
-        return slice(len(rows))
+    def cells(self, actions: np.ndarray, rows: np.ndarray, places: Places) -> Places:
+        """Where the estimates are in the flat blob, when these rows of `actions` have these places
+        in the batch."""
+        return places
 
     @abc.abstractmethod
     def of_rollout(self, nets: Nets, rollout: Rollout, rng: np.random.Generator) -> np.ndarray:

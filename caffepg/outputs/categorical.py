@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -11,44 +11,55 @@ from caffepg.backend.builder import Builder
 from caffepg.backend.graph import Graph
 from caffepg.envs.actions import Choices
 from caffepg.envs.observations import Inputs
-from caffepg.outputs.base import Nets, PolicyOutput
+from caffepg.outputs.base import Nets, PolicyOutput, blob_of
+from caffepg.outputs.sampling import Sampling
 
 _ILLEGAL = np.float32(-1e8)
 
 
 class Categorical(PolicyOutput):
-    acts_on = ("logits",)
-    deployed_blob = "logits"
+    distribution = "categorical"
 
-    def __init__(self, actions: Choices) -> None:
-        self.actions, self.sizes = actions, {"logits": actions.width}
-        self.width, self.picks = actions.width, len(actions.sizes)
+    def __init__(self, actions: Choices, part: str = "") -> None:
+        self.actions, self.part, self.logits = actions, part, blob_of(part, "logits")
+        self.acts_on = self.deployed_blobs = (self.logits,)
+        self.sizes = {self.logits: actions.width}
+        self.width, self.picks = actions.width, actions.entries
+
+    def describe(self) -> dict[str, Any]:
+        return {"distributions": {self.part: self.distribution}}
 
     def attach(self, graph: Graph, has_legal: bool) -> None:
-        heads.categorical(graph, "logits", self.actions.sizes.tolist(), has_legal)
-        heads.entropy(graph)
+        logits = self._logit_for_each_choice(graph)
+        heads.categorical(graph, logits, self.actions.sizes.tolist(), has_legal, self.part)
+        heads.entropy(graph, self.part)
+
+    def _logit_for_each_choice(self, graph: Graph) -> str:
+        return self.logits
 
     def head_inputs(self, actions: np.ndarray, legal: np.ndarray | None) -> Inputs:
-        return _penalty(legal)
+        return {} if legal is None else {heads.of_part(heads.PENALTY, self.part): ~legal * _ILLEGAL}
 
     def columns(self, actions: np.ndarray) -> np.ndarray:
         return actions + self.actions.offsets
 
-    def noise(self, rng: np.random.Generator, shape: tuple[int, ...], epsilon: float) -> np.ndarray:
+    def noise(self, sampling: Sampling) -> Iterator[Any]:
         """The argmax of logits plus Gumbel noise is a sample from their softmax."""
-        return -np.log(rng.standard_exponential((*shape, self.width)) + 1e-300)
+
+        def gumbel(shape: tuple[int, ...]) -> np.ndarray:
+            return -np.log(sampling.rng.standard_exponential(shape) + 1e-300)
+
+        return sampling.in_blocks(self.width, gumbel)
 
     def choose(
-        self, blobs: Sequence[np.ndarray], legal: np.ndarray | None, noise: np.ndarray | None
+        self, blobs: Sequence[np.ndarray], legal: np.ndarray | None, noise: Any
     ) -> np.ndarray:
         return self.actions.best(blobs[0] if noise is None else blobs[0] + noise, legal)
 
-    def deploy(self, net: Builder, blob: str) -> None:
+    def deploy(self, net: Builder, blobs: Mapping[str, str]) -> str:
         """The logits are the scores."""
+        return blobs[self.logits]
 
     def probs(self, nets: Nets, inputs: Inputs, legal: np.ndarray | None, rows: int) -> np.ndarray:
-        return np.exp(nets.read((heads.LOG_PROBS,), {**inputs, **_penalty(legal)}, rows)[0])
-
-
-def _penalty(legal: np.ndarray | None) -> Inputs:
-    return {} if legal is None else {heads.PENALTY: ~legal * _ILLEGAL}
+        inputs = {**inputs, **self.head_inputs(np.zeros(0), legal)}
+        return np.exp(nets.read((heads.of_part(heads.LOG_PROBS, self.part),), inputs, rows)[0])

@@ -7,16 +7,17 @@ from gymnasium import spaces
 
 from caffepg.backend import heads
 from caffepg.data.rollout import Rollout
-from caffepg.envs.actions import Actions
+from caffepg.envs.mixed import Actions
 from caffepg.envs.observations import Inputs
 from caffepg.errors import CaffePGError
-from caffepg.outputs.base import ACTION, Critic, Nets
+from caffepg.outputs.base import ACTION, Critic, Nets, Places
 
 
 class Q(Critic):
     """One value for each action of a Discrete."""
 
     blob = "q"
+    can_be_recurrent = False
 
     def __init__(self, actions: Actions) -> None:
         self.actions, self.width = actions, actions.width
@@ -33,7 +34,7 @@ class Q(Critic):
             )
         return self
 
-    def cells(self, actions: np.ndarray, rows: np.ndarray) -> np.ndarray | slice:
+    def cells(self, actions: np.ndarray, rows: np.ndarray, places: Places) -> Places:
         return np.arange(len(rows)) * self.width + actions[rows, 0]
 
     def action_values(self, nets: Nets, inputs: Inputs, actions: np.ndarray) -> np.ndarray:
@@ -63,8 +64,8 @@ class QOfAction(Q):
     def net_inputs(self, actions: np.ndarray) -> Inputs:
         return {ACTION: self.actions.features(actions)}
 
-    def cells(self, actions: np.ndarray, rows: np.ndarray) -> np.ndarray | slice:
-        return slice(len(rows))
+    def cells(self, actions: np.ndarray, rows: np.ndarray, places: Places) -> Places:
+        return places
 
     def action_values(self, nets: Nets, inputs: Inputs, actions: np.ndarray) -> np.ndarray:
         return nets.read(("q",), {**inputs, **self.net_inputs(actions)}, len(actions))[0][:, 0]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from caffepg.data.rollout import Rollout
-from caffepg.envs.actions import Actions
+from caffepg.envs.mixed import Actions
 from caffepg.envs.observations import Inputs, count_rows
 from caffepg.outputs.base import Critic, Nets
 

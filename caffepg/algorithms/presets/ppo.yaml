@@ -38,6 +38,57 @@ Pendulum-v1:
   gamma: 0.9
   learning_rate: lin_1e-3
 
+MountainCarContinuous-v0:
+  steps: 100_000
+  n_envs: 8
+  n_steps: 128
+  batch_size: 256
+  gamma: 0.9999
+  gae_lambda: 0.9
+  learning_rate: lin_3e-4
+  use_sde: true
+  log_std_init: -1
+  normalize_obs: true
+  normalize_reward: true
+
+# These two are in examples/no_velocity.py.
+CartPoleNoVel-v1:
+  steps: 100_000
+  net: lstm
+  n_envs: 8
+  n_steps: 32
+  batch_size: 256
+  n_epochs: 20
+  gamma: 0.98
+  gae_lambda: 0.8
+  learning_rate: lin_1e-3
+  clip_range: lin_0.2
+  normalize_obs: true
+  normalize_reward: true
+
+PendulumNoVel-v1:
+  steps: 200_000
+  net: lstm
+  n_envs: 4
+  n_steps: 1024
+  batch_size: 128
+  gamma: 0.9
+  learning_rate: lin_1e-3
+  normalize_obs: true
+  normalize_reward: true
+
+popgym-RepeatFirstEasy-v0:
+  steps: 2_000_000
+  net: lstm
+  n_envs: 16
+  n_steps: 204
+  sequence_length: 51
+  batch_size: 408
+  n_epochs: 4
+  gamma: 0.9
+  learning_rate: lin_1e-3
+  normalize_reward: true
+
 LunarLander-v3:
   steps: 1_000_000
   n_envs: 16

@@ -2,6 +2,7 @@
 // gives null, or -1, past the end.
 
 #include "gather.hpp"
+#include "von_mises.hpp"
 #include "caffe/net.hpp"
 #include "caffe/solver.hpp"
 #include "caffe/solver_factory.hpp"
@@ -17,11 +18,16 @@ namespace {
 
 caffe::shared_ptr<caffe::Layer<float>> InPlaceOfPython(const caffe::LayerParameter& param) {
   const caffe::PythonParameter& python = param.python_param();
-  if (python.module() != "caffepg.backend.layers" || python.layer() != "GatherLoss") {
+  caffe::shared_ptr<caffe::Layer<float>> layer;
+  if (python.module() == "caffepg.backend.layers") {
+    if (python.layer() == "GatherLoss") layer.reset(new GatherLoss(param));
+    if (python.layer() == "VonMises") layer.reset(new VonMises(param));
+  }
+  if (!layer) {
     LOG(FATAL) << "a Python layer needs pycaffe, and this Python has only the C interface. "
                   "scripts/run, in a caffepg checkout, has pycaffe";
   }
-  return caffe::shared_ptr<caffe::Layer<float>>(new GatherLoss(param));
+  return layer;
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include "activations.hpp"
 #include "convolution.hpp"
 #include "inner_product.hpp"
+#include "lstm.hpp"
 #include "solvers.hpp"
 
 namespace {
@@ -40,6 +41,7 @@ extern "C" void register_with_caffe() {
   AddLayer<InnerProductLayer>("TunedInnerProduct");
   AddLayer<ConvolutionLayer>("TunedConvolution");
   AddLayer<ReLULayer>("TunedReLU");
+  AddLayer<LSTMLayer>("TunedLSTM");
   AddLayer<LogSoftmaxLayer>("TunedLogSoftmax");
   AddSolver<AdamSolver>("TunedAdam");
   AddSolver<RMSPropSolver>("TunedRMSProp");

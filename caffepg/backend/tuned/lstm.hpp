@@ -1,0 +1,178 @@
+// Caffe's LSTM with expose_hidden, as one layer. The stock one unrolls into a net with four layers
+// for each step, and computes each gate with a scalar exp, in both passes.
+#pragma once
+
+#include "common.hpp"
+#include "activations.hpp"
+#include "caffe/filler.hpp"
+#include "products.hpp"
+
+namespace {
+
+inline float Sigmoid(float x) { return 0.5f + 0.5f * Tanh(0.5f * x); }
+
+// One step of one stream. `gates` has the input, forget, output and cell gates, and is activated.
+VECTORISED void CellForward(int n, float* gates, const float* c_before, float* c, float* tanh_c,
+                            float* h) {
+#pragma omp simd
+  for (int k = 0; k < 3 * n; ++k) gates[k] = Sigmoid(gates[k]);
+  float *i = gates, *f = i + n, *o = f + n, *g = o + n;
+#pragma omp simd
+  for (int k = 0; k < n; ++k) {
+    g[k] = Tanh(g[k]);
+    c[k] = f[k] * c_before[k] + i[k] * g[k];
+    tanh_c[k] = Tanh(c[k]);
+    h[k] = o[k] * tanh_c[k];
+  }
+}
+
+// dh_later and dc come from the step after, which takes only the share `cont` of this one's state.
+VECTORISED void CellBackward(int n, const float* gates, const float* c_before, const float* tanh_c,
+                             const float* dh_top, float cont, const float* dh_later, float* dc,
+                             float* d_gates) {
+  const float *i = gates, *f = i + n, *o = f + n, *g = o + n;
+#pragma omp simd
+  for (int k = 0; k < n; ++k) {
+    const float dh = dh_top[k] + cont * dh_later[k];
+    const float d_cell = cont * dc[k] + dh * o[k] * (1.f - tanh_c[k] * tanh_c[k]);
+    d_gates[k] = d_cell * g[k] * i[k] * (1.f - i[k]);
+    d_gates[n + k] = d_cell * c_before[k] * f[k] * (1.f - f[k]);
+    d_gates[2 * n + k] = dh * tanh_c[k] * o[k] * (1.f - o[k]);
+    d_gates[3 * n + k] = d_cell * i[k] * (1.f - g[k] * g[k]);
+    dc[k] = d_cell * f[k];
+  }
+}
+
+// Bottoms: x (T, N, ...), cont (T, N), h and c (1, N, H). Tops: h (T, N, H), the last h and c.
+// Blobs: x's weights (4H, D), the bias (4H), h's weights (4H, H).
+class LSTMLayer : public caffe::Layer<float> {
+  using Floats = std::vector<float>;
+
+ public:
+  using Layer::Layer;
+  const char* type() const override { return "TunedLSTM"; }
+  int ExactNumBottomBlobs() const override { return 4; }
+  int ExactNumTopBlobs() const override { return 3; }
+
+  void LayerSetUp(const Blobs& bottom, const Blobs& top) override {
+    const caffe::RecurrentParameter& param = layer_param_.recurrent_param();
+    T_ = bottom[0]->shape(0), N_ = bottom[0]->shape(1), D_ = bottom[0]->count(2);
+    H_ = param.num_output(), G_ = 4 * H_;
+    AddBlob({G_, D_}, param.weight_filler());  // in the stock order, for the same random numbers
+    AddBlob({G_}, param.bias_filler());
+    AddBlob({G_, H_}, param.weight_filler());
+    param_propagate_down_.assign(blobs_.size(), true);
+
+    top[0]->Reshape({T_, N_, H_});
+    for (int state : {1, 2}) top[state]->Reshape({1, N_, H_});
+    const long rows = long(T_) * N_;
+    for (Floats* buffer : {&h_before_, &c_before_, &tanh_c_}) buffer->resize(rows * H_);
+    gates_.resize(rows * G_);
+    small_ = products::Supported() && H_ % 8 == 0 && H_ <= 256;
+    if (small_ && rows >= 16) transposed_.resize(long(G_) * H_);
+  }
+  void Reshape(const Blobs&, const Blobs&) override {}  // the batch size is fixed
+
+ protected:
+  void Forward_cpu(const Blobs& bottom, const Blobs& top) override {
+    const float *cont = bottom[1]->cpu_data(), *w_h = blobs_[2]->cpu_data();
+    float *hs = top[0]->mutable_cpu_data(), *c = top[2]->mutable_cpu_data();
+    for (long row = 0; row < T_ * N_; ++row) {
+      std::copy_n(blobs_[1]->cpu_data(), G_, &gates_[row * G_]);
+    }
+    Gemm(CblasNoTrans, CblasTrans, T_ * N_, G_, D_, bottom[0]->cpu_data(), blobs_[0]->cpu_data(), 1,
+         gates_.data());
+    if (!transposed_.empty()) products::Transpose(G_, H_, w_h, transposed_.data());
+
+    const float* h = bottom[2]->cpu_data();
+    std::copy_n(bottom[3]->cpu_data(), N_ * H_, c);
+    for (long first = 0; first < T_ * N_; h = hs + first * H_, first += N_) {
+      float *h_before = &h_before_[first * H_], *c_before = &c_before_[first * H_];
+      for (long n = 0; n < N_; ++n) {
+        const float kept = cont[first + n];
+        for (long k = n * H_; k < (n + 1) * H_; ++k) h_before[k] = kept * h[k];
+        for (long k = n * H_; k < (n + 1) * H_; ++k) c_before[k] = kept * c[k];
+      }
+      AddRecurrence(h_before, w_h, &gates_[first * G_]);
+      for (long n = 0, row = first; n < N_; ++n, ++row) {
+        CellForward(H_, &gates_[row * G_], c_before + n * H_, c + n * H_, &tanh_c_[row * H_],
+                    hs + row * H_);
+      }
+    }
+    std::copy_n(h, N_ * H_, top[1]->mutable_cpu_data());
+  }
+
+  void Backward_cpu(const Blobs& top, const std::vector<bool>& down, const Blobs& bottom) override {
+    const int rows = T_ * N_;
+    const float *cont = bottom[1]->cpu_data(), *dhs = top[0]->cpu_diff();
+    const float* w_h = blobs_[2]->cpu_data();
+    Floats dh(N_ * H_), dc(N_ * H_);
+    d_gates_.resize(gates_.size());
+    for (long first = rows - N_; first >= 0; first -= N_) {
+      for (long n = 0, row = first; n < N_; ++n, ++row) {
+        const float kept = row + N_ < rows ? cont[row + N_] : 0.f;
+        CellBackward(H_, &gates_[row * G_], &c_before_[row * H_], &tanh_c_[row * H_],
+                     dhs + row * H_, kept, &dh[n * H_], &dc[n * H_], &d_gates_[row * G_]);
+      }
+      if (first == 0) break;  // as in the stock layer, the first state gets no gradient
+      const float* d_gates = &d_gates_[first * G_];
+      if (small_) {
+        products::Multiply(N_, H_, G_, {d_gates, G_, 1}, w_h, {nullptr, 0}, dh.data());
+      } else {
+        Gemm(CblasNoTrans, CblasNoTrans, N_, H_, G_, d_gates, w_h, 0, dh.data());
+      }
+    }
+
+    const float* d_gates = d_gates_.data();
+    if (param_propagate_down_[0]) {
+      Gemm(CblasTrans, CblasNoTrans, G_, D_, rows, d_gates, bottom[0]->cpu_data(), 1,
+           blobs_[0]->mutable_cpu_diff());
+    }
+    if (param_propagate_down_[1]) {
+      float* d_bias = blobs_[1]->mutable_cpu_diff();
+      for (long row = 0; row < rows; ++row) {
+        for (int k = 0; k < G_; ++k) d_bias[k] += d_gates[row * G_ + k];
+      }
+    }
+    if (param_propagate_down_[2]) {
+      Gemm(CblasTrans, CblasNoTrans, G_, H_, rows, d_gates, h_before_.data(), 1,
+           blobs_[2]->mutable_cpu_diff());
+    }
+    if (down[0]) {
+      Gemm(CblasNoTrans, CblasNoTrans, rows, D_, G_, d_gates, blobs_[0]->cpu_data(), 0,
+           bottom[0]->mutable_cpu_diff());
+    }
+  }
+
+ private:
+  void AddBlob(const std::vector<int>& shape, const caffe::FillerParameter& param) {
+    blobs_.emplace_back(new caffe::Blob<float>(shape));
+    caffe::shared_ptr<caffe::Filler<float>> filler(caffe::GetFiller<float>(param));
+    filler->Fill(blobs_.back().get());
+  }
+
+  // c = a b + kept c
+  static void Gemm(CBLAS_TRANSPOSE of_a, CBLAS_TRANSPOSE of_b, int m, int n, int depth,
+                   const float* a, const float* b, float kept, float* c) {
+    caffe::caffe_cpu_gemm<float>(of_a, of_b, m, n, depth, 1.f, a, b, kept, c);
+  }
+
+  // gates += h transpose(w_h), for one step. For a few rows, transposing would cost too much.
+  void AddRecurrence(const float* h, const float* w_h, float* gates) const {
+    if (!transposed_.empty()) {
+      products::Multiply(N_, G_, H_, {h, H_, 1}, transposed_.data(), {gates, G_}, gates);
+    } else if (small_) {
+      for (long n = 0; n < N_; ++n) {
+        products::Dots(1, G_, H_, h + n * H_, w_h, gates + n * G_, gates + n * G_);
+      }
+    } else {
+      Gemm(CblasNoTrans, CblasTrans, N_, G_, H_, h, w_h, 1, gates);
+    }
+  }
+
+  int T_ = 0, N_ = 0, D_ = 0, H_ = 0, G_ = 0;
+  bool small_ = false;
+  Floats gates_, d_gates_, h_before_, c_before_, tanh_c_, transposed_;
+};
+
+}  // namespace

@@ -1,0 +1,14 @@
+algorithm: reinforce
+env: examples.sphere:Sphere-v0
+steps: 200_000
+net: sphere.prototxt
+n_envs: 40
+batch_size: 40
+gamma: 1
+learning_rate: lin_3e-3
+
+blobs: {aim: angles, stop: stop_chance}
+distribution: {aim: von_mises}
+concentration: [2, 50]
+part_rewards: {aim: gain}
+baseline: per_step
