@@ -84,6 +84,23 @@ def test_an_example_is_under_60_lines(name):
     assert len((ROOT / "examples" / name).read_text().splitlines()) < 60
 
 
+def test_the_page_on_policies_and_its_examples_run():
+    shutil.copytree(ROOT / "examples", "examples")
+    commands = [*blocks("docs/policies.md", "sh"), "caffepg train --config examples/sphere.yaml"]
+    for command in commands:
+        shell(*CAFFEPG, *command.partition("#")[0].split()[1:], "--steps", 500)
+    (code,) = blocks("docs/policies.md", "python")
+    shell(sys.executable, "-c", code + "assert state.any()")
+
+
+def test_the_sphere_example_beats_a_random_search():
+    import baselines
+
+    env, config = "examples.sphere:Sphere-v0", ROOT / "examples" / "sphere.yaml"
+    run = caffepg.train("reinforce", env, steps=15_000, config=config)
+    assert caffepg.evaluate(run.policy, env, 100).mean() > baselines.sphere(100)[1] + 0.1
+
+
 def test_the_notebook_runs():
     cells = json.loads((ROOT / "examples" / "mask.ipynb").read_text())["cells"]
     code = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]

@@ -47,8 +47,8 @@ class VonMises(caffe.Layer):
     def setup(self, bottom: Any, top: Any) -> None:
         if len(bottom) != 2 or len(top) != 2 or list(bottom[0].shape) != list(bottom[1].shape):
             raise ValueError("VonMises takes offsets and concentrations of one shape")
-        for blob in top:
-            blob.reshape(*bottom[0].shape)
+        top[0].reshape(*bottom[0].shape)
+        top[1].reshape(*bottom[0].shape)
 
     def reshape(self, bottom: Any, top: Any) -> None:
         """The batch size is fixed, so `setup` has done this."""

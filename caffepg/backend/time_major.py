@@ -8,7 +8,7 @@ they did, and each recurrent layer is left with one bottom and one top, for recu
 from __future__ import annotations
 
 import math
-from typing import Any, Iterable, Sequence
+from typing import Any, Sequence
 
 from caffepg.backend.graph import Graph, rename_in
 from caffepg.backend.recurrent import STATES
@@ -18,7 +18,7 @@ from caffepg.errors import CaffePGError
 _SOURCES = ("Input", "DummyData")
 
 
-def as_rows(whole: Graph, outputs: Iterable[str]) -> Graph:
+def as_rows(whole: Graph, outputs: Sequence[str]) -> Graph:
     """`whole` itself, unless one of `outputs` depends on a recurrent layer."""
     needed = whole.pruned(outputs)
     names = [layer.name for layer in needed.layers if layer.type in STATES]
@@ -47,6 +47,10 @@ def as_rows(whole: Graph, outputs: Iterable[str]) -> Graph:
         result.add(layer, graph.places[layer.name])
         if is_time_major and layer.type == "Input":
             _add_stream_axis(result, layer, graph.layers[index + 1 :])
+    # What made `cont` and the first state has been replaced, and not left out.
+    replaced = needed.places.keys() - result.pruned(outputs).places.keys()
+    for layer in [layer for layer in result.layers if layer.name in replaced]:
+        result.net.layer.remove(layer)
     return result
 
 

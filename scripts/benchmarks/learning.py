@@ -10,12 +10,17 @@ from __future__ import annotations
 import argparse
 import multiprocessing
 import statistics
+import sys
 import tempfile
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
+import baselines
 import report
 
 import caffepg
+
+ROOT = report.DOCS.parent
+sys.path.append(str(ROOT))  # for the envs in examples/
 
 
 class Task(NamedTuple):
@@ -23,6 +28,9 @@ class Task(NamedTuple):
     published: str = ""
     seeds: int = 5
     every_seed: bool = False  # the target is for the lowest seed, not for the median
+    module: str = ""  # that registers the env
+    config: str | None = None  # in examples/, in place of a preset
+    baseline: Callable[[], tuple[str, float]] | None = None  # which takes the target's place
 
 
 TASKS = {
@@ -33,6 +41,10 @@ TASKS = {
     "ppo/MountainCar-v0": Task(-115, "Zoo -110.4 (1M), CleanRL -200 (500k)"),
     "ppo/Hopper-v5": Task(2400, "Zoo 2,410 (v3, 1M), CleanRL 2,383 (v4, 1M)", seeds=3),
     "ppo/HalfCheetah-v5": Task(4000, "Zoo 5,819 (v3, 1M), CleanRL 1,443 (v4, 1M)", seeds=3),
+    "ppo/MountainCarContinuous-v0": Task(88, "Zoo 88.3 (20k)"),
+    "ppo/CartPoleNoVel-v1": Task(495, "Zoo 500 (100k)", module="examples.no_velocity"),
+    "ppo/PendulumNoVel-v1": Task(-218, "Zoo -217.9 (100k)", module="examples.no_velocity"),
+    "ppo/popgym-RepeatFirstEasy-v0": Task(0.9, module="popgym"),
     "a2c/CartPole-v1": Task(495, "Zoo 500 (500k)"),
     "a2c/Acrobot-v1": Task(-90, "Zoo -83.4 (500k)"),
     "a2c/Pendulum-v1": Task(-200, "Zoo -163.0 (1M)"),
@@ -42,26 +54,41 @@ TASKS = {
     "grpo/CartPole-v1": Task(475),
     "c51/CartPole-v1": Task(480, "CleanRL 481 (500k)"),
     "c51/Acrobot-v1": Task(-88, "CleanRL -87.7 (500k)"),
+    "reinforce/Sphere-v0": Task(
+        0, module="examples.sphere", config="sphere.yaml", baseline=baselines.sphere
+    ),
+    "rloo/Sort-v0": Task(0, module="examples.sort", config="sort.yaml", baseline=baselines.sort),
+    "grpo/Sort-v0": Task(0, module="examples.sort", config="sort.yaml", baseline=baselines.sort),
 }
 
 
 def score(job: tuple[str, int]) -> dict[str, Any]:
     (algorithm, env), seed = job[0].split("/"), job[1]
+    task = TASKS[job[0]]
+    env = f"{task.module}:{env}" if task.module else env
+    config = task.config and ROOT / "examples" / task.config
     with tempfile.TemporaryDirectory() as folder:
-        run = caffepg.train(algorithm, env, seed=seed, out=folder)
-    mean = float(caffepg.evaluate(run.policy, env, episodes=20, seed=0).mean())
-    print(f"{job[0]} seed {seed}: {mean:.1f}", flush=True)
+        run = caffepg.train(algorithm, env, seed=seed, out=folder, config=config)
+    episodes = baselines.EPISODES if task.baseline else 20
+    mean = float(caffepg.evaluate(run.policy, env, episodes, seed=0).mean())
+    print(f"{job[0]} seed {seed}: {mean:.2f}", flush=True)
     return {"seed": seed, "score": mean, "steps": run.metrics[-1]["time/total_timesteps"]}
 
 
 def row(name: str, runs: list[dict[str, Any]]) -> list[str]:
     task, scores = TASKS[name], [run["score"] for run in runs]
     median = statistics.median(scores)
-    met = (min(scores) if task.every_seed else median) >= task.target
-    target = f"{task.target:,}{' on each' * task.every_seed}: {'met' if met else '**missed**'}"
+    least, target = task.target, f"{task.target:,}{' on each' * task.every_seed}"
+    if task.baseline:
+        what, least = task.baseline()
+        target = f"{least:.2f}, {what}"
+    met = (min(scores) if task.every_seed else median) >= least
+    target += ": met" if met else ": **missed**"
     steps = f"{round(statistics.median(run['steps'] for run in runs), -5) // 1000:,}k"
-    each = " / ".join(f"{value:,.0f}" for value in scores)
-    return [*name.split("/"), steps, f"**{median:,.1f}**", each, target, task.published]
+    is_small = abs(least) <= 1
+    each = " / ".join(format(value, ".2f" if is_small else ",.0f") for value in scores)
+    shown = format(median, ".2f" if is_small else ",.1f")
+    return [*name.split("/"), steps, f"**{shown}**", each, target, task.published]
 
 
 def main() -> None:

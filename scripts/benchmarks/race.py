@@ -1,11 +1,13 @@
 """One timed training run in a process of its own, by caffepg, Stable-Baselines3 or SBX.
 
-`run` starts it. As a program, this file is caffepg's side; peers/race.py is the others'.
+`run` starts it. As a program, this file is caffepg's side; peers/race.py is the others'. They run
+in this Python if it has them, and otherwise in the one that peers/run builds.
 """
 
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import json
 import os
 import re
@@ -44,8 +46,10 @@ def run(
     """
     command = [*launcher, sys.executable, str(HERE / "race.py")]
     if library != "caffepg":
-        subprocess.run([PEERS / "run", "true"], check=True)  # not on the clock
-        command = [str(PEERS / "run"), "python", str(PEERS / "race.py")]
+        command = [sys.executable, str(PEERS / "race.py")]
+        if not importlib.util.find_spec("sbx" if library == "sbx" else "stable_baselines3"):
+            subprocess.run([PEERS / "run", "true"], check=True)  # not on the clock
+            command[:1] = [str(PEERS / "run"), "python"]
         options = for_peers(algorithm, options)
     if cores:
         command = ["taskset", "-c", ",".join(map(str, cores)), *command]
@@ -77,7 +81,7 @@ def for_peers(algorithm: str, options: dict[str, Any]) -> dict[str, Any]:
     kind = algorithms.find(algorithm).Settings
     settings, defaults = vars(sources.resolve(kind, {}, None, options)), vars(kind())
     for name, value in settings.items():
-        odd_net = name == "net" and value not in (None, "separate", "wide", "nature_cnn")
+        odd_net = name == "net" and value not in (None, "separate", "wide", "nature_cnn", "lstm")
         is_schedule = name == "ent_coef" and isinstance(value, str)
         if odd_net or is_schedule or (name not in SHARED and value != defaults[name]):
             raise SystemExit(f"Stable-Baselines3 has nothing like {name}={value}")

@@ -1,6 +1,6 @@
 """The speed benchmark. Run it on an idle machine; docs/speed.md has the method.
 
-scripts/run python scripts/benchmarks/speed.py [race] [floor] [growth] [memory] [start]
+scripts/run python scripts/benchmarks/speed.py [race] [recurrent] [floor] [growth] [memory] [start]
 """
 
 from __future__ import annotations
@@ -114,6 +114,28 @@ def _publish_race(results: dict[str, Any]) -> None:
     plots.save(drawing, report.RESULTS / "speed.png")
 
 
+def recurrent() -> None:
+    """Two LSTM-64 towers, beside sb3-contrib's RecurrentPPO."""
+    entries: dict[str, tuple[str, dict[str, Any]]] = {
+        "sb3-contrib": ("sb3", {"steps": 4_096}),
+        "caffepg, stock layers": ("caffepg", {"steps": 4_096, "fast": False}),
+        "caffepg": ("caffepg", {"steps": 4_096}),
+    }
+    speeds: dict[str, list[float]] = {entry: [] for entry in entries}
+    for seed in range(REPEATS):
+        for entry, (library, own) in entries.items():
+            settings = _ppo(8, 32, 256, 20, net="lstm", seed=seed, **own)
+            result = racing.run(library, "ppo", CARTPOLE, settings, cores=CORE)
+            speeds[entry].append(round(result["steady"], 1))
+    report.store("speed", "recurrent", speeds)
+    rows = []
+    for entry, own_speeds in speeds.items():
+        ratios = np.divide(own_speeds, speeds["sb3-contrib"]).tolist()
+        shown = report.times(ratios, 1) if entry != "sb3-contrib" else ""
+        rows.append([entry, f"{median(own_speeds):,.0f}", shown])
+    report.table("speed.md", "recurrent", ["", "steps per second", "over sb3-contrib"], rows)
+
+
 def _time_calls(owner: Any, method: str, totals: dict[str, float], key: str) -> None:
     function = getattr(owner, method)
 
@@ -223,4 +245,4 @@ def start() -> None:
 
 
 if __name__ == "__main__":
-    report.run_parts(__doc__, [race, floor, growth, memory, start])
+    report.run_parts(__doc__, [race, recurrent, floor, growth, memory, start])

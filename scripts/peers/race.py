@@ -75,6 +75,12 @@ def make_model(job: dict[str, Any]) -> Any:
         "MultiInputPolicy" if isinstance(envs.observation_space, gym.spaces.Dict) else "MlpPolicy"
     )
     name = "CnnPolicy" if is_image_space(envs.observation_space) else name
+    algorithm = getattr(library, job["algorithm"].upper())
+    if options["net"] == "lstm":
+        from sb3_contrib import RecurrentPPO
+
+        algorithm, name = RecurrentPPO, "MlpLstmPolicy"
+        policy.update(lstm_hidden_size=64, net_arch=[64], activation_fn=relu)
 
     known = ["seed", "n_steps", "learning_rate", "gamma", "gae_lambda", "ent_coef", "vf_coef"]
     known += ["normalize_advantage"]
@@ -83,7 +89,7 @@ def make_model(job: dict[str, Any]) -> Any:
         known += ["batch_size", "n_epochs", "clip_range", "clip_range_vf", "target_kl"]
     settings = {key: _schedule(options[key]) for key in known if options[key] is not None}
     settings["max_grad_norm"] = options["max_grad_norm"] or float("inf")
-    return getattr(library, job["algorithm"].upper())(name, envs, policy_kwargs=policy, **settings)
+    return algorithm(name, envs, policy_kwargs=policy, **settings)
 
 
 def _schedule(value: Any) -> Any:

@@ -157,7 +157,7 @@ def test_an_image_gets_a_cnn_in_front(train):
 
 def shaped(name, *dims):
     shape = " ".join(f"dim: {dim}" for dim in dims)
-    return f'layer {{ name: "{name}" type: "Input" top: "{name}" input_param {{ shape {{ {shape} }} }} }}\n'
+    return INPUT.replace("obs", name).replace("dim: 20 dim: 1", shape)
 
 
 def reshape(name, bottom, *dims):

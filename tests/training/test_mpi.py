@@ -30,6 +30,7 @@ RAGGED = "tests.toys:Ragged-v0"
 ALGORITHMS = {
     "reinforce": {"update": "sequential", "batch_size": 8},
     "qac": {},
+    "caffepg.algorithms.ppo:PPO": {"net": "lstm", "n_steps": 9, "batch_size": 8, "n_epochs": 2},
     "tests.training.test_own_algorithm:Forgetful": {"n_steps": 10, "batch_size": 16},
     "a2c": {"advantage": "monte_carlo", "batch_size": 6},
     "ppo": {"n_steps": 10, "batch_size": 16, "target_kl": 1e-4, "normalize_value_loss": True},
@@ -113,6 +114,23 @@ def raising_without_a_with(rank):
 def test_ranks_that_part_ways_get_an_error_and_do_not_hang(program):
     result = on_two_ranks(program, status=None)
     assert result.returncode and "agent.mean" in result.stderr
+
+
+def gradient_through_time(rank=None):
+    """Five whole episodes, of which one rank has more, and so more batches."""
+    with caffepg.Agent(RAGGED, net="lstm", n_envs=5, batch_size=24, sequence_length=12) as agent:
+        randomize(agent.policy)
+        rollout = agent.collect()
+        rollout.raw_actions[:] = 0  # each rank has sampled its own
+        times = np.arange(len(rollout)) - np.repeat(rollout.starts, rollout.lengths)
+        weights = agent.standardized(rollout.obs[:, 0], within=times)
+        np.save(f"found{rank}", gradient(agent, rollout, weights, rollout.obs[:, 0]))
+
+
+def test_two_ranks_give_a_recurrent_net_the_gradient_of_one():
+    on_two_ranks(gradient_through_time)
+    gradient_through_time()
+    assert distance(np.load("found0.npy"), np.load("foundNone.npy")) < 1e-5
 
 
 def every_algorithm(rank):

@@ -56,13 +56,12 @@ CartPoleNoVel-v1:
   steps: 100_000
   net: lstm
   n_envs: 8
-  n_steps: 32
+  n_steps: 64
+  sequence_length: 8
   batch_size: 256
-  n_epochs: 20
-  gamma: 0.98
-  gae_lambda: 0.8
+  gae_lambda: 0.9
+  ent_coef: 0.01
   learning_rate: lin_1e-3
-  clip_range: lin_0.2
   normalize_obs: true
   normalize_reward: true
 
@@ -78,15 +77,15 @@ PendulumNoVel-v1:
   normalize_reward: true
 
 popgym-RepeatFirstEasy-v0:
-  steps: 2_000_000
+  steps: 1_000_000
   net: lstm
   n_envs: 16
   n_steps: 204
   sequence_length: 51
   batch_size: 408
   n_epochs: 4
-  gamma: 0.9
-  learning_rate: lin_1e-3
+  gamma: 0.5
+  learning_rate: lin_3e-3
   normalize_reward: true
 
 LunarLander-v3:
