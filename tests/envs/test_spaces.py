@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import caffepg
-from caffepg.envs.actions import for_space
+from caffepg.envs.mixed import for_space
 from caffepg.envs.observations import Observations, input_shape
 from caffepg.envs.spaces import describe, rebuild
 from caffepg.export import export
