@@ -1,8 +1,9 @@
 """Train caffepg and Stable-Baselines3 with the same settings, and compare them.
 
-    scripts/run python scripts/compare.py ALGO ENV --seeds N [--steps N] [--set KEY=VALUE ...]
+    python scripts/compare.py ALGO ENV --seeds N [--steps N] [--net FILE] [--set KEY=VALUE ...]
 
-Both get caffepg's preset for the env. Writes results.json, table.md and curves.png into --out.
+Both get caffepg's preset for the env. ENV may be module:Id, from the working directory too.
+Writes results.json, table.md and curves.png into --out.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().with_name("benchmarks")))
 
 import comparison
+import race
 import report
 
 from caffepg import CaffePGError, algorithms
@@ -28,6 +30,7 @@ def main() -> None:
     parser.add_argument("env")
     parser.add_argument("--seeds", type=int, default=5, help="train seeds 0 to N - 1")
     parser.add_argument("--steps", type=int, help="default: the preset's")
+    parser.add_argument("--net", help="a prototxt, or a shipped net's name")
     parser.add_argument("--set", type=pairs, nargs="+", default=[], metavar="KEY=VALUE")
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time; 1 for clean timings")
     parser.add_argument("--out", type=Path, help="default: runs/compare-ALGO-ENV")
@@ -35,7 +38,8 @@ def main() -> None:
     if min(args.seeds, args.jobs) < 1:
         parser.error("--seeds and --jobs must be at least 1")
     options = algorithms.preset(args.algorithm, args.env)
-    for more in [*args.set, {"steps": args.steps} if args.steps else {}]:
+    flags = {name: vars(args)[name] for name in ("steps", "net") if vars(args)[name]}
+    for more in [*args.set, flags]:
         options.update(more)
     try:
         results = comparison.compare(args.algorithm, args.env, options, args.seeds, args.jobs)
@@ -48,13 +52,12 @@ def main() -> None:
         comparison.draw(axes, results, against)
     drawing.axes[0].set_ylabel("mean return of the last 100 episodes")
     drawing.axes[0].legend(frameon=False)
-    drawing.suptitle(
-        f"{args.algorithm.upper()}, {args.env}: median and range of {args.seeds} seeds"
-    )
+    shown = f"median and range of {args.seeds} seeds" if args.seeds > 1 else "one seed"
+    drawing.suptitle(f"{args.algorithm.upper()}, {args.env}: {shown}")
     plots.save(drawing, out / "curves.png")
     raw = {"hardware": report.hardware(), "options": options, **results}
     (out / "results.json").write_text(json.dumps(raw) + "\n")
-    table = report.markdown(comparison.HEADER, comparison.rows(results))
+    table = comparison.table(results, race.for_peers(args.algorithm, options)["twin"])
     (out / "table.md").write_text(table)
     print(table, f"written to {out}", sep="")
 

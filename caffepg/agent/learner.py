@@ -15,7 +15,7 @@ import numpy as np
 from caffepg.agent.lessons import Lesson, losses
 from caffepg.agent.model import Model
 from caffepg.agent.seating import Rows, Seats, Sequences
-from caffepg.backend import heads
+from caffepg.backend import adapt, heads
 from caffepg.backend.solver import Solver
 from caffepg.comm import Comm
 from caffepg.config.settings import AgentSettings
@@ -82,7 +82,7 @@ class Learner:
 
         # The order of the layers is that of a batch: the net and its head, whose results the
         # algorithm reads; the losses; and last the entropy bonus, which most runs never need.
-        graph = self.graph = self.seating.bind(model.graph)
+        graph = self.seating.bind(model.graph)
         self._policy.attach(graph, has_legal)
         first_loss = len(graph.layers)
         heads.policy_loss(graph, settings.select, self._policy.width, self._policy.picks)
@@ -92,6 +92,7 @@ class Learner:
         has_entropy = heads.ENTROPY in graph.blobs
         if has_entropy:
             heads.entropy_bonus(graph)
+        graph = self.graph = adapt.with_whole_gradients(graph)
         self.solver = Solver(solver, graph, model.owner, model.fast)
 
         net = self.net = self.solver.net

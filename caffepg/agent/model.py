@@ -19,7 +19,7 @@ from caffepg.backend.params import load_caffemodel, to_caffemodel
 from caffepg.config.settings import AgentSettings
 from caffepg.data.samples import Codecs, Samples
 from caffepg.envs import spaces
-from caffepg.envs.normalizers import ObservationNormalizer
+from caffepg.envs.normalizers import CLIP, ObservationNormalizer
 from caffepg.envs.observations import Inputs, Observations, count_rows
 from caffepg.errors import CaffePGError, unknown
 from caffepg.estimators.checks import all_finite
@@ -149,6 +149,8 @@ class Model:
     def _checked(self, name: str, values: Any) -> np.ndarray:
         if name not in self.params:
             raise CaffePGError(unknown("param", name, self.params))
+        if hasattr(values, "detach"):  # PyTorch's
+            values = values.detach().cpu()
         try:
             array, shape = np.asarray(values, np.float32), self.params[name].shape
         except (TypeError, ValueError):
@@ -176,6 +178,7 @@ class Model:
             "float_images": self.observations.float_images,
             "indexed": list(self.observations.indices),
             "normalizer": self.normalizer and self.normalizer.state(),
+            "clip_obs": self.normalizer and self.normalizer.clip,
             "action_space": spaces.describe(self.actions.space),
             "squash": self.actions.squash,
             **self.outputs.describe(),
@@ -207,7 +210,7 @@ class Model:
         model = cls(graph, Codecs(observations, actions), predicted, saved["fast"])
         load_caffemodel(graph, model.params, files["model.caffemodel"], origin)
         if saved["normalizer"] is not None:
-            model.normalizer = ObservationNormalizer(observations)
+            model.normalizer = ObservationNormalizer(observations, saved.get("clip_obs", CLIP))
             model.normalizer.restore(saved["normalizer"])
         return model
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping, NamedTuple
+from typing import Any, Callable, Mapping, NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,8 @@ from caffepg.agent.model import Model
 from caffepg.envs.make import Recipe
 from caffepg.envs.mixed import masks_among
 from caffepg.envs.observations import Inputs, first_bad_row
-from caffepg.errors import CaffePGError
+from caffepg.errors import CaffePGError, optional_import
+from caffepg.portable.twin import Twin
 
 _NOT_GIVEN: Any = object()  # a state of None is that of an episode's start
 
@@ -111,6 +112,24 @@ class Policy:
     def set_params(self, params: Mapping[str, Any]) -> None:
         """Replace some or all of the weights, named and shaped as `params` gives them."""
         self.model.set_params(params)
+
+    def to_torch(self) -> Any:
+        """An `nn.Module` with a copy of the weights: `module(obs, state=None)` is a dict of the
+        net's outputs. `set_params(module.state_dict())` brings the weights back."""
+        optional_import("torch", "torch")
+        from caffepg.portable.in_torch import TorchPolicy
+
+        return TorchPolicy(self._twin(), self.model.params)
+
+    def to_jax(self) -> tuple[Callable[..., Any], dict[str, Any]]:
+        """`apply` and `params`: `apply(params, obs, state=None)` is as `to_torch`'s module."""
+        optional_import("jax", "jax")
+        from caffepg.portable.in_jax import function
+
+        return function(self._twin(), self.model.params)
+
+    def _twin(self) -> Twin:
+        return Twin(self.model, list(self.model.outputs.sizes))
 
 
 def encode(model: Model, obs: Any, action_mask: Any = None, to_act: bool = True) -> Encoded:

@@ -145,3 +145,20 @@ def with_clean_stops(source: Graph) -> Graph:
                 layer.bottom[index] = stop
         graph.add(layer, place)
     return graph
+
+
+def with_whole_gradients(source: Graph) -> Graph:
+    """With a copy in front of a Flatten that would lose the gradient. Reshape, and Concat or Slice
+    with one part, have no backward pass: their top has their bottom's diff. But Flatten's backward
+    pass gives its own bottom another diff, and the layers before then never see it."""
+    graph, borrowers = source.emptied(), set()
+    for layer in source.copy().layers:
+        if layer.type == "Flatten" and layer.bottom[0] in borrowers:
+            copy = f"pg/{layer.name}/copy"
+            graph.append("Power", layer.bottom, [copy])
+            layer.bottom[0] = copy
+        is_one_to_one = len(layer.bottom) == len(layer.top) == 1
+        if layer.type in ("Reshape", "Concat", "Slice") and is_one_to_one:
+            borrowers.add(layer.top[0])
+        graph.add(layer, source.places[layer.name])
+    return graph

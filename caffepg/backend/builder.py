@@ -31,13 +31,19 @@ class Builder:
     def adopt(self, layer: Any, blobs: Iterable[Any]) -> None:
         name = self.graph.add(layer).name
         for index, blob in enumerate(blobs):
-            self.params[f"{name}.{index}"] = np.asarray(blob, np.float32)
+            self.params[f"{name}.{index}"] = np.asarray(blob, float)
 
     def layer(self, kind: str, *bottoms: str, blobs: tuple[Any, ...] = (), **fields: Any) -> str:
         name = f"{heads.SCOPE}{kind.lower()}{len(self.graph.layers)}"
         layer = proto().LayerParameter(name=name, type=kind, bottom=bottoms, top=[name], **fields)
         self.adopt(layer, blobs)
         return name
+
+    def name_last(self, name: str) -> None:
+        """Make the last layer an output, which OpenCV finds by the layer's name."""
+        last = self.graph.layers[-1]
+        last.name = last.top[0] = name
+        self.graph.places[name] = self.graph.origin
 
     def reshape(self, blob: str, row: tuple[int, ...], rows: int = 0) -> str:
         return self.layer("Reshape", blob, reshape_param={"shape": {"dim": [rows, *row]}})

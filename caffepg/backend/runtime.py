@@ -30,6 +30,9 @@ def _loaded() -> Binding:
 
 def _pycaffe() -> pycaffe.Pycaffe | None:
     os.environ.setdefault("GLOG_minloglevel", "2")  # silences Caffe; read once, when it loads
+    # Or the OpenCV that Caffe links lets OpenMP start fewer threads than are asked for, in all of
+    # the process. On a busy machine PyTorch's convolutions then hang, or give wrong gradients.
+    os.environ.setdefault("OPENCV_FOR_OPENMP_DYNAMIC_DISABLE", "1")
     return pycaffe.imported()
 
 

@@ -43,6 +43,13 @@ class Moments:
         offset, square = self.sums[1:] / count
         return self.origin + offset, 1 / np.sqrt(np.abs(square - offset * offset) + EPSILON)
 
+    @staticmethod
+    def state_with(mean: Any, variance: Any, count: float) -> dict[str, Any]:
+        """The `state` after `count` rows with this mean and variance."""
+        origin, squares = np.ravel(mean), count * np.ravel(variance)
+        sums = np.stack([np.full_like(squares, count), np.zeros_like(squares), squares])
+        return {"origin": origin.tolist(), "sums": sums.tolist()}
+
     def state(self) -> dict[str, Any]:
         return {"origin": self.origin.tolist(), "sums": self.sums.tolist()}
 
@@ -54,7 +61,8 @@ class Moments:
 class ObservationNormalizer:
     """clip((obs − mean) / std) for each input but images and indices. Only `observe` moves it."""
 
-    def __init__(self, observations: Observations) -> None:
+    def __init__(self, observations: Observations, clip: float = CLIP) -> None:
+        self.clip = clip
         left_alone = {*observations.images, *observations.indices}
         self._shapes = {n: s for n, s in observations.shapes.items() if n not in left_alone}
         self._moments = {name: Moments(int(np.prod(s))) for name, s in self._shapes.items()}
@@ -62,10 +70,10 @@ class ObservationNormalizer:
         self._refresh()
 
     def __call__(self, inputs: Inputs) -> Inputs:
-        result = dict(inputs)
+        result, limit = dict(inputs), self.clip
         for name, (mean, scale) in self.affine.items():
             scaled = (inputs[name] - mean) * scale
-            result[name] = np.minimum(np.maximum(scaled, -CLIP, out=scaled), CLIP, out=scaled)
+            result[name] = np.minimum(np.maximum(scaled, -limit, out=scaled), limit, out=scaled)
         return result
 
     @property
@@ -99,6 +107,9 @@ class ObservationNormalizer:
         return {name: moments.state() for name, moments in self._moments.items()}
 
     def restore(self, state: Mapping[str, Any]) -> None:
+        """An input that `state` lacks is left alone from now on."""
+        self._shapes = {name: self._shapes[name] for name in state}
+        self._moments, self.affine = {name: self._moments[name] for name in state}, {}
         for name, moments in self._moments.items():
             moments.restore(state[name])
         self._refresh()

@@ -15,9 +15,9 @@ from caffepg.backend.graph import Graph
 from caffepg.backend.net import Net
 from caffepg.backend.sandbox import Mark, isolated
 from caffepg.errors import CaffePGError
-from caffepg.export.deploy import STATE_OUT
 from caffepg.export.runtimes import Runtime
 from caffepg.export.verify import Trials
+from caffepg.portable.trunk import STATE_OUT
 
 _BATCH = 3  # the rows of the one batch that is tried
 _LAYER_TOLERANCE = 2e-5  # of a blob's largest value

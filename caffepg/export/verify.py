@@ -16,7 +16,8 @@ from caffepg.backend.params import of_layer
 from caffepg.envs.observations import Inputs
 from caffepg.envs.spaces import children, choices
 from caffepg.errors import CaffePGError
-from caffepg.export.deploy import STATE_IN, outputs_of, raw_shape, states_of
+from caffepg.export.deploy import outputs_of
+from caffepg.portable.trunk import STATE_IN, raw_shape, states_for
 
 _TRIALS = 64
 _RELATIVE, _ABSOLUTE = 2e-4, 1e-7  # the first is of the largest size that a score takes
@@ -112,7 +113,7 @@ def _trial(policy: Policy, rng: np.random.Generator) -> tuple[Inputs, np.ndarray
         inputs[name] = values.reshape(1, *raw_shape(space))
     seen, next_states = model.normalized(encode(model, obs, to_act=False).raw_inputs), []
     if model.memory:
-        states = states_of(model)
+        states = states_for(model, model.outputs.policy.deployed_blobs)
         seen.update(model.memory.split(rng.uniform(-1, 1, model.memory.size), ()))
         if states:  # or the critic alone is recurrent
             inputs[STATE_IN] = np.hstack([seen[name] for name in states])

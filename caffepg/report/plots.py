@@ -50,12 +50,14 @@ def curve(rows: Rows, key: str, against: str = "time/total_timesteps") -> Curve:
 
 
 def band(axes: Any, curves: Sequence[Curve], label: str, color: str) -> None:
-    """The median of the curves, in a band from the lowest to the highest. A curve that ends early
-    keeps its last value, or the median would jump to whichever runs are left."""
+    """The median of the curves, in a band from the lowest to the highest. It starts where all have
+    started, and one that ends early keeps its last value. Or it would be of other runs at each
+    point, and those whose first episodes are short would show a start that then collapses."""
     curves = [(x, y) for x, y in curves if len(x)]
     if curves:
         grid = np.unique(np.concatenate([x for x, _ in curves]))
-        table = np.array([np.interp(grid, x, y, left=np.nan) for x, y in curves])
+        grid = grid[grid >= max(x[0] for x, _ in curves)]
+        table = np.array([np.interp(grid, x, y) for x, y in curves])
         marker = "o" if len(grid) < 20 else None
         axes.plot(grid, np.nanmedian(table, 0), label=label, color=color, marker=marker, ms=3)
         axes.fill_between(

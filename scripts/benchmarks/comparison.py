@@ -10,12 +10,16 @@ from typing import Any, Dict, List
 import intervals
 import numpy as np
 import race
+import report
 
 from caffepg.report import plots
 
 Results = Dict[str, List[Dict[str, Any]]]  # by library, one entry for each seed
 LIBRARIES = ("caffepg", "sb3")
-HEADER = ["library", "final score: IQM [95%]", "steps/s", "first update (s)", "peak MB"]
+_OF_A_TWIN = """
+Stable-Baselines3 trained this net's twin, from the same first weights. A twin is slower than a
+module written by hand, and its process has loaded Caffe too, so its last three figures are a bound.
+"""
 
 
 def compare(algorithm: str, env: str, options: dict[str, Any], seeds: int, jobs: int) -> Results:
@@ -35,8 +39,9 @@ def compare(algorithm: str, env: str, options: dict[str, Any], seeds: int, jobs:
     return {name: runs[index :: len(LIBRARIES)] for index, name in enumerate(LIBRARIES)}
 
 
-def rows(results: Results) -> list[list[str]]:
-    return [
+def table(results: Results, has_twin: bool) -> str:
+    score = "final score: IQM [95%]" if len(results["caffepg"]) > 1 else "final score"
+    rows = [
         [
             race.NAMES[name],
             intervals.shown([run["score"] for run in runs], 1),
@@ -46,6 +51,8 @@ def rows(results: Results) -> list[list[str]]:
         ]
         for name, runs in results.items()
     ]
+    header = ["library", score, "steps/s", "first update (s)", "peak MB"]
+    return report.markdown(header, rows) + _OF_A_TWIN * has_twin
 
 
 def draw(axes: Any, results: Results, against: str) -> None:

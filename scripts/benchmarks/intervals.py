@@ -24,4 +24,6 @@ def interval(values: Sequence[float]) -> tuple[float, float, float]:
 
 
 def shown(values: Sequence[float], digits: int = 0) -> str:
+    if len(values) == 1:  # which says nothing of the spread
+        return f"{values[0]:,.{digits}f}"
     return "{:,.{n}f} [{:,.{n}f}, {:,.{n}f}]".format(*interval(values), n=digits)

@@ -21,12 +21,14 @@ from typing import Any, Sequence
 HERE = Path(__file__).resolve().parent
 PEERS = HERE.with_name("peers")
 NAMES = {"caffepg": "caffepg", "sb3": "Stable-Baselines3", "sbx": "SBX"}
+_OF_THE_NET = ("critic_net", "blobs", "weights", "ortho_init")
 # What the peers are given. Any other option must be at its default.
 SHARED = (
     *("steps", "seed", "n_envs", "n_steps", "batch_size", "n_epochs", "learning_rate", "gamma"),
     *("gae_lambda", "clip_range", "clip_range_vf", "ent_coef", "vf_coef", "max_grad_norm"),
     *("target_kl", "normalize_advantage", "normalize_obs", "normalize_reward", "log_std_init"),
     *("net", "env_kwargs", "wrappers", "frame_stack", "clip_reward"),
+    *("use_sde", "sde_sample_freq", *_OF_THE_NET),
 )
 
 
@@ -61,6 +63,8 @@ def run(
     }
     job.update(episodes=episodes, started=(started := time.time()))
     environ = {**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    places = [environ.get("PYTHONPATH"), os.getcwd()]  # the second for the user's own modules
+    environ["PYTHONPATH"] = os.pathsep.join(filter(None, places))
     process = subprocess.run(
         [*command, json.dumps(job)], capture_output=True, text=True, env=environ
     )
@@ -81,11 +85,13 @@ def for_peers(algorithm: str, options: dict[str, Any]) -> dict[str, Any]:
     kind = algorithms.find(algorithm).Settings
     settings, defaults = vars(sources.resolve(kind, {}, None, options)), vars(kind())
     for name, value in settings.items():
-        odd_net = name == "net" and value not in (None, "separate", "wide", "nature_cnn", "lstm")
         is_schedule = name == "ent_coef" and isinstance(value, str)
-        if odd_net or is_schedule or (name not in SHARED and value != defaults[name]):
+        if is_schedule or (name not in SHARED and value != defaults[name]):
             raise SystemExit(f"Stable-Baselines3 has nothing like {name}={value}")
-    return {name: settings[name] for name in SHARED if name in settings}
+    has_own_form = settings["net"] in (None, "separate", "wide", "nature_cnn", "lstm")
+    is_changed = any(settings[name] != defaults[name] for name in _OF_THE_NET)
+    shared = {name: settings[name] for name in SHARED if name in settings}
+    return {**shared, "twin": is_changed or not has_own_form}
 
 
 def main() -> None:

@@ -18,6 +18,8 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
+from caffepg.envs.make import Recipe
+
 
 class Clock(BaseCallback):
     def __init__(self, started: float) -> None:
@@ -39,15 +41,7 @@ class Clock(BaseCallback):
 
 
 def make_env(name: str, options: dict[str, Any]) -> gym.Env:
-    if name.startswith("ALE/"):
-        import ale_py  # noqa: F401
-    env = gym.make(name, disable_env_checker=True, **options["env_kwargs"])
-    for entry in options["wrappers"]:
-        wrapper, kwargs = next(iter(entry.items())) if isinstance(entry, dict) else (entry, {})
-        env = getattr(gym.wrappers, wrapper)(env, **kwargs)
-    if options["frame_stack"] > 1:
-        env = gym.wrappers.FrameStackObservation(env, options["frame_stack"])
-    return env
+    return Recipe.of(name, options).make(name)
 
 
 def make_model(job: dict[str, Any]) -> Any:
@@ -76,7 +70,11 @@ def make_model(job: dict[str, Any]) -> Any:
     )
     name = "CnnPolicy" if is_image_space(envs.observation_space) else name
     algorithm = getattr(library, job["algorithm"].upper())
-    if options["net"] == "lstm":
+    if options["twin"]:
+        import twin_policy
+
+        name, policy = twin_policy.TwinPolicy, {"twin": twin_policy.for_run(job["env"], options)}
+    elif options["net"] == "lstm":
         from sb3_contrib import RecurrentPPO
 
         algorithm, name = RecurrentPPO, "MlpLstmPolicy"
@@ -84,18 +82,23 @@ def make_model(job: dict[str, Any]) -> Any:
 
     known = ["seed", "n_steps", "learning_rate", "gamma", "gae_lambda", "ent_coef", "vf_coef"]
     known += ["normalize_advantage"]
+    if options["use_sde"]:
+        known += ["use_sde", "sde_sample_freq"]
     if job["algorithm"] == "ppo":
         options["batch_size"] = options["batch_size"] or options["n_envs"] * options["n_steps"]
         known += ["batch_size", "n_epochs", "clip_range", "clip_range_vf", "target_kl"]
-    settings = {key: _schedule(options[key]) for key in known if options[key] is not None}
+    settings = {key: _schedule(options[key], options) for key in known if options[key] is not None}
     settings["max_grad_norm"] = options["max_grad_norm"] or float("inf")
     return algorithm(name, envs, policy_kwargs=policy, **settings)
 
 
-def _schedule(value: Any) -> Any:
-    if isinstance(value, str):
-        return lambda remaining: float(value[len("lin_") :]) * max(remaining, 0)
-    return value
+def _schedule(value: Any, options: dict[str, Any]) -> Any:
+    """They read a schedule after a rollout, and caffepg before it. This makes up for that."""
+    if not isinstance(value, str):
+        return value
+    first = float(value[len("lin_") :])
+    one_rollout = options["n_envs"] * options["n_steps"] / options["steps"]
+    return lambda remaining: first * min(max(remaining + one_rollout, 0), 1)
 
 
 def score(model: Any, job: dict[str, Any]) -> float:

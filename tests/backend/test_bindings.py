@@ -12,7 +12,7 @@ import caffepg
 from caffepg.backend import spec
 from caffepg.backend.net import Net
 from tests import toys
-from tests.helpers import (
+from tests.helpers import ENVIRON, (
     CAFFEPG,
     HAS_PYCAFFE,
     INPUT,
@@ -96,6 +96,13 @@ def test_a_python_layer_is_refused_unless_no_output_needs_it(train):
     with refused("layer 'x'", "needs pycaffe", "scripts/run"):
         train(net=written(net_text(own, "x")))
     assert train(net=written(net_text(own))).metrics
+
+
+def test_loading_caffe_leaves_openmp_as_it_was():
+    code = "import ctypes; from caffepg.backend import runtime; runtime.caffe();"
+    code += "print(ctypes.CDLL(str(runtime.caffe().libcaffe())).omp_get_dynamic())"
+    environ = {key: value for key, value in ENVIRON.items() if not key.startswith("OPENCV")}
+    assert shell(sys.executable, "-c", code, env=environ).stdout == "0\n"
 
 
 def test_a_view_keeps_its_net_alive():

@@ -224,7 +224,7 @@ def test_what_is_ignored_is_said(caplog):
 
 def test_check_does_not_blame_the_net_for_a_shape_that_the_env_gives():
     with refused("--env") as error:
-        check(str(written(after_data(""))), None, {}, None)
+        check(caffepg.Settings(), str(written(after_data(""))), None)
     assert "would refuse" not in str(error.value)
 
 
@@ -253,3 +253,15 @@ def test_a_stray_byte_is_harmless_in_a_comment_and_an_error_in_a_value():
             files.read_text(written(b"# caf\xe9\n" + line))
     with refused("cut short"):
         files.read_text(written(value.encode("utf-16")[:-1]))
+
+
+@pytest.mark.parametrize(
+    "kind, more", [("Reshape", "reshape_param { shape { dim: [0, 2, -1] } }"), ("Concat", "")]
+)
+def test_a_flatten_does_not_cut_off_the_gradient_of_a_layer_that_shares_its_diff(kind, more):
+    found = []
+    for middle in (layer("view", kind, "fc", more=more), layer("view", "Power", "fc")):
+        net = written(net_text(middle + layer("flat", "Flatten", "view"), "flat"))
+        with caffepg.Agent(toys.Sign, net=net) as agent:
+            found.append(gradient(agent, agent.collect(2), np.ones(16), np.ones(16)))
+    assert distance(*found) < 1e-6

@@ -109,7 +109,7 @@ def test_squashing_reaches_for_asymmetric_bounds():
     [
         {"observation_space": spaces.Text(5)},
         {"observation_space": spaces.Dict(a=spaces.Sequence(spaces.Discrete(2)))},
-        {"action_space": spaces.Tuple([spaces.Discrete(2)])},
+        {"action_space": spaces.Tuple([])},
         {"action_space": spaces.Box(0, 5, (1,), int)},
     ],
 )

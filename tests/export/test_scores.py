@@ -13,7 +13,8 @@ from gymnasium import spaces
 from numpy.testing import assert_allclose
 
 import caffepg
-from caffepg.export import export, portable, runtimes, to_onnx
+from caffepg.export import export, runtimes
+from caffepg.portable import layers, operators
 from tests import toys
 from tests.export import judges
 from tests.export.nets import FILL, SHAPE, around, random_net, wired
@@ -121,7 +122,7 @@ def test_a_layer_that_only_caffe_has_is_named_and_caffe_gets_its_files(caplog):
 
 
 def test_the_first_layer_that_opencv_misreads_is_named(monkeypatch, caplog):
-    monkeypatch.delattr(portable._Rewriter, "_lrn")
+    monkeypatch.delattr(layers._Rewriter, "_lrn")
     export(policy_of(around(REWRITTEN["LRN with k"] + wired("t", "TanH", "h"), "t")), OUT)
     assert "layer 'h': OpenCV gives" in caplog.text
 
@@ -133,7 +134,7 @@ def test_an_error_of_a_thousandth_in_scores_of_a_hundredth_is_caught(monkeypatch
     policy = policy_of(around(TANH))
     policy.set_params({"mean.0": policy.params()["mean.0"] / 1000, "mean.1": np.zeros(3)})
     assert np.abs(policy.act(OBS)).max() < 0.01
-    monkeypatch.setattr(to_onnx._Converter, "_tanh", tanh, raising=False)
+    monkeypatch.setattr(operators._Converter, "_tanh", tanh, raising=False)
     with refused("layer 'h': onnxruntime gives"):
         export(policy, OUT, onnx=True)
     assert not OUT.exists()
@@ -145,7 +146,7 @@ def test_rounding_in_scores_that_nearly_cancel_is_no_error(train, caplog):
 
 
 def test_an_exception_of_onnxruntime_becomes_an_error_with_the_layer(monkeypatch):
-    monkeypatch.setitem(to_onnx._PLAIN, "TanH", "NoSuchOperator")
+    monkeypatch.setitem(operators._PLAIN, "TanH", "NoSuchOperator")
     with refused("layer 'h': onnxruntime cannot run it", "NoSuchOperator"):
         export(policy_of(around(TANH)), OUT, onnx=True)
 

@@ -16,14 +16,16 @@ from caffepg.backend import probe, recurrent
 from caffepg.backend.builder import Builder
 from caffepg.backend.graph import Graph
 from caffepg.backend.params import Params, of_layer
-from caffepg.export import cells
+from caffepg.portable import cells
 
 _SAME_AS = {"Flatten": "Reshape", "Deconvolution": "Convolution", "Bias": "Scale", "RNN": "LSTM"}
 
 
-def adopt(net: Builder, trunk: Graph, params: Params, now: dict[str, str]) -> None:
+def adopt(
+    net: Builder, trunk: Graph, params: Params, now: dict[str, str], with_stops: bool
+) -> None:
     """Append `trunk`. `now` says which of `net`'s blobs holds each of `trunk`'s, and is kept so."""
-    rewriter = _Rewriter(net, probe.shapes(trunk).blobs, now)
+    rewriter = _Rewriter(net, probe.shapes(trunk).blobs, now, with_stops)
     for layer in trunk.layers:
         if layer.type != "Input" and not recurrent.is_cont(layer):
             first = len(net.graph.layers)
@@ -50,15 +52,21 @@ def _window(kernel: Any, stride: Any, pad: Any) -> dict[str, int]:
 class _Rewriter:
     """One method for each layer type. It takes the bottoms, and returns the top or tops."""
 
-    def __init__(self, net: Builder, shapes: dict[str, list[int]], now: dict[str, str]) -> None:
-        self.net, self.shapes, self.now = net, shapes, now
+    def __init__(
+        self, net: Builder, shapes: dict[str, list[int]], now: dict[str, str], with_stops: bool
+    ) -> None:
+        self.net, self.shapes, self.now, self.with_stops = net, shapes, now, with_stops
 
     def add(self, layer: Any, blobs: list[np.ndarray]) -> None:
         self.layer, self.blobs = layer, blobs
         self.shape = self.shapes[(layer.bottom or layer.top)[0]]
         self.top_shape = self.shapes[layer.top[0]]
         method = getattr(self, f"_{_SAME_AS.get(layer.type, layer.type).lower()}", self.kept)
-        tops = method(*(self.now[name] for name in layer.bottom if name != recurrent.CONT_STEPS))
+        bottoms = [self.now[name] for name in layer.bottom if name != recurrent.CONT_STEPS]
+        for index, goes_on in enumerate(layer.propagate_down if self.with_stops else ()):
+            if not goes_on:
+                bottoms[index] = self.net.layer("Power", bottoms[index], propagate_down=[False])
+        tops = method(*bottoms)
         self.now.update(zip(layer.top, [tops] if isinstance(tops, str) else tops))
 
     def kept(self, *bottoms: str) -> list[str]:
@@ -217,7 +225,7 @@ class _Rewriter:
         weights = weights.reshape(*weights.shape[:2], *[1, 1, *weights.shape[2:]][-2:])
         if self.layer.type == "Deconvolution":  # OpenCV's has no dilation
             reach = (np.array(weights.shape[2:]) - 1) * dilation + 1
-            spread = np.zeros((*weights.shape[:2], *reach), np.float32)
+            spread = np.zeros((*weights.shape[:2], *reach))
             spread[..., :: dilation[0], :: dilation[1]] = weights
             weights, dilation = spread, np.ones(2, int)
             if reach.max() == 1 and pad.any():  # OpenCV ignores the pad of a 1 × 1 kernel

@@ -1,0 +1,68 @@
+"""A Stable-Baselines3 policy around `policy.to_torch()`, for a net that it cannot build itself."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first
+
+import caffepg
+
+_OPTIONS = ("seed", "net", "critic_net", "blobs", "weights", "ortho_init", "log_std_init")
+_OPTIONS_OF_ENV = ("env_kwargs", "wrappers", "frame_stack")
+
+
+def for_run(env: str, options: dict[str, Any]) -> tuple[torch.nn.Module, Any]:
+    """The net with the weights that caffepg's run of this seed starts from, and the env's space."""
+    given = {name: options[name] for name in (*_OPTIONS, *_OPTIONS_OF_ENV)}
+    with caffepg.Agent(env, n_envs=1, **given) as agent:
+        model = agent.policy.model
+    if model.memory or options["use_sde"]:
+        raise SystemExit("with a net of your own, neither memory nor use_sde can be compared")
+    return agent.policy.to_torch(), model.observations.space
+
+
+class TwinPolicy(ActorCriticPolicy):
+    def __init__(self, *arguments: Any, twin: tuple[torch.nn.Module, Any], **more: Any) -> None:
+        vars(self)["_given"] = twin  # `_build` needs it before a module can be registered
+        super().__init__(*arguments, **more)
+
+    def _build(self, lr_schedule: Any) -> None:
+        self.twin, self.raw_space = self._given
+        learnt = [param for param in self.twin.parameters() if param.requires_grad]
+        self.optimizer = self.optimizer_class(learnt, lr=lr_schedule(1), **self.optimizer_kwargs)
+
+    def _both(self, obs: Any) -> tuple[Any, torch.Tensor]:
+        outputs = self.twin(_as_the_env_gave(self.raw_space, obs))
+        names = ["logits"] if "logits" in outputs else ["mean", "log_std"]
+        given = [outputs[name] for name in names]
+        if isinstance(self.action_space, spaces.MultiBinary):  # they take one logit for a bit
+            given = [given[0][:, 1::2] - given[0][:, ::2]]
+        return self.action_dist.proba_distribution(*given), outputs["value"]
+
+    def forward(self, obs: Any, deterministic: bool = False) -> Any:
+        distribution, values = self._both(obs)
+        actions = distribution.get_actions(deterministic)
+        shaped = actions.reshape(-1, *self.action_space.shape)
+        return shaped, values, distribution.log_prob(actions)
+
+    def evaluate_actions(self, obs: Any, actions: torch.Tensor) -> Any:
+        distribution, values = self._both(obs)
+        return values, distribution.log_prob(actions), distribution.entropy()
+
+    def get_distribution(self, obs: Any) -> Any:
+        return self._both(obs)[0]
+
+    def predict_values(self, obs: Any) -> torch.Tensor:
+        return self._both(obs)[1]
+
+
+def _as_the_env_gave(space: Any, obs: Any) -> Any:
+    """Stable-Baselines3 has moved an image's channels to the front."""
+    if isinstance(space, spaces.Dict):
+        return {key: _as_the_env_gave(part, obs[key]) for key, part in space.items()}
+    was_moved = is_image_space(space) and not is_image_space_channels_first(space)
+    return obs.permute(0, 2, 3, 1) if was_moved else obs
