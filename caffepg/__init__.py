@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from caffepg.config.options import option
     from caffepg.config.settings import GroupSettings, PolicyGradientSettings, Settings
     from caffepg.outputs.atoms import Atoms
+    from caffepg.sb3 import from_sb3
     from caffepg.training import resume, train
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "Settings",
     "estimators",
     "evaluate",
+    "from_sb3",
     "load",
     "option",
     "resume",
@@ -49,6 +51,7 @@ _HOMES = {
     "Schedule": "caffepg.config.kinds",
     "Settings": "caffepg.config.settings",
     "evaluate": "caffepg.agent.evaluation",
+    "from_sb3": "caffepg.sb3",
     "load": "caffepg.agent.saving",
     "option": "caffepg.config.options",
     "resume": "caffepg.training",

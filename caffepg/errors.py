@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import importlib
 import logging
-from typing import Any, Iterable
+from typing import Any, Iterable, Iterator
 
 log = logging.getLogger("caffepg")
 
 
 class CaffePGError(ValueError):
     """The base of every error that bad input causes. Its message names the cause."""
+
+
+@contextlib.contextmanager
+def quiet(wanted: bool = True) -> Iterator[None]:
+    """Without notices, around work that would only repeat them."""
+    before = log.disabled
+    log.disabled = before or wanted
+    try:
+        yield
+    finally:
+        log.disabled = before
 
 
 def unknown(what: str, name: object, choices: Iterable[str]) -> str:

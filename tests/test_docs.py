@@ -101,6 +101,14 @@ def test_the_sphere_example_beats_a_random_search():
     assert caffepg.evaluate(run.policy, env, 100).mean() > baselines.sphere(100)[1] + 0.1
 
 
+def test_the_python_of_the_page_on_other_frameworks():
+    for library in ("jax", "stable_baselines3"):
+        pytest.importorskip(library)
+    for code in blocks("docs/comparison.md", "python"):
+        exec(code, {})
+    assert caffepg.load("runs/imported").recipe.id == "CartPole-v1"
+
+
 def test_the_notebook_runs():
     cells = json.loads((ROOT / "examples" / "mask.ipynb").read_text())["cells"]
     code = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
@@ -146,3 +154,18 @@ def test_the_docs_name_no_flag_that_does_not_exist():
     for page in PAGES:
         lines = [line for line in page.read_text().splitlines() if not line.startswith("#SBATCH")]
         assert set(re.findall(r"(?<![\w!-])--([a-z][\w-]*)", "\n".join(lines))) <= known, page
+
+
+def test_a_band_starts_where_all_seeds_have_and_one_seed_has_no_interval():
+    import intervals
+
+    from caffepg.report import plots
+
+    axes = plots.figure(2, 2).add_subplot()
+    early, late = (
+        (np.array([1, 5, 9]), np.array([-90, -90, -80])),
+        (np.array([5]), np.array([-500])),
+    )
+    plots.band(axes, [early, late, late], "", "C0")
+    assert axes.lines[0].get_xydata().tolist() == [[5, -500], [9, -500]]
+    assert intervals.shown([3.0]) == "3"

@@ -12,6 +12,7 @@ from caffepg import files, limits, outputs
 from caffepg.agent import inputs, net_file, pixels
 from caffepg.agent.model import Model, wired
 from caffepg.agent.net_file import is_shipped
+from caffepg.agent.origin import Origin
 from caffepg.backend import adapt, probe, recurrent
 from caffepg.backend.graph import Graph
 from caffepg.backend.params import Params, dead_layers, load_caffemodel, make_orthogonal
@@ -27,7 +28,11 @@ from caffepg.outputs import Outputs, distributions
 
 
 def build(
-    settings: AgentSettings, output_names: Sequence[Any], observation_space: Any, action_space: Any
+    settings: AgentSettings,
+    output_names: Sequence[Any],
+    observation_space: Any,
+    action_space: Any,
+    origin: Origin | None = None,
 ) -> Model:
     chosen = distributions.chosen(action_space, settings)
     actions = distributions.actions_for(action_space, settings.squash, chosen)
@@ -38,7 +43,7 @@ def build(
     inputs.check_indices(graph, observations)
     fit(graph, wanted.sizes, trusted=is_shipped(settings.net) and is_shipped(settings.critic_net))
 
-    # The starting weights: the fillers', then orthogonal ones, then the user's caffemodel.
+    # The starting weights: the fillers', then orthogonal ones, then a run's or a caffemodel's.
     rng = np.random.default_rng([settings.seed, 0])
     filler_seed = int(rng.integers(2**31))
     model = Model(graph, Codecs(observations, actions), wanted, settings.fast, filler_seed)
@@ -48,6 +53,8 @@ def build(
     if orthogonal:
         gains = {blob: output.gain for output in wanted.present for blob in output.sizes}
         make_orthogonal(graph, model.params, gains, rng)
+    if origin:
+        origin.hand_over(model)
     wanted.policy.initialize(graph, model.params, settings)
     if settings.weights:
         load_weights(graph, model.params, Path(settings.weights))
@@ -62,6 +69,8 @@ def _graph(
     """One file's layers, or a policy's and a critic's side by side; and the outputs as they are
     there."""
     name, critic_name = settings.net, settings.critic_net
+    if settings.start_from and not wanted.critic:  # that run's algorithm may have had one
+        critic_name = None
     if critic_name and not wanted.critic:
         raise CaffePGError("critic_net is set, but with these settings no critic is learnt")
     if wanted.critic and is_shipped(name):
@@ -138,7 +147,7 @@ def load_weights(graph: Graph, params: Params, path: Path) -> None:
     if _is_from_normalized_run(path):
         log.warning(
             "%s was trained on normalised observations, and a caffemodel does not hold the "
-            "normaliser, so it will act differently here. `resume` goes on with both",
+            "normaliser, so it will act differently here. `--from RUN` starts from both",
             path,
         )
     report = f"{path}: loaded {', '.join(matched)}"

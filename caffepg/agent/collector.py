@@ -184,7 +184,7 @@ class Collector:
             "mid_episode": self._mid_episode,
             "memory": list(self._actor.states.values()),
             "episodes": self._episodes.state(),
-            "rewards": self._rewards and self._rewards.moments.state(),
+            "rewards": self.reward_statistics(),
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
@@ -204,8 +204,14 @@ class Collector:
 
     def _restore_statistics(self, state: Mapping[str, Any]) -> None:
         self.slots.clock = state["clock"]
-        if self._rewards:
-            self._rewards.moments.restore(state["rewards"])
+        self.restore_reward_statistics(state["rewards"])
+
+    def reward_statistics(self) -> dict[str, Any] | None:
+        return self._rewards.moments.state() if self._rewards else None
+
+    def restore_reward_statistics(self, state: Mapping[str, Any] | None) -> None:
+        if self._rewards and state:
+            self._rewards.moments.restore(state)
 
     def _replay(self, expected: Mapping[str, np.ndarray]) -> bool:
         slots, episodes = self.slots, self._episodes

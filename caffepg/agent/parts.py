@@ -15,6 +15,7 @@ from caffepg.agent.collector import Collector, check_rollout_size
 from caffepg.agent.learner import Learner
 from caffepg.agent.memory import NEEDS_ROLLOUTS
 from caffepg.agent.model import Model
+from caffepg.agent.origin import Origin
 from caffepg.agent.policy import Policy
 from caffepg.agent.tally import Tally
 from caffepg.backend import blas, runtime, solver_spec, spec
@@ -69,7 +70,9 @@ def settings_for(
 ) -> S:
     if is_object(env):  # it decides the number of slots
         arguments = {"n_envs": getattr(env, "num_envs", 1) * comm.size, **arguments}
-    settings = sources.resolve(kind, preset or {}, config, arguments)
+    start_from = sources.start_of(config, arguments)
+    inherited = Origin(start_from).options(env) if start_from else {}
+    settings = sources.resolve(kind, {**(preset or {}), **inherited}, config, arguments)
     for name in ("env_kwargs", "wrappers", "frame_stack", "workers", "native_vector"):
         if is_object(env) and getattr(settings, name) != getattr(AgentSettings(), name):
             raise CaffePGError(f"{name} needs an env id or a function, not an env that exists")
@@ -92,12 +95,16 @@ def assemble(
     stack.enter_context(blas.threads(1))
     own_slots, pool = _own_envs(settings, env, recipe, comm, stack)
 
+    origin = None
     if checkpoint:
         model = Model.from_files(checkpoint.files, str(checkpoint.path), checkpoint.source)
         model.check_fits(pool.observation_space, pool.action_space, "the env")
         solver_text, solver_path = checkpoint.files["solver.prototxt"].decode(), checkpoint.path
     else:
-        model = blueprint.build(settings, outputs, pool.observation_space, pool.action_space)
+        origin = Origin(settings.start_from) if settings.start_from else None
+        model = blueprint.build(
+            settings, outputs, pool.observation_space, pool.action_space, origin
+        )
         solver_path = spec.locate("solvers", settings.solver)
         solver_text = files.read_text(solver_path)
     if not checkpoint and comm.rank == 0:
@@ -106,7 +113,9 @@ def assemble(
     solver = solver_spec.parse(solver_text, str(solver_path), rate, settings.max_grad_norm)
 
     collector = Collector(model, pool, own_slots, settings, comm)
-    if model.normalizer and not checkpoint:
+    if origin:
+        collector.restore_reward_statistics(origin.reward_statistics())
+    elif model.normalizer and not checkpoint:
         model.normalizer.centre(collector.slots.obs, comm.total)
     has_legal = any(comm.gather(collector.slots.legal is not None, "masks"))
     learner = Learner(model, solver, settings, has_legal, comm)

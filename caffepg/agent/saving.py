@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
+from typing import Any
 
 from caffepg.agent.model import Model
 from caffepg.agent.parts import Parts
 from caffepg.agent.policy import Policy
 from caffepg.config import sources
+from caffepg.config.settings import AgentSettings
 from caffepg.envs.make import Recipe
 from caffepg.errors import CaffePGError
 from caffepg.runs import checkpoints, directory
@@ -25,16 +28,21 @@ def load(path: str | os.PathLike[str], best: bool = False) -> Policy:
 
 
 def save(parts: Parts, given: str | os.PathLike[str]) -> None:
-    """A run with one checkpoint, and with no algorithm that could resume it."""
-    path, model, steps = directory.as_path(given), parts.model, parts.tally.steps
+    path = directory.as_path(given)
     parts.learner.check_finite()
     if parts.comm.rank == 0:
-        check_unused(path)
-        with owned(path) as owner:
-            owner.start()
-            settings = directory.keep_sources(owner, parts.settings, model.graph)
-            contents = {**model.to_files(), **checkpoints.pack({"steps": steps})}
-            contents["config.yaml"] = sources.dump(None, parts.policy.recipe.id, settings).encode()
-            owner.write("net.prototxt", contents["net.prototxt"])
-            owner.save(steps, contents)
+        state = {"steps": parts.tally.steps, "rewards": parts.collector.reward_statistics()}
+        write(path, parts.policy, parts.settings, state)
     parts.comm.gather(None, "saved")  # so that no rank loads it too early
+
+
+def write(path: Path, policy: Policy, settings: AgentSettings, state: dict[str, Any]) -> None:
+    """A run with one checkpoint, and with no algorithm that could resume it."""
+    check_unused(path)
+    with owned(path) as owner:
+        owner.start()
+        settings = directory.keep_sources(owner, settings, policy.model.graph)
+        contents = {**policy.model.to_files(), **checkpoints.pack(state)}
+        contents["config.yaml"] = sources.dump(None, policy.recipe.id, settings).encode()
+        owner.write("net.prototxt", contents["net.prototxt"])
+        owner.save(state["steps"], contents)

@@ -38,7 +38,10 @@ def find(algorithm: Any) -> type[Algorithm]:
 def find_again(recorded: str | None, given: Any, run: Path) -> type[Algorithm]:
     """The algorithm that a run was trained with. `given` may say where it is now."""
     if recorded is None:
-        raise CaffePGError(f"{run} was saved by an Agent, so it has no algorithm to resume")
+        raise CaffePGError(
+            f"{run} was saved by an Agent or imported, so it has no algorithm to resume. Start a "
+            "new run from it with --from"
+        )
     if given is not None:
         algorithm = find(given)
         if _class_name(name_of(algorithm)) != _class_name(recorded):

@@ -12,7 +12,7 @@ import numpy as np
 
 from caffepg.backend import heads
 from caffepg.backend.graph import Graph
-from caffepg.backend.params import Params
+from caffepg.backend.params import Params, of_layer
 from caffepg.backend.runtime import proto
 
 _LARGEST = float(np.finfo(np.float32).max)
@@ -42,6 +42,8 @@ class Builder:
     def name_last(self, name: str) -> None:
         """Make the last layer an output, which OpenCV finds by the layer's name."""
         last = self.graph.layers[-1]
+        for index, _ in enumerate(of_layer(self.params, last.name)):
+            self.params[f"{name}.{index}"] = self.params.pop(f"{last.name}.{index}")
         last.name = last.top[0] = name
         self.graph.places[name] = self.graph.origin
 

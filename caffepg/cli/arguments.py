@@ -17,6 +17,7 @@ _COMMANDS = {
     "plot": "draw learning curves and diagnostics",
     "export": "write a run's policy as a plain Caffe model",
     "check": "show a net's layers, shapes and weights, and what training would refuse",
+    "gradcheck": "compare a net's gradients in Caffe with those of autodiff",
     "setup": "fetch Caffe and compile against it, which the first use does otherwise",
 }
 
@@ -71,7 +72,7 @@ def _add_run_flags(commands: dict[str, Any]) -> None:
     for name in ("eval", "export"):
         text = "use the model that evaluated best, not the last"
         commands[name].add_argument("--best", action="store_true", help=text)
-    for name in ("train", "resume", "eval", "export", "check"):
+    for name in ("train", "resume", "eval", "export", "check", "gradcheck"):
         commands[name].add_argument("--caffe-log", action="store_true", help="show Caffe's log")
     commands["resume"].add_argument("--steps", metavar="N", help="a new total of env steps")
     text = "where the run's own algorithm is now, if it has moved"
@@ -95,3 +96,14 @@ def _add_run_flags(commands: dict[str, Any]) -> None:
     add("prototxt", metavar="PROTOTXT", help="a net")
     add("--env", help="take the inputs' and outputs' shapes from this env id")
     training_flags.add_some(commands["check"], ["blobs", "distribution", "weights"])
+
+    add = commands["gradcheck"].add_argument
+    add("prototxt", metavar="NET", help="a prototxt, or a shipped net's name")
+    add("--env", required=True, help="the env id whose observations and actions to use")
+    text = "by default, the frameworks that are installed; finite differences need none"
+    choices = ["torch", "jax", "differences"]
+    add("--with", dest="judges", nargs="+", choices=choices, default=[], help=text)
+    of_net = ["critic_net", "blobs", "weights", "distribution", "squash"]
+    training_flags.add_some(
+        commands["gradcheck"], [*of_net, "env_kwargs", "wrappers", "frame_stack"]
+    )

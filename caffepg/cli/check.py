@@ -13,6 +13,7 @@ from caffepg.backend import adapt, heads, probe, recurrent, time_major, tokens, 
 from caffepg.backend.graph import Graph
 from caffepg.backend.net import Net
 from caffepg.backend.params import dead_layers
+from caffepg.cli.tables import aligned
 from caffepg.config.settings import AgentSettings
 from caffepg.envs.make import Recipe
 from caffepg.errors import CaffePGError
@@ -115,7 +116,5 @@ def _print_table(graph: Graph, found: probe.Shapes) -> None:
         shown = f"{count:,}{' (frozen)' * frozen}" if count else ""
         rows.append((layer.name, layer.type, ", ".join(layer.top), shapes, shown))
         total += count
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    for row in rows:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip())
+    print(aligned(rows))
     print(f"{total:,} weights in all")

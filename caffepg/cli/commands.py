@@ -34,6 +34,10 @@ def run(args: argparse.Namespace) -> int:
 def _train(args: argparse.Namespace) -> int | None:
     file = sources.Config({}) if args.config is None else sources.read(args.config)
     algorithm, env = args.algorithm or file.algorithm, args.env or file.env
+    start_from = sources.start_of(file, training_flags.given(args))
+    if start_from:
+        source = directory.open_run(directory.as_path(start_from))[1]
+        algorithm, env = algorithm or source.algorithm, env or source.env
     if algorithm is None or env is None:
         raise CaffePGError("train needs ALGO and ENV, as in: caffepg train ppo CartPole-v1")
     options = {"config": args.config, "preset": not args.no_preset, "out": args.out}
@@ -126,6 +130,14 @@ def _check(args: argparse.Namespace) -> None:
     check.check(settings, args.prototxt, args.env)
 
 
+def _gradcheck(args: argparse.Namespace) -> int:
+    from caffepg import gradcheck
+    from caffepg.cli import gradients
+
+    options = {**training_flags.given(args), "net": args.prototxt}
+    return gradients.report(*gradcheck.check(args.env, options, args.judges))
+
+
 def _setup(args: argparse.Namespace) -> None:
     cache.complete_pycaffe_environment()
     runtime.caffe()
@@ -140,5 +152,6 @@ _COMMANDS: dict[str, Any] = {
     "plot": _plot,
     "export": _export,
     "check": _check,
+    "gradcheck": _gradcheck,
     "setup": _setup,
 }

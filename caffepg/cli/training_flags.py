@@ -81,7 +81,8 @@ def _add_option(group: Any, option: options.Option, text: str, can_negate: bool)
         is_yaml = option.kind.items in (None, kinds.ANY)  # typed items convert their own text
         common.update(nargs="+", action=_Extend, type=_data if is_yaml else str)
     metavar = "|".join(map(str, option.choices)) or option.kind.metavar
-    group.add_argument(f"--{flag}", metavar=metavar, help=text.replace("%", "%%"), **common)
+    names = ["--from", f"--{flag}"] if option.name == "start_from" else [f"--{flag}"]
+    group.add_argument(*names, metavar=metavar, help=text.replace("%", "%%"), **common)
 
 
 class _Merge(argparse.Action):

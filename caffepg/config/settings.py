@@ -29,6 +29,7 @@ class AgentSettings:
     critic_net: File | None = option(None, "a second net for the critic, if `net` has none")
     blobs: dict[str, str] = option({}, "the net's own names for ours, as in obs=data logits=fc3")
     weights: File | None = option(None, "a caffemodel to start from")
+    start_from: File | None = option(None, "a run whose net, weights and normalisers to start from")
     ortho_init: bool | None = option(
         None, "orthogonal weights in place of the fillers'; by default, for shipped nets only"
     )

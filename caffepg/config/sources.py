@@ -80,6 +80,15 @@ def own_files(settings: AgentSettings) -> dict[str, Any]:
     return {name: value for name, value in paths.items() if is_own_file(name, value)}
 
 
+def start_of(config: Config | None, arguments: Mapping[str, Any]) -> str | None:
+    """The option start_from, which decides the defaults of others."""
+    if "start_from" in arguments or config is None:
+        given, base = arguments.get("start_from"), Path()
+    else:
+        given, base = config.options.get("start_from"), config.path.parent
+    return _converted(AgentSettings, {"start_from": given}, base)["start_from"]
+
+
 def resolve(
     kind: type[S], preset: Mapping[str, Any], config: Config | None, arguments: Mapping[str, Any]
 ) -> S:

@@ -55,7 +55,7 @@ class Recipe:
 
     def _wrappers_in_main(self) -> dict[str, Any]:
         main = vars(sys.modules["__main__"])
-        names = [_parsed(entry)[:2] for entry in self.wrappers]
+        names = [parsed_wrapper(entry)[:2] for entry in self.wrappers]
         return {name: main[name] for home, name in names if home == "__main__" and name in main}
 
     def pool(self, source: Any, size: int, workers: int = 0, native: bool = False) -> Pool:
@@ -111,7 +111,7 @@ def _explained(name: str) -> Iterator[None]:
         raise CaffePGError(f"cannot make {name!r}: {str(error) or repr(error)}") from error
 
 
-def _parsed(entry: Any) -> tuple[str, str, dict[str, Any]]:
+def parsed_wrapper(entry: Any) -> tuple[str, str, dict[str, Any]]:
     """A wrapper's module, name and arguments, from a name or from {name: arguments}."""
     full_name, kwargs = next(iter(entry.items())) if isinstance(entry, dict) else (entry, None)
     home, _, name = full_name.replace(":", ".").rpartition(".")
@@ -119,7 +119,7 @@ def _parsed(entry: Any) -> tuple[str, str, dict[str, Any]]:
 
 
 def _wrapped(env: gym.Env, entry: Any) -> gym.Env:
-    home, name, kwargs = _parsed(entry)
+    home, name, kwargs = parsed_wrapper(entry)
     try:
         module = importlib.import_module(home)
         if not hasattr(module, name):

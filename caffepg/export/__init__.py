@@ -9,7 +9,7 @@ from caffepg.agent.policy import Policy
 from caffepg.backend import probe
 from caffepg.backend.params import to_caffemodel
 from caffepg.errors import CaffePGError, log
-from caffepg.export import compare, deploy, runtimes, to_onnx, verify
+from caffepg.export import compare, deploy, manifest, runtimes, to_onnx, verify
 
 
 def export(policy: Policy, out: Path, onnx: bool = False) -> list[Path]:
@@ -20,10 +20,13 @@ def export(policy: Policy, out: Path, onnx: bool = False) -> list[Path]:
     contents = {"deploy.prototxt": text, "deploy.caffemodel": caffemodel}
     caffe = runtimes.in_caffe(text, caffemodel)
     trials = verify.verified(policy, caffe)
+    described = manifest.text(policy, graph, trials)
+    contents["manifest.json"] = described.encode()
 
     if onnx:
         shapes = probe.shapes(graph).blobs
-        contents["policy.onnx"] = to_onnx.convert(graph, params, shapes, deployed.sources)
+        metadata = {"caffepg.manifest": described}
+        contents["policy.onnx"] = to_onnx.convert(graph, params, shapes, deployed.sources, metadata)
         onnxruntime = runtimes.OnnxRuntime()
         if onnxruntime.missing:
             log.warning("policy.onnx was not checked in onnxruntime: %s", onnxruntime.missing)

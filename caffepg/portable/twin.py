@@ -33,7 +33,7 @@ class Placed(NamedTuple):
 class Twin:
     def __init__(self, model: trunk.Source, outputs: Sequence[str]) -> None:
         self._observations = model.observations
-        self.owners, self.frozen = _sharing(model)
+        self.owners, self.frozen = sharing(model)
         names = list(dict.fromkeys(self.owners.values()))
         sizes = [model.params[name].size for name in names]
         firsts = dict(zip(names, np.cumsum([1, *sizes])))
@@ -97,7 +97,7 @@ class Twin:
             shape = (rows, *self._shapes[trunk.STATE_IN])
             state = np.zeros(shape) if state is None else state
             inputs[trunk.STATE_IN] = framework.floats(state).reshape(shape)
-        if action is not None:
+        if action is not None and _ACTION in self._shapes and _ACTION not in inputs:
             inputs[_ACTION] = framework.floats(action).reshape(rows, -1)
         return inputs, ranks == {False}
 
@@ -118,7 +118,7 @@ def _converted(
     return program._replace(outputs=named), {n: shape[1:] for n, shape in net.graph.inputs.items()}
 
 
-def _sharing(model: trunk.Source) -> tuple[dict[str, str], set[str]]:
+def sharing(model: trunk.Source) -> tuple[dict[str, str], set[str]]:
     """For each param, the first one that it shares its values with; and those that do not learn."""
     layers = {layer.name: layer for layer in model.graph.layers}
     by_shared_name: dict[str, str] = {}

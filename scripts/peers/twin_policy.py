@@ -27,7 +27,7 @@ def for_run(env: str, options: dict[str, Any]) -> tuple[torch.nn.Module, Any]:
 
 class TwinPolicy(ActorCriticPolicy):
     def __init__(self, *arguments: Any, twin: tuple[torch.nn.Module, Any], **more: Any) -> None:
-        vars(self)["_given"] = twin  # `_build` needs it before a module can be registered
+        self._given = twin  # for `_build`; as a tuple, it may come before Module's own __init__
         super().__init__(*arguments, **more)
 
     def _build(self, lr_schedule: Any) -> None:

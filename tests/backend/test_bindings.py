@@ -12,8 +12,9 @@ import caffepg
 from caffepg.backend import spec
 from caffepg.backend.net import Net
 from tests import toys
-from tests.helpers import ENVIRON, (
+from tests.helpers import (
     CAFFEPG,
+    ENVIRON,
     HAS_PYCAFFE,
     INPUT,
     ROOT,

@@ -14,7 +14,17 @@ from caffepg.backend import sandbox, spec
 from caffepg.backend.runtime import as_file, caffe, proto
 from caffepg.cli.check import check
 from tests import toys
-from tests.helpers import INPUT, dense, gradient, layer, needs_pycaffe, net_text, refused, written
+from tests.helpers import (
+    INPUT,
+    dense,
+    distance,
+    gradient,
+    layer,
+    needs_pycaffe,
+    net_text,
+    refused,
+    written,
+)
 
 SOLVER = 'base_lr: 0.01\nlr_policy: "fixed"\n'
 NORM = "batch_norm_param { use_global_stats: true }"

@@ -176,5 +176,5 @@ def test_a_runtime_that_is_missing_is_said_to_be_unchecked(
     module, stand_in, notice, monkeypatch, caplog
 ):
     monkeypatch.setitem(sys.modules, module, stand_in)
-    assert len(export(policy_of(around(TANH)), OUT, onnx=True)) == 3
+    assert len(export(policy_of(around(TANH)), OUT, onnx=True)) == 4
     assert len(caplog.messages) == 1 and notice in caplog.text

@@ -1,0 +1,88 @@
+"""start_from."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import caffepg
+from caffepg import cli
+from caffepg.config import sources
+from caffepg.runs import checkpoints
+from tests import toys
+from tests.helpers import INPUT, ROOT, dense, layer, net_text, refused, same_weights, written
+
+SIGN = "tests.toys:Sign-v0"
+
+
+def test_at_a_rate_near_zero_it_scores_what_its_source_does(train):
+    far = {"env_kwargs": {"centre": 5000}, "frame_stack": 2, "normalize_obs": True, "net": "shared"}
+    source = train(steps=3000, learning_rate=3e-3, **far)
+    tuned = train("a2c", start_from=source.path, learning_rate=1e-12, seed=5)
+    scores = [caffepg.evaluate(run.policy, SIGN).mean() for run in (source, tuned)]
+    assert scores == [4, 4]
+    assert sources.read(tuned.path).options["start_from"] == str(source.path)
+
+
+def test_both_normalisers_go_on(train):
+    def counts(run):
+        files = checkpoints.latest(run.path / "checkpoints").files
+        rewards = checkpoints.unpack(files)["ranks"][0]["collector"]["rewards"]
+        return run.policy.model.normalizer.state()["obs"]["sums"][0], rewards["sums"][0]
+
+    source = train(normalize_obs=True, normalize_reward=True)
+    assert counts(train(start_from=source.path, steps=64)) == ([128 + 64], [128 + 64])
+
+
+@pytest.mark.parametrize("first, second", [("ppo", "grpo"), ("reinforce", "ppo"), ("a2c", "qac")])
+def test_another_algorithm_keeps_the_policy_and_names_what_is_new(train, first, second, caplog):
+    source = train(first).policy.params()
+    with caplog.at_level("INFO"):
+        tuned = train(second, start_from="run0", learning_rate=0).policy.params()
+    assert all(np.array_equal(tuned[name], source[name]) for name in tuned.keys() & source.keys())
+    assert "logits.0" in tuned and ("layers are new" in caplog.text) == (second != "grpo")
+
+
+def test_it_needs_neither_the_users_files_nor_later_its_source(train):
+    net = written(INPUT + dense("fc", "obs") + dense("scores", "fc"))
+    train(net=net, blobs={"logits": "scores"}, critic_net="value", out="source")
+    net.unlink()
+    assert cli.main("train --from source --steps 64 --n-steps 8 --out tuned".split()) == 0
+    assert cli.main("train rloo --from source --steps 64 --out other".split()) == 0
+    assert cli.main("train --config tuned/config.yaml --out again".split()) == 0
+    assert same_weights(caffepg.load("again"), caffepg.load("tuned"))
+    shutil.rmtree("source")
+    assert len(caffepg.resume("tuned", steps=128).metrics) == 2
+
+
+def test_a_preset_does_not_replace_the_net_or_its_noise(train):
+    source = train(env="Pendulum-v1", log_std_init=-2).policy
+    options = {"start_from": "run0", "learning_rate": 0, "n_steps": 8}
+    assert same_weights(train("ppo", "Pendulum-v1", **options).policy, source)
+    with refused("has the space"):
+        train("ppo", "MountainCarContinuous-v0", **options)
+    assert train(env="Pendulum-v1", log_std_init=0, **options).policy.params()["log_std.0"] == 0
+
+
+def test_a_run_of_version_1_can_be_the_source(train):
+    source = next(path.parent for path in (ROOT / "tests/fixtures/v1").glob("ppo*/config.yaml"))
+    tuned = train("ppo", sources.read(source).env, start_from=source, learning_rate=0)
+    assert same_weights(tuned.policy, caffepg.load(source))
+
+
+def test_what_would_change_the_policy_is_refused(train):
+    train(env=toys.Aim, net=written(net_text().replace("logits", "mean")), out="source")
+    other = written(
+        net_text(layer("tanh", "TanH", "fc"), "tanh").replace("logits", "mean"), "b.txt"
+    )
+    for words, options in [
+        ("other actions than its own", {"net": other}),
+        ("normalize_obs: False", {"normalize_obs": True}),
+        ("squash: False", {"squash": True}),
+        ("has the space", {"frame_stack": 2}),
+    ]:
+        with refused("cannot start from source", words):
+            train(env=toys.Aim, start_from="source", **options)
+    with refused("nowhere is not a run"):
+        train(start_from=Path("nowhere"))
