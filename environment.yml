@@ -79,6 +79,7 @@ dependencies:
       - eval_type_backport==0.4.0
       - py-rattler==0.25.0
       - pygame==2.6.1
+      - optuna==4.5.0
       # The newest releases that leave Caffe's protobuf alone.
       - protobuf==3.12.4
       - onnx==1.12.0

@@ -19,7 +19,7 @@ import comparison
 import race
 import report
 
-from caffepg import CaffePGError, algorithms
+from caffepg import CaffePGError
 from caffepg.cli.training_flags import pairs
 from caffepg.report import plots
 
@@ -31,17 +31,18 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=5, help="train seeds 0 to N - 1")
     parser.add_argument("--steps", type=int, help="default: the preset's")
     parser.add_argument("--net", help="a prototxt, or a shipped net's name")
+    parser.add_argument("--config", help="settings in YAML, ours or RL Baselines3 Zoo's")
     parser.add_argument("--set", type=pairs, nargs="+", default=[], metavar="KEY=VALUE")
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time; 1 for clean timings")
     parser.add_argument("--out", type=Path, help="default: runs/compare-ALGO-ENV")
     args = parser.parse_args()
     if min(args.seeds, args.jobs) < 1:
         parser.error("--seeds and --jobs must be at least 1")
-    options = algorithms.preset(args.algorithm, args.env)
-    flags = {name: vars(args)[name] for name in ("steps", "net") if vars(args)[name]}
-    for more in [*args.set, flags]:
-        options.update(more)
+    given = {name: vars(args)[name] for name in ("steps", "net") if vars(args)[name]}
+    for more in args.set:
+        given.update(more)
     try:
+        options = comparison.options_for(args.algorithm, args.env, given, args.config)
         results = comparison.compare(args.algorithm, args.env, options, args.seeds, args.jobs)
     except CaffePGError as error:
         parser.error(str(error))

@@ -208,5 +208,35 @@ class Parts(Sign):
         return {"action_mask": {"pick": np.int8([0, 1, 1])}, "stop_pay": self.stop_pay}
 
 
-for toy in (Counter, Bandit, Sign, Aim, Masked, Ragged, Square, Failing, Recall, Seam, Parts):
+class Reporting(Sign):
+    """An episode's last info says whether its last action was right, and has its seed's parity."""
+
+    right = False
+
+    def reset(self, *, seed=None, options=None):
+        self.odd, self.length = (seed or 0) % 2, (options or {}).get("length", type(self).length)
+        return super().reset(seed=seed)
+
+    def reward(self, action):
+        self.right = super().reward(action) == 1
+        return float(self.right) / 1000
+
+    def info(self):
+        return {"is_success": self.right, "fuel": 10 * self.t, "odd": self.odd, "name": "toy"}
+
+
+for toy in (
+    Reporting,
+    Counter,
+    Bandit,
+    Sign,
+    Aim,
+    Masked,
+    Ragged,
+    Square,
+    Failing,
+    Recall,
+    Seam,
+    Parts,
+):
     gym.register(f"{toy.__name__}-v0", toy)

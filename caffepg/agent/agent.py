@@ -127,8 +127,8 @@ class Agent:
         parts.tally.read_schedules()
         parts.model.follow_schedules(parts.settings, parts.tally.remaining)
         rollout, ended = parts.collector.collect(n_steps, epsilon)
-        games = parts.collector.take_games()
-        for news in parts.comm.gather((len(rollout), ended, games), "rollout"):
+        games, figures = parts.collector.take_games(), parts.collector.take_figures()
+        for news in parts.comm.gather((len(rollout), ended, games, figures), "rollout"):
             parts.tally.add(*news)
         return rollout
 

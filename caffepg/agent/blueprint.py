@@ -9,7 +9,7 @@ from typing import Any, Mapping, Sequence
 import numpy as np
 
 from caffepg import files, limits, outputs
-from caffepg.agent import inputs, net_file, pixels
+from caffepg.agent import architecture, inputs, net_file, pixels
 from caffepg.agent.model import Model, wired
 from caffepg.agent.net_file import is_shipped
 from caffepg.agent.origin import Origin
@@ -83,18 +83,31 @@ def _graph(
     elif name is None or (needs_trunks and cnn):
         name = wanted.policy.default_net
 
+    mlps = [
+        one for one in (name, critic_name) if one and is_shipped(one) and one not in pixels.CNNS
+    ]
+    if architecture.is_asked_for(settings) and not mlps:
+        raise CaffePGError(
+            f"net_arch and activation are for the shipped MLPs, and the net is {name}"
+        )
+
+    def read(file: str, needed: list[str], aliases: Mapping[str, str]) -> Graph:
+        graph = net_file.read(file, settings.blobs, needed, aliases)
+        is_reshaped = file in mlps and architecture.is_asked_for(settings)
+        return architecture.reshaped(graph, settings) if is_reshaped else graph
+
     def bound(graph: Graph) -> tuple[Graph, Observations]:
         return inputs.bind(graph, space, actions, settings.n_envs, bool(cnn) or needs_trunks)
 
     needed = list(wanted.policy.sizes if critic_name else wanted.sizes)
-    graph = net_file.read(name, settings.blobs, needed, wanted.policy.aliases)
+    graph = read(name, needed, wanted.policy.aliases)
     wanted = wanted._replace(policy=wanted.policy.fitted(graph, settings))
     _check_memory(graph, wanted)
     graph = net_file.needed_part(graph, needed, is_shipped(name))
     if name in pixels.CNNS:
         pixels.scale_to_one(graph, space)
     if wanted.critic and critic_name:
-        second = net_file.read(critic_name, settings.blobs, [wanted.critic.blob], {})
+        second = read(critic_name, [wanted.critic.blob], {})
         _check_memory(second, wanted)
         second = net_file.needed_part(second, [wanted.critic.blob], is_shipped(critic_name))
         graph = bound(graph)[0]

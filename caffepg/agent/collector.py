@@ -14,6 +14,7 @@ from caffepg.comm import Comm
 from caffepg.config.settings import AgentSettings
 from caffepg.data.episodes import Episode, Episodes
 from caffepg.data.rollout import Rollout, Step, assemble
+from caffepg.envs.infos import Figures, FinalInfos
 from caffepg.envs.normalizers import RewardNormalizer
 from caffepg.envs.observations import Inputs
 from caffepg.envs.pools import Pool
@@ -51,6 +52,8 @@ class Collector:
         self._mid_episode = True  # whether the slots can go on from where they are
         self._saved_obs: Inputs | None = None  # where they were at a checkpoint, until replayed
         self._actor = Actor(model, pool.size)
+        self._final_infos = FinalInfos(settings.info_keys)
+        self._figures: list[Figures] = []
         self._part_rewards = None
         if settings.part_rewards:
             self._part_rewards = PartRewards(settings, model.outputs.policy.parts)
@@ -78,6 +81,8 @@ class Collector:
                 inputs = normalizer(raw_inputs)
             actions = act(inputs, legal, noise)
             rewards, ends = slots.step(actions)
+            if ends:
+                self._figures += self._final_infos.of(slots, ends.slots)
             extras = self._after_step(idle, ends) if has_extras else {}
             steps.append(Step(raw_inputs, inputs, legal, idle, actions, rewards, ends, extras))
         self._mid_episode = n_steps is not None
@@ -119,6 +124,11 @@ class Collector:
     def take_games(self) -> list[Episode]:
         """The episodes that the envs have recorded themselves since the last call."""
         return [Episode(game.total, game.length) for game in self.slots.pool.take_games()]
+
+    def take_figures(self) -> list[Figures]:
+        """Those of the episodes that have ended since the last call."""
+        taken, self._figures = self._figures, []
+        return taken
 
     def _start_episodes(self, once: bool = False) -> None:
         self._saved_obs = None

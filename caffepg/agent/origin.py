@@ -13,7 +13,7 @@ from caffepg.envs.observations import Inputs
 from caffepg.errors import CaffePGError, log
 from caffepg.runs import checkpoints, directory
 
-_OF_THE_NET = ("net", "critic_net", "blobs", "sequence_length")
+_OF_THE_NET = ("net", "critic_net", "blobs", "net_arch", "activation", "sequence_length")
 _OF_THE_ACTIONS = ("distribution", "squash", "use_sde", "sde_sample_freq", "concentration")
 _OF_THE_UNITS = ("normalize_obs", "normalize_reward", "reward_scale", "clip_reward")
 _OF_THE_ENV = ("wrappers", "frame_stack")

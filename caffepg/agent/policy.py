@@ -9,7 +9,7 @@ import numpy as np
 from caffepg.agent.model import Model
 from caffepg.envs.make import Recipe
 from caffepg.envs.mixed import masks_among
-from caffepg.envs.observations import Inputs, first_bad_row
+from caffepg.envs.observations import Inputs, Misfit, first_bad_row
 from caffepg.errors import CaffePGError, optional_import
 from caffepg.portable.twin import Twin
 
@@ -63,7 +63,7 @@ class Policy:
         The state is None without a recurrent layer. For a batch it has a row for each observation,
         and zeros in a row start a new episode there.
         """
-        model, given = self.model, encode(self.model, obs, action_mask)
+        model, given = self.model, self._encoded(obs, action_mask)
         rng = None if deterministic else self.rng
         raw, states = model.step(self._inputs(given, state), given.legal, rng)
         next_state = given.shaped(np.hstack(states)) if states else None
@@ -71,13 +71,13 @@ class Policy:
 
     def value(self, obs: Any, *, state: Any = _NOT_GIVEN) -> Any:
         """The critic's estimate of the return, in the units of the rewards that it learnt from."""
-        model, given = self.model, encode(self.model, obs, to_act=False)
+        model, given = self.model, self._encoded(obs, to_act=False)
         output = model.outputs.critic or model.outputs.policy
         return given.shaped(output.state_values(model, self._inputs(given, state), given.rows))
 
     def probs(self, obs: Any, action_mask: Any = None, *, state: Any = _NOT_GIVEN) -> np.ndarray:
         """Each discrete action's probability of being sampled, laid out as an action mask is."""
-        model, given = self.model, encode(self.model, obs, action_mask)
+        model, given = self.model, self._encoded(obs, action_mask)
         inputs = self._inputs(given, state)
         return given.shaped(model.outputs.policy.probs(model, inputs, given.legal, given.rows))
 
@@ -85,10 +85,16 @@ class Policy:
         self, obs: Any, action: Any, action_mask: Any = None, *, state: Any = _NOT_GIVEN
     ) -> Any:
         """log π(action | obs). For a Box it is the density before any clipping or squashing."""
-        model, given = self.model, encode(self.model, obs, action_mask)
+        model, given = self.model, self._encoded(obs, action_mask)
         raw = model.actions.encode([action] if given.single else action, given.rows)
         inputs = self._inputs(given, state)
         return given.shaped(model.outputs.policy.action_log_probs(model, inputs, given.legal, raw))
+
+    def _encoded(self, obs: Any, action_mask: Any = None, to_act: bool = True) -> Encoded:
+        try:
+            return encode(self.model, obs, action_mask, to_act)
+        except Misfit as error:
+            raise CaffePGError(f"{error}{self.recipe.reminder()}") from None
 
     def _inputs(self, given: Encoded, state: Any) -> Inputs:
         inputs, memory = self.model.normalized(given.raw_inputs), self.model.memory

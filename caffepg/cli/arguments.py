@@ -8,11 +8,13 @@ from typing import Any, NoReturn, Sequence
 
 import caffepg
 from caffepg.cli import training_flags
+from caffepg.config import foreign
 from caffepg.errors import CaffePGError, unknown
 
 _COMMANDS = {
     "train": "train a new run; `caffepg train ALGO --help` lists an algorithm's options",
     "resume": "continue a run from its last checkpoint",
+    "tune": "search for good settings, with Optuna",
     "eval": "play episodes with a run's policy",
     "plot": "draw learning curves and diagnostics",
     "export": "write a run's policy as a plain Caffe model",
@@ -51,17 +53,37 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     if argv and not argv[0].startswith("-") and argv[0] not in commands:
         raise CaffePGError(unknown("command", argv[0], commands))
     _add_run_flags(commands)
-    if argv[:1] == ["train"]:
-        training_flags.add(commands["train"], training_flags.algorithm_in(argv[1:]))
+    _add_training_flags(commands)
+    if argv[:1] in (["train"], ["tune"]):
+        training_flags.add_options(commands[argv[0]], training_flags.algorithm_in(argv[1:]))
 
     args, extra = parser.parse_known_args(argv)
     for word in extra:
         if word.startswith("-"):
             known = commands[args.command]._option_string_actions
-            raise CaffePGError(unknown("option", word.partition("=")[0], known))
+            raise CaffePGError(foreign.unknown_option(word.partition("=")[0], known))
     if extra:
         commands[args.command].error(f"too many arguments: {' '.join(extra)}")
     return args
+
+
+def _add_training_flags(commands: dict[str, Any]) -> None:
+    for name in ("train", "tune"):
+        training_flags.add_task(commands[name])
+        commands[name].usage = f"caffepg {name} ALGO ENV [options]"
+    add = commands["train"].add_argument
+    add("--out", metavar="DIR", help="the run directory (default: a new one under runs/)")
+    add("--seeds", metavar="S", nargs="+", help="one run for each seed, in parallel, inside --out")
+
+    add = commands["tune"].add_argument
+    add(
+        "--out", metavar="DIR", help="the study; the same command resumes it (default: under runs/)"
+    )
+    add("--trials", metavar="N", default=30, help="in all (default: 30)")
+    add("--seeds", metavar="N", default=2, help="runs in each trial (default: 2)")
+    add("--confirm", metavar="N", default=5, help="fresh seeds for the best trial (default: 5)")
+    add("--space", metavar="FILE", help="what to search, in YAML (default: the algorithm's own)")
+    add("--jobs", metavar="N", help="processes (default: one for each core)")
 
 
 def _add_run_flags(commands: dict[str, Any]) -> None:
@@ -81,8 +103,15 @@ def _add_run_flags(commands: dict[str, Any]) -> None:
     add = commands["eval"].add_argument
     add("--episodes", metavar="N", default=20, help="how many (default: 20)")
     add("--seed", metavar="S", default=0, help="the first episode's seed (default: 0)")
+    add("--stochastic", action="store_true", help="sample the actions")
+    add("--max-steps", metavar="N", help="cut each episode off after so many steps")
+    pairs = {"metavar": "KEY=VALUE", "nargs": "+", "action": training_flags.Merge}
+    add("--env-kwargs", **pairs, type=training_flags.pairs, help="on top of the run's own")
+    add("--reset-options", **pairs, type=training_flags.pairs, help="for each reset")
+    add("--info-keys", metavar="KEY", nargs="+", help="to show the means of (default: the run's)")
+    add("--render", action="store_true", help="watch the episodes in a window")
     add("--video", metavar="FILE", help="film the first episode, as .mp4 or .gif")
-    add("--json", action="store_true", help='print {"mean", "std", "returns"}')
+    add("--json", action="store_true", help='print {"mean", "std", "returns", ...}')
 
     add = commands["plot"].add_argument
     add("runs", metavar="RUN", nargs="+", help="run directories, or folders of them")
@@ -103,7 +132,7 @@ def _add_run_flags(commands: dict[str, Any]) -> None:
     text = "by default, the frameworks that are installed; finite differences need none"
     choices = ["torch", "jax", "differences"]
     add("--with", dest="judges", nargs="+", choices=choices, default=[], help=text)
-    of_net = ["critic_net", "blobs", "weights", "distribution", "squash"]
+    of_net = ["critic_net", "blobs", "net_arch", "activation", "weights", "distribution", "squash"]
     training_flags.add_some(
         commands["gradcheck"], [*of_net, "env_kwargs", "wrappers", "frame_stack"]
     )

@@ -12,17 +12,18 @@ import sys
 from pathlib import Path
 from typing import Any, Iterator
 
-import numpy as np
-
 import caffepg
 from caffepg import comm
+from caffepg.agent.evaluation import Outcome, Rules, outcome_of
 from caffepg.agent.policy import Policy
 from caffepg.backend import native, runtime
 from caffepg.backend.install import cache
 from caffepg.cli import training_flags
 from caffepg.config import sources
 from caffepg.config.settings import AgentSettings
+from caffepg.envs.wrapping import Changes
 from caffepg.errors import CaffePGError, log
+from caffepg.report import scores
 from caffepg.runs import directory
 from caffepg.training import Run
 
@@ -31,7 +32,8 @@ def run(args: argparse.Namespace) -> int:
     return int(_COMMANDS[args.command](args) or 0)
 
 
-def _train(args: argparse.Namespace) -> int | None:
+def _task(args: argparse.Namespace) -> tuple[str, str]:
+    """The algorithm and the env, which a config file or the run to start from may name."""
     file = sources.Config({}) if args.config is None else sources.read(args.config)
     algorithm, env = args.algorithm or file.algorithm, args.env or file.env
     start_from = sources.start_of(file, training_flags.given(args))
@@ -39,9 +41,14 @@ def _train(args: argparse.Namespace) -> int | None:
         source = directory.open_run(directory.as_path(start_from))[1]
         algorithm, env = algorithm or source.algorithm, env or source.env
     if algorithm is None or env is None:
-        raise CaffePGError("train needs ALGO and ENV, as in: caffepg train ppo CartPole-v1")
+        example = f"caffepg {args.command} ppo CartPole-v1"
+        raise CaffePGError(f"{args.command} needs ALGO and ENV, as in: {example}")
+    return algorithm, env
+
+
+def _train(args: argparse.Namespace) -> int | None:
     options = {"config": args.config, "preset": not args.no_preset, "out": args.out}
-    train = functools.partial(caffepg.train, algorithm, env, **options)
+    train = functools.partial(caffepg.train, *_task(args), **options)
     train.keywords.update(training_flags.given(args))
     if args.seeds:
         from caffepg.cli import seeds
@@ -49,6 +56,16 @@ def _train(args: argparse.Namespace) -> int | None:
         return seeds.train_each(train, args.seeds, _report)
     _report(train(verbose=True))
     return None
+
+
+def _tune(args: argparse.Namespace) -> None:
+    from caffepg import tuning
+    from caffepg.cli import studies
+    from caffepg.tuning.plan import plan
+
+    (algorithm, env), given = _task(args), training_flags.given(args)
+    planned = plan(algorithm, env, given, args.config, not args.no_preset, args.space, args.seeds)
+    studies.report(tuning.run(planned, args.out, args.trials, args.confirm, args.jobs))
 
 
 def _resume(args: argparse.Namespace) -> None:
@@ -61,14 +78,21 @@ def _resume(args: argparse.Namespace) -> None:
 def _report(finished: Run, env: str | None = None) -> None:
     if comm.world().rank == 0:
         try:
-            returns = caffepg.evaluate(finished.policy, _env_of(finished.policy, env))
-            print(_summary(returns))
+            policy, options = finished.policy, sources.read(finished.path).options
+            if options["n_eval_episodes"]:
+                rules = Rules(options["n_eval_episodes"], info_keys=options.get("info_keys", ()))
+                print(_summary(outcome_of(policy, _env_of(policy, env), rules, Changes())))
         finally:
             print(f"run saved in {finished.path}", flush=True)
 
 
-def _summary(returns: np.ndarray) -> str:
-    return f"mean return {returns.mean():.1f} +/- {returns.std():.1f} over {len(returns)} episodes"
+def _summary(outcome: Outcome) -> str:
+    returns = outcome.returns
+    score = scores.with_deviation(returns.mean(), returns.std())
+    parts = [f"mean return {score} over {len(returns)} episodes"]
+    for name, mean in outcome.figures.items():
+        parts.append(f"{'success rate' if name == 'success_rate' else name} {scores.shown(mean)}")
+    return ", ".join(parts)
 
 
 def _env_of(policy: Policy, given: str | None) -> str:
@@ -81,16 +105,23 @@ def _env_of(policy: Policy, given: str | None) -> str:
 def _eval(args: argparse.Namespace) -> None:
     policy = caffepg.load(args.run, args.best)
     env = _env_of(policy, args.env)
+    saved = directory.open_run(directory.as_path(args.run))[1].options
+    keys = args.info_keys or saved.get("info_keys", ())
+    rules = Rules(args.episodes, args.seed, not args.stochastic, args.max_steps, keys)
+    changes = Changes(args.env_kwargs, args.reset_options, args.render)
     log.info("evaluating on %s", env)
+    if args.render and not os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY"}:
+        log.warning("there is no display to open a window on; --video FILE needs none")
     with _prints_on_stderr():  # the env's own would spoil the JSON
-        returns = caffepg.evaluate(policy, env, args.episodes, args.seed)
+        outcome = outcome_of(policy, env, rules, changes)
         if args.video:
             from caffepg.report import video
 
-            video.record(policy, env, args.seed, directory.as_path(args.video))
+            video.record(policy, env, rules, changes, directory.as_path(args.video))
             log.info("wrote %s", args.video)
+    returns = outcome.returns
     figures = {"mean": returns.mean(), "std": returns.std(), "returns": returns.tolist()}
-    print(json.dumps(figures) if args.json else _summary(returns))
+    print(json.dumps({**outcome.figures, **figures}) if args.json else _summary(outcome))
 
 
 @contextlib.contextmanager
@@ -148,6 +179,7 @@ def _setup(args: argparse.Namespace) -> None:
 _COMMANDS: dict[str, Any] = {
     "train": _train,
     "resume": _resume,
+    "tune": _tune,
     "eval": _eval,
     "plot": _plot,
     "export": _export,

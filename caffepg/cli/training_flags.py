@@ -8,33 +8,39 @@ from typing import Any, Sequence
 
 from caffepg import algorithms
 from caffepg.config import kinds, options
-from caffepg.config.settings import AgentSettings
+from caffepg.config.settings import GROUPS, AgentSettings, Settings
 from caffepg.errors import CaffePGError
 
 _OPTION = "option:"  # starts the names of the parsed arguments that are settings
 
 
-def add(parser: argparse.ArgumentParser, algorithm: str | None) -> None:
-    """Without an algorithm, the flags of all shipped ones are taken, and the common ones shown."""
+def add_task(parser: argparse.ArgumentParser) -> None:
+    """What `train` and `tune` share beside the options."""
     flag, names = parser.add_argument, ", ".join(algorithms.NAMES)
     flag("algorithm", metavar="ALGO", nargs="?", help=f"{names}; or your own, as module:Class")
     flag("env", metavar="ENV", nargs="?", help="a Gymnasium id, or module:Id")
-    flag("--out", metavar="DIR", help="the run directory (default: a new one under runs/)")
-    flag("--config", metavar="FILE", help="settings in YAML, such as a run's config.yaml")
+    text = "settings in YAML, such as a run's config.yaml or a file of RL Baselines3 Zoo's"
+    flag("--config", metavar="FILE", help=text)
     flag("--no-preset", action="store_true", help="skip the tuned settings for this env")
-    flag("--seeds", metavar="S", nargs="+", help="one run for each seed, in parallel, inside --out")
 
+
+def add_options(parser: argparse.ArgumentParser, algorithm: str | None) -> None:
+    """Without an algorithm, the flags of all shipped ones are taken, and the common ones shown."""
     candidates = [algorithm] if algorithm else algorithms.NAMES
     tables = [options.declared(algorithms.find(name).Settings) for name in candidates]
     merged = {name: option for table in tables for name, option in table.items()}
-    group = parser.add_argument_group("options (a preset for ENV may change these defaults)")
+    common, groups = options.declared(Settings), {}
+    own = parser.add_argument_group("the algorithm", "A preset for ENV may change any default.")
+    group = own
+    for name in common:
+        group = groups[name] = parser.add_argument_group(GROUPS[name]) if name in GROUPS else group
     for name, option in merged.items():
         text = option.rules.get("help", "")
         if algorithm and option.default not in (None, [], {}):
             text = f"{text} (default: {option.default})".strip()
         if not all(name in table for table in tables):
             text = argparse.SUPPRESS
-        _add_option(group, option, text, can_negate=f"no_{name}" not in merged)
+        _add_option(groups.get(name, own), option, text, can_negate=f"no_{name}" not in merged)
 
 
 def add_some(parser: argparse.ArgumentParser, names: Sequence[str]) -> None:
@@ -76,7 +82,7 @@ def _add_option(group: Any, option: options.Option, text: str, can_negate: bool)
             )
         common.update(nargs="?", const=True)
     elif form == "mapping":
-        common.update(nargs="+", action=_Merge, type=pairs)
+        common.update(nargs="+", action=Merge, type=pairs)
     elif form == "list":
         is_yaml = option.kind.items in (None, kinds.ANY)  # typed items convert their own text
         common.update(nargs="+", action=_Extend, type=_data if is_yaml else str)
@@ -85,10 +91,10 @@ def _add_option(group: Any, option: options.Option, text: str, can_negate: bool)
     group.add_argument(*names, metavar=metavar, help=text.replace("%", "%%"), **common)
 
 
-class _Merge(argparse.Action):
+class Merge(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, mappings: Any, flag: Any = None) -> None:
         for mapping in mappings:
-            vars(namespace).setdefault(self.dest, {}).update(mapping)
+            vars(namespace)[self.dest] = {**(vars(namespace).get(self.dest) or {}), **mapping}
 
 
 class _Extend(argparse.Action):

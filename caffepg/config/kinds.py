@@ -105,6 +105,32 @@ def _one_or_by_key(value: Any) -> str | dict[str, str]:
     return {str(key): _text(name) for key, name in by_key.items()}
 
 
+def _widths(value: Any) -> list[int]:
+    if isinstance(value, str):
+        value = value.strip("[]").replace(",", " ").split()
+    widths = [_int(width) for width in _as_list(value)]
+    if min(widths, default=1) < 1:
+        raise ValueError
+    return widths
+
+
+def _net_arch(value: Any) -> list[int] | dict[str, list[int]]:
+    """A flag gives a list: of widths, or of pi=WIDTHS and vf=WIDTHS."""
+    entries, by_role = _as_list(value), {}
+    for entry in entries:
+        if isinstance(entry, str) and "=" in entry:
+            role, widths = entry.split("=", 1)
+            entry = {role: widths}
+        if isinstance(entry, dict):
+            by_role.update(entry)
+    if not by_role:
+        return [width for entry in entries for width in _widths(entry)]
+    has_widths_too = not all(isinstance(entry, dict) or "=" in str(entry) for entry in entries)
+    if has_widths_too or by_role.keys() - {"pi", "vf"}:
+        raise ValueError
+    return {role: _widths(by_role.get(role, [])) for role in ("pi", "vf")}
+
+
 ANY = Kind(lambda value: value, "plain data", "VALUE")
 INT = Kind(_int, "a whole number", "N")
 FLOAT = Kind(_float, "a finite number", "X")
@@ -120,12 +146,14 @@ WRAPPERS = Kind(
     "list",
 )
 ONE_OR_BY_KEY = Kind(_one_or_by_key, "a name, or a name for each key", "[KEY=]NAME", "list")
+NET_ARCH = Kind(_net_arch, "widths above 0, or such lists for pi and vf", "N", "list")
 _PLAIN = {Any: ANY, int: INT, float: FLOAT, bool: BOOL, str: TEXT, Path: PATH}
 
 Schedule = Annotated[Union[float, str], SCHEDULE]  # a number, or "lin_NUMBER", which falls to 0
 File = Annotated[str, FILE]  # a path, or the name of a shipped file
 Wrappers = Annotated[List[Any], WRAPPERS]
 OneOrByKey = Annotated[Union[str, Dict[str, str]], ONE_OR_BY_KEY]
+NetArch = Annotated[Union[List[int], Dict[str, List[int]]], NET_ARCH]
 
 
 def without_none(annotation: Any) -> tuple[Any, bool]:

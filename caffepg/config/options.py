@@ -23,6 +23,7 @@ _BOUNDS: dict[str, Callable[[Any, Any], bool]] = {
 # The arguments of `train`, the flags of its command, and the head of a config file.
 _RESERVED = {"algorithm", "env", "out", "callback", "config", "preset", "verbose"}
 _RESERVED |= {"help", "seeds", "no_preset", "caffe_log", "format_version"}
+_RESERVED |= {"trials", "space", "jobs", "confirm"}  # the flags of `tune`
 
 
 def option(

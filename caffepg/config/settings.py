@@ -6,11 +6,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from caffepg import limits
-from caffepg.config.kinds import File, OneOrByKey, Schedule, Wrappers
+from caffepg.config.kinds import File, NetArch, OneOrByKey, Schedule, Wrappers
 from caffepg.config.options import option
 
 DEFAULT_BATCH = 256
 DEFAULT_SEQUENCE = 32
+ACTIVATIONS = ("tanh", "relu", "leaky_relu", "elu", "prelu", "sigmoid", "softplus")
+# For `--help`: the first option of each group.
+GROUPS = {
+    "steps": "the run",
+    "net": "the net",
+    "distribution": "the actions",
+    "solver": "the update",
+    "env_kwargs": "the envs",
+    "fast": "speed",
+    "eval_freq": "evaluation and saving",
+}
 
 
 @dataclass
@@ -28,6 +39,10 @@ class AgentSettings:
     )
     critic_net: File | None = option(None, "a second net for the critic, if `net` has none")
     blobs: dict[str, str] = option({}, "the net's own names for ours, as in obs=data logits=fc3")
+    net_arch: NetArch | None = option(
+        None, "the widths of a shipped net's hidden layers: 128 128, or pi=[64] vf=[256,256]"
+    )
+    activation: str | None = option(None, "of those layers", choices=ACTIVATIONS)
     weights: File | None = option(None, "a caffemodel to start from")
     start_from: File | None = option(None, "a run whose net, weights and normalisers to start from")
     ortho_init: bool | None = option(
@@ -85,6 +100,7 @@ class AgentSettings:
     env_kwargs: dict[str, Any] = option({}, "arguments for the env, as in gravity=-5")
     wrappers: Wrappers = option([], "wrappers for each env: Name, module:Name, {Name: {arguments}}")
     frame_stack: int = option(1, "how many observations to stack", at_least=1, at_most=1024)
+    info_keys: list[str] = option([], "numbers in an episode's last info, to log as rollout/KEY")
     normalize_obs: bool = option(False, "scale observations by their running mean and deviation")
     normalize_reward: bool = option(False, "scale rewards by the running deviation of the return")
     reward_scale: float = option(1.0, "multiply the rewards that are learnt from", above=0)
@@ -133,7 +149,9 @@ class Settings(AgentSettings):
     eval_freq: int | None = option(
         None, "evaluate every so many steps, and keep the best model", at_least=1
     )
-    n_eval_episodes: int = option(10, "episodes in each evaluation", at_least=1)
+    n_eval_episodes: int = option(
+        10, "episodes in each evaluation; 0 skips the one that ends the command", at_least=0
+    )
     target_score: float | None = option(None, "stop once an evaluation's mean reaches this")
     checkpoint_freq: int | None = option(
         None, "checkpoint every so many steps; by default, about every 10 seconds", at_least=1

@@ -10,9 +10,9 @@ from typing import Any, Mapping, TypeVar
 
 from caffepg import files
 from caffepg.backend import spec
-from caffepg.config import kinds, options, yamltext
+from caffepg.config import foreign, kinds, options, yamltext
 from caffepg.config.settings import AgentSettings
-from caffepg.errors import CaffePGError, log, unknown
+from caffepg.errors import CaffePGError, log
 
 FORMAT_VERSION = 2  # of config files, run directories and checkpoints
 
@@ -34,6 +34,8 @@ class Config:
     env: str | None = None
     path: Path = Path()
     version: int = FORMAT_VERSION
+    written_keys: dict[str, str] = dataclasses.field(default_factory=dict)  # with any dashes
+    entry: str | None = None  # of a file with one for each env
 
 
 def read(path: str | os.PathLike[str]) -> Config:
@@ -47,6 +49,7 @@ def parse(text: str, path: Path) -> Config:
         raise CaffePGError(f"{path} must hold lines of the form `option: value`")
     if data is None:
         log.warning("%s is empty, so it sets nothing", path)
+    written_keys = {str(key).replace("-", "_"): str(key) for key in data or {}}
     data = {str(key).replace("-", "_"): value for key, value in (data or {}).items()}
     version = data.pop("format_version", FORMAT_VERSION)
     if version not in range(1, FORMAT_VERSION + 1):
@@ -55,7 +58,7 @@ def parse(text: str, path: Path) -> Config:
             f"{FORMAT_VERSION}; upgrade caffepg"
         )
     algorithm, env = data.pop("algorithm", None), data.pop("env", None)
-    return Config(data, algorithm, env, path, version)
+    return Config(data, algorithm, env, path, version, written_keys)
 
 
 class NewerFormat(CaffePGError):
@@ -140,7 +143,7 @@ def _converted(kind: type[S], given: Mapping[str, Any], base: Path = Path()) -> 
     declared, values = options.declared(kind), {}
     for name, value in given.items():
         if name not in declared:
-            raise CaffePGError(unknown("option", name, declared))
+            raise CaffePGError(foreign.unknown_option(name, declared))
         value = declared[name].convert(value)
         if _is_path(declared[name]) and is_own_file(name, value):
             path = str(base / os.path.expanduser(value))

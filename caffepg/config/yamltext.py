@@ -18,29 +18,42 @@ from caffepg.errors import CaffePGError
 _EXPONENT = re.compile(r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$")  # a string in YAML 1.1
 
 
+def _fault(problem: str, place: Any) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=place.start_mark)
+
+
 class _Loader(yaml.SafeLoader):
     depth = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        mark = self.peek_event().start_mark
-        if self.check_event(yaml.AliasEvent):  # a few lines of these can expand to gigabytes
-            raise yaml.MarkedYAMLError(problem="aliases (*name) are not read", problem_mark=mark)
         if self.depth > limits.NESTING:
-            problem = f"nesting is deeper than the limit of {limits.NESTING}"
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
+            raise _fault(f"nesting is deeper than the limit of {limits.NESTING}", self.peek_event())
         self.depth += 1
         node = super().compose_node(parent, index)
         self.depth -= 1
         return node
 
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        seen = set()
+    def compose_mapping_node(self, anchor: Any) -> Any:
+        node, seen = super().compose_mapping_node(anchor), set()
         for key, _ in node.value:
-            if str(key.value) in seen:
-                problem = f"{key.value!r} is set twice"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
+            if isinstance(key, yaml.ScalarNode) and key.value in seen:
+                raise _fault(f"{key.value!r} is set twice", key)
+            seen.add(key.value if isinstance(key, yaml.ScalarNode) else None)
+        return node
+
+    def compose_document(self) -> Any:
+        """A few lines of aliases can expand to gigabytes, or hold themselves."""
+        root = super().compose_document()
+        waiting, count = [(root, 0)], 0
+        while waiting:
+            (node, depth), count = waiting.pop(), count + 1
+            if count > limits.TEXT_BYTES or depth > limits.NESTING:
+                raise _fault("its aliases (*name) expand past the limits of a file", node)
+            if isinstance(node, yaml.MappingNode):
+                waiting += [(part, depth + 1) for pair in node.value for part in pair]
+            elif isinstance(node, yaml.SequenceNode):
+                waiting += [(part, depth + 1) for part in node.value]
+        return root
 
     def construct_decimal(self, node: Any) -> Any:
         """010 is ten, not octal, and 1:30 is text, not ninety."""

@@ -38,10 +38,10 @@ class Recipe:
         """`source` is an id or a function. The run's arguments are only for the run's own id."""
         if isinstance(source, str):
             with _explained(source):
-                kwargs = {"disable_env_checker": True, **self._kwargs_for(source), **extra}
+                kwargs = {"disable_env_checker": True, **self.kwargs_for(source), **extra}
                 env = gym.make(source, **kwargs)
         else:
-            env = source(**self._kwargs_for(None))
+            env = source(**self.kwargs_for(None))
             if not isinstance(env, gym.Env):
                 raise CaffePGError(f"the env function returned {env!r}, not a gymnasium.Env")
         for entry in self.wrappers:
@@ -50,8 +50,24 @@ class Recipe:
             env = gym.wrappers.FrameStackObservation(env, self.frame_stack)
         return env
 
-    def _kwargs_for(self, name: str | None) -> dict[str, Any]:
+    def kwargs_for(self, name: str | None) -> dict[str, Any]:
         return self.kwargs if name == self.id else {}
+
+    def wrapper_names(self) -> list[str]:
+        names = [parsed_wrapper(entry)[1] for entry in self.wrappers]
+        return names + ["FrameStackObservation"] * (self.frame_stack > 1)
+
+    def reminder(self) -> str:
+        """For the end of an error about an observation or a space."""
+        steps = [parsed_wrapper(entry)[1] for entry in self.wrappers]
+        if self.frame_stack > 1:
+            steps.append(f"frame_stack={self.frame_stack} (the oldest frame first)")
+        if not steps:
+            return ""
+        return (
+            f". The policy takes observations after {', then '.join(steps)}. `evaluate` adds that "
+            "to an env id or a function, but not to an env object, and `act` adds nothing"
+        )
 
     def _wrappers_in_main(self) -> dict[str, Any]:
         main = vars(sys.modules["__main__"])

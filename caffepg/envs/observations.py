@@ -19,6 +19,10 @@ Inputs = Dict[str, np.ndarray]  # by the name of the net's input; the first axis
 Shape = Tuple[int, ...]
 
 
+class Misfit(CaffePGError):
+    """An observation that is not of its space."""
+
+
 def width(space: Any) -> int:
     """The length of one flattened observation, with discrete values one-hot."""
     return sum(
@@ -103,7 +107,7 @@ class Observations:
             }
         except (ValueError, TypeError, LookupError) as error:
             cause = f"it has no key {error}" if isinstance(error, KeyError) else error
-            raise CaffePGError(f"an observation does not fit {self.space}: {cause}") from None
+            raise Misfit(f"an observation does not fit {self.space}: {cause}") from None
 
     def _encode(self, name: str, batch: Sequence[Any]) -> np.ndarray:
         space = self.spaces[name]

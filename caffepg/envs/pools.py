@@ -117,6 +117,8 @@ class SerialPool:
         return obs, rewards, terminated, truncated, self._masks(slots, infos)
 
     def infos(self, slots: Sequence[int], keys: Sequence[str]) -> Sequence[dict[str, Any]]:
+        if not any(self._latest_infos[1]):
+            return [{} for _ in slots]
         latest = {slot: info or {} for slot, info in zip(*self._latest_infos)}
         return [{key: latest[slot][key] for key in keys if key in latest[slot]} for slot in slots]
 

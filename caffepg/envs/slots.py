@@ -110,7 +110,7 @@ class Slots:
         slots = [slot for slot in self._all if slot not in idle]
         for slot, info in zip(slots, self.pool.infos(slots, keys)):
             for column, key in enumerate(keys):
-                numbers[slot, column] = _number(info.get(key))
+                numbers[slot, column] = as_number(info.get(key))
                 if not math.isfinite(numbers[slot, column]):
                     raise self._error(slot, f"no finite number as info[{key!r}]")
         return numbers
@@ -152,7 +152,7 @@ class Slots:
         try:
             rewards = list(map(float, given))
         except (TypeError, ValueError):
-            rewards = [_number(reward) for reward in given]
+            rewards = [as_number(reward) for reward in given]
         if not math.isfinite(sum(rewards)):
             for slot, reward, original in zip(slots, rewards, given):
                 if not math.isfinite(reward):
@@ -172,7 +172,8 @@ class Slots:
         return CaffePGError(f"slot {self._first + slot}, step {self.clock}: the env gave {what}")
 
 
-def _number(value: Any) -> float:
+def as_number(value: Any) -> float:
+    """NaN for what is none."""
     try:
         return float(np.asarray(value).item())  # numpy 2.5 has no float() of an array of one
     except (TypeError, ValueError):

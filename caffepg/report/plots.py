@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import io
 import math
+import textwrap
+import zlib
 from pathlib import Path
 from typing import Any, Mapping, Sequence, Tuple
 
@@ -102,21 +105,55 @@ def plot(paths: Sequence[Path], out: Path) -> None:
     save(drawing, out)
 
 
+@dataclasses.dataclass
+class _Group:
+    """Runs that differ only in their seed."""
+
+    title: str
+    options: dict[str, Any]
+    first: Path
+    runs: list[Rows] = dataclasses.field(default_factory=list)
+
+    def name_among(self, groups: Sequence[_Group]) -> str:
+        """With the settings in which it differs from the others of its title."""
+        peers = [other.options for other in groups if other.title == self.title]
+        differing = [
+            f"{name}={value}"
+            for name, value in self.options.items()
+            if any(peer.get(name, value) != value for peer in peers)
+        ]
+        return ", ".join([self.title, *differing])
+
+
 def _groups(paths: Sequence[Path]) -> dict[str, list[Rows]]:
-    by_settings: dict[str, tuple[str, Path, list[Rows]]] = {}
+    by_settings: dict[str, _Group] = {}
     for path in paths:
         found = list(path.glob("metrics.csv")) or sorted(path.glob("*/metrics.csv"))
         if not found:
             raise CaffePGError(f"{path} is not a run directory or a folder of runs")
         for file in found:
             saved = sources.read(file.parent)
-            key = repr((saved.algorithm, saved.env, {**saved.options, "seed": 0}))
-            title = f"{saved.algorithm} {saved.env or ''}".strip()
-            rows = metrics.parse(files.read_bytes(file, limits.MODEL_BYTES), file)
-            by_settings.setdefault(key, (title, file.parent, []))[2].append(rows)
-    titles, groups = [title for title, _, _ in by_settings.values()], {}
-    for title, first, runs in by_settings.values():
-        name = title if titles.count(title) == 1 else f"{title}, {first}"
-        count = f"{len(runs)} seeds" if len(runs) > 1 else "1 seed"
-        groups[f"{name} ({count})".replace("$", r"\$")] = runs
-    return groups
+            title, options = f"{saved.algorithm} {saved.env or ''}".strip(), _compared(saved)
+            group = by_settings.setdefault(
+                repr((title, options)), _Group(title, options, file.parent)
+            )
+            group.runs.append(metrics.parse(files.read_bytes(file, limits.MODEL_BYTES), file))
+
+    groups, labelled = list(by_settings.values()), {}
+    names = [group.name_among(groups) for group in groups]
+    for group, name in zip(groups, names):
+        if names.count(name) > 1:
+            name += f", {group.first}"
+        count = f"{len(group.runs)} seeds" if len(group.runs) > 1 else "1 seed"
+        labelled[textwrap.fill(f"{name} ({count})", 100).replace("$", r"\$")] = group.runs
+    return labelled
+
+
+def _compared(saved: sources.Config) -> dict[str, Any]:
+    """A run's copy of its user's net has the same name in all runs, so its text's hash is added."""
+    options = {**saved.options, "seed": 0}
+    for name in ("net", "critic_net", "solver"):
+        copy = saved.path.parent / str(options.get(name))
+        if sources.is_own_file(name, options.get(name)) and copy.is_file():
+            options[name] = f"own {zlib.crc32(copy.read_bytes()):08x}"
+    return options

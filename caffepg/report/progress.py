@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import sys
 import time
 from typing import Any, Mapping
+
+from caffepg.report import scores
 
 _SECONDS_BETWEEN_LINES = 5
 
@@ -33,8 +36,10 @@ class Progress:
         if self._unshown:
             done, speed = self._unshown["time/total_timesteps"], self._unshown["time/fps"]
             line = f"step {done:,} of {self._steps:,}, {_score(self._unshown)}, {speed:,} steps/s"
-            with contextlib.suppress(OSError):  # its reader may have gone, as `head` does
-                print(line, file=sys.stderr, flush=True)
+            if done < self._steps:
+                seconds = (self._steps - done) / max(speed, 1)
+                line += f", {datetime.timedelta(seconds=round(min(seconds, 1e10)))} left"
+            say(line)
         self._unshown, self._next_line = None, time.monotonic() + _SECONDS_BETWEEN_LINES
 
     def close(self) -> None:
@@ -45,4 +50,12 @@ class Progress:
 
 def _score(metrics: Mapping[str, float]) -> str:
     mean = metrics.get("rollout/ep_rew_mean")
-    return "no episode has ended" if mean is None else f"mean return {mean:.1f}"
+    text = "no episode has ended" if mean is None else f"mean return {scores.shown(mean)}"
+    if "rollout/success_rate" in metrics:
+        text += f", success rate {metrics['rollout/success_rate']:.2f}"
+    return text
+
+
+def say(text: str) -> None:
+    with contextlib.suppress(OSError):  # its reader may have gone, as `head` does
+        print(text, file=sys.stderr, flush=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import inspect
 import os
 import sys
@@ -12,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from caffepg import files
-from caffepg.agent.evaluation import play
+from caffepg.agent.evaluation import Rules, play
 from caffepg.agent.policy import Policy
+from caffepg.envs import wrapping
 from caffepg.envs.pools import SerialPool
 from caffepg.errors import CaffePGError, optional_import
 
@@ -29,8 +31,10 @@ _FORMATS: dict[str, dict[str, Any]] = {
 }
 
 
-def record(policy: Policy, env_id: str, seed: int, path: Path) -> None:
-    """Write the episode that starts from `seed` as .mp4 or .gif."""
+def record(
+    policy: Policy, env_id: str, rules: Rules, changes: wrapping.Changes, path: Path
+) -> None:
+    """Write the first episode as .mp4 or .gif."""
     if path.suffix not in _FORMATS:
         raise CaffePGError(f"cannot write a video as {path.name}; use .mp4 or .gif")
     ffmpeg = optional_import("imageio_ffmpeg", "video")
@@ -60,16 +64,18 @@ def record(policy: Policy, env_id: str, seed: int, path: Path) -> None:
             writer.send(None)
         writer.send(np.ascontiguousarray(frame, np.uint8))
 
-    with contextlib.closing(policy.recipe.make(env_id)) as plain:
+    recipe = wrapping.changed(policy.recipe, env_id, changes._replace(render=False))
+    with contextlib.closing(recipe.make(env_id)) as plain:
         modes = plain.metadata.get("render_modes", [])
         takes_mode = "render_mode" in inspect.signature(type(plain.unwrapped)).parameters
     if "rgb_array" not in modes and not takes_mode:
         raise CaffePGError(f"a video needs the render mode rgb_array, and {env_id} has {modes}")
-    env = policy.recipe.make(env_id, render_mode="rgb_array")
+    env = recipe.make(env_id, render_mode="rgb_array")
     with files.writing(path), contextlib.closing(env):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            play(policy.model, SerialPool([env], owned=False), 1, seed, film)
+            pool = wrapping.with_reset_options(SerialPool([env], owned=False), changes)
+            play(policy.model, pool, dataclasses.replace(rules, episodes=1), film)
             writer.close()
             draft.replace(path)
         finally:

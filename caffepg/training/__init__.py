@@ -6,15 +6,17 @@ import contextlib
 import copy
 import functools
 from pathlib import Path
-from typing import Any
+from typing import Any, Mapping
 
 from caffepg import algorithms, comm, signals
 from caffepg.agent.algorithm import Algorithm
 from caffepg.agent.parts import settings_for
 from caffepg.agent.policy import Policy
-from caffepg.config import sources
+from caffepg.config import sources, zoo
+from caffepg.config.settings import Settings
 from caffepg.envs.make import Recipe
 from caffepg.errors import CaffePGError, log
+from caffepg.report import banner, progress
 from caffepg.runs import checkpoints, directory, metrics
 from caffepg.runs.owner import check_unused, owned, resume_command
 from caffepg.training.loop import Callback, Loop
@@ -65,11 +67,7 @@ def train(
         options.update({name: value for name, value in named.items() if value is not None})
         kind = algorithms.find(algorithm)
         name = algorithms.name_of(kind)
-        file = None if config is None else sources.read(directory.as_path(config))
-        if file and file.options.pop("preset", True) is False:
-            preset = False
-        tuned = algorithms.preset(name, env) if preset and isinstance(env, str) else {}
-        settings = settings_for(kind.Settings, env, options, world, tuned, file)
+        settings, origins = settings_of(kind, env, options, config, preset)
         path = None if out is None else directory.as_path(out)
         if path and world.rank == 0:
             check_unused(path)
@@ -87,10 +85,31 @@ def train(
             owner = stack.enter_context(owned(path))
             owner.start()
             settings = directory.keep_sources(owner, settings, trainer.parts.model.graph)
+        if verbose and owner:
+            progress.say(banner.text(name, trainer.parts, origins))
         text = sources.dump(name, recipe.id, settings)
         stopped_by = Loop(trainer, owner, text, verbose, stack).run(callback, received, new=True)
         place = world.gather(owner and owner.path, "path")[0]
     return _finish(trainer, place, stopped_by)
+
+
+def settings_of(
+    algorithm: type[Algorithm], env: Any, options: Mapping[str, Any], config: PathLike, preset: bool
+) -> tuple[Settings, list[str]]:
+    """Also says which of the preset, another run and a file they come from."""
+    name, env_id = algorithms.name_of(algorithm), env if isinstance(env, str) else None
+    file = None if config is None else sources.read(directory.as_path(config))
+    if file:
+        file = zoo.translated(file, algorithm.Settings, name, env_id)
+        preset = preset and file.options.pop("preset", True) is not False
+    tuned = algorithms.preset(name, env_id) if preset else {}
+    settings = settings_for(algorithm.Settings, env, options, comm.world(), tuned, file)
+    origins = [f"the preset for {env_id}" if tuned else "no preset"]
+    if settings.start_from:
+        origins.append(f"the net of {settings.start_from}")
+    if file:
+        origins.append(f"{file.entry} in {file.path}" if file.entry else str(file.path))
+    return settings, origins
 
 
 def resume(
@@ -142,6 +161,8 @@ def resume(
         elif steps is not None and trainer.reached_target:
             # Or the run could not be extended.
             settings.target_score = trainer.settings.target_score = None
+        if verbose and owner:
+            progress.say(banner.text(name, trainer.parts, [f"those of step {trainer.steps:,}"]))
         text = sources.dump(name, recipe.id, settings)
         stopped_by = Loop(trainer, owner, text, verbose, stack).run(callback, received, new=False)
         place = world.gather(owner and owner.path, "path")[0]

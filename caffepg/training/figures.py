@@ -1,10 +1,10 @@
-"""The metrics that an algorithm's update returns."""
+"""The metrics that a user's code makes: an algorithm's, a callback's and an env's."""
 
 from __future__ import annotations
 
 import math
 import re
-from typing import Any, Mapping
+from typing import Any, Mapping, Sequence
 
 from caffepg.errors import CaffePGError
 from caffepg.estimators.checks import is_scalar
@@ -16,17 +16,30 @@ def checked(metrics: Any, algorithm: str) -> dict[str, float]:
     where = f"{algorithm}.update"
     if not (metrics is None or isinstance(metrics, Mapping)):
         raise CaffePGError(f"{where} must return a dict of metrics, not {metrics!r:.80}")
-    numbers = {}
     for name, value in (metrics or {}).items():
-        if not (isinstance(name, str) and _NAME.fullmatch(name)):
-            raise CaffePGError(
-                f"{where}: {name!r} cannot name a metric. Use one line of text, without commas or "
-                "quotes, that does not start with time/"
-            )
-        if not (type(value) is float or is_scalar(value)):
-            raise CaffePGError(f"{where}: the metric {name} must be a number, not {value!r:.80}")
-        numbers[name] = float(value)
-    return numbers
+        if cause := fault(name, value):
+            raise CaffePGError(f"{where}: {cause}")
+    return {name: float(value) for name, value in (metrics or {}).items()}
+
+
+def fault(name: Any, value: Any) -> str | None:
+    """Why metrics.csv cannot hold this."""
+    if not (isinstance(name, str) and _NAME.fullmatch(name)):
+        return (
+            f"{name!r} cannot name a metric. Use one line of text, without commas or quotes, that "
+            "does not start with time/"
+        )
+    if not (type(value) is float or is_scalar(value)):
+        return f"the metric {name} must be a number, not {value!r:.80}"
+    return None
+
+
+def check_info_keys(keys: Sequence[str]) -> None:
+    for key in keys:
+        if key in ("ep_rew_mean", "ep_len_mean", "mean_reward"):
+            raise CaffePGError(f"info_keys: caffepg has its own metric {key}")
+        if cause := fault(f"rollout/{key}", 0.0):
+            raise CaffePGError(f"info_keys: {cause}")
 
 
 def mean_over_ranks(by_rank: list[dict[str, float]]) -> dict[str, float]:

@@ -11,7 +11,9 @@ import numpy as np
 
 from caffepg.backend import solver_spec
 from caffepg.backend.python_layers import as_written
+from caffepg.errors import log
 from caffepg.runs.owner import Owner
+from caffepg.training import figures
 from caffepg.training.recorder import Recorder
 from caffepg.training.trainer import Trainer, passed_multiple
 
@@ -33,6 +35,7 @@ class Loop:
     verbose: bool
     stack: contextlib.ExitStack
     recorder: Recorder | None = None
+    unwritten: set[Any] = dataclasses.field(default_factory=set)  # the keys that were warned of
 
     def run(self, callback: Callback, received: list[int], new: bool) -> int:
         """Train until done or told to stop. Returns the signal that stopped it, or 0."""
@@ -44,14 +47,7 @@ class Loop:
         every, stop = settings.checkpoint_freq, trainer.finished
         while not stop:
             before, metrics = trainer.steps, trainer.update(received)
-            if self.recorder:
-                self.recorder.add(metrics)
-            try:
-                answer = callback(metrics) if callback else None
-            except BaseException:
-                if trainer.comm.size == 1:  # the state is whole, so nothing need be lost
-                    self._save()
-                raise
+            answer = self._show_and_record(metrics, callback)
             if every:
                 due = passed_multiple(every, before, trainer.steps)
             else:
@@ -65,6 +61,30 @@ class Loop:
                 self._save()
         own_signal = received[0] if received else 0
         return max(trainer.comm.gather(own_signal, "signal"))
+
+    def _show_and_record(self, metrics: dict[str, float], callback: Callback) -> Any:
+        """Returns the callback's answer. The keys that it adds are recorded too."""
+        shown = dict(metrics)
+        try:
+            answer = callback(shown) if callback else None
+        except BaseException:
+            self._record(metrics)
+            if self.trainer.comm.size == 1:  # the state is whole, so nothing need be lost
+                self._save()
+            raise
+        for name in [name for name in shown if name not in metrics]:
+            cause = figures.fault(name, shown[name])
+            if not cause:
+                metrics[name] = float(shown[name])
+            elif name not in self.unwritten:
+                self.unwritten.add(name)
+                log.warning("a key that the callback has added is not written: %s", cause)
+        self._record(metrics)
+        return answer
+
+    def _record(self, metrics: dict[str, float]) -> None:
+        if self.recorder:
+            self.recorder.add(metrics)
 
     def _open(self, owner: Owner, new: bool) -> None:
         trainer, settings = self.trainer, self.trainer.settings

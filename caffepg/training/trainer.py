@@ -11,7 +11,7 @@ from typing import Any, Iterator, Sequence
 from caffepg import algorithms
 from caffepg.agent.agent import Agent
 from caffepg.agent.algorithm import Algorithm
-from caffepg.agent.evaluation import play
+from caffepg.agent.evaluation import Rules, play
 from caffepg.agent.parts import assemble, settings_for
 from caffepg.backend import solver_spec
 from caffepg.comm import Comm, world
@@ -60,6 +60,9 @@ class Trainer:
         self._first_values = copy.deepcopy(options.values(settings))
         if settings.tensorboard:
             optional_import("tensorboardX", "tensorboard")
+        figures.check_info_keys(settings.info_keys)
+        if settings.evaluates_every() and not settings.n_eval_episodes:
+            raise CaffePGError("eval_freq and target_score need n_eval_episodes above 0")
         if settings.evaluates_every() and is_object(env):
             raise CaffePGError(
                 "evaluation makes envs of its own, so it needs an env id or a function"
@@ -71,6 +74,8 @@ class Trainer:
         self._eval_pool = None
         if settings.evaluates_every() and comm.rank == 0:
             self._eval_pool = stack.enter_context(contextlib.closing(recipe.pool(env, 1)))
+            spaces = (self._eval_pool.observation_space, self._eval_pool.action_space)
+            self.parts.model.check_fits(*spaces, "the env for evaluation")
 
         self.updates, self.seconds = 0, 0.0
         self.best_score: float | None = None
@@ -137,7 +142,7 @@ class Trainer:
 
     def _evaluate(self, signals: Sequence[int]) -> dict[str, float]:
         """Always from the same start states, so that scores can be compared."""
-        score, s, model = None, self.settings, self.parts.model
+        outcome, model = None, self.parts.model
         deadline = time.monotonic() + _SECONDS_TO_FINISH
 
         def give_way() -> None:
@@ -146,15 +151,20 @@ class Trainer:
 
         if self._eval_pool:
             with contextlib.suppress(_Interrupted):
-                seed = s.seed + _EVALUATION_SEEDS
-                score = mean(play(model, self._eval_pool, s.n_eval_episodes, seed, give_way))
-        score = self.comm.gather(score, "score")[0]
-        if score is None:
+                outcome = play(model, self._eval_pool, self.evaluation_rules(), give_way)
+        outcome = self.comm.gather(outcome, "score")[0]
+        if outcome is None:
             return {}
+        score = mean(outcome.returns)
         self.improved = self.best_score is None or score > self.best_score
         if self.improved:
             self.best_score, self._best_files = score, model.to_files()
-        return {"eval/mean_reward": score}
+        of_infos = {f"eval/{name}": value for name, value in outcome.figures.items()}
+        return {"eval/mean_reward": score, **of_infos}
+
+    def evaluation_rules(self) -> Rules:
+        s = self.settings
+        return Rules(s.n_eval_episodes, s.seed + _EVALUATION_SEEDS, info_keys=s.info_keys)
 
     def to_files(self) -> dict[str, bytes]:
         """A checkpoint's files, on rank 0. Every rank must call this."""

@@ -12,7 +12,9 @@ import numpy as np
 import race
 import report
 
+from caffepg import algorithms
 from caffepg.report import plots
+from caffepg.training import settings_of
 
 Results = Dict[str, List[Dict[str, Any]]]  # by library, one entry for each seed
 LIBRARIES = ("caffepg", "sb3")
@@ -20,6 +22,13 @@ _OF_A_TWIN = """
 Stable-Baselines3 trained this net's twin, from the same first weights. A twin is slower than a
 module written by hand, and its process has loaded Caffe too, so its last three figures are a bound.
 """
+
+
+def options_for(algorithm: str, env: str, given: dict[str, Any], config: Any) -> dict[str, Any]:
+    """Those that differ from the algorithm's defaults, as `train` would have them."""
+    kind = algorithms.find(algorithm)
+    settings, defaults = settings_of(kind, env, given, config, preset=True)[0], kind.Settings()
+    return {n: value for n, value in vars(settings).items() if value != getattr(defaults, n)}
 
 
 def compare(algorithm: str, env: str, options: dict[str, Any], seeds: int, jobs: int) -> Results:

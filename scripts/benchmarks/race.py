@@ -21,14 +21,14 @@ from typing import Any, Sequence
 HERE = Path(__file__).resolve().parent
 PEERS = HERE.with_name("peers")
 NAMES = {"caffepg": "caffepg", "sb3": "Stable-Baselines3", "sbx": "SBX"}
-_OF_THE_NET = ("critic_net", "blobs", "weights", "ortho_init")
+_OF_THE_NET = ("critic_net", "blobs", "weights")
 # What the peers are given. Any other option must be at its default.
 SHARED = (
     *("steps", "seed", "n_envs", "n_steps", "batch_size", "n_epochs", "learning_rate", "gamma"),
     *("gae_lambda", "clip_range", "clip_range_vf", "ent_coef", "vf_coef", "max_grad_norm"),
     *("target_kl", "normalize_advantage", "normalize_obs", "normalize_reward", "log_std_init"),
     *("net", "env_kwargs", "wrappers", "frame_stack", "clip_reward"),
-    *("use_sde", "sde_sample_freq", *_OF_THE_NET),
+    *("use_sde", "sde_sample_freq", "ortho_init", "net_arch", "activation", *_OF_THE_NET),
 )
 
 
@@ -90,6 +90,7 @@ def for_peers(algorithm: str, options: dict[str, Any]) -> dict[str, Any]:
             raise SystemExit(f"Stable-Baselines3 has nothing like {name}={value}")
     has_own_form = settings["net"] in (None, "separate", "wide", "nature_cnn", "lstm")
     is_changed = any(settings[name] != defaults[name] for name in _OF_THE_NET)
+    is_changed |= settings["activation"] not in (None, "tanh", "relu")
     shared = {name: settings[name] for name in SHARED if name in settings}
     return {**shared, "twin": is_changed or not has_own_form}
 

@@ -70,15 +70,18 @@ def make_model(job: dict[str, Any]) -> Any:
     )
     name = "CnnPolicy" if is_image_space(envs.observation_space) else name
     algorithm = getattr(library, job["algorithm"].upper())
-    if options["twin"]:
-        import twin_policy
-
-        name, policy = twin_policy.TwinPolicy, {"twin": twin_policy.for_run(job["env"], options)}
-    elif options["net"] == "lstm":
+    if options["net"] == "lstm" and not options["twin"]:
         from sb3_contrib import RecurrentPPO
 
         algorithm, name = RecurrentPPO, "MlpLstmPolicy"
         policy.update(lstm_hidden_size=64, net_arch=[64], activation_fn=relu)
+    if options["activation"]:
+        policy["activation_fn"] = relu if options["activation"] == "relu" else torch.nn.Tanh
+    policy.update({k: options[k] for k in ("net_arch", "ortho_init") if options[k] is not None})
+    if options["twin"]:
+        import twin_policy
+
+        name, policy = twin_policy.TwinPolicy, {"twin": twin_policy.for_run(job["env"], options)}
 
     known = ["seed", "n_steps", "learning_rate", "gamma", "gae_lambda", "ent_coef", "vf_coef"]
     known += ["normalize_advantage"]

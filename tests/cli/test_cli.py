@@ -31,7 +31,12 @@ def test_train_prints_plain_lines_a_score_and_the_place():
     result = shell(*CAFFEPG, "train", "ppo", "CartPole-v1", "--steps", "1_000")
     score, place = result.stdout.splitlines()
     assert score.startswith("mean return") and place == "run saved in runs/ppo-CartPole-v1-seed0"
-    assert all(line.startswith("step ") for line in result.stderr.splitlines())
+    lines = [" ".join(line.split()) for line in result.stderr.splitlines()]
+    assert lines[:2] == ["training ppo for 1,000 steps, seed 0", "env CartPole-v1, 8 slots"]
+    assert lines[2].startswith("observes Box(") and lines[3] == "acts in Discrete(2)"
+    assert lines[4] == "net separate, 9,155 weights, predicts logits, value"
+    assert lines[5] == "settings the preset for CartPole-v1" and lines[6].endswith(" left")
+    assert all(line.startswith("step ") for line in lines[6:])
 
 
 def test_a_terminal_gets_a_progress_bar_and_caffes_log_can_be_asked_for():

@@ -133,6 +133,17 @@ def test_two_ranks_give_a_recurrent_net_the_gradient_of_one():
     assert distance(np.load("found0.npy"), np.load("foundNone.npy")) < 1e-5
 
 
+def figures_from_info(rank=None):
+    run = caffepg.train("reinforce", toys.Reporting, 60, n_envs=5, info_keys=["odd", "fuel"])
+    np.save(f"found{rank}", [run.metrics[-1][f"rollout/{key}"] for key in ("odd", "fuel")])
+
+
+def test_figures_from_info_are_over_all_ranks():
+    on_two_ranks(figures_from_info)
+    figures_from_info()
+    assert np.load("found0.npy") == pytest.approx(np.load("foundNone.npy"))
+
+
 def every_algorithm(rank):
     for name, options in ALGORITHMS.items():
         options = {"steps": 300, "n_envs": 5, "eval_freq": 100, **options}

@@ -169,7 +169,11 @@ def test_bad_input_leaves_nothing_behind(train, tmp_path, options, cause):
         ("- gamma", "option: value"),
         ("gamma: [", "line"),
         ('net: "\\ud800.prototxt"', "net must be a path"),
-        ("a: &x [1]\nb: *x", "aliases"),
+        ("a: &x [*x]", "aliases"),
+        (
+            "a0: &a0 [1]" + "".join(f"\na{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]" for n in range(9)),
+            "aliases",
+        ),
         ("a: " + "[" * 1000, "nesting"),
         ("gamma: !!python/name:os.getcwd", "line 1"),
         ("format_version: 3", "upgrade"),

@@ -1,0 +1,49 @@
+"""Hints for the names that Stable-Baselines3 and its Zoo have, where the nearest one misleads."""
+
+from __future__ import annotations
+
+from typing import Iterable
+
+from caffepg.errors import unknown
+
+# Each one's counterparts, or why it has none.
+_OURS: dict[str, tuple[str, ...] | str] = {
+    **dict.fromkeys(("n_timesteps", "total_timesteps", "n"), ("steps",)),
+    "normalize": ("normalize_obs", "normalize_reward"),
+    "norm_obs": ("normalize_obs",),
+    "norm_reward": ("normalize_reward",),
+    "policy": ("net",),
+    "policy_kwargs": ("net_arch", "activation", "log_std_init", "ortho_init"),
+    "activation_fn": ("activation",),
+    "squash_output": ("squash",),
+    **dict.fromkeys(("env_wrapper", "wrapper_class"), ("wrappers",)),
+    "n_stack": ("frame_stack",),
+    **dict.fromkeys(("use_rms_prop", "rms_prop_eps"), ("solver",)),
+    **dict.fromkeys(("optimizer_class", "optimizer_kwargs"), ("solver",)),
+    "tensorboard_log": ("tensorboard",),
+    "info_keywords": ("info_keys",),
+    "eval_episodes": ("n_eval_episodes",),
+    "save_freq": ("checkpoint_freq",),
+    "num_threads": ("threads",),
+    **dict.fromkeys(("vec_env", "vec_env_cls"), ("workers",)),
+    "trained_agent": ("start_from",),
+    "log_folder": ("out",),
+    "conf_file": ("config",),
+    "n_trials": ("trials",),
+    "n_jobs": ("jobs",),
+    "device": "caffepg runs on the CPU alone",
+    "clip_obs": "caffepg clips normalised observations at 10",
+    "stats_window_size": "caffepg's means are over 100 episodes",
+    **dict.fromkeys(("log_interval", "progress_bar"), "caffepg records and shows every update"),
+}
+
+
+def unknown_option(name: object, choices: Iterable[str]) -> str:
+    """`name` is an option's, or a flag with its dashes."""
+    ours = _OURS.get(str(name).lstrip("-").replace("-", "_"))
+    if ours is None:
+        return unknown("option", name, choices)
+    if not isinstance(ours, str):
+        names = [f"--{own.replace('_', '-')}" for own in ours] if str(name)[0] == "-" else ours
+        ours = f"here that is {' and '.join(map(repr, names))}"
+    return f"unknown option {name!r}, which is Stable-Baselines3's; {ours}"

@@ -1,0 +1,126 @@
+"""RL Baselines3 Zoo's files of hyperparameters, whole or one env's entry, as a config of ours."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, Mapping
+
+from caffepg.config import kinds, options, snippets
+from caffepg.config.sources import Config
+from caffepg.errors import CaffePGError, log, unknown
+
+_MARKS = {"n_timesteps", "policy", "policy_kwargs", "normalize", "env_wrapper"}  # the Zoo's alone
+# What an entry means by leaving an option out, where that is not our default.
+_DEFAULTS: dict[str, dict[str, Any]] = {"ppo": {"n_steps": 2048}, "a2c": {"learning_rate": 7e-4}}
+_NETS = {"MlpPolicy": "separate", "CnnPolicy": "nature_cnn", "MultiInputPolicy": None}
+_ACTIVATIONS = {"Tanh": "tanh", "ReLU": "relu", "LeakyReLU": "leaky_relu", "ELU": "elu"}
+_ACTIVATIONS.update({"PReLU": "prelu", "Sigmoid": "sigmoid", "Softplus": "softplus"})
+_OF_POLICY = {"net_arch": "net_arch", "log_std_init": "log_std_init", "ortho_init": "ortho_init"}
+_OF_POLICY["squash_output"] = "squash"
+# Settings that have no option, with the value that they always have here.
+_FIXED = {"clip_obs": 10, "clip_reward": 10, "epsilon": 1e-8, "rms_prop_eps": 1e-5}
+_FIXED.update({"full_std": True, "use_expln": False, "normalize_images": True})
+
+
+def translated(config: Config, settings: type, algorithm: str, env: str | None) -> Config:
+    """`config` itself, unless it is in the Zoo's form."""
+    declared = options.declared(settings)
+    marks, name = _MARKS - declared.keys(), None
+    blocks = [value for key, value in config.options.items() if key not in {*declared, *marks}]
+    if any(isinstance(block, dict) and marks & block.keys() for block in blocks):
+        name = _entry_for(env, [config.written_keys[key] for key in config.options], config)
+        entry = config.options[name.replace("-", "_")]
+    elif marks & config.options.keys():
+        entry = config.options
+    else:
+        return config
+    if not isinstance(entry, dict):
+        raise CaffePGError(f"{config.path}: {name} must hold lines of the form `option: value`")
+
+    reader = _Reader(declared)
+    for key, value in entry.items():
+        reader.read(str(key), value)
+    if reader.missing:
+        where = f"{config.path}, entry {name}" if name else config.path
+        raise CaffePGError(f"{where}: caffepg has no counterpart of {'; '.join(reader.missing)}")
+    found = {"preset": False, "n_envs": 1, **_DEFAULTS.get(algorithm, {}), **reader.options}
+    return dataclasses.replace(config, options=found, entry=name)
+
+
+def _entry_for(env: str | None, names: list[str], config: Config) -> str:
+    """As the Zoo chooses it. A file with one entry serves any env."""
+    env_id = (env or "").split(":")[-1]
+    if env_id in names:
+        return env_id
+    is_atari = env_id.startswith("ALE/") or "NoFrameskip" in env_id
+    fallbacks = [name for name in ["atari"] * is_atari + ["default"] if name in names]
+    if len(names) == 1:
+        fallbacks = names
+    if not fallbacks:
+        raise CaffePGError(f"{config.path}: {unknown('entry', env_id, names)}")
+    if fallbacks[0] != "atari":
+        log.warning(
+            "%s has no entry %r, so its entry %s is used", config.path, env_id, fallbacks[0]
+        )
+    return fallbacks[0]
+
+
+class _Reader:
+    def __init__(self, declared: Mapping[str, Any]) -> None:
+        self._declared = declared
+        self.options: dict[str, Any] = {}
+        self.missing: list[str] = []  # what has no counterpart
+
+    def read(self, key: str, value: Any) -> None:
+        try:
+            if key == "n_timesteps":
+                self.options["steps"] = value
+            elif key == "policy" and str(value) in _NETS:
+                self.options["net"] = _NETS[value]
+            elif key == "policy_kwargs":
+                self._policy_kwargs(_mapping(value))
+            elif key == "normalize":
+                self._normalize(snippets.parse(value) if isinstance(value, str) else value)
+            elif key == "env_wrapper":
+                self._wrappers(kinds.WRAPPERS.convert(value))
+            elif key == "use_rms_prop":
+                self.options["solver"] = "rmsprop" if kinds.BOOL.convert(value) else "adam"
+            elif key in self._declared:
+                self.options[key] = value
+            else:
+                self._fixed(key, value, f"policy {value}" if key == "policy" else key)
+        except CaffePGError as error:
+            self.missing.append(f"{key}, since {error}")
+        except (TypeError, ValueError, KeyError):
+            self.missing.append(f"{key}: {value!r:.80}")
+
+    def _fixed(self, key: str, value: Any, shown: str) -> None:
+        if key not in _FIXED or value != _FIXED[key]:
+            self.missing.append(shown)
+
+    def _policy_kwargs(self, given: Mapping[str, Any]) -> None:
+        for key, value in given.items():
+            activation = _ACTIVATIONS.get(str(value).rpartition(".")[2])
+            if key in _OF_POLICY:
+                self.options[_OF_POLICY[key]] = value
+            elif key == "activation_fn" and activation:
+                self.options["activation"] = activation
+            else:
+                self._fixed(key, value, f"policy_kwargs' {key}={value}")
+
+    def _normalize(self, given: Any) -> None:
+        arguments = given if isinstance(given, dict) else {}
+        is_on = isinstance(given, dict) or kinds.BOOL.convert(given)
+        self.options["normalize_obs"] = is_on and arguments.get("norm_obs", True)
+        self.options["normalize_reward"] = is_on and arguments.get("norm_reward", True)
+        for key in arguments.keys() - {"norm_obs", "norm_reward"}:
+            self._fixed(key, arguments[key], f"normalize's {key}={arguments[key]}")
+
+    def _wrappers(self, wrappers: list[Any]) -> None:
+        """AtariWrapper clips rewards and ends an episode at each life, and the Zoo scores games."""
+        has_atari = any("AtariWrapper" in str(entry) for entry in wrappers)
+        self.options["wrappers"] = ["RecordEpisodeStatistics"] * has_atari + wrappers
+
+
+def _mapping(value: Any) -> dict[str, Any]:
+    return dict(snippets.parse(value) if isinstance(value, str) else value or {})

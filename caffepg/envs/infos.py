@@ -1,0 +1,49 @@
+"""Figures from the last `info` of each episode."""
+
+from __future__ import annotations
+
+import math
+from typing import Dict, Iterable, Sequence
+
+from caffepg.envs.slots import Slots, as_number
+from caffepg.errors import CaffePGError, log
+
+Figures = Dict[str, float]  # of one episode, by the name of their metric
+_SUCCESS = "is_success"
+
+
+class FinalInfos:
+    def __init__(self, keys: Sequence[str]) -> None:
+        self._names = {**dict(zip(keys, keys)), _SUCCESS: "success_rate"}
+        self._keys, self._asked_for = list(self._names), set(keys)
+        self._not_yet_missed = set(keys)
+
+    def of(self, slots: Slots, ended: Sequence[int]) -> list[Figures]:
+        """For those of the episodes that the latest step has ended which have any."""
+        found = []
+        for info in slots.pool.infos(ended, self._keys):
+            if self._not_yet_missed:
+                self._warn_of_missing(info)
+            if info:
+                found.append(self._figures(info))
+        return found
+
+    def _figures(self, info: dict[str, object]) -> Figures:
+        numbers = {key: as_number(value) for key, value in info.items()}
+        for key in self._asked_for & info.keys():
+            if math.isnan(numbers[key]) and not isinstance(info[key], float):
+                raise CaffePGError(f"info_keys: info[{key!r}] is {info[key]!r:.80}, and no number")
+        return {self._names[key]: n for key, n in numbers.items() if math.isfinite(n)}
+
+    def _warn_of_missing(self, info: dict[str, object]) -> None:
+        for key in sorted(self._not_yet_missed - info.keys()):
+            log.warning("an episode's last info has no %r; its mean is of those that have one", key)
+            self._not_yet_missed.remove(key)
+
+
+def means(episodes: Iterable[Figures]) -> Figures:
+    columns: dict[str, list[float]] = {}
+    for figures in episodes:
+        for name, value in figures.items():
+            columns.setdefault(name, []).append(value)
+    return {name: sum(values) / len(values) for name, values in columns.items()}

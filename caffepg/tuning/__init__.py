@@ -1,0 +1,93 @@
+"""`caffepg tune`: a search for good settings, whose best trial is confirmed on fresh seeds."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import os
+import shlex
+from typing import Any
+
+from caffepg import files
+from caffepg.config import yamltext
+from caffepg.config.options import whole_number
+from caffepg.errors import CaffePGError, log, optional_import
+from caffepg.runs import directory
+from caffepg.runs.owner import Owner, check_unused, owned
+from caffepg.tuning import results
+from caffepg.tuning.jobs import Jobs
+from caffepg.tuning.plan import FORMAT_VERSION, Plan
+from caffepg.tuning.results import Results
+from caffepg.tuning.search import Search, Trial
+
+_PLAN = "study.yaml"
+
+
+def run(plan: Plan, out: Any, trials: Any, confirm: Any, processes: Any = None) -> Results:
+    """Begin the study in `out`, or go on with it until it has so many `trials`."""
+    trials, confirm = whole_number("trials", trials, 1), whole_number("confirm", confirm, 1)
+    processes = whole_number("jobs", processes or len(os.sched_getaffinity(0)), 1)
+    optional_import("optuna", "tune")
+    optional_import("matplotlib", "tune")
+    path = directory.as_path(out) if out else directory.fresh_path("tune", plan.algorithm, plan.env)
+    if not (path / _PLAN).exists():
+        check_unused(path)
+    with owned(path) as owner:
+        _keep(plan, owner)
+        search = Search(plan, owner.path.resolve() / "study.db")
+        log.info("searching %s in %s", ", ".join(plan.space), path)
+        try:
+            search.run(trials, processes)
+            complete = [trial for trial in search.trials() if trial.state == "complete"]
+            if not complete:
+                raise CaffePGError("no trial has completed; ask for more trials")
+            best = max(complete, key=lambda trial: trial.score)
+            log.info("training trial %d and the settings from before on fresh seeds", best.number)
+            found = Results(
+                path, plan, search.trials(), best, _confirmed(plan, best, confirm, processes)
+            )
+        except KeyboardInterrupt:
+            log.warning("the same command goes on, with --out %s", shlex.quote(str(path)))
+            raise
+        results.write(found)
+    return found
+
+
+def _keep(plan: Plan, owner: Owner) -> None:
+    """Trials of another plan could not be compared with those that are there."""
+    file, text = owner.path / _PLAN, yamltext.dump(dataclasses.asdict(plan))
+    if not file.exists():
+        owner.write(_PLAN, text)
+        return
+    saved, given = (yamltext.parse(one, str(file)) for one in (files.read_text(file), text))
+    if not isinstance(saved, dict) or saved.get("format_version") != FORMAT_VERSION:
+        raise CaffePGError(f"{file} is damaged, or of a later caffepg")
+    # An option that the study lacks has come with a later release.
+    differing = [
+        name for name, value in saved["options"].items() if given["options"].get(name) != value
+    ]
+    differing += [name for name in given if name != "options" and saved.get(name) != given[name]]
+    if differing:
+        raise CaffePGError(
+            f"{owner.name} holds a study with another {', '.join(differing)}. Go on with the "
+            "command that began it, or choose another --out"
+        )
+
+
+def _confirmed(plan: Plan, best: Trial, seeds: int, processes: int) -> dict[str, list[float]]:
+    """The best of many trials owes some of its score to its seeds' luck, so others measure it."""
+    changes = {"best": best.options, "before": {}}
+    fresh = range(plan.seeds, plan.seeds + seeds)
+    waiting = [(name, index) for name in changes for index in fresh]
+    found: dict[tuple[str, int], float] = {}
+    with Jobs(plan.algorithm, plan.env) as jobs:
+        while waiting or len(jobs):
+            while waiting and len(jobs) < processes:
+                name, index = key = waiting.pop(0)
+                jobs.start(key, [plan.options_with(changes[name], index)], stages=1)
+            for news in jobs.news():
+                jobs.end(news.key)
+                if news.score is None:
+                    log.warning("a run on a fresh seed has failed: %s", news.failure)
+                found[news.key] = math.nan if news.score is None else news.score
+    return {name: [found[name, index] for index in fresh] for name in changes}

@@ -1,0 +1,95 @@
+"""What a study leaves in its directory, beside Optuna's own file."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from caffepg import files
+from caffepg.config import sources, yamltext
+from caffepg.report import plots, scores
+from caffepg.tuning.plan import Plan
+from caffepg.tuning.search import Trial
+
+
+class Results(NamedTuple):
+    path: Path
+    plan: Plan
+    trials: list[Trial]
+    best: Trial
+    confirmed: dict[str, list[float]]  # on fresh seeds: those of "best", and of "before"
+
+    def verdict(self) -> list[str]:
+        best, before = (np.array(self.confirmed[key]) for key in ("best", "before"))
+        shown = [scores.with_deviation(own.mean(), own.std()) for own in (best, before)]
+        lines = [
+            f"Trial {self.best.number} scored {scores.shown(self.best.score)} in the search.",
+            f"On {len(best)} fresh seeds it scores {shown[0]}.",
+            f"The settings from before score {shown[1]} there.",
+        ]
+        if not best.mean() > before.mean():
+            lines.append("So the search has found nothing better.")
+        return lines
+
+
+def write(results: Results) -> None:
+    plan = results.plan
+    head = {"format_version": sources.FORMAT_VERSION, "algorithm": plan.algorithm, "env": plan.env}
+    comments = "".join(f"# {line}\n" for line in results.verdict())
+    config = yamltext.dump({**head, **plan.options_with(results.best.options)})
+    files.write_atomic(results.path / "best.yaml", comments + config)
+
+    table = io.StringIO()
+    writer = csv.writer(table, lineterminator="\n")
+    writer.writerow(["trial", "state", "score", *plan.space])
+    for number, state, score, options in results.trials:
+        writer.writerow([number, state, score, *(options[name] for name in plan.space)])
+    files.write_atomic(results.path / "trials.csv", table.getvalue())
+    plots.save(_drawing(results), results.path / "trials.png")
+
+
+def _drawing(results: Results) -> Any:
+    """The scores in the order of the trials, and against each option."""
+    space, trials = results.plan.space, [one for one in results.trials if one.state != "failed"]
+    lines = math.ceil(len(space) / 4)
+    drawing = plots.figure(11, 3.2 + 2 * lines)
+    grid = drawing.add_gridspec(1 + lines, 4, height_ratios=[1.6] + [1] * lines)
+
+    def scatter(axes: Any, places: list[float]) -> None:
+        for state, marker, color in (("complete", "o", "C0"), ("pruned", "x", "C7")):
+            own = [(x, one.score) for x, one in zip(places, trials) if one.state == state]
+            axes.plot(*np.reshape(own, (-1, 2)).T, marker, color=color, label=state, ms=4)
+        axes.grid(alpha=0.3)
+        axes.spines[["top", "right"]].set_visible(False)
+
+    top = drawing.add_subplot(grid[0, :])
+    scatter(top, [one.number for one in trials])
+    for key, label, color in (
+        ("best", "the best", "C2"),
+        ("before", "the settings from before", "C3"),
+    ):
+        top.axhline(np.mean(results.confirmed[key]), color=color, label=f"{label}, on fresh seeds")
+    top.set(
+        xlabel="trial",
+        ylabel="mean return",
+        title=f"{results.plan.algorithm} on {results.plan.env}",
+    )
+    top.legend(frameon=False, fontsize=8)
+
+    for index, (name, values) in enumerate(space.items()):
+        axes = drawing.add_subplot(grid[1 + index // 4, index % 4])
+        if isinstance(values, list):
+            texts = [json.dumps(value) for value in values]
+            scatter(axes, [texts.index(json.dumps(one.options[name])) for one in trials])
+            axes.set_xticks(range(len(values)), [str(value) for value in values], fontsize=8)
+        else:
+            scatter(axes, [one.options[name] for one in trials])
+            axes.set_xscale("log" if values.get("log") else "linear")
+        axes.set_xlabel(name)
+    return drawing

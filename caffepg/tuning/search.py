@@ -1,0 +1,97 @@
+"""The trials: Optuna chooses them and prunes them, and keeps them in an SQLite file."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from caffepg.errors import CaffePGError, log, optional_import
+from caffepg.report import scores
+from caffepg.tuning import space
+from caffepg.tuning.jobs import Jobs, News
+from caffepg.tuning.plan import Plan
+
+STAGES = 4  # after each but the first and the last, a trial below the median may be pruned
+_RANDOM_TRIALS, _UNPRUNED_TRIALS = 8, 4
+_FAILURES = 5  # in a row from the start, which must be a fault of the env or the space
+
+
+class Trial(NamedTuple):
+    number: int
+    state: str  # complete, pruned or failed
+    score: float  # the last that it reached, or NaN
+    options: dict[str, Any]
+
+
+class Search:
+    def __init__(self, plan: Plan, path: Path) -> None:
+        self._plan, self._optuna = plan, optional_import("optuna", "tune")
+        optuna, self._states = self._optuna, self._optuna.trial.TrialState
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        url = optional_import("sqlalchemy", "tune").URL.create("sqlite", database=str(path))
+        self._study = optuna.create_study(
+            study_name="caffepg",
+            storage=url.render_as_string(),
+            direction="maximize",
+            pruner=optuna.pruners.MedianPruner(_UNPRUNED_TRIALS, n_warmup_steps=2),
+            load_if_exists=True,
+        )
+        for trial in self._study.get_trials(states=[self._states.RUNNING]):  # cut off by a kill
+            self._study.tell(trial.number, state=self._states.FAIL)
+            self._study.enqueue_trial(trial.params)
+        # A sampler with the seed of before would draw the first trials again.
+        seed = (plan.options["seed"] + len(self._study.trials)) % 2**32
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that constant_liar is experimental
+            self._study.sampler = optuna.samplers.TPESampler(
+                seed=seed, n_startup_trials=_RANDOM_TRIALS, constant_liar=True
+            )
+
+    def trials(self) -> list[Trial]:
+        """Those that have ended, and not by a kill."""
+        found = []
+        for trial in self._study.trials:
+            state = "failed" if "failure" in trial.user_attrs else trial.state.name.lower()
+            if state in ("complete", "pruned", "failed"):
+                score = math.nan if trial.value is None else trial.value
+                found.append(Trial(trial.number, state, score, space.options_of(trial.params)))
+        return found
+
+    def run(self, total: int, processes: int) -> None:
+        plan, running, ended = self._plan, {}, len(self.trials())
+        with Jobs(plan.algorithm, plan.env) as jobs:
+            while ended < total:
+                while len(jobs) < min(processes, total - ended):
+                    trial = self._study.ask()
+                    changes = space.suggested(trial, plan.space)
+                    running[trial.number] = trial
+                    runs = [plan.options_with(changes, index) for index in range(plan.seeds)]
+                    jobs.start(trial.number, runs, STAGES)
+                for news in jobs.news():
+                    verdict = self._judged(running[news.key], news)
+                    if verdict:
+                        jobs.end(news.key)
+                        ended += 1
+                        log.info("%d of %d: trial %d %s", ended, total, news.key, verdict)
+
+    def _judged(self, trial: Any, news: News) -> str | None:
+        """What has become of the trial, if it ends here."""
+        if news.score is None:
+            trial.set_user_attr("failure", news.failure)
+            self._study.tell(trial, state=self._states.FAIL)
+            states = [one.state for one in self.trials()]
+            if len(states) >= _FAILURES and set(states) == {"failed"}:
+                raise CaffePGError(
+                    f"all {len(states)} trials have failed, the last with: {news.failure}"
+                )
+            return f"failed: {news.failure}"
+        trial.report(news.score, news.stage)
+        if news.stage == STAGES:
+            self._study.tell(trial, news.score)
+            return f"scores {scores.shown(news.score)}"
+        if trial.should_prune():
+            self._study.tell(trial, state=self._states.PRUNED)
+            return f"is pruned at {scores.shown(news.score)}"
+        return None

@@ -1,0 +1,69 @@
+"""A search space: for each option, its choices or its range. spaces.yaml shows the form."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any, Dict, Mapping
+
+from caffepg import files
+from caffepg.config import foreign, kinds, options, yamltext
+from caffepg.errors import CaffePGError
+
+Space = Dict[str, Any]
+_FORM = "a list of choices, or {low: X, high: Y} with low below high, and perhaps log: true"
+
+
+def shipped(algorithm: str) -> Space:
+    by_algorithm = _parsed(Path(__file__).with_name("spaces.yaml"))
+    return dict(by_algorithm.get(algorithm, by_algorithm["common"]))
+
+
+def read(path: Path, settings: type) -> Space:
+    space, declared = _parsed(path), options.declared(settings)
+    if not (isinstance(space, dict) and space):
+        raise CaffePGError(f"{path} must hold lines of the form `option: choices or range`")
+    for name, values in space.items():
+        try:
+            if name not in declared:
+                raise CaffePGError(foreign.unknown_option(name, declared))
+            if name in ("seed", "steps"):
+                raise CaffePGError(f"all trials have the same {name}")
+            for value in _extremes(name, values):
+                declared[name].convert(value)
+        except CaffePGError as error:
+            raise CaffePGError(f"{path}: {error}") from None
+        if isinstance(values, dict):  # the option's type decides whether it takes whole numbers
+            number = int if declared[name].kind is kinds.INT else float
+            space[name] = {**values, "low": number(values["low"]), "high": number(values["high"])}
+    return space
+
+
+def _parsed(path: Path) -> Any:
+    return yamltext.parse(files.read_text(path), str(path))
+
+
+def _extremes(name: str, values: Any) -> list[Any]:
+    if isinstance(values, list) and values:
+        return values
+    if isinstance(values, dict) and values.keys() - {"log"} == {"low", "high"}:
+        ends = [values["low"], values["high"]]
+        are_numbers = all(type(end) in (int, float) for end in ends)
+        if are_numbers and ends[0] < ends[1] and (ends[0] > 0 or not values.get("log")):
+            return ends
+    raise CaffePGError(f"{name} must be {_FORM} if low is above 0, not {values!r:.80}")
+
+
+def suggested(trial: Any, space: Space) -> dict[str, Any]:
+    """An Optuna trial's options. Its choices must be plain values, so they are JSON there."""
+    for name, values in space.items():
+        if isinstance(values, list):
+            trial.suggest_categorical(name, [json.dumps(value) for value in values])
+        else:
+            suggest = trial.suggest_int if type(values["low"]) is int else trial.suggest_float
+            suggest(name, values["low"], values["high"], log=bool(values.get("log")))
+    return options_of(trial.params)
+
+
+def options_of(params: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: json.loads(v) if isinstance(v, str) else v for name, v in params.items()}

@@ -1,0 +1,42 @@
+"""Entries of RL Baselines3 Zoo's files, trained by caffepg and by Stable-Baselines3.
+
+python scripts/benchmarks/zoo.py ZOO/hyperparams [ALGO/ENV ...]
+"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from statistics import median
+
+import comparison
+import report
+
+SEEDS = 5
+TASKS = [
+    f"{a}/{env}" for a in ("ppo", "a2c") for env in ("Pendulum-v1", "MountainCarContinuous-v0")
+]
+
+
+def cell(scores: list[float]) -> str:
+    return f"**{median(scores):.1f}** ({' / '.join(f'{score:.0f}' for score in scores)})"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="with ppo.yml and a2c.yml")
+    parser.add_argument("tasks", nargs="*", metavar="ALGO/ENV", help="default: all of them")
+    parser.add_argument("--jobs", type=int, default=2, help="runs at a time")
+    args = parser.parse_args()
+    for name in args.tasks or TASKS:
+        algorithm, env = name.split("/")
+        options = comparison.options_for(algorithm, env, {}, args.folder / f"{algorithm}.yml")
+        results = comparison.compare(algorithm, env, options, SEEDS, args.jobs)
+        scores = [[run["score"] for run in results[side]] for side in comparison.LIBRARIES]
+        stored = report.store("zoo", name, scores)
+        rows = [[*task.split("/"), *map(cell, stored[task])] for task in TASKS if task in stored]
+        report.table("tuning.md", "zoo", ["file", "entry", "caffepg", "Stable-Baselines3"], rows)
+
+
+if __name__ == "__main__":
+    main()

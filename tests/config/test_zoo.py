@@ -1,0 +1,142 @@
+"""Files in RL Baselines3 Zoo's form, and the options net_arch and activation."""
+
+from pathlib import Path
+
+import pytest
+
+import caffepg
+from caffepg import algorithms, cli
+from caffepg.config import sources
+from caffepg.report import plots
+from caffepg.training import settings_of
+from tests import toys
+from tests.helpers import net_text, refused, written
+
+ENTRY = """
+  n_timesteps: !!float 3e2
+  policy: 'MlpPolicy'
+  normalize: "{'norm_obs': False, 'norm_reward': True}"
+  learning_rate: lin_2e-4
+  use_sde: True
+  policy_kwargs: "dict(log_std_init=-1.5, ortho_init=False,
+                       activation_fn=nn.ELU, net_arch=dict(pi=[5], vf=[6, 7]))"
+"""
+FILE = f"""
+default:
+  n_timesteps: 11
+  policy: 'MlpPolicy'
+atari:
+  env_wrapper:
+    - stable_baselines3.common.atari_wrappers.AtariWrapper
+  frame_stack: 4
+  policy: CnnPolicy
+Other-v0: &shared{ENTRY}
+Pendulum-v1:
+  <<: *shared
+  n_steps: 32
+  learning_rate: 0.01
+  env_wrapper:
+    - gymnasium.wrappers.ClipReward:
+        min_reward: -1
+"""
+
+
+def settings(text, env="Pendulum-v1", algorithm="ppo"):
+    return settings_of(algorithms.find(algorithm), env, {}, written(text, "ppo.yml"), True)[0]
+
+
+def test_a_whole_file_trains_its_envs_entry_with_the_zoos_defaults():
+    command = [
+        "train",
+        "ppo",
+        "Pendulum-v1",
+        "--config",
+        str(written(FILE, "ppo.yml")),
+        "--out",
+        "run",
+    ]
+    assert cli.main([*command, "--n-epochs", "1"]) == 0
+    options = sources.read("run").options
+    expected = {"steps": 300, "n_envs": 1, "n_steps": 32, "learning_rate": 0.01, "gamma": 0.99}
+    expected.update(normalize_obs=False, normalize_reward=True, use_sde=True, ortho_init=False)
+    assert {name: options[name] for name in expected} == expected
+    assert options["wrappers"] == [{"gymnasium.wrappers.ClipReward": {"min_reward": -1}}]
+    shapes = {name: w.shape for name, w in caffepg.load("run").params().items()}
+    assert [shapes[f"{name}.0"] for name in ("mean", "vf_fc2", "value")] == [(1, 5), (7, 6), (1, 7)]
+    assert Path("run/net.prototxt").read_text().count('"ELU"') == 3
+
+
+def test_one_entry_or_its_lines_alone_and_the_fallbacks(caplog):
+    assert settings(ENTRY) == settings(f"Pendulum-v1:{ENTRY}") == settings(FILE, "mine:Other-v0")
+    assert settings(ENTRY).n_steps == 2048 and not caplog.messages
+    assert settings(FILE, "ALE/Pong-v5").net == "nature_cnn"
+    assert settings(FILE, "CartPole-v1").steps == 11 and "entry default" in caplog.text
+    adam = settings("n_timesteps: 5\nuse_rms_prop: False", algorithm="a2c")
+    assert (adam.solver, adam.learning_rate) == ("adam", 7e-4)
+    with refused("did you mean 'Pendulum-v1'"):
+        settings(FILE.replace("default:", "Another-v0:"), "Pendulum-v2")
+
+
+def test_one_error_lists_what_has_no_counterpart_and_no_snippet_runs():
+    text = ENTRY.replace("nn.ELU", "nn.GELU, full_std=False") + "  callback: a.B\n  device: cpu"
+    with refused("activation_fn=GELU; .*full_std=False; callback; device"):
+        settings(text)
+    for snippet in [
+        "open('ran', 'w')",
+        "dict(a=open('ran', 'w').name)",
+        "dict(**{})",
+        "dict(",
+        "(" * 500,
+    ]:
+        with refused("policy_kwargs, since"):
+            settings(f'policy_kwargs: "{snippet}"')
+    assert not Path("ran").exists()
+
+
+def test_their_names_get_the_right_hint_everywhere(train, capsys):
+    with refused("'n_timesteps'.*here that is 'steps'"):
+        train(n_timesteps=10)
+    with refused("here that is 'net_arch'"):
+        caffepg.Agent(toys.Sign, policy_kwargs={})
+    with refused("here that is 'steps'"):
+        settings("total_timesteps: 5")
+    assert cli.main("train ppo CartPole-v1 --n-timesteps 5".split()) == 2
+    assert "here that is '--steps'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "algorithm, options, shapes",
+    [
+        ("ppo", {"net_arch": []}, [(2, 1), (1, 1)]),
+        ("ppo", {"net_arch": ["pi=[3]", "vf=4,5"]}, [(3, 1), (2, 3), (4, 1), (5, 4), (1, 5)]),
+        ("ppo", {"net": "shared", "net_arch": 3, "activation": "prelu"}, [(3, 1), (2, 3), (1, 3)]),
+        ("rloo", {"activation": "softplus"}, [(64, 1), (64, 64), (2, 64)]),
+        (
+            "rloo",
+            {"net": "lstm", "net_arch": [3, 4]},
+            [(256, 1), (256, 64), (3, 64), (4, 3), (2, 4)],
+        ),
+        ("c51", {"net_arch": [3], "n_atoms": 4}, [(3, 1), (8, 3)]),
+    ],
+)
+def test_net_arch_and_activation(train, algorithm, options, shapes):
+    params = caffepg.load(train(algorithm, **options).path).params()
+    assert [w.shape for w in params.values() if w.ndim == 2] == shapes
+
+
+def test_they_are_refused_where_they_would_change_nothing(train):
+    for words, options in [
+        ("for the shipped MLPs", {"net": written(net_text()), "activation": "relu"}),
+        ("net is small_cnn", {"env": toys.Square, "net_arch": [8]}),
+        ("one trunk", {"net": "shared", "net_arch": {"pi": [3], "vf": [4]}}),
+        ("widths above 0", {"net_arch": [64, 0]}),
+        ("pi and vf", {"net_arch": {"qf": [3]}}),
+    ]:
+        with refused(words):
+            train(**options)
+
+
+def test_a_plots_legend_has_the_settings_that_differ(train):
+    runs = [train(seed=seed, gamma=gamma).path for seed, gamma in [(0, 0.5), (1, 0.5), (0, 0.9)]]
+    labels = [label.split("-v0")[1] for label in plots._groups(runs)]
+    assert labels == [", gamma=0.5 (2 seeds)", ", gamma=0.9 (1 seed)"]

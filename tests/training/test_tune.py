@@ -1,0 +1,93 @@
+"""`caffepg tune`."""
+
+import csv
+import signal
+from pathlib import Path
+
+import pytest
+
+import caffepg
+from caffepg import algorithms, cli
+from caffepg.config import options, sources
+from caffepg.tuning import space
+from tests.helpers import CAFFEPG, children_of, is_alive, net_text, start, wait_until, written
+
+SIGN = "tests.toys:Sign-v0"
+COMMAND = f"tune a2c {SIGN} --steps 400 --seeds 1 --confirm 2 --out study --space space.yaml"
+
+
+def trials():
+    return list(csv.DictReader(Path("study/trials.csv").read_text().splitlines()))
+
+
+def test_it_prunes_beats_the_settings_from_before_and_its_best_trial_repeats(capsys):
+    written(
+        "learning_rate: {low: 1e-9, high: 0.03, log: true}\nnet_arch: [[4], [4, 4]]", "space.yaml"
+    )
+    written("learning_rate: 0\nsolver: adam", "before.yaml")
+    assert (
+        cli.main([*COMMAND.split(), "--trials", "12", "--jobs", "1", "--config", "before.yaml"])
+        == 0
+    )
+    rows, printed = trials(), capsys.readouterr().out
+    assert len(rows) == 12 and {row["state"] for row in rows} == {"complete", "pruned"}
+    assert "On 2 fresh seeds" in printed and "nothing better" not in printed
+    assert Path("study/trials.png").stat().st_size
+
+    assert cli.main("train --config study/best.yaml --out best".split()) == 0
+    best = max(
+        (row for row in rows if row["state"] == "complete"), key=lambda row: float(row["score"])
+    )
+    assert sources.read("best").options["learning_rate"] == float(best["learning_rate"])
+    assert caffepg.evaluate(caffepg.load("best"), SIGN, 10, 10**6).mean() == float(best["score"])
+
+
+def test_a_killed_study_goes_on_and_another_plan_does_not(capsys):
+    written("gamma: {low: 0, high: 1}", "space.yaml")
+    command = [*COMMAND.replace("400", "4000").split(), "--trials", "5", "--jobs", "2"]
+    with start(*CAFFEPG, *command) as process:
+        while "1 of 5" not in process.stderr.readline():
+            assert process.poll() is None
+        wait_until(lambda: children_of(process.pid))
+        children = children_of(process.pid)
+        process.send_signal(signal.SIGKILL)
+    wait_until(lambda: not any(map(is_alive, children)))
+    assert cli.main(command) == 0
+    assert "1 of 5" not in capsys.readouterr().err
+    assert len({row["gamma"] for row in trials()}) == len(trials()) == 5
+    assert cli.main([*command, "--n-steps", "3"]) == 2
+    assert "a study with another n_steps" in capsys.readouterr().err
+
+
+def test_given_options_and_a_users_net_stay_and_a_failed_trial_ends_only_itself(capsys):
+    flags = f"--net {written(net_text())} --gamma 0.5 --trials 2 --steps 64 --confirm 1 --out study"
+    assert cli.main(f"tune a2c {SIGN} {flags}".split()) == 0
+    assert "learning_rate" in trials()[0] and not {"gamma", "net_arch"} & trials()[0].keys()
+    written("return_steps: [2, 99]", "space.yaml")
+    command = COMMAND.replace("study", "other") + " --advantage n_step --trials 4 --jobs 1"
+    assert cli.main(command.split()) == 0
+    assert "failed: return_steps (99) is above" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "text, words",
+    [
+        ("gama: [1]", "did you mean 'gamma'"),
+        ("gamma: {low: 0.5, high: 2}", "at most 1"),
+        ("gamma: {low: 0, high: 1, log: true}", "if low is above 0"),
+        ("gamma: 0.9", "a list of choices"),
+        ("seed: [1, 2]", "the same seed"),
+    ],
+)
+def test_a_bad_space_is_refused_before_anything_is_written(capsys, text, words):
+    written(text, "space.yaml")
+    assert cli.main(COMMAND.split()) == 2
+    assert words in capsys.readouterr().err and not Path("study").exists()
+
+
+@pytest.mark.parametrize("name", algorithms.NAMES)
+def test_each_shipped_space_holds_values_of_its_algorithms_options(name):
+    declared = options.declared(algorithms.find(name).Settings)
+    for option, values in space.shipped(name).items():
+        for value in values if isinstance(values, list) else (values["low"], values["high"]):
+            assert declared[option].convert(value) == value
