@@ -1,6 +1,6 @@
 """CartPole and Pendulum without their velocities, which a policy then has to remember its way to.
 
-caffepg train ppo examples.no_velocity:CartPoleNoVel-v1
+caffepg train --config examples/cartpole_no_velocity.yaml
 """
 
 from __future__ import annotations

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from pathlib import Path
-from typing import Any, Mapping, Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -63,11 +63,16 @@ def build(
     return model
 
 
-def _graph(
-    settings: AgentSettings, wanted: Outputs, space: Any, actions: Actions
-) -> tuple[Graph, Outputs, Observations]:
-    """One file's layers, or a policy's and a critic's side by side; and the outputs as they are
-    there."""
+class _Nets(NamedTuple):
+    """The files that a run's net is made of."""
+
+    policy: str
+    critic: str | None  # if it is not in the policy's
+    cnn: str | None  # the shipped one that was asked for, or that is the net
+    needs_trunks: bool  # whether CNNs go in front of it
+
+
+def _nets_for(settings: AgentSettings, wanted: Outputs, space: Any) -> _Nets:
     name, critic_name = settings.net, settings.critic_net
     if settings.start_from and not wanted.critic:  # that run's algorithm may have had one
         critic_name = None
@@ -75,47 +80,59 @@ def _graph(
         raise CaffePGError("critic_net is set, but with these settings no critic is learnt")
     if wanted.critic and is_shipped(name):
         critic_name = critic_name or wanted.critic.own_net
-    all_shipped = is_shipped(name) and is_shipped(critic_name)
-    needs_trunks = all_shipped and pixels.needs_trunks(space, name)
+    needs_trunks = is_shipped(name) and is_shipped(critic_name) and pixels.needs_trunks(space, name)
     cnn = name if name in pixels.CNNS else None
     if name is None and is_image(space):
         name = cnn = pixels.cnn_for(space)
     elif name is None or (needs_trunks and cnn):
         name = wanted.policy.default_net
-
-    mlps = [
-        one for one in (name, critic_name) if one and is_shipped(one) and one not in pixels.CNNS
-    ]
-    if architecture.is_asked_for(settings) and not mlps:
+    if architecture.is_asked_for(settings) and not (_is_mlp(name) or _is_mlp(critic_name)):
         raise CaffePGError(
             f"net_arch and activation are for the shipped MLPs, and the net is {name}"
         )
+    return _Nets(name, critic_name, cnn, needs_trunks)
 
-    def read(file: str, needed: list[str], aliases: Mapping[str, str]) -> Graph:
-        graph = net_file.read(file, settings.blobs, needed, aliases)
-        is_reshaped = file in mlps and architecture.is_asked_for(settings)
-        return architecture.reshaped(graph, settings) if is_reshaped else graph
+
+def _is_mlp(name: str | None) -> bool:
+    return name is not None and is_shipped(name) and name not in pixels.CNNS
+
+
+def _graph(
+    settings: AgentSettings, wanted: Outputs, space: Any, actions: Actions
+) -> tuple[Graph, Outputs, Observations]:
+    """One file's layers, or a policy's and a critic's side by side; and the outputs as they are
+    there."""
+    nets = _nets_for(settings, wanted, space)
 
     def bound(graph: Graph) -> tuple[Graph, Observations]:
-        return inputs.bind(graph, space, actions, settings.n_envs, bool(cnn) or needs_trunks)
+        has_cnn = bool(nets.cnn) or nets.needs_trunks
+        return inputs.bind(graph, space, actions, settings.n_envs, has_cnn)
 
-    needed = list(wanted.policy.sizes if critic_name else wanted.sizes)
-    graph = read(name, needed, wanted.policy.aliases)
+    needed = list(wanted.policy.sizes if nets.critic else wanted.sizes)
+    graph = _read(nets.policy, settings, needed, wanted.policy.aliases)
     wanted = wanted._replace(policy=wanted.policy.fitted(graph, settings))
     _check_memory(graph, wanted)
-    graph = net_file.needed_part(graph, needed, is_shipped(name))
-    if name in pixels.CNNS:
+    graph = net_file.needed_part(graph, needed, is_shipped(nets.policy))
+    if nets.policy in pixels.CNNS:
         pixels.scale_to_one(graph, space)
-    if wanted.critic and critic_name:
-        second = read(critic_name, [wanted.critic.blob], {})
+    if wanted.critic and nets.critic:
+        second = _read(nets.critic, settings, [wanted.critic.blob], {})
         _check_memory(second, wanted)
-        second = net_file.needed_part(second, [wanted.critic.blob], is_shipped(critic_name))
+        second = net_file.needed_part(second, [wanted.critic.blob], is_shipped(nets.critic))
         graph = bound(graph)[0]
         graph.merge(bound(second)[0])
-    if needs_trunks:
-        graph = pixels.with_trunks(graph, space, cnn)
+    if nets.needs_trunks:
+        graph = pixels.with_trunks(graph, space, nets.cnn)
     graph, observations = bound(graph)
     return graph, wanted, observations
+
+
+def _read(
+    name: str, settings: AgentSettings, needed: list[str], aliases: Mapping[str, str]
+) -> Graph:
+    graph = net_file.read(name, settings.blobs, needed, aliases)
+    is_reshaped = _is_mlp(name) and architecture.is_asked_for(settings)
+    return architecture.reshaped(graph, settings) if is_reshaped else graph
 
 
 def _check_memory(graph: Graph, wanted: Outputs) -> None:

@@ -19,9 +19,12 @@ FORMAT_VERSION = 2  # of config files, run directories and checkpoints
 S = TypeVar("S", bound=AgentSettings)
 _SHIPPED_KINDS = {"net": "nets", "critic_net": "nets", "solver": "solvers"}
 # A user's own file speaks for these options, unless they are set beside it or after it.
-_FILE_DECIDES = {
-    "solver": ("learning_rate", "max_grad_norm"),
-    "net": ("log_std_init", "ortho_init"),
+_FILE_DECIDES: dict[str, dict[str, Any]] = {
+    "solver": {"learning_rate": None, "max_grad_norm": None},
+    "net": {
+        **dict.fromkeys(("log_std_init", "ortho_init", "net_arch", "activation")),
+        "use_sde": False,
+    },
 }
 
 
@@ -57,6 +60,8 @@ def parse(text: str, path: Path) -> Config:
             f"{path} has format version {version!r}, and this caffepg reads versions up to "
             f"{FORMAT_VERSION}; upgrade caffepg"
         )
+    if version == 1:  # it had no such option, and a preset that has it now must not change its runs
+        data.setdefault("use_sde", False)
     algorithm, env = data.pop("algorithm", None), data.pop("env", None)
     return Config(data, algorithm, env, path, version, written_keys)
 
@@ -112,7 +117,9 @@ def resolve(
     for source in (_converted(kind, own_defaults), *given):
         for name, decided in _FILE_DECIDES.items():
             if is_own_file(name, source.get(name)):
-                values.update(dict.fromkeys(decided, None))
+                values.update(decided)
+        if source.get("distribution"):  # it says the same as use_sde, and the later one wins
+            values["use_sde"] = False
         values.update(source)
     settings = kind(**values)
     _fill_groups(settings, given)

@@ -18,6 +18,7 @@ import baselines
 import report
 
 import caffepg
+from caffepg.config import sources
 
 ROOT = report.DOCS.parent
 sys.path.append(str(ROOT))  # for the envs in examples/
@@ -28,7 +29,6 @@ class Task(NamedTuple):
     published: str = ""
     seeds: int = 5
     every_seed: bool = False  # the target is for the lowest seed, not for the median
-    module: str = ""  # that registers the env
     config: str | None = None  # in examples/, in place of a preset
     baseline: Callable[[], tuple[str, float]] | None = None  # which takes the target's place
 
@@ -42,9 +42,9 @@ TASKS = {
     "ppo/Hopper-v5": Task(2400, "Zoo 2,410 (v3, 1M), CleanRL 2,383 (v4, 1M)", seeds=3),
     "ppo/HalfCheetah-v5": Task(4000, "Zoo 5,819 (v3, 1M), CleanRL 1,443 (v4, 1M)", seeds=3),
     "ppo/MountainCarContinuous-v0": Task(88, "Zoo 88.3 (20k)"),
-    "ppo/CartPoleNoVel-v1": Task(495, "Zoo 500 (100k)", module="examples.no_velocity"),
-    "ppo/PendulumNoVel-v1": Task(-218, "Zoo -217.9 (100k)", module="examples.no_velocity"),
-    "ppo/popgym-RepeatFirstEasy-v0": Task(0.9, module="popgym"),
+    "ppo/CartPoleNoVel-v1": Task(495, "Zoo 500 (100k)", config="cartpole_no_velocity"),
+    "ppo/PendulumNoVel-v1": Task(-218, "Zoo -217.9 (100k)", config="pendulum_no_velocity"),
+    "ppo/popgym-RepeatFirstEasy-v0": Task(0.9, config="repeat_first"),
     "a2c/CartPole-v1": Task(495, "Zoo 500 (500k)"),
     "a2c/Acrobot-v1": Task(-90, "Zoo -83.4 (500k)"),
     "a2c/Pendulum-v1": Task(-200, "Zoo -163.0 (1M)"),
@@ -54,19 +54,17 @@ TASKS = {
     "grpo/CartPole-v1": Task(475),
     "c51/CartPole-v1": Task(480, "CleanRL 481 (500k)"),
     "c51/Acrobot-v1": Task(-88, "CleanRL -87.7 (500k)"),
-    "reinforce/Sphere-v0": Task(
-        0, module="examples.sphere", config="sphere.yaml", baseline=baselines.sphere
-    ),
-    "rloo/Sort-v0": Task(0, module="examples.sort", config="sort.yaml", baseline=baselines.sort),
-    "grpo/Sort-v0": Task(0, module="examples.sort", config="sort.yaml", baseline=baselines.sort),
+    "reinforce/Sphere-v0": Task(0, config="sphere", baseline=baselines.sphere),
+    "rloo/Sort-v0": Task(0, config="sort", baseline=baselines.sort),
+    "grpo/Sort-v0": Task(0, config="sort", baseline=baselines.sort),
 }
 
 
 def score(job: tuple[str, int]) -> dict[str, Any]:
     (algorithm, env), seed = job[0].split("/"), job[1]
     task = TASKS[job[0]]
-    env = f"{task.module}:{env}" if task.module else env
-    config = task.config and ROOT / "examples" / task.config
+    config = task.config and ROOT / "examples" / f"{task.config}.yaml"
+    env = (config and sources.read(config).env) or env
     with tempfile.TemporaryDirectory() as folder:
         run = caffepg.train(algorithm, env, seed=seed, out=folder, config=config)
     episodes = baselines.EPISODES if task.baseline else 20

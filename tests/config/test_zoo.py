@@ -136,6 +136,15 @@ def test_they_are_refused_where_they_would_change_nothing(train):
             train(**options)
 
 
+def test_a_presets_noise_gives_way_to_a_net_a_distribution_and_a_config_of_version_1():
+    def uses_sde(config=None, **options):
+        task = (algorithms.find("ppo"), "MountainCarContinuous-v0")
+        return settings_of(*task, options, config, True)[0].use_sde
+
+    assert uses_sde() and not uses_sde(net="own.prototxt") and not uses_sde(distribution="gaussian")
+    assert not uses_sde(written("format_version: 1", "config.yaml"))
+
+
 def test_a_plots_legend_has_the_settings_that_differ(train):
     runs = [train(seed=seed, gamma=gamma).path for seed, gamma in [(0, 0.5), (1, 0.5), (0, 0.9)]]
     labels = [label.split("-v0")[1] for label in plots._groups(runs)]

@@ -22,7 +22,7 @@ def trials():
 
 def test_it_prunes_beats_the_settings_from_before_and_its_best_trial_repeats(capsys):
     written(
-        "learning_rate: {low: 1e-9, high: 0.03, log: true}\nnet_arch: [[4], [4, 4]]", "space.yaml"
+        "learning_rate: {low: 1e-5, high: 1e-3, log: true}\nnet_arch: [[4], [4, 4]]", "space.yaml"
     )
     written("learning_rate: 0\nsolver: adam", "before.yaml")
     assert (

@@ -51,43 +51,6 @@ MountainCarContinuous-v0:
   normalize_obs: true
   normalize_reward: true
 
-# These two are in examples/no_velocity.py.
-CartPoleNoVel-v1:
-  steps: 100_000
-  net: lstm
-  n_envs: 8
-  n_steps: 64
-  sequence_length: 8
-  batch_size: 256
-  gae_lambda: 0.9
-  ent_coef: 0.01
-  learning_rate: lin_1e-3
-  normalize_obs: true
-  normalize_reward: true
-
-PendulumNoVel-v1:
-  steps: 200_000
-  net: lstm
-  n_envs: 4
-  n_steps: 1024
-  batch_size: 128
-  gamma: 0.9
-  learning_rate: lin_1e-3
-  normalize_obs: true
-  normalize_reward: true
-
-popgym-RepeatFirstEasy-v0:
-  steps: 1_000_000
-  net: lstm
-  n_envs: 16
-  n_steps: 204
-  sequence_length: 51
-  batch_size: 408
-  n_epochs: 4
-  gamma: 0.5
-  learning_rate: lin_3e-3
-  normalize_reward: true
-
 LunarLander-v3:
   steps: 1_000_000
   n_envs: 16

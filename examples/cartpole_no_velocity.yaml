@@ -1,0 +1,13 @@
+algorithm: ppo
+env: examples.no_velocity:CartPoleNoVel-v1
+steps: 100_000
+net: lstm
+n_envs: 8
+n_steps: 64
+sequence_length: 8
+batch_size: 256
+gae_lambda: 0.9
+ent_coef: 0.01
+learning_rate: lin_1e-3
+normalize_obs: true
+normalize_reward: true

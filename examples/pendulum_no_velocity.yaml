@@ -1,0 +1,11 @@
+algorithm: ppo
+env: examples.no_velocity:PendulumNoVel-v1
+steps: 200_000
+net: lstm
+n_envs: 4
+n_steps: 1024
+batch_size: 128
+gamma: 0.9
+learning_rate: lin_1e-3
+normalize_obs: true
+normalize_reward: true

@@ -1,0 +1,12 @@
+algorithm: ppo
+env: popgym:popgym-RepeatFirstEasy-v0
+steps: 1_000_000
+net: lstm
+n_envs: 16
+n_steps: 204
+sequence_length: 51
+batch_size: 408
+n_epochs: 4
+gamma: 0.5
+learning_rate: lin_3e-3
+normalize_reward: true
