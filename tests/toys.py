@@ -225,7 +225,22 @@ class Reporting(Sign):
         return {"is_success": self.right, "fuel": 10 * self.t, "odd": self.odd, "name": "toy"}
 
 
+class Token(Toy):
+    """Pays for an action near the number that it shows."""
+
+    observation_space, action_space = spaces.Discrete(3, start=1), spaces.Box(-4, 4, (1,))
+    length = 3
+
+    def observe(self):
+        self.x = int(self.np_random.integers(1, 4))
+        return self.x
+
+    def reward(self, action):
+        return -abs(float(action[0]) - self.x)
+
+
 for toy in (
+    Token,
     Reporting,
     Counter,
     Bandit,

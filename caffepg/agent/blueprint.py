@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from pathlib import Path
 from typing import Any, Mapping, NamedTuple, Sequence
@@ -110,6 +111,9 @@ def _graph(
 
     needed = list(wanted.policy.sizes if nets.critic else wanted.sizes)
     graph = _read(nets.policy, settings, needed, wanted.policy.aliases)
+    lacks_critic = wanted.critic and not nets.critic and wanted.critic.blob not in graph.blobs
+    if settings.start_from and lacks_critic:  # that run's algorithm had none
+        return _graph(dataclasses.replace(settings, critic_net="value"), wanted, space, actions)
     wanted = wanted._replace(policy=wanted.policy.fitted(graph, settings))
     _check_memory(graph, wanted)
     graph = net_file.needed_part(graph, needed, is_shipped(nets.policy))

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Iterator, Mapping, Sequence
 
-from caffepg.backend import adapt, python_layers, runtime, spec, time_major, validate
+from caffepg.backend import adapt, python_layers, recurrent, runtime, spec, time_major, validate
 from caffepg.backend.graph import Graph
-from caffepg.errors import CaffePGError, unknown
+from caffepg.errors import CaffePGError, log, unknown
+from caffepg.outputs.base import BLOBS
 
 
 def is_shipped(name: str | None) -> bool:
@@ -26,6 +27,11 @@ def read(
     second one. `aliases` are other names for ours, in `blobs` and in the file."""
     path = spec.locate("nets", name)
     graph = spec.read_net(path)
+    if recurrent.states(graph):
+        raise CaffePGError(
+            f"{path} is a run's own form of a recurrent net. Start from that run with --from, or "
+            "give the net that it was made from"
+        )
     if any(layer.type == "Python" for layer in graph.layers):
         runtime.find_modules_in(path.resolve().parent)
         python_layers.take_modules_from(path.resolve().parent, graph)
@@ -60,6 +66,9 @@ def _rename(graph: Graph, blobs: Mapping[str, str], needed: Sequence[str]) -> No
     for ours, theirs in blobs.items():
         if theirs not in graph.blobs and ours in needed:
             raise CaffePGError(f"{graph.origin}: {unknown('blob', theirs, graph.blobs)}")
+        is_known = ours in (*needed, *BLOBS, "obs") or theirs in graph.inputs
+        if theirs in graph.blobs and not is_known:
+            log.warning("blobs: %s", unknown("output", ours, dict.fromkeys([*needed, *BLOBS])))
     if len(set(map(str, blobs.values()))) < len(blobs):
         raise CaffePGError(f"blobs gives one blob two names: {dict(blobs)}")
     graph.rename({theirs: ours for ours, theirs in blobs.items() if theirs in graph.blobs})

@@ -72,12 +72,21 @@ class Origin:
             raise self._misfit(f"it predicts {theirs.sizes}, and this run {ours.sizes}")
         if model.actions.squash != source.actions.squash:
             raise self._misfit(f"it has squash: {source.actions.squash}")
+        if _angles(model) != _angles(source):
+            raise self._misfit(
+                "one of the two wraps an angle with von_mises, and the other clips it"
+            )
         pairs = zip(*(one.read(ours.deployed_blobs, _probe(one), 2) for one in (model, source)))
         if not all(np.allclose(new, old, 1e-3, 1e-4, equal_nan=True) for new, old in pairs):
             raise self._misfit("with its weights, this run's net gives other actions than its own")
 
     def _misfit(self, cause: str) -> CaffePGError:
         return CaffePGError(f"cannot start from {self.path}: {cause}")
+
+
+def _angles(model: Model) -> list[str]:
+    distributions = model.outputs.describe().get("distributions", {})
+    return [part for part, name in distributions.items() if name == "von_mises"]
 
 
 def _probe(model: Model) -> Inputs:

@@ -30,7 +30,7 @@ class StateDependent(Gaussian):
 
     def fitted(self, graph: Graph, settings: AgentSettings) -> PolicyOutput:
         """With a log_std that follows the features, in place of any that the net has."""
-        if self.mean not in graph.blobs:
+        if self.mean not in graph.blobs or self.acts_on[1] in graph.blobs:  # a run's net has it
             return self
         graph.rename({self.log_std: f"{self._scope}replaced"})
         last = graph.producer(self.mean)

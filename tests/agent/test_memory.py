@@ -242,6 +242,11 @@ def test_a_net_that_is_refused(train, text, words):
         train("reinforce", net=written(text))
 
 
+def test_a_runs_own_net_is_no_net_to_train(train):
+    with refused("--from"):
+        train(net=train(net="lstm").path / "net.prototxt")
+
+
 def test_what_cannot_be_recurrent(train):
     net = written(TIME_MAJOR + lstm() + ROWS + dense("q", "rows") + dense("atom_logits", "rows"))
     for algorithm in ("qac", "c51"):

@@ -121,6 +121,12 @@ def test_a_part_without_a_blob_is_named(train):
         train("reinforce", PARTS, net=written(text))
 
 
+def test_a_misspelt_part_in_blobs_is_named(train, caplog):
+    text = INPUT + dense("angles", "obs") + dense("mean", "obs") + dense("logits", "obs")
+    train("reinforce", PARTS, net=written(text), blobs={"aims": "angles"})
+    assert "unknown output 'aims'; did you mean 'aim/mean'" in caplog.text
+
+
 def test_resume_is_exact(train):
     options = {"steps": 256, "n_steps": 7, "distribution": "von_mises"}
     part = train("ppo", PARTS, callback=lambda _: False, **options)

@@ -225,7 +225,9 @@ def test_a_run_of_each_format_version_loads_and_resumes(file, caplog):
     """These runs stay as they are. A new format gets new ones beside them."""
     path, expected = shutil.copytree(file.with_suffix(""), "run"), np.load(file)
     for best in (False, True):
-        actions = caffepg.load(path, best=best).act(expected["obs"])
+        actions, _ = caffepg.load(path, best=best).step(expected["obs"])
+        if isinstance(actions, dict):
+            actions = np.column_stack(list(actions.values()))
         assert np.allclose(actions, expected["best" if best else "actions"], atol=1e-5)
     before = rows_written(path)
     caffepg.resume(path, callback=lambda _: False)  # saves it in today's format

@@ -44,6 +44,12 @@ def test_another_algorithm_keeps_the_policy_and_names_what_is_new(train, first, 
     assert "logits.0" in tuned and ("layers are new" in caplog.text) == (second != "grpo")
 
 
+def test_a_users_net_without_a_critic_gets_the_shipped_one(train):
+    source = train("reinforce", net=written(INPUT + dense("logits", "obs"))).policy.params()
+    tuned = train("ppo", start_from="run0", learning_rate=0).policy.params()
+    assert np.array_equal(tuned["logits.0"], source["logits.0"]) and "vf_fc1.0" in tuned
+
+
 def test_it_needs_neither_the_users_files_nor_later_its_source(train):
     net = written(INPUT + dense("fc", "obs") + dense("scores", "fc"))
     train(net=net, blobs={"logits": "scores"}, critic_net="value", out="source")
@@ -80,6 +86,7 @@ def test_what_would_change_the_policy_is_refused(train):
         ("other actions than its own", {"net": other}),
         ("normalize_obs: False", {"normalize_obs": True}),
         ("squash: False", {"squash": True}),
+        ("wraps an angle", {"distribution": "von_mises"}),
         ("has the space", {"frame_stack": 2}),
     ]:
         with refused("cannot start from source", words):

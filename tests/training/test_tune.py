@@ -1,6 +1,7 @@
 """`caffepg tune`."""
 
 import csv
+import shutil
 import signal
 from pathlib import Path
 
@@ -10,9 +11,9 @@ import caffepg
 from caffepg import algorithms, cli
 from caffepg.config import options, sources
 from caffepg.tuning import space
-from tests.helpers import CAFFEPG, children_of, is_alive, net_text, start, wait_until, written
+from tests.helpers import CAFFEPG, ROOT, children_of, is_alive, net_text, start, wait_until, written
 
-SIGN = "tests.toys:Sign-v0"
+SIGN, AIM = "tests.toys:Sign-v0", "tests.toys:Aim-v0"
 COMMAND = f"tune a2c {SIGN} --steps 400 --seeds 1 --confirm 2 --out study --space space.yaml"
 
 
@@ -22,11 +23,21 @@ def trials():
 
 def test_it_prunes_beats_the_settings_from_before_and_its_best_trial_repeats(capsys):
     written(
-        "learning_rate: {low: 1e-5, high: 1e-3, log: true}\nnet_arch: [[4], [4, 4]]", "space.yaml"
+        "learning_rate: {low: 1e-5, high: 0.03, log: true}\nnet_arch: [[4], [4, 4]]", "space.yaml"
     )
     written("learning_rate: 0\nsolver: adam", "before.yaml")
     assert (
-        cli.main([*COMMAND.split(), "--trials", "12", "--jobs", "1", "--config", "before.yaml"])
+        cli.main(
+            [
+                *COMMAND.replace(SIGN, AIM).split(),
+                "--trials",
+                "12",
+                "--jobs",
+                "1",
+                "--config",
+                "before.yaml",
+            ]
+        )
         == 0
     )
     rows, printed = trials(), capsys.readouterr().out
@@ -39,7 +50,7 @@ def test_it_prunes_beats_the_settings_from_before_and_its_best_trial_repeats(cap
         (row for row in rows if row["state"] == "complete"), key=lambda row: float(row["score"])
     )
     assert sources.read("best").options["learning_rate"] == float(best["learning_rate"])
-    assert caffepg.evaluate(caffepg.load("best"), SIGN, 10, 10**6).mean() == float(best["score"])
+    assert caffepg.evaluate(caffepg.load("best"), AIM, 10, 10**6).mean() == float(best["score"])
 
 
 def test_a_killed_study_goes_on_and_another_plan_does_not(capsys):
@@ -57,6 +68,15 @@ def test_a_killed_study_goes_on_and_another_plan_does_not(capsys):
     assert len({row["gamma"] for row in trials()}) == len(trials()) == 5
     assert cli.main([*command, "--n-steps", "3"]) == 2
     assert "a study with another n_steps" in capsys.readouterr().err
+
+
+def test_a_study_of_format_version_1_goes_on():
+    """It stays as it is. A new format gets a new one beside it."""
+    shutil.copytree(ROOT / "tests" / "fixtures" / "study_v1", "study")
+    written("gamma: {low: 0, high: 1}\nnet_arch: [[2], [2, 2]]", "space.yaml")
+    before = trials()
+    assert cli.main([*COMMAND.split(), "--trials", "3"]) == 0
+    assert trials()[:2] == before and len(trials()) == 3
 
 
 def test_given_options_and_a_users_net_stay_and_a_failed_trial_ends_only_itself(capsys):
