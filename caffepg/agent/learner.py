@@ -88,7 +88,7 @@ class Learner:
         heads.policy_loss(graph, settings.select, self._policy.width, self._policy.picks)
         if self._critic:
             self._critic.attach_loss(graph)
-        first, last_before_bonus = graph.layers[first_loss].name, graph.layers[-1].name
+        first = graph.layers[first_loss].name
         has_entropy = heads.ENTROPY in graph.blobs
         if has_entropy:
             heads.entropy_bonus(graph)
@@ -97,8 +97,8 @@ class Learner:
 
         net = self.net = self.solver.net
         self._forward_to_losses = net.forward_until(first)
-        self._learn = net.finish_and_return(first, last_before_bonus)
-        self._learn_with_bonus = net.finish_and_return(first, graph.layers[-1].name)
+        self._learn = net.finish_and_return(first, heads.ENTROPY_MASK if has_entropy else None)
+        self._learn_with_bonus = net.finish_and_return(first)
         self._had_bonus = False  # until then its layers hold no gradient, and need not run
         self._log_probs = net.view(heads.LOG_PROBS).ravel()
         self._entropies = net.view(heads.ENTROPY).ravel() if has_entropy else None

@@ -1,4 +1,4 @@
-"""The tuned path: loading tuned/, and swapping its layers into a graph in memory."""
+"""The tuned path: compiling tuned/ for this CPU, and registering it with Caffe."""
 
 from __future__ import annotations
 
@@ -7,35 +7,32 @@ import functools
 from pathlib import Path
 from typing import Callable
 
-from caffepg.backend import heads
-from caffepg.backend.graph import Graph
 from caffepg.backend.install import compiler
 from caffepg.backend.runtime import caffe
 from caffepg.backend.sandbox import isolated
 from caffepg.errors import CaffePGError, log
 
 _SOURCE = Path(__file__).with_name("tuned") / "library.cpp"
-_LAYERS = {name: f"Tuned{name}" for name in ("TanH", "ReLU", "InnerProduct", "Convolution", "LSTM")}
 _SOLVERS = {"Adam": "TunedAdam", "RMSProp": "TunedRMSProp"}
+# The CPU flags that each needs, the widest first.
+_INSTRUCTION_SETS = {
+    "AVX-512": ["avx512f", "avx512dq", "avx512vl", "avx2", "fma"],
+    "AVX2": ["avx2", "fma"],
+    "SSE2": ["sse2"],
+}
 
 
 def available() -> bool:
     return _library() is not None
 
 
-def tuned(graph: Graph) -> Graph:
-    """`graph` with the tuned layers. It has the same inputs, outputs and parameters."""
-    if not available():
-        return graph
-    result = Graph(type(graph.net)(name=graph.net.name), graph.origin)
-    for source in graph.layers:
-        in_softmax = source.name.startswith(f"{heads.SCOPE}log_softmax")
-        if in_softmax and not source.name.endswith("/rows"):
-            result.layers[-1].top[:] = source.top  # the head's first layer stands for all of it
-        else:
-            layer = result.add(source)
-            layer.type = "TunedLogSoftmax" if in_softmax else _LAYERS.get(layer.type, layer.type)
-    return result
+def instruction_sets() -> list[str]:
+    """Those that this CPU can run. The first is used."""
+    found = set(Path("/proc/cpuinfo").read_text().split())
+    names = [name for name, flags in _INSTRUCTION_SETS.items() if found.issuperset(flags)]
+    if not names:
+        raise CaffePGError("the tuned layers are for x86-64")
+    return names
 
 
 def tuned_solver(kind: str) -> str | None:
@@ -55,7 +52,12 @@ def newest_updater() -> Callable[[float], None]:
 def _library() -> ctypes.PyDLL | None:
     binding = caffe()
     try:
-        path = compiler.compiled(_SOURCE, "the tuned layers", binding.libcaffe(), binding.home)
+        widest = instruction_sets()[0]
+        what, flags = (
+            f"the tuned layers for {widest}",
+            [f"-m{x}" for x in _INSTRUCTION_SETS[widest]],
+        )
+        path = compiler.compiled(_SOURCE, what, binding.libcaffe(), binding.home, flags)
         isolated(lambda _: bool(_registered(path)), str(path))
         return _registered(path)
     except (OSError, CaffePGError) as error:

@@ -7,7 +7,7 @@ from typing import Callable, Mapping
 
 import numpy as np
 
-from caffepg.backend import native, probe
+from caffepg.backend import probe, rewriting
 from caffepg.backend.binding import Blob, NetHandle
 from caffepg.backend.graph import Graph
 from caffepg.backend.runtime import caffe
@@ -36,7 +36,7 @@ class Net:
     @classmethod
     def load(cls, graph: Graph, fast: bool, owner: Net | None = None, seed: int = 0) -> Net:
         """A net on `owner`'s weights, or on its own, which its fillers draw from `seed`."""
-        running = native.tuned(graph) if fast else graph
+        running = rewriting.tuned(graph) if fast else graph
         probe.shapes(graph, running)
         if owner is None:
             caffe().set_random_seed(seed)
@@ -50,9 +50,10 @@ class Net:
         """The forward pass, up to just before `layer`."""
         return functools.partial(self.handle.forward, 0, self._index(layer) - 1)
 
-    def finish_and_return(self, first: str, last: str) -> Callable[[], None]:
-        """The forward pass from `first` to `last`, and the backward pass from there."""
-        start, end = self._index(first), self._index(last)
+    def finish_and_return(self, first: str, until: str | None = None) -> Callable[[], None]:
+        """The forward pass from `first` to the end, or to just before `until`, and the backward
+        pass from there."""
+        start, end = self._index(first), self._index(until) - 1 if until else self._last
         forward, backward = self.handle.forward, self._backward_from(end)
 
         def run() -> None:

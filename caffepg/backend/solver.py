@@ -13,7 +13,7 @@ import numpy as np
 from google.protobuf import text_format
 
 from caffepg import files
-from caffepg.backend import heads, native, probe, solver_spec
+from caffepg.backend import heads, native, probe, rewriting, solver_spec
 from caffepg.backend.binding import SolverHandle
 from caffepg.backend.graph import Graph
 from caffepg.backend.net import Net
@@ -29,7 +29,7 @@ class Solver:
         self.param = param
         tuned_type = native.tuned_solver(param.type) if fast else None
         if tuned_type:
-            running = native.tuned(graph)
+            running = rewriting.tuned(graph)
             probe.shapes(graph, running)
             self._handle = _solver_on(running, param, tuned_type)
             self._update = native.newest_updater()
@@ -37,7 +37,7 @@ class Solver:
         else:
             self.net = Net.load(graph, fast, owner)
             carrier, inputs = _carrier(owner.graph, self.net)
-            running = native.tuned(carrier) if fast else carrier
+            running = rewriting.tuned(carrier) if fast else carrier
             probe.shapes(carrier, running)
             self._handle = _solver_on(running, param, param.type)
             self._update = self._update_through_carrier

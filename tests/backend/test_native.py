@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from threadpoolctl import threadpool_limits
 
-from caffepg.backend import heads, native, spec
+from caffepg.backend import heads, native, rewriting, spec
 from caffepg.backend.net import Net
 from tests.helpers import CAFFEPG, ENVIRON, INPUT, dense, distance, layer, shell
 
@@ -16,7 +16,7 @@ def test_it_compiles_here_and_replaces_the_layers():
     assert native.available()
     graph = spec.read_net(spec.shipped("nets")["policy"])
     heads.categorical(graph, "logits", [2])
-    types = {layer.type for layer in native.tuned(graph).layers}
+    types = {layer.type for layer in rewriting.tuned(graph).layers}
     assert {"TunedTanH", "TunedInnerProduct", "TunedLogSoftmax"} <= types
     assert not {"TanH", "InnerProduct", "Pooling"} & types
 

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import Sequence
 
 from caffepg import files
 from caffepg.backend.install import cache
@@ -18,11 +19,14 @@ _FLAGS = ["-std=c++17", "-O3", "-fopenmp-simd", "-fno-math-errno", "-fno-trappin
 _FLAGS += ["-shared", "-fPIC", "-pthread", "-DCPU_ONLY", "-DNDEBUG", "-w"]
 
 
-def compiled(source: Path, what: str, libcaffe: Path, home: Path) -> Path:
+def compiled(
+    source: Path, what: str, libcaffe: Path, home: Path, flags: Sequence[str] = ()
+) -> Path:
     """The library that `source` makes. It is kept in `home`, so that it goes with that Caffe, or
     in the user's cache if that cannot be written to."""
     texts = [path.read_bytes() for path in sorted(_BACKEND.glob("*/*.?pp"))]
-    key = repr((texts, _FLAGS, libcaffe, libcaffe.stat().st_size))
+    flags = [*_FLAGS, *flags]
+    key = repr((texts, flags, libcaffe, libcaffe.stat().st_size))
     name = f"{source.stem}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
     at_home, in_cache = home / "var" / "caffepg" / name, cache.root() / name
     for path in (at_home, in_cache):
@@ -32,11 +36,11 @@ def compiled(source: Path, what: str, libcaffe: Path, home: Path) -> Path:
     with cache.locked(path.parent), files.writing(path):
         if not path.is_file():  # another process may have done it meanwhile
             log.info("compiling %s (once)", what)
-            _compile(source, libcaffe, path)
+            _compile(source, flags, libcaffe, path)
     return path
 
 
-def _compile(source: Path, libcaffe: Path, target: Path) -> None:
+def _compile(source: Path, flags: list[str], libcaffe: Path, target: Path) -> None:
     prefix = libcaffe.parent.parent
     names = [*map(str, prefix.glob("bin/*-linux-gnu-g++")), os.environ.get("CXX", "g++")]
     compiler = next(filter(shutil.which, names), None)
@@ -46,7 +50,7 @@ def _compile(source: Path, libcaffe: Path, target: Path) -> None:
         draft = Path(folder, target.name)
         # The second folder is where a build from source keeps its headers.
         includes = [f"-I{prefix / 'include'}", f"-I{prefix.parent / 'include'}"]
-        command = [compiler, *_FLAGS, *includes, str(source), str(libcaffe), "-o", str(draft)]
+        command = [compiler, *flags, *includes, str(source), str(libcaffe), "-o", str(draft)]
         result = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if result.returncode:
             errors = [line for line in result.stderr.splitlines() if "error" in line]

@@ -20,11 +20,24 @@ using ConstStringParam = const std::string&;
 
 #include "caffe/blob.hpp"
 
-// One copy of a loop for each instruction set, chosen when the library loads.
-#if __GNUC__ >= 12
-#define VECTORISED __attribute__((target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
-#else
-#define VECTORISED
-#endif
-
 using Blobs = std::vector<caffe::Blob<float>*>;
+
+// A stock layer that works out its shapes once. Caffe asks for them before every forward pass.
+template <class Layer>
+class FixedShape : public Layer {
+ public:
+  using Stock = Layer;
+  using Layer::Layer;
+  void Reshape(const Blobs& bottom, const Blobs& top) override {
+    if (bottom[0]->shape() == shape_) return;
+    shape_ = bottom[0]->shape();
+    Layer::Reshape(bottom, top);
+    Plan(bottom);
+  }
+
+ protected:
+  virtual void Plan(const Blobs& bottom) {}
+
+ private:
+  std::vector<int> shape_;
+};

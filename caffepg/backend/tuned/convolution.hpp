@@ -2,50 +2,45 @@
 // then copies them again; here the products read the patches where they are.
 #pragma once
 
-#include <future>
-
 #include "common.hpp"
 #include "caffe/layers/conv_layer.hpp"
 #include "products.hpp"
 
-// The stock layer gets its threads from the BLAS, so this one takes as many.
-extern "C" int openblas_get_num_threads() __attribute__((weak));
-
 namespace {
 
-class ConvolutionLayer : public caffe::ConvolutionLayer<float> {
-  using Stock = caffe::ConvolutionLayer<float>;
+using namespace products;
+
+class ConvolutionLayer : public FixedShape<caffe::ConvolutionLayer<float>> {
   using Floats = std::vector<float>;
 
  public:
-  using Stock::Stock;
-  void Reshape(const Blobs& bottom, const Blobs& top) override {
-    if (bottom[0]->shape() == shape_) return;  // Caffe calls this before every forward pass
-    shape_ = bottom[0]->shape();
-    Stock::Reshape(bottom, top);
-    const bool plain = bottom.size() == 1 && num_spatial_axes_ == 2 && group_ == 1;
-    tuned_ = products::Supported() && plain && num_output_ % 8 == 0 && Plan();
-  }
+  using FixedShape::FixedShape;
 
  protected:
+  void Plan(const Blobs& bottom) override {
+    const bool plain = bottom.size() == 1 && num_spatial_axes_ == 2 && group_ == 1;
+    tuned_ = plain && num_output_ >= 8 && LayOut();
+  }
+
   void Forward_cpu(const Blobs& bottom, const Blobs& top) override {
     if (!tuned_) return Stock::Forward_cpu(bottom, top);
     const int outputs = num_output_, places = places_.size(), depth = taps_.size();
-    const float *x = bottom[0]->cpu_data(), *bias = bias_term_ ? blobs_[1]->cpu_data() : nullptr;
+    const float* x = bottom[0]->cpu_data();
+    const Strided bias = bias_term_ ? EachRow(blobs_[1]->cpu_data()) : kZeros;
     float* y = top[0]->mutable_cpu_data();
-    products::Transpose(outputs, depth, blobs_[0]->cpu_data(), weights_.data());
+    Transpose(outputs, depth, blobs_[0]->cpu_data(), weights_.data());
     ForEachShare([&](Share& share) {
       for (long n = share.first; n < share.end; ++n) {
-        const products::Gathered patches = {Padded(x, n, share), places_.data(), taps_.data()};
+        const Gathered patches = {Padded(x, n, share), places_.data(), taps_.data()};
         float* rows = share.rows.data();
-        products::Multiply(places, outputs, depth, patches, weights_.data(), {bias, 0}, rows);
-        products::Transpose(places, outputs, rows, y + n * top_dim_);
+        Multiply(places, outputs, depth, patches, Rows(weights_.data(), outputs), bias, rows);
+        Transpose(places, outputs, rows, y + n * top_dim_);
       }
     });
   }
 
   void Backward_cpu(const Blobs& top, const std::vector<bool>& down, const Blobs& bottom) override {
-    if (!tuned_ || (down[0] && channels_ % 8)) return Stock::Backward_cpu(top, down, bottom);
+    if (!tuned_ || (down[0] && channels_ < 8)) return Stock::Backward_cpu(top, down, bottom);
     const int outputs = num_output_, places = places_.size(), depth = taps_.size();
     const bool to_weights = param_propagate_down_[0];
     const bool to_bias = bias_term_ && param_propagate_down_[1];
@@ -53,18 +48,18 @@ class ConvolutionLayer : public caffe::ConvolutionLayer<float> {
     float* dx = down[0] ? bottom[0]->mutable_cpu_diff() : nullptr;
     if (dx) {  // an outputs x channels matrix for each tap of the kernel
       const int kernel = depth / channels_;
-      products::Transpose(outputs * channels_, kernel, blobs_[0]->cpu_data(), weights_.data());
+      Transpose(outputs * channels_, kernel, blobs_[0]->cpu_data(), weights_.data());
     }
     ForEachShare([&](Share& share) {
       share.gradient.assign((depth + 1L) * outputs, 0.f);
       float *rows = share.rows.data(), *dw = share.gradient.data();
       for (long n = share.first; n < share.end; ++n) {
-        products::Transpose(outputs, places, dy + n * top_dim_, rows);
+        Transpose(outputs, places, dy + n * top_dim_, rows);
         if (to_weights) {
-          const products::Gathered patches = {Padded(x, n, share), taps_.data(), places_.data()};
-          products::Multiply(depth, outputs, places, patches, rows, {dw, outputs}, dw);
+          const Gathered patches = {Padded(x, n, share), taps_.data(), places_.data()};
+          Multiply(depth, outputs, places, patches, Rows(rows, outputs), Rows(dw, outputs), dw);
         }
-        if (to_bias) products::AddRows(places, outputs, rows, dw + depth * outputs);
+        if (to_bias) AddRows(places, outputs, rows, dw + depth * outputs);
         if (dx) ToImage(share, dx + n * bottom_dim_);
       }
     });
@@ -74,7 +69,7 @@ class ConvolutionLayer : public caffe::ConvolutionLayer<float> {
       Add((depth + 1) * outputs, shares_[s].gradient.data(), sum);
     }
     if (to_weights) {
-      products::Transpose(depth, outputs, sum, weights_.data());
+      Transpose(depth, outputs, sum, weights_.data());
       Add(depth * outputs, weights_.data(), blobs_[0]->mutable_cpu_diff());
     }
     if (to_bias) Add(outputs, sum + depth * outputs, blobs_[1]->mutable_cpu_diff());
@@ -91,10 +86,9 @@ class ConvolutionLayer : public caffe::ConvolutionLayer<float> {
     Floats tap, pixels, planes;  // for ToImage
   };
   static constexpr int kShares = 8;
-  static constexpr double kThreadedFrom = 5e7;  // multiplications in a pass
 
   // Lays out the offsets in a padded image. False if the shapes are better left to the stock layer.
-  bool Plan() {
+  bool LayOut() {
     const int *kernel = kernel_shape_.cpu_data(), *stride = stride_.cpu_data();
     const int *pad = pad_.cpu_data(), *dilation = dilation_.cpu_data();
     height_ = input_shape(1), width_ = input_shape(2), top_ = pad[0], left_ = pad[1];
@@ -133,17 +127,9 @@ class ConvolutionLayer : public caffe::ConvolutionLayer<float> {
 
   template <class Work>
   void ForEachShare(Work work) {
-    const int count = shares_.size();
-    const bool large = double(num_) * top_dim_ * taps_.size() >= kThreadedFrom;
-    const int allowed = large && openblas_get_num_threads ? openblas_get_num_threads() : 1;
-    const int threads = std::clamp(allowed, 1, count);
-    const auto run = [&](int thread) {
-      for (int s = thread; s < count; s += threads) work(shares_[s]);
-    };
-    std::vector<std::future<void>> others;  // deferred, if the system has no thread to give
-    for (int thread = 1; thread < threads; ++thread) others.push_back(std::async(run, thread));
-    run(0);
-    for (auto& other : others) other.get();
+    threads::Share(shares_.size(), double(num_) * top_dim_ * taps_.size(), [&](long s, long end) {
+      for (; s < end; ++s) work(shares_[s]);
+    });
   }
 
   // Where line i of channel c starts in a padded image.
@@ -168,12 +154,12 @@ class ConvolutionLayer : public caffe::ConvolutionLayer<float> {
     share.pixels.assign(plane_ * channels_, 0.f);
     share.planes.resize(plane_ * channels_);
     for (int t = 0; t < kernel; ++t) {
-      products::Multiply(places, channels_, outputs, {share.rows.data(), outputs, 1},
-                         weights_.data() + t * outputs * channels_, {nullptr, 0}, share.tap.data());
+      Multiply(places, channels_, outputs, Rows(share.rows.data(), outputs),
+               Rows(&weights_[t * outputs * channels_], channels_), kZeros, share.tap.data());
       Scatter(places, channels_, share.tap.data(), places_.data(),
               share.pixels.data() + taps_[t] * channels_);
     }
-    products::Transpose(plane_, channels_, share.pixels.data(), share.planes.data());
+    Transpose(plane_, channels_, share.pixels.data(), share.planes.data());
     for (int c = 0; c < channels_; ++c) {
       for (int i = 0; i < height_; ++i, dx += width_) {
         std::copy_n(share.planes.data() + Inside(c, i), width_, dx);
@@ -181,23 +167,17 @@ class ConvolutionLayer : public caffe::ConvolutionLayer<float> {
     }
   }
 
-  // Adds row i of `from` (m x n, where 8 divides n) to row where[i] of `to`.
-  AVX2 static void Scatter(int m, int n, const float* from, const int* where, float* to) {
-    for (int i = 0; i < m; ++i, from += n) {
-      float* row = to + where[i] * n;
-      for (int j = 0; j < n; j += 8) {
-        _mm256_storeu_ps(row + j, _mm256_loadu_ps(row + j) + _mm256_loadu_ps(from + j));
-      }
-    }
+  // Adds row i of `from` (m x n) to row where[i] of `to`.
+  static void Scatter(int m, int n, const float* from, const int* where, float* to) {
+    for (long i = 0; i < m; ++i) Add(n, from + i * n, to + where[i] * n);
   }
 
   static void Add(int n, const float* from, float* to) {
-    for (int i = 0; i < n; ++i) to[i] += from[i];
+    Map(n, to, [](Vector a, Vector b) { return a + b; }, from, to);
   }
 
   bool tuned_ = false;
   int height_, width_, top_, left_, line_, plane_;
-  std::vector<int> shape_;
   std::vector<int> places_;  // the offset of each patch's corner,
   std::vector<int> taps_;    // and of each weight of a filter from that corner
   Floats weights_;           // rearranged for the pass at hand

@@ -3,6 +3,7 @@
 
 #include "activations.hpp"
 #include "convolution.hpp"
+#include "heads.hpp"
 #include "inner_product.hpp"
 #include "lstm.hpp"
 #include "solvers.hpp"
@@ -42,7 +43,12 @@ extern "C" void register_with_caffe() {
   AddLayer<ConvolutionLayer>("TunedConvolution");
   AddLayer<ReLULayer>("TunedReLU");
   AddLayer<LSTMLayer>("TunedLSTM");
-  AddLayer<LogSoftmaxLayer>("TunedLogSoftmax");
+  AddLayer<BiasLayer>("TunedBias");
+  AddLayer<LogSoftmaxHead>("TunedLogSoftmax");
+  AddLayer<EntropyHead>("TunedEntropy");
+  AddLayer<GaussianHead>("TunedGaussian");
+  AddLayer<MaskHead>("TunedMask");
+  AddLayer<SquaredErrorHead>("TunedSquaredError");
   AddSolver<AdamSolver>("TunedAdam");
   AddSolver<RMSPropSolver>("TunedRMSProp");
 }

@@ -3,33 +3,31 @@
 #pragma once
 
 #include "common.hpp"
-#include "activations.hpp"
 #include "caffe/filler.hpp"
+#include "caffe/layer.hpp"
 #include "products.hpp"
 
 namespace {
 
-inline float Sigmoid(float x) { return 0.5f + 0.5f * Tanh(0.5f * x); }
+using namespace products;
 
 // One step of one stream. `gates` has the input, forget, output and cell gates, and is activated.
-VECTORISED void CellForward(int n, float* gates, const float* c_before, float* c, float* tanh_c,
-                            float* h) {
-#pragma omp simd
-  for (int k = 0; k < 3 * n; ++k) gates[k] = Sigmoid(gates[k]);
+void CellForward(int n, float* gates, const float* c_before, float* c, float* tanh_c, float* h) {
+  const auto tanh = [](Vector x) { return Tanh(x); };
   float *i = gates, *f = i + n, *o = f + n, *g = o + n;
+  Map(3 * n, gates, [](Vector x) { return 0.5f + 0.5f * Tanh(0.5f * x); }, gates);  // the sigmoid
+  Map(n, g, tanh, g);
 #pragma omp simd
-  for (int k = 0; k < n; ++k) {
-    g[k] = Tanh(g[k]);
-    c[k] = f[k] * c_before[k] + i[k] * g[k];
-    tanh_c[k] = Tanh(c[k]);
-    h[k] = o[k] * tanh_c[k];
-  }
+  for (int k = 0; k < n; ++k) c[k] = f[k] * c_before[k] + i[k] * g[k];
+  Map(n, tanh_c, tanh, c);
+#pragma omp simd
+  for (int k = 0; k < n; ++k) h[k] = o[k] * tanh_c[k];
 }
 
 // dh_later and dc come from the step after, which takes only the share `cont` of this one's state.
-VECTORISED void CellBackward(int n, const float* gates, const float* c_before, const float* tanh_c,
-                             const float* dh_top, float cont, const float* dh_later, float* dc,
-                             float* d_gates) {
+void CellBackward(int n, const float* gates, const float* c_before, const float* tanh_c,
+                  const float* dh_top, float cont, const float* dh_later, float* dc,
+                  float* d_gates) {
   const float *i = gates, *f = i + n, *o = f + n, *g = o + n;
 #pragma omp simd
   for (int k = 0; k < n; ++k) {
@@ -68,8 +66,7 @@ class LSTMLayer : public caffe::Layer<float> {
     const long rows = long(T_) * N_;
     for (Floats* buffer : {&h_before_, &c_before_, &tanh_c_}) buffer->resize(rows * H_);
     gates_.resize(rows * G_);
-    small_ = products::Supported() && H_ % 8 == 0 && H_ <= 256;
-    if (small_ && rows >= 16) transposed_.resize(long(G_) * H_);
+    if (T_ > 1) transposed_.resize(long(G_) * H_);
   }
   void Reshape(const Blobs&, const Blobs&) override {}  // the batch size is fixed
 
@@ -77,12 +74,9 @@ class LSTMLayer : public caffe::Layer<float> {
   void Forward_cpu(const Blobs& bottom, const Blobs& top) override {
     const float *cont = bottom[1]->cpu_data(), *w_h = blobs_[2]->cpu_data();
     float *hs = top[0]->mutable_cpu_data(), *c = top[2]->mutable_cpu_data();
-    for (long row = 0; row < T_ * N_; ++row) {
-      std::copy_n(blobs_[1]->cpu_data(), G_, &gates_[row * G_]);
-    }
-    Gemm(CblasNoTrans, CblasTrans, T_ * N_, G_, D_, bottom[0]->cpu_data(), blobs_[0]->cpu_data(), 1,
-         gates_.data());
-    if (!transposed_.empty()) products::Transpose(G_, H_, w_h, transposed_.data());
+    Dense(T_ * N_, G_, D_, bottom[0]->cpu_data(), blobs_[0]->cpu_data(),
+          EachRow(blobs_[1]->cpu_data()), gates_.data());
+    if (T_ > 1) Transpose(G_, H_, w_h, transposed_.data());
 
     const float* h = bottom[2]->cpu_data();
     std::copy_n(bottom[3]->cpu_data(), N_ * H_, c);
@@ -115,32 +109,20 @@ class LSTMLayer : public caffe::Layer<float> {
                      dhs + row * H_, kept, &dh[n * H_], &dc[n * H_], &d_gates_[row * G_]);
       }
       if (first == 0) break;  // as in the stock layer, the first state gets no gradient
-      const float* d_gates = &d_gates_[first * G_];
-      if (small_) {
-        products::Multiply(N_, H_, G_, {d_gates, G_, 1}, w_h, {nullptr, 0}, dh.data());
-      } else {
-        Gemm(CblasNoTrans, CblasNoTrans, N_, H_, G_, d_gates, w_h, 0, dh.data());
-      }
+      SharedMultiply(N_, H_, G_, Rows(&d_gates_[first * G_], G_), Rows(w_h, H_), kZeros, dh.data());
     }
 
     const float* d_gates = d_gates_.data();
     if (param_propagate_down_[0]) {
-      Gemm(CblasTrans, CblasNoTrans, G_, D_, rows, d_gates, bottom[0]->cpu_data(), 1,
-           blobs_[0]->mutable_cpu_diff());
+      AddToWeights(rows, G_, D_, bottom[0]->cpu_data(), d_gates, blobs_[0]->mutable_cpu_diff());
     }
-    if (param_propagate_down_[1]) {
-      float* d_bias = blobs_[1]->mutable_cpu_diff();
-      for (long row = 0; row < rows; ++row) {
-        for (int k = 0; k < G_; ++k) d_bias[k] += d_gates[row * G_ + k];
-      }
-    }
+    if (param_propagate_down_[1]) AddRows(rows, G_, d_gates, blobs_[1]->mutable_cpu_diff());
     if (param_propagate_down_[2]) {
-      Gemm(CblasTrans, CblasNoTrans, G_, H_, rows, d_gates, h_before_.data(), 1,
-           blobs_[2]->mutable_cpu_diff());
+      AddToWeights(rows, G_, H_, h_before_.data(), d_gates, blobs_[2]->mutable_cpu_diff());
     }
     if (down[0]) {
-      Gemm(CblasNoTrans, CblasNoTrans, rows, D_, G_, d_gates, blobs_[0]->cpu_data(), 0,
-           bottom[0]->mutable_cpu_diff());
+      SharedMultiply(rows, D_, G_, Rows(d_gates, G_), Rows(blobs_[0]->cpu_data(), D_), kZeros,
+                     bottom[0]->mutable_cpu_diff());
     }
   }
 
@@ -151,27 +133,13 @@ class LSTMLayer : public caffe::Layer<float> {
     filler->Fill(blobs_.back().get());
   }
 
-  // c = a b + kept c
-  static void Gemm(CBLAS_TRANSPOSE of_a, CBLAS_TRANSPOSE of_b, int m, int n, int depth,
-                   const float* a, const float* b, float kept, float* c) {
-    caffe::caffe_cpu_gemm<float>(of_a, of_b, m, n, depth, 1.f, a, b, kept, c);
-  }
-
-  // gates += h transpose(w_h), for one step. For a few rows, transposing would cost too much.
+  // gates += h transpose(w_h), for one step. Several steps share one transposed copy.
   void AddRecurrence(const float* h, const float* w_h, float* gates) const {
-    if (!transposed_.empty()) {
-      products::Multiply(N_, G_, H_, {h, H_, 1}, transposed_.data(), {gates, G_}, gates);
-    } else if (small_) {
-      for (long n = 0; n < N_; ++n) {
-        products::Dots(1, G_, H_, h + n * H_, w_h, gates + n * G_, gates + n * G_);
-      }
-    } else {
-      Gemm(CblasNoTrans, CblasTrans, N_, G_, H_, h, w_h, 1, gates);
-    }
+    if (T_ == 1) return Dense(N_, G_, H_, h, w_h, Rows(gates, G_), gates);
+    SharedMultiply(N_, G_, H_, Rows(h, H_), Rows(transposed_.data(), G_), Rows(gates, G_), gates);
   }
 
   int T_ = 0, N_ = 0, D_ = 0, H_ = 0, G_ = 0;
-  bool small_ = false;
   Floats gates_, d_gates_, h_before_, c_before_, tanh_c_, transposed_;
 };
 

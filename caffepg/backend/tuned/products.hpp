@@ -1,160 +1,206 @@
-// Matrix products for small layers. A BLAS first copies its operands into panels, which pays for
-// large matrices and takes 40% of the time for 64 x 64 ones. These read the operands in place.
+// Matrix products. A BLAS first copies both operands into panels, and then adds to its result. These
+// read the left operand in place, and start from the bias. Each entry is summed in one order, however
+// the work is split.
 #pragma once
 
-#include <immintrin.h>
-
-#define AVX2 __attribute__((target("avx2,fma")))
+#include "threads.hpp"
+#include "vectors.hpp"
 
 namespace products {
 
-inline bool Supported() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+using namespace vectors;
 
 // A matrix whose entry (i, j) is data[i * down + j * across], so that a transpose is free.
 struct Strided {
   const float* data;
   long down, across;
-  const float* Row(int i) const { return data + i * down; }
-  long Column(int j) const { return j * across; }
-  Strided From(int j) const { return {data + j * across, down, across}; }
+  const float* Row(long i) const { return data + i * down; }
+  long Column(long j) const { return j * across; }
+  Strided From(long i, long j) const { return {data ? Row(i) + Column(j) : data, down, across}; }
 };
+
+inline Strided Rows(const float* data, long width) { return {data, width, 1}; }
+inline Strided Transposed(const float* data, long width) { return {data, 1, width}; }
+inline Strided EachRow(const float* row) { return {row, 0, 1}; }
+constexpr Strided kZeros = {nullptr, 0, 1};
 
 // A matrix whose entry (i, j) is data[rows[i] + columns[j]], such as the patches of an image.
 struct Gathered {
   const float* data;
   const int *rows, *columns;
-  const float* Row(int i) const { return data + rows[i]; }
-  long Column(int j) const { return columns[j]; }
-  Gathered From(int j) const { return {data, rows, columns + j}; }
+  const float* Row(long i) const { return data + rows[i]; }
+  long Column(long j) const { return columns[j]; }
+  Gathered From(long i, long j) const { return {data, rows + i, columns + j}; }
 };
 
-// What a product is added to: nothing, one row for all rows (down = 0), or a whole matrix.
-struct Start {
-  const float* data;
-  long down;
+// to (n x m) = transpose(from (m x n)). Their rows are `to_down` and `from_down` apart.
+inline void Transpose(int m, int n, const float* from, long from_down, float* to, long to_down) {
+  ForEach(m, [&](long i, int rows) __attribute__((always_inline)) {
+    ForEach(n, [&](long j, int columns) __attribute__((always_inline)) {
+      Vector square[kLanes];
+#pragma GCC unroll 16
+      for (int r = 0; r < kLanes; ++r) {
+        square[r] = r < rows ? Load(from + (i + r) * from_down + j, columns) : Vector{};
+      }
+      vectors::Transpose(square);
+#pragma GCC unroll 16
+      for (int r = 0; r < kLanes; ++r) {
+        if (r < columns) Store(to + (j + r) * to_down + i, square[r], rows);
+      }
+    });
+  });
+}
+
+inline void Transpose(int m, int n, const float* from, float* to) {
+  Transpose(m, n, from, n, to, m);
+}
+
+// A part of the right operand that fits the first cache, in rows of whole vectors. With 6 rows of
+// the left operand, its width fills the registers.
+struct Panel {
+  static constexpr int kVectors = kLanes == 16 ? 4 : 2, kWidth = kVectors * kLanes, kDepth = 128;
+  int depth, width;
+  Strided rows;
+  Vector copy[kDepth][kVectors];
+
+  // `readers` rows of the left operand will use it. A few do not repay a copy that is aligned.
+  Panel(Strided b, int depth, int width, int readers) : depth(depth), width(width), rows(b) {
+    if (b.across == 1 && width % kLanes == 0 && readers < 16) return;
+    float* to = reinterpret_cast<float*>(copy);
+    rows = Rows(to, kWidth);
+    if (b.across == 1) {
+      for (int k = 0; k < depth; ++k) {
+        ForEach(width, [&](long j, int count) { copy[k][j / kLanes] = Load(b.Row(k) + j, count); });
+      }
+    } else {
+      for (int k = 0; k < depth && width % kLanes; ++k) copy[k][width / kLanes] = Vector{};
+      Transpose(width, depth, b.data, b.across, to, kWidth);
+    }
+  }
 };
 
-// A tile of ROWS x 8 VECTORS results, kept in registers throughout.
+// c = start + a b, for ROWS rows whose sums stay in registers. The rows of c are n apart.
 template <int ROWS, int VECTORS, class A>
-AVX2 inline void Tile(int i, int j, int n, int depth, A a, const float* b, Start start, float* c) {
-  __m256 sums[ROWS][VECTORS];
+__attribute__((always_inline)) inline void Tile(A a, const Panel& b, Strided start, float* c, long n) {
+  const int last = b.width - (VECTORS - 1) * kLanes;
+  const auto lanes = [last](int v) { return v + 1 < VECTORS ? kLanes : last; };
+  Vector sums[ROWS][VECTORS];
   const float* left[ROWS];
 #pragma GCC unroll 6
   for (int r = 0; r < ROWS; ++r) {
-    left[r] = a.Row(i + r);
-#pragma GCC unroll 2
+    left[r] = a.Row(r);
+#pragma GCC unroll 4
     for (int v = 0; v < VECTORS; ++v) {
-      sums[r][v] = start.data ? _mm256_loadu_ps(start.data + (i + r) * start.down + j + 8 * v)
-                              : _mm256_setzero_ps();
+      sums[r][v] = start.data ? Load(start.Row(r) + v * kLanes, lanes(v)) : Vector{};
     }
   }
-  const float* right = b + j;
-  for (int k = 0; k < depth; ++k, right += n) {
+  for (long k = 0; k < b.depth; ++k) {
 #pragma GCC unroll 6
     for (int r = 0; r < ROWS; ++r) {
-      const __m256 factor = _mm256_set1_ps(left[r][a.Column(k)]);
-#pragma GCC unroll 2
+#pragma GCC unroll 4
       for (int v = 0; v < VECTORS; ++v) {
-        sums[r][v] = _mm256_fmadd_ps(factor, _mm256_loadu_ps(right + 8 * v), sums[r][v]);
+        sums[r][v] += left[r][a.Column(k)] * Load(b.rows.Row(k) + v * kLanes, kLanes);
       }
     }
   }
 #pragma GCC unroll 6
   for (int r = 0; r < ROWS; ++r) {
-#pragma GCC unroll 2
-    for (int v = 0; v < VECTORS; ++v) _mm256_storeu_ps(c + long(i + r) * n + j + 8 * v, sums[r][v]);
+#pragma GCC unroll 4
+    for (int v = 0; v < VECTORS; ++v) Store(c + r * n + v * kLanes, sums[r][v], lanes(v));
   }
 }
 
-template <int ROWS, class A>
-AVX2 inline void Band(int i, int n, int depth, A a, const float* b, Start start, float* c) {
-  int j = 0;
-  for (; j + 16 <= n; j += 16) Tile<ROWS, 2>(i, j, n, depth, a, b, start, c);
-  if (j < n) Tile<ROWS, 1>(i, j, n, depth, a, b, start, c);
+// The same for m rows, with no more vectors than the panel fills.
+template <int VECTORS, class A>
+void Tiles(int m, A a, const Panel& b, Strided start, float* c, long n) {
+  if constexpr (VECTORS > 1) {
+    if (b.width <= (VECTORS - 1) * kLanes) return Tiles<VECTORS - 1>(m, a, b, start, c, n);
+  }
+  long i = 0;
+  for (; i + 6 <= m; i += 6) Tile<6, VECTORS>(a.From(i, 0), b, start.From(i, 0), c + i * n, n);
+  for (; i + 2 <= m; i += 2) Tile<2, VECTORS>(a.From(i, 0), b, start.From(i, 0), c + i * n, n);
+  if (i < m) Tile<1, VECTORS>(a.From(i, 0), b, start.From(i, 0), c + i * n, n);
 }
 
-// c (m x n) = start + a (m x depth) b (depth x n), where 8 divides n.
-template <class A = Strided>
-AVX2 inline void Multiply(int m, int n, int depth, A a, const float* b, Start start, float* c) {
-  const int slab = 64;  // rows of b at a time, so that they stay in the first cache
-  for (int k = 0; k < depth; k += slab, start = {c, n}) {
-    const int part = depth - k < slab ? depth - k : slab;
-    const A left = a.From(k);
-    const float* right = b + long(k) * n;
-    int i = 0;
-    for (; i + 6 <= m; i += 6) Band<6>(i, n, part, left, right, start, c);
-    for (; i + 4 <= m; i += 4) Band<4>(i, n, part, left, right, start, c);
-    for (; i + 2 <= m; i += 2) Band<2>(i, n, part, left, right, start, c);
-    if (i < m) Band<1>(i, n, part, left, right, start, c);
+// c (m x n) = start + a (m x depth) b (depth x n). `start` may be c.
+template <class A>
+void Multiply(int m, int n, int depth, A a, Strided b, Strided start, float* c) {
+  for (int k = 0; k < depth; k += Panel::kDepth, start = Rows(c, n)) {
+    for (int j = 0; j < n; j += Panel::kWidth) {
+      const Panel panel(b.From(k, j), std::min(depth - k, Panel::kDepth),
+                        std::min(n - j, Panel::kWidth), m);
+      Tiles<Panel::kVectors>(m, a.From(0, k), panel, start.From(0, j), c + j, n);
+    }
   }
+}
+
+// Multiply, on several threads if it is large.
+inline void SharedMultiply(int m, int n, int depth, Strided a, Strided b, Strided start, float* c) {
+  threads::Share(m, double(m) * n * depth, [&](long first, long end) {
+    Multiply(end - first, n, depth, a.From(first, 0), b, start.From(first, 0), c + first * n);
+  });
+}
+
+// The dot products of `one` with `count` rows of `others`, at most a vector of them.
+__attribute__((always_inline)) inline Vector Dots(long depth, const float* one, const float* others,
+                                                  int count) {
+  Vector sums[kLanes] = {};
+  ForEach(depth, [&](long k, int lanes) __attribute__((always_inline)) {
+    const Vector x = Load(one + k, lanes);
+#pragma GCC unroll 16
+    for (int r = 0; r < kLanes; ++r) {
+      if (r < count) sums[r] += x * Load(others + r * depth + k, lanes);
+    }
+  });
+  return Sums(sums);
+}
+
+// y (m x n) = start + x (m x depth) transpose(w (n x depth)): a dense layer. Few outputs would leave
+// most of a panel empty, and few rows would not repay making it.
+inline void Dense(int m, int n, int depth, const float* x, const float* w, Strided start, float* y) {
+  if (n <= kLanes / 4 && depth >= kLanes && m >= n) {
+    ForEach(m, [&](long i, int count) __attribute__((always_inline)) {
+      for (long j = 0; j < n; ++j) {
+        const Vector dots = Dots(depth, w + j * depth, x + i * depth, count);
+        for (int r = 0; r < count; ++r) {
+          y[(i + r) * n + j] = dots[r] + (start.data ? start.Row(i + r)[j] : 0);
+        }
+      }
+    });
+  } else if (m < 4) {
+    ForEach(n, [&](long j, int count) __attribute__((always_inline)) {
+      for (long i = 0; i < m; ++i) {
+        const Vector before = start.data ? Load(start.Row(i) + j, count) : Vector{};
+        Store(y + i * n + j, before + Dots(depth, x + i * depth, w + j * depth, count), count);
+      }
+    });
+  } else {
+    SharedMultiply(m, n, depth, Rows(x, depth), Transposed(w, depth), start, y);
+  }
+}
+
+// dw (n x depth) += transpose(dy (m x n)) x (m x depth): the gradient of its weights.
+inline void AddToWeights(int m, int n, int depth, const float* x, const float* dy, float* dw) {
+  if (depth >= n || depth >= 2 * kLanes) {
+    return SharedMultiply(n, depth, m, Transposed(dy, n), Rows(x, depth), Rows(dw, depth), dw);
+  }
+  std::vector<float> flipped(long(n) * depth);  // few inputs would leave the vectors part empty
+  Transpose(n, depth, dw, flipped.data());
+  Multiply(depth, n, m, Transposed(x, depth), Rows(dy, n), Rows(flipped.data(), n), flipped.data());
+  Transpose(depth, n, flipped.data(), dw);
 }
 
 // total (n) += the sum of the m rows.
-inline void AddRows(int m, int n, const float* rows, float* total) {
-  if (n % 8 == 0) {
-    const float one = 1.f;
-    return Multiply(1, n, m, {&one, 0, 0}, rows, {total, 0}, total);
-  }
-  for (int j = 0; j < n; ++j) {
-    float sum = 0;
-    for (long i = 0; i < m; ++i) sum += rows[i * n + j];
-    total[j] += sum;
-  }
-}
-
-// Four dot products of length `depth`: those of `one` with the rows at others + r * step.
-AVX2 inline __m128 FourDots(int depth, const float* one, const float* others, long step) {
-  __m256 s0 = _mm256_setzero_ps(), s1 = s0, s2 = s0, s3 = s0;
-  int k = 0;
-  for (; k + 8 <= depth; k += 8) {
-    const __m256 x = _mm256_loadu_ps(one + k);
-    s0 = _mm256_fmadd_ps(x, _mm256_loadu_ps(others + k), s0);
-    s1 = _mm256_fmadd_ps(x, _mm256_loadu_ps(others + step + k), s1);
-    s2 = _mm256_fmadd_ps(x, _mm256_loadu_ps(others + 2 * step + k), s2);
-    s3 = _mm256_fmadd_ps(x, _mm256_loadu_ps(others + 3 * step + k), s3);
-  }
-  const __m256 halves = _mm256_hadd_ps(_mm256_hadd_ps(s0, s1), _mm256_hadd_ps(s2, s3));
-  __m128 dots = _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
-  for (; k < depth; ++k) {
-    const float* column = others + k;
-    dots += one[k] * _mm_setr_ps(column[0], column[step], column[2 * step], column[3 * step]);
-  }
-  return dots;
-}
-
-// y (m x n) = bias + x (m x depth) transpose(w (n x depth)), for few rows or few outputs.
-AVX2 inline void Dots(int m, int n, int depth, const float* x, const float* w, const float* bias,
-                      float* y) {
-  const int fours = n / 4 * 4;
-  for (long j = 0; j < fours; j += 4) {  // outermost, so that large weights are fetched once
-    for (long i = 0; i < m; ++i) {
-      const __m128 dots = FourDots(depth, x + i * depth, w + j * depth, depth);
-      _mm_storeu_ps(y + i * n + j, dots + _mm_loadu_ps(bias + j));
+inline void AddRows(int m, long n, const float* rows, float* total) {
+  ForEach(n, [&](long j, int count) {
+    Vector sums[4] = {};  // which need not wait for each other
+    long i = 0;
+    for (; i + 4 <= m; i += 4) {
+      for (int r = 0; r < 4; ++r) sums[r] += Load(rows + (i + r) * n + j, count);
     }
-  }
-  for (long j = fours; j < n; ++j) {  // the outputs that are left, for four rows at a time
-    for (long i = 0; i < m;) {
-      const int rows = i + 4 <= m ? 4 : 1;
-      const __m128 dots = FourDots(depth, w + j * depth, x + i * depth, rows == 4 ? depth : 0);
-      for (int r = 0; r < rows; ++r, ++i) y[i * n + j] = dots[r] + bias[j];
-    }
-  }
-}
-
-// to (n x m) = transpose(from (m x n)), in blocks of 4 x 4 where they fit.
-AVX2 inline void Transpose(int m, int n, const float* from, float* to) {
-  const int rows = m / 4 * 4, columns = n / 4 * 4;
-  for (long i = 0; i < rows; i += 4) {
-    for (long j = 0; j < columns; j += 4) {
-      __m128 block[4];
-      for (int r = 0; r < 4; ++r) block[r] = _mm_loadu_ps(from + (i + r) * n + j);
-      _MM_TRANSPOSE4_PS(block[0], block[1], block[2], block[3]);
-      for (int r = 0; r < 4; ++r) _mm_storeu_ps(to + (j + r) * m + i, block[r]);
-    }
-  }
-  for (long i = 0; i < m; ++i) {
-    for (long j = i < rows ? columns : 0; j < n; ++j) to[j * m + i] = from[i * n + j];
-  }
+    for (; i < m; ++i) sums[0] += Load(rows + i * n + j, count);
+    Store(total + j, Load(total + j, count) + (sums[0] + sums[1] + (sums[2] + sums[3])), count);
+  });
 }
 
 }  // namespace products

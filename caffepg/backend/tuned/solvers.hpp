@@ -1,9 +1,11 @@
-// The stock solvers make seven passes over each blob, one or two of them with a scalar pow.
-// These make one, and keep the same history, so their snapshots are stock snapshots.
+// A stock solver makes some ten passes over each blob to clip its gradient, update it and clear it,
+// one or two of them with a scalar pow. These make two, and keep the same history, so their
+// snapshots are stock snapshots.
 #pragma once
 
 #include "common.hpp"
 #include "caffe/sgd_solvers.hpp"
+#include "vectors.hpp"
 
 namespace {
 
@@ -20,51 +22,68 @@ class Tuned : public Stock, public Updater {
   using Stock::Stock;
   void Update(float rate_factor) override {
     rate_factor_ = rate_factor;
-    this->ApplyUpdate();
+    ApplyUpdate();
     ++this->iter_;
-    this->net_->ClearParamDiffs();
   }
 
  protected:
+  // Moves the weights of one blob against `scale` times their gradient, and clears that.
+  virtual void Descend(int id, float scale, float rate) = 0;
+
+  void ApplyUpdate() override {
+    const float rate = rate_factor_ * this->GetLearningRate();
+    const bool decays = this->param_.weight_decay() != 0;
+    if (decays) this->ClipGradients();  // the decay is added after the clip
+    const float scale = decays ? 1.f : ClipScale();
+    for (int id = 0; id < this->net_->learnable_params().size(); ++id) {
+      if (decays) this->Regularize(id);
+      Descend(id, scale, rate * this->net_->params_lr()[id]);
+    }
+  }
+
+ private:
+  float ClipScale() const {
+    const float limit = this->param_.clip_gradients();
+    if (limit < 0) return 1.f;
+    float squares = 0;
+    for (const caffe::Blob<float>* blob : this->net_->learnable_params()) {
+      const auto square = [](vectors::Vector g) { return g * g; };
+      squares += vectors::Total(blob->count(), square, blob->cpu_diff());
+    }
+    const float norm = std::sqrt(squares);
+    return norm > limit ? limit / norm : 1.f;
+  }
+
   float rate_factor_ = 1.f;  // the driver's learning-rate schedule
 };
 
 // A history that decays into the denormal numbers makes many CPUs a hundred times slower.
 inline float Flushed(float x) { return std::fabs(x) < 1e-35f ? 0.f : x; }
 
-VECTORISED void AdamUpdate(int n, float* g, float* m, float* v, float beta1, float beta2,
-                           float delta, float rate) {
-#pragma omp simd
-  for (int i = 0; i < n; ++i) {
-    m[i] = Flushed(beta1 * m[i] + (1.f - beta1) * g[i]);
-    v[i] = Flushed(beta2 * v[i] + (1.f - beta2) * g[i] * g[i]);
-    g[i] = rate * m[i] / (std::sqrt(v[i]) + delta);
-  }
-}
-
-VECTORISED void RMSPropUpdate(int n, float* g, float* v, float decay, float delta, float rate) {
-#pragma omp simd
-  for (int i = 0; i < n; ++i) {
-    v[i] = Flushed(decay * v[i] + (1.f - decay) * g[i] * g[i]);
-    g[i] = rate * g[i] / (std::sqrt(v[i]) + delta);
-  }
-}
-
 class AdamSolver : public Tuned<caffe::AdamSolver<float>> {
  public:
   using Tuned::Tuned;
 
  protected:
-  void ComputeUpdateValue(int id, float rate) override {
+  void Descend(int id, float scale, float rate) override {
     const Blobs& params = net_->learnable_params();
-    const float beta1 = param_.momentum(), beta2 = param_.momentum2();
+    const float beta1 = param_.momentum(), beta2 = param_.momentum2(), delta = param_.delta();
     if (id == 0) {
       correction_ = std::sqrt(1 - std::pow(beta2, iter_ + 1)) / (1 - std::pow(beta1, iter_ + 1));
     }
-    AdamUpdate(params[id]->count(), params[id]->mutable_cpu_diff(),
-               history_[id]->mutable_cpu_data(), history_[id + params.size()]->mutable_cpu_data(),
-               beta1, beta2, param_.delta(),
-               rate_factor_ * rate * net_->params_lr()[id] * correction_);
+    rate *= correction_;
+    const int n = params[id]->count();
+    float *w = params[id]->mutable_cpu_data(), *dw = params[id]->mutable_cpu_diff();
+    float* m = history_[id]->mutable_cpu_data();
+    float* v = history_[id + params.size()]->mutable_cpu_data();
+#pragma omp simd
+    for (int i = 0; i < n; ++i) {
+      const float g = scale * dw[i];
+      m[i] = Flushed(beta1 * m[i] + (1.f - beta1) * g);
+      v[i] = Flushed(beta2 * v[i] + (1.f - beta2) * g * g);
+      w[i] -= rate * m[i] / (std::sqrt(v[i]) + delta);
+      dw[i] = 0;
+    }
   }
 
  private:
@@ -76,10 +95,19 @@ class RMSPropSolver : public Tuned<caffe::RMSPropSolver<float>> {
   using Tuned::Tuned;
 
  protected:
-  void ComputeUpdateValue(int id, float rate) override {
+  void Descend(int id, float scale, float rate) override {
     caffe::Blob<float>* param = net_->learnable_params()[id];
-    RMSPropUpdate(param->count(), param->mutable_cpu_diff(), history_[id]->mutable_cpu_data(),
-                  param_.rms_decay(), param_.delta(), rate_factor_ * rate * net_->params_lr()[id]);
+    const float decay = param_.rms_decay(), delta = param_.delta();
+    const int n = param->count();
+    float *w = param->mutable_cpu_data(), *dw = param->mutable_cpu_diff();
+    float* v = history_[id]->mutable_cpu_data();
+#pragma omp simd
+    for (int i = 0; i < n; ++i) {
+      const float g = scale * dw[i];
+      v[i] = Flushed(decay * v[i] + (1.f - decay) * g * g);
+      w[i] -= rate * g / (std::sqrt(v[i]) + delta);
+      dw[i] = 0;
+    }
   }
 };
 
