@@ -36,7 +36,7 @@ def read(
         runtime.find_modules_in(path.resolve().parent)
         python_layers.take_modules_from(path.resolve().parent, graph)
     if not is_shipped(name):
-        _rename(graph, _without_aliases(graph, blobs, aliases), needed)
+        _rename(graph, _without_aliases(graph, blobs, aliases), [*needed, *aliases])
     for layer in graph.layers:  # older nets feed observations through a placeholder
         if layer.type == "DummyData" and layer.top == ["obs"]:
             dummy = layer.dummy_data_param

@@ -124,7 +124,7 @@ def test_a_part_without_a_blob_is_named(train):
 def test_a_misspelt_part_in_blobs_is_named(train, caplog):
     text = INPUT + dense("angles", "obs") + dense("mean", "obs") + dense("logits", "obs")
     train("reinforce", PARTS, net=written(text), blobs={"aims": "angles"})
-    assert "unknown output 'aims'; did you mean 'aim/mean'" in caplog.text
+    assert "unknown output 'aims'; did you mean 'aim'" in caplog.text
 
 
 def test_resume_is_exact(train):

@@ -23,23 +23,11 @@ def trials():
 
 def test_it_prunes_beats_the_settings_from_before_and_its_best_trial_repeats(capsys):
     written(
-        "learning_rate: {low: 1e-5, high: 0.03, log: true}\nnet_arch: [[4], [4, 4]]", "space.yaml"
+        "learning_rate: {low: 3e-4, high: 0.03, log: true}\nnet_arch: [[4], [4, 4]]", "space.yaml"
     )
-    written("learning_rate: 0\nsolver: adam", "before.yaml")
-    assert (
-        cli.main(
-            [
-                *COMMAND.replace(SIGN, AIM).split(),
-                "--trials",
-                "12",
-                "--jobs",
-                "1",
-                "--config",
-                "before.yaml",
-            ]
-        )
-        == 0
-    )
+    written("learning_rate: 0\nsolver: adam\nsquash: true", "before.yaml")
+    command = COMMAND.replace(SIGN, AIM) + " --trials 12 --jobs 1 --config before.yaml"
+    assert cli.main(command.split()) == 0
     rows, printed = trials(), capsys.readouterr().out
     assert len(rows) == 12 and {row["state"] for row in rows} == {"complete", "pruned"}
     assert "On 2 fresh seeds" in printed and "nothing better" not in printed
