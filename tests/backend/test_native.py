@@ -1,15 +1,29 @@
 """The tuned layers and solvers against numpy and the stock ones."""
 
+import sys
+
 import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from scipy import special
 from threadpoolctl import threadpool_limits
 
 from caffepg.backend import heads, native, rewriting, spec
 from caffepg.backend.net import Net
-from tests.helpers import CAFFEPG, ENVIRON, INPUT, dense, distance, layer, shell
+from tests.helpers import (
+    CAFFEPG,
+    ENVIRON,
+    INPUT,
+    ROOT,
+    dense,
+    distance,
+    flat,
+    layer,
+    shell,
+    written,
+)
 
 
 def test_it_compiles_here_and_replaces_the_layers():
@@ -40,7 +54,7 @@ def test_relu_in_place_and_not(top):
         net.forward()
         net.backward()
     assert_allclose(tuned.view(top), stock.view(top))
-    assert_allclose(tuned.blobs["h.0"].diff, stock.blobs["h.0"].diff, rtol=1e-6)
+    assert distance(tuned.blobs["h.0"].diff, stock.blobs["h.0"].diff) < 1e-6
 
 
 SIZES = st.sampled_from([1, 2, 3, 5, 8, 13, 16, 24, 64, 72, 136])
@@ -116,6 +130,74 @@ def test_convolutions_of_any_shape(fields, rows, image, frozen):
         assert_allclose(tuned, stock, rtol=0, atol=1e-5 * np.abs(stock).max())
 
 
+def test_an_inner_product_rounds_alike_on_any_number_of_threads():
+    text = INPUT + dense("h", "obs", 301) + dense("y", "h", 299, "loss_weight: 1")
+    results = []
+    for threads in (1, 3):
+        net = Net.load(spec.parse_net(text, "test").bind(307, {"obs": (5,)}), fast=True)
+        net.inputs["obs"][...] = np.random.default_rng(0).normal(size=(307, 5))
+        with threadpool_limits(threads, "blas"):
+            net.forward()
+            net.backward()
+        results.append([net.view("y"), *(blob.diff for blob in net.blobs.values())])
+    assert all(map(np.array_equal, *results))
+
+
+@pytest.mark.parametrize("top", ["h", "y"])
+@pytest.mark.parametrize("axes", ["", "num_axes: 2", "axis: -1", "num_axes: 0"])
+def test_a_bias_on_any_axes(axes, top):
+    text = (
+        INPUT + layer("h", "Scale", "obs") + layer("b", "Bias", "h", top, f"bias_param {{{axes}}}")
+    )
+    graph = spec.parse_net(text + dense("out", top, 1, "loss_weight: 1"), "test")
+    check_against_stock(graph.bind(7, {"obs": (3, 5)}), [top])
+
+
+def check_against_stock(graph, blobs, scale=1.0):
+    """These blobs and all gradients, from random inputs and weights."""
+    results = []
+    for fast in (True, False):
+        net, rng = Net.load(graph, fast), np.random.default_rng(0)
+        for array in (*net.inputs.values(), *net.params.values()):
+            array[...] = scale * rng.normal(size=array.shape)
+        for _ in range(2):
+            net.forward()
+            net.backward()
+        results.append([*map(net.view, blobs), flat({n: b.diff for n, b in net.blobs.items()})])
+    for tuned, stock in zip(*results):
+        assert distance(tuned, stock) < 1e-5
+
+
+@settings(max_examples=30)
+@given(SIZES, st.lists(SIZES.filter(lambda size: size > 1), min_size=1, max_size=3), st.booleans())
+def test_the_heads_for_any_shape(rows, sizes, is_gaussian):
+    width = sum(sizes) - is_gaussian
+    text = INPUT + "".join(dense(name, "obs", width) for name in ("a", "b", "q"))
+    graph = spec.parse_net(text, "test").bind(rows, {"obs": (3,)})
+    if is_gaussian:
+        heads.density(graph, "gaussian", "a", "b", width, "")
+    else:
+        heads.categorical(graph, "a", sizes)
+        heads.entropy(graph)
+    heads.policy_loss(graph, "mask", 1 if is_gaussian else width, 1)
+    heads.critic_loss(graph, "q", width)
+    heads.entropy_bonus(graph)
+    assert not {"Eltwise", "Reduction"} & {x.type for x in rewriting.tuned(graph).layers}
+    check_against_stock(graph, [heads.LOG_PROBS, heads.ENTROPY], scale=0.5)
+
+
+def test_the_log_softmax_is_accurate_at_any_gap_and_keeps_nan():
+    logits = np.random.default_rng(0).normal(size=(400, 5)) * np.geomspace(1e-3, 1e4, 400)[:, None]
+    graph = spec.parse_net(INPUT, "test").bind(len(logits), {"obs": (5,)})
+    heads.categorical(graph, "obs", [5])
+    net = Net.load(graph, fast=True)
+    net.inputs["obs"][...] = logits
+    expected = special.log_softmax(net.inputs["obs"].astype(float), axis=1)
+    net.inputs["obs"][0, 1] = expected[0] = np.nan
+    net.forward()
+    assert_allclose(net.view(heads.LOG_PROBS), expected, rtol=3e-7, atol=3e-7)
+
+
 def test_a_convolution_rounds_alike_on_any_number_of_threads():
     results, fields = [], {"num_output": 32, "kernel_size": 3, "pad": 1}
     for threads in (1, 3):
@@ -127,12 +209,30 @@ def test_a_convolution_rounds_alike_on_any_number_of_threads():
     assert not np.array_equal(results[0][2], stock[2])  # so the tuned layer did run
 
 
-@pytest.mark.parametrize("solver", ["adam", "rmsprop", "sgd"])
+DECAYING = 'type: "Adam" base_lr: 1e-3 momentum: 0.9 lr_policy: "fixed" weight_decay: 0.1'
+
+
+@pytest.mark.parametrize("solver", ["adam", "rmsprop", "sgd", DECAYING + " clip_gradients: 0.1"])
 def test_a_scheduled_run_ends_where_the_stock_one_does(train, solver):
+    solver = written(solver, "solver.prototxt") if ":" in solver else solver
     options = {"solver": solver, "learning_rate": "lin_1e-3", "steps": 256}
     tuned, stock = (train(fast=fast, **options).policy.params() for fast in (True, False))
     for name in stock:
         assert_allclose(tuned[name], stock[name], atol=2e-6)
+
+
+@pytest.mark.hypothesis
+@pytest.mark.parametrize("name", ["AVX2", "SSE2"])
+def test_each_narrower_instruction_set_passes_too(name):
+    if name not in native.instruction_sets()[1:]:
+        pytest.skip(f"the other tests use {name}, or this CPU lacks it")
+    script = (
+        "import sys, pytest; from caffepg.backend import native;"
+        f"native.instruction_sets = lambda: [{name!r}]; sys.exit(pytest.main(sys.argv[1:]))"
+    )
+    lstm = ROOT / "tests" / "agent" / "test_memory.py"
+    chosen = "test_padding_and_the_batch_size or (test_native and not narrower and not compiler)"
+    shell(sys.executable, "-c", script, __file__, lstm, "-k", chosen, "-pno:cacheprovider")
 
 
 def test_saved_files_hold_stock_layers_only(train):
