@@ -1,6 +1,6 @@
-"""One timed training run in a process of its own, by caffepg, Stable-Baselines3 or SBX.
+"""One timed training run in a process of its own, by caffepg or by a peer.
 
-`run` starts it. As a program, this file is caffepg's side; peers/race.py is the others'. They run
+`run` starts it. As a program, this file is caffepg's side; peers/race*.py are the others'. They run
 in this Python if it has them, and otherwise in the one that peers/run builds.
 """
 
@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import importlib.util
 import json
+import math
 import os
 import re
 import subprocess
@@ -20,7 +21,20 @@ from typing import Any, Sequence
 
 HERE = Path(__file__).resolve().parent
 PEERS = HERE.with_name("peers")
-NAMES = {"caffepg": "caffepg", "sb3": "Stable-Baselines3", "sbx": "SBX"}
+NAMES = {
+    "caffepg": "caffepg",
+    "sb3": "Stable-Baselines3",
+    "sbx": "SBX",
+    "rltools": "RLtools",
+    "rejax": "Rejax",
+}
+# Each peer's module, and its program.
+_SIDES = {
+    "sb3": ("stable_baselines3", "race.py"),
+    "sbx": ("sbx", "race.py"),
+    "rltools": ("rltools", "race_rltools.py"),
+    "rejax": ("rejax", "race_rejax.py"),
+}
 _OF_THE_NET = ("critic_net", "blobs", "weights")
 # What the peers are given. Any other option must be at its default.
 SHARED = (
@@ -30,6 +44,11 @@ SHARED = (
     *("net", "env_kwargs", "wrappers", "frame_stack", "clip_reward"),
     *("use_sde", "sde_sample_freq", "ortho_init", "net_arch", "activation", *_OF_THE_NET),
 )
+# What RLtools and Rejax take of those.
+_OF_PLAIN_PPO = {
+    *("steps", "seed", "n_envs", "n_steps", "batch_size", "n_epochs", "learning_rate", "gamma"),
+    *("gae_lambda", "clip_range", "ent_coef"),
+}
 
 
 def run(
@@ -40,16 +59,22 @@ def run(
     episodes: int = 0,
     cores: Sequence[int] = (),
     launcher: Sequence[str] = (),
+    steady_seconds: float | None = None,
 ) -> dict[str, Any]:
     """Train with `options` on top of caffepg's defaults, and evaluate on `episodes` episodes.
 
+    The run ends early with the first update that is `steady_seconds` later than the second.
     The result has, for each update, the `seconds` since the process was started, the `steps` and
-    the mean `returns`; and `score`, `peak_mb`, `total` seconds and `steady` steps per second.
+    the mean `returns`; `score`, `peak_mb`, `total` seconds and `steady` steps per second; and for
+    a peer, the seconds that it took to `compile`.
     """
     command = [*launcher, sys.executable, str(HERE / "race.py")]
     if library != "caffepg":
-        command = [sys.executable, str(PEERS / "race.py")]
-        if not importlib.util.find_spec("sbx" if library == "sbx" else "stable_baselines3"):
+        module, program = _SIDES[library]
+        if program != "race.py" and (algorithm != "ppo" or options.keys() - _OF_PLAIN_PPO):
+            raise SystemExit(f"{NAMES[library]} runs PPO, with {', '.join(sorted(_OF_PLAIN_PPO))}")
+        command = [sys.executable, str(PEERS / program)]
+        if not importlib.util.find_spec(module):
             subprocess.run([PEERS / "run", "true"], check=True)  # not on the clock
             command[:1] = [str(PEERS / "run"), "python"]
         options = for_peers(algorithm, options)
@@ -60,6 +85,7 @@ def run(
         "algorithm": algorithm,
         "env": env,
         "options": options,
+        "steady_seconds": steady_seconds,
     }
     job.update(episodes=episodes, started=(started := time.time()))
     environ = {**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
@@ -103,10 +129,12 @@ def main() -> None:
     job: dict[str, Any] = parser.parse_args().job
     result: dict[str, Any] = {"seconds": [], "steps": [], "returns": [], "score": None}
 
-    def note(metrics: dict[str, float]) -> None:
+    def note(metrics: dict[str, float]) -> bool:
         result["seconds"].append(time.time() - job["started"])
         result["steps"].append(metrics["time/total_timesteps"])
         result["returns"].append(metrics.get("rollout/ep_rew_mean"))
+        seconds, limit = result["seconds"], job["steady_seconds"] or math.inf
+        return len(seconds) < 3 or seconds[-1] - seconds[1] < limit
 
     with tempfile.TemporaryDirectory() as folder:
         options = {"out": folder, "preset": False, "callback": note, "threads": 1, **job["options"]}

@@ -1,12 +1,9 @@
-"""Stable-Baselines3's and SBX's side of ../race.py."""
+"""Stable-Baselines3's and SBX's side of ../benchmarks/race.py."""
 
 from __future__ import annotations
 
 import json
-import re
 import sys
-import time
-from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -22,20 +19,19 @@ from caffepg.envs.make import Recipe
 
 
 class Clock(BaseCallback):
-    def __init__(self, started: float) -> None:
+    def __init__(self, laps: Any) -> None:
         super().__init__()
-        self.started = started
-        self.result: dict[str, Any] = {"seconds": [], "steps": [], "returns": [], "score": None}
+        self.laps, self.goes_on = laps, True
 
     def _on_step(self) -> bool:
-        return True
+        return self.goes_on
 
     def _on_rollout_start(self) -> None:  # which is the end of the update before
-        if self.model.num_timesteps:
+        if self.model.num_timesteps and self.goes_on:
             returns = [episode["r"] for episode in self.model.ep_info_buffer]
-            self.result["seconds"].append(time.time() - self.started)
-            self.result["steps"].append(self.model.num_timesteps)
-            self.result["returns"].append(sum(returns) / len(returns) if returns else None)
+            mean_return = sum(returns) / len(returns) if returns else None
+            self.laps.note(self.model.num_timesteps, mean_return)
+            self.goes_on = not self.laps.is_out_of_time()
 
     _on_training_end = _on_rollout_start
 
@@ -122,14 +118,16 @@ def score(model: Any, job: dict[str, Any]) -> float:
 
 
 def main() -> None:
+    from laps import Laps
+
     torch.set_num_threads(1)
     job = json.loads(sys.argv[1])
-    model, clock = make_model(job), Clock(job["started"])
-    model.learn(job["options"]["steps"], callback=clock, log_interval=None)
-    if job["episodes"]:
-        clock.result["score"] = score(model, job)
-    peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
-    print(json.dumps({**clock.result, "peak_mb": int(peak) / 1024}))
+    laps = Laps(job)
+    if job["library"] == "sbx":
+        laps.watch_jax()
+    model = make_model(job)
+    model.learn(job["options"]["steps"], callback=Clock(laps), log_interval=None)
+    laps.hand_in(score(model, job) if job["episodes"] else None)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,70 @@
+"""What caffepg alone costs: as the work grows, over a long run, and before its first step."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+import tempfile
+import timeit
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import race
+import report
+from speed_tasks import CARTPOLE, CORE, TURNS, ppo
+
+from caffepg import backend
+from caffepg.backend.install import compiler
+from caffepg.backend.runtime import caffe
+
+_SOURCES = {"the tuned layers": "tuned/library.cpp", "the C interface": "binding/interface.cpp"}
+
+
+def growth() -> None:
+    sizes = {
+        "8 x 1280 / 128": (8, 1280, 128),
+        "10 times the slots": (80, 1280, 128),
+        "10 times the rollout": (8, 12_800, 128),
+        "10 times the batch": (8, 1280, 1280),
+    }
+    runs: dict[str, list[Any]] = {name: [] for name in sizes}
+    for _ in range(3):
+        for name, size in sizes.items():
+            options = ppo(*size, 4, steps=max(2 * size[0] * size[1], 60_000))
+            result = race.run("caffepg", "ppo", CARTPOLE, options, cores=CORE)
+            runs[name].append([round(1e6 / result["steady"], 1), round(result["peak_mb"])])
+    report.store("speed", "growth", runs)
+    rows = [[name, *(f"{x:g}" for x in np.median(found, axis=0))] for name, found in runs.items()]
+    report.table("speed.md", "growth", ["PPO, 4 epochs", "µs for each step", "peak MB"], rows)
+
+
+def memory() -> None:
+    rows = []
+    for steps in (100_000, 1_000_000):
+        result = race.run("caffepg", "ppo", CARTPOLE, ppo(8, 32, 256, 20, steps=steps))
+        rows.append([f"{steps:,}", f"{result['peak_mb']:.1f}"])
+    report.store("speed", "memory", rows)
+    report.table("runs.md", "memory", ["steps", "peak MB"], rows)
+
+
+def _compile_seconds(what: str) -> float:
+    """Into an empty folder, with an empty cache."""
+    source, libcaffe = Path(backend.__file__).parent / _SOURCES[what], caffe().libcaffe()
+    with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, CAFFEPG_CACHE=empty):
+        work = partial(compiler.compiled, source, what, libcaffe, Path(empty))
+        return timeit.timeit(work, number=1)
+
+
+def start() -> None:
+    command = [Path(sys.executable).with_name("caffepg"), "--help"]
+    run = partial(subprocess.run, command, check=True, capture_output=True)
+    seconds = {"`caffepg --help`": round(median(timeit.repeat(run, number=1, repeat=TURNS)), 3)}
+    for what in _SOURCES:
+        seconds[f"compiling {what}, once for each install"] = round(_compile_seconds(what), 1)
+    report.store("speed", "start", seconds)
+    report.table("speed.md", "start", ["", "seconds"], list(seconds.items()))
