@@ -153,7 +153,7 @@ def test_the_docs_name_no_flag_that_does_not_exist():
         known.update(flags, (f"no-{flag}" for flag in flags))
     for page in PAGES:
         lines = [line for line in page.read_text().splitlines() if not line.startswith("#SBATCH")]
-        assert set(re.findall(r"(?<![\w!-])--([a-z][\w-]*)", "\n".join(lines))) <= known, page
+        assert set(re.findall(r"(?<![\w!,-])--([a-z][\w-]*)", "\n".join(lines))) <= known, page
 
 
 def test_a_band_starts_where_all_seeds_have_and_one_seed_has_no_interval():

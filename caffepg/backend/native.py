@@ -35,6 +35,10 @@ def instruction_sets() -> list[str]:
     return names
 
 
+def compiler_flags() -> list[str]:
+    return [f"-m{flag}" for flag in _INSTRUCTION_SETS[instruction_sets()[0]]]
+
+
 def tuned_solver(kind: str) -> str | None:
     """The solver type that takes the place of this one, if there is one."""
     return _SOLVERS.get(kind) if available() else None
@@ -52,12 +56,8 @@ def newest_updater() -> Callable[[float], None]:
 def _library() -> ctypes.PyDLL | None:
     binding = caffe()
     try:
-        widest = instruction_sets()[0]
-        what, flags = (
-            f"the tuned layers for {widest}",
-            [f"-m{x}" for x in _INSTRUCTION_SETS[widest]],
-        )
-        path = compiler.compiled(_SOURCE, what, binding.libcaffe(), binding.home, flags)
+        what = f"the tuned layers for {instruction_sets()[0]}"
+        path = compiler.compiled(_SOURCE, what, binding.libcaffe(), binding.home, compiler_flags())
         isolated(lambda _: bool(_registered(path)), str(path))
         return _registered(path)
     except (OSError, CaffePGError) as error:

@@ -19,6 +19,7 @@ import report
 from speed_tasks import CARTPOLE, CORE, TURNS, ppo
 
 from caffepg import backend
+from caffepg.backend import native
 from caffepg.backend.install import compiler
 from caffepg.backend.runtime import caffe
 
@@ -55,8 +56,9 @@ def memory() -> None:
 def _compile_seconds(what: str) -> float:
     """Into an empty folder, with an empty cache."""
     source, libcaffe = Path(backend.__file__).parent / _SOURCES[what], caffe().libcaffe()
+    flags = native.compiler_flags() if source.parent.name == "tuned" else []
     with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, CAFFEPG_CACHE=empty):
-        work = partial(compiler.compiled, source, what, libcaffe, Path(empty))
+        work = partial(compiler.compiled, source, what, libcaffe, Path(empty), flags)
         return timeit.timeit(work, number=1)
 
 
