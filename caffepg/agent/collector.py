@@ -107,10 +107,8 @@ class Collector:
     def _complete(self, rollout: Rollout, first_states: Inputs) -> list[Episode]:
         """Add what does not follow from the steps alone. Returns the episodes that ended."""
         extras, rollout.extras = rollout.extras, {}
-        rollout.from_start, rollout.version = (
-            self._episodes.from_start(rollout),
-            self._model.version,
-        )
+        rollout.from_start = self._episodes.from_start(rollout)
+        rollout.version = self._model.version
         if self._model.memory:
             states = self._model.memory.of_rollout(rollout, first_states, extras)
             rollout.inputs = {**rollout.inputs, **states}

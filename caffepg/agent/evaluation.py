@@ -105,16 +105,17 @@ def play(
         slots.start(once=True)
         actor.forget()
         totals, patience = np.zeros(pool.size), _Patience(pool.has_time_limit, rules.max_steps)
-        counted = range(
-            min(pool.size, rules.episodes - len(returns))
-        )  # the last round may be short
+        counted = range(min(pool.size, rules.episodes - len(returns)))  # fewer in the last round
         noise = _noise(model, rules, pool.size, len(returns))
         while slots.playing and patience.lasts(slots):
             if watch:
                 watch()
             idle, inputs = slots.idle, model.normalized(slots.obs)
             rewards, ends = slots.step(actor.act(inputs, slots.legal, next(noise)))
-            totals += [0 if slot in idle else reward for slot, reward in enumerate(rewards)]
+            earned = np.array(rewards)
+            if idle:
+                earned[idle] = 0
+            totals += earned
             if ends:
                 figures += final_infos.of(slots, [slot for slot in ends.slots if slot in counted])
             if time.monotonic() >= next_report:

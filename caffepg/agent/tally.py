@@ -19,7 +19,8 @@ class Tally:
         self._of_episodes: dict[str, float] = {}
         self._of_infos: dict[str, float] = {}
         self._counts_games = False
-        self._recent: collections.deque[Episode] = collections.deque(maxlen=_RECENT)
+        self._returns: collections.deque[float] = collections.deque(maxlen=_RECENT)
+        self._lengths: collections.deque[int] = collections.deque(maxlen=_RECENT)
         self._recent_figures: collections.deque[infos.Figures] = collections.deque(maxlen=_RECENT)
 
     def read_schedules(self) -> None:
@@ -36,16 +37,18 @@ class Tally:
         self.steps += steps
         if games and not self._counts_games:
             self._counts_games = True
-            self._recent.clear()
+            self._returns.clear()
+            self._lengths.clear()
         if self._counts_games:
             episodes = games
         if episodes:
             self.episodes += len(episodes)
-            self._recent.extend(episodes)
-            totals, lengths = zip(*self._recent)
+            for total, length in episodes[-_RECENT:]:
+                self._returns.append(total)
+                self._lengths.append(length)
             self._of_episodes = {
-                "rollout/ep_rew_mean": sum(totals) / len(totals),
-                "rollout/ep_len_mean": sum(lengths) / len(lengths),
+                "rollout/ep_rew_mean": sum(self._returns) / len(self._returns),
+                "rollout/ep_len_mean": sum(self._lengths) / len(self._lengths),
             }
         if figures:
             self._recent_figures.extend(figures)
@@ -60,7 +63,8 @@ class Tally:
     def state(self) -> dict[str, Any]:
         # The figures are pairs, since a checkpoint gives some keys a meaning of their own.
         figures = [list(episode.items()) for episode in self._recent_figures]
-        recent = {"recent_episodes": list(self._recent), "recent_figures": figures}
+        episodes = list(map(Episode, self._returns, self._lengths))
+        recent = {"recent_episodes": episodes, "recent_figures": figures}
         counts = {"steps": self.steps, "episodes": self.episodes}
         return {**counts, **recent, "counts_games": self._counts_games}
 

@@ -42,18 +42,18 @@ class Episodes:
 
     def record(self, rollout: Rollout) -> list[Episode]:
         """Returns the episodes that ended."""
-        ended = []
+        ended, returns, lengths = [], self.returns.tolist(), self.lengths.tolist()
         columns = (rollout.slots, rollout.starts, rollout.lengths, rollout.finished)
         sums = np.add.reduceat(rollout.rewards, rollout.starts).tolist()
-        for slot, start, length, finished, reward in zip(*(c.tolist() for c in columns), sums):
-            self.returns[slot] += reward
-            self.lengths[slot] += length
+        for slot, start, length, finished, reward in zip(*[c.tolist() for c in columns], sums):
+            returns[slot] += reward
+            lengths[slot] += length
             if finished:
-                ended.append(Episode(float(self.returns[slot]), int(self.lengths[slot])))
-                self.returns[slot] = self.lengths[slot] = 0
-                self._actions[slot] = []
-            elif self.lengths[slot] <= limits.REPLAYED_STEPS:
+                ended.append(Episode(returns[slot], lengths[slot]))
+                returns[slot], lengths[slot], self._actions[slot] = 0.0, 0, []
+            elif lengths[slot] <= limits.REPLAYED_STEPS:
                 self._actions[slot].append(rollout.raw_actions[start : start + length].copy())
+        self.returns[:], self.lengths[:] = returns, lengths
         return ended
 
     def abandon(self, started: int = 0) -> None:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple, Sequence
+from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 
 from caffepg.data.samples import Codecs, Samples
 from caffepg.envs.observations import Inputs
-from caffepg.envs.slots import Ends
+from caffepg.envs.slots import Ends, Rewards
 
 
 class Step(NamedTuple):
@@ -20,7 +20,7 @@ class Step(NamedTuple):
     legal: np.ndarray | None
     idle: list[int]  # the slots for which this step is no transition
     raw_actions: np.ndarray
-    rewards: Sequence[float]
+    rewards: Rewards
     ends: Ends | None
     extras: Inputs = {}  # anything else that each row is to have
 
@@ -56,72 +56,76 @@ class Rollout(Samples):
     @property
     def first_of_slot(self) -> np.ndarray:
         """For each piece."""
-        return np.diff(self.slots, prepend=-1) > 0
+        first = np.empty(len(self.slots), bool)
+        first[:1], first[1:] = True, self.slots[1:] != self.slots[:-1]
+        return first
 
 
 def assemble(
     codecs: Codecs, steps: Sequence[Step], last_inputs: Inputs, last_legal: np.ndarray | None
 ) -> Rollout:
     """The pieces' last observations are left raw, in `inputs` too."""
-    n_slots = len(steps[0].raw_actions)
+    raws, seen, legals, idles, actions, rewards, all_ends, extras = zip(*steps)
+    n_slots, ends = len(actions[0]), [end for end in all_ends if end]
 
-    # Tables by slot and time. Where a piece ends, `tail` numbers its last observation: first those
-    # of the episodes that ended, and then those of the slots that the rollout's end cuts off.
-    real = np.ones((n_slots, len(steps)), bool)
-    terminated, tail = np.zeros_like(real), np.full(real.shape, -1)
-    ends, n_ended = [], 0
-    for time, step in enumerate(steps):
-        if step.idle:
-            real[step.idle, time] = False
-        if step.ends:
-            ends.append(step.ends)
-            for slot, flag in zip(step.ends.slots, step.ends.terminated):
-                terminated[slot, time], tail[slot, time] = flag, n_ended
-                n_ended += 1
-    cut = (real[:, -1] & (tail[:, -1] < 0)).nonzero()[0]
-    tail[cut, -1] = np.arange(n_ended, n_ended + len(cut))
+    # A cell is one slot in one step, and the cells are numbered step by step. A piece's last cell
+    # has a tail, its last observation. The ended episodes' come first, and then those cut off.
+    firsts = range(0, len(steps) * n_slots, n_slots)
+    ended = [first + slot for first, end in zip(firsts, all_ends) if end for slot in end.slots]
+    at_rest = {*idles[-1], *(all_ends[-1].slots if all_ends[-1] else ())}
+    cut = [slot for slot in range(n_slots) if slot not in at_rest]
+    last_cells = ended + [firsts[-1] + slot for slot in cut]
+    is_terminal = [flag for end in ends for flag in end.terminated] + [False] * len(cut)
+    n_cells, tails = firsts.stop, np.arange(len(last_cells))
 
-    # The real cells become the rows. `order` is each one's place among the steps, end to end.
-    slot_of, time_of = real.nonzero()
-    order = time_of * n_slots + slot_of
-    tail, terminated = tail[real], terminated[real]
-    last_rows = (tail >= 0).nonzero()[0]
-    next_row = np.arange(1, len(order) + 1)
-    next_row[last_rows] = len(order) + tail[last_rows]
-    starts = np.concatenate([[0], last_rows[:-1] + 1])
-    with_tails = np.concatenate([order, real.size + np.arange(n_ended + len(cut))])
+    # The rows are the cells that are not idle, slot by slot.
+    cells = np.arange(n_cells).reshape(-1, n_slots).T.ravel()
+    if any(idles):
+        is_idle = np.zeros(n_cells, bool)
+        is_idle[[first + slot for first, idle in zip(firsts, idles) for slot in idle]] = True
+        cells = cells[~is_idle[cells]]
+    tail_of_cell = np.full(n_cells, -1)
+    tail_of_cell[last_cells] = tails
+    tail_of_row = tail_of_cell[cells]
+    is_last = tail_of_row >= 0
+    last_rows = is_last.nonzero()[0]
+    tail_of_piece, stops = tail_of_row[last_rows], last_rows + 1
+    starts = np.zeros(len(stops), np.intp)
+    starts[1:] = stops[:-1]
+    next_row = np.arange(1, len(cells) + 1)
+    next_row[last_rows] = len(cells) + tail_of_piece
+    terminated = np.zeros(len(cells), bool)
+    terminated[last_rows] = np.array(is_terminal, bool)[tail_of_piece]
+    with_tails = np.concatenate([cells, n_cells + tails])
 
-    def joined(seen: list[np.ndarray], finals: list[np.ndarray], last: np.ndarray) -> np.ndarray:
-        return np.concatenate([*seen, *finals, last[cut]]).take(with_tails, 0)
+    def joined(arrays: list[Any], last: np.ndarray) -> np.ndarray:
+        return np.concatenate([*arrays, last.take(cut, 0)]).take(with_tails, 0)
 
-    def joined_inputs(seen: list[Inputs]) -> Inputs:
+    def joined_inputs(of_steps: Sequence[Inputs]) -> Inputs:
+        parts = [*of_steps, *(end.obs for end in ends)]
         return {
-            name: joined([part[name] for part in seen], [end.obs[name] for end in ends], last)
-            for name, last in last_inputs.items()
+            name: joined([part[name] for part in parts], last) for name, last in last_inputs.items()
         }
 
-    inputs = raw_inputs = joined_inputs([step.inputs for step in steps])
-    if steps[0].raw_inputs is not steps[0].inputs:
-        raw_inputs = joined_inputs([step.raw_inputs for step in steps])
-    legal = None
+    inputs, legal = joined_inputs(seen), None
     if last_legal is not None:
-        legal = joined([step.legal for step in steps], [end.legal for end in ends], last_legal)  # type: ignore[misc]
+        legal = joined([*legals, *(end.legal for end in ends)], last_legal)
     return Rollout(
         codecs=codecs,
         inputs=inputs,
-        raw_inputs=raw_inputs,
+        raw_inputs=inputs if raws[0] is seen[0] else joined_inputs(raws),
         legal=legal,
-        raw_actions=np.concatenate([step.raw_actions for step in steps]).take(order, 0),
-        rewards=np.array([step.rewards for step in steps]).take(order),
+        raw_actions=np.concatenate(actions).take(cells, 0),
+        rewards=np.array(rewards).take(cells),
         terminated=terminated,
-        truncated=(tail >= 0) & ~terminated,
+        truncated=is_last ^ terminated,
         next_row=next_row,
         starts=starts,
-        lengths=last_rows + 1 - starts,
-        slots=slot_of[starts],
-        finished=tail[last_rows] < n_ended,
+        lengths=stops - starts,
+        slots=cells[starts] % n_slots,
+        finished=tail_of_piece < len(ended),
         extras={
-            name: np.concatenate([step.extras[name] for step in steps]).take(order, 0)
-            for name in steps[0].extras
+            name: np.concatenate([step[name] for step in extras]).take(cells, 0)
+            for name in extras[0]
         },
     )

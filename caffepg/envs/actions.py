@@ -38,6 +38,8 @@ class Choices:
         limits.check(f"the action space {space}", self.width, limits.DIMENSION, "choices")
 
     def decode(self, raw: np.ndarray) -> np.ndarray:
+        if self._plain:
+            return raw.ravel().astype(self.space.dtype)
         return (raw + self.starts).reshape(len(raw), *self.space.shape).astype(self.space.dtype)
 
     def unclipped(self, raw: np.ndarray) -> np.ndarray:
@@ -79,6 +81,9 @@ class Choices:
 
     def legal(self, masks: Sequence[Any]) -> np.ndarray:
         """(rows, width) booleans. None allows everything; a tuple has a mask for each entry."""
+        is_table = isinstance(masks, np.ndarray) and masks.shape[1:] == (self.width,)
+        if is_table and _are_bits(masks):
+            return np.array(masks, bool)
         legal = np.ones((len(masks), self.width), bool)
         for row, mask in zip(legal, masks):
             if mask is not None:
@@ -87,7 +92,7 @@ class Choices:
                     flat = np.asarray(np.concatenate(mask, None) if nested else mask, float).ravel()
                 except (ValueError, TypeError, IndexError):
                     flat = np.zeros(0)
-                if len(flat) != self.width or not ((flat == 0) | (flat == 1)).all():
+                if len(flat) != self.width or not _are_bits(flat):
                     raise CaffePGError(
                         f"an action mask for {self.space} needs {self.width} values, each 0 or 1, "
                         f"and this one is {str(mask)[:80]}"
@@ -109,6 +114,10 @@ class Continuous:
         self.space, self.squash = space, squash
         self.width = self.entries = math.prod(space.shape)
         self.low, self.high = space.low.ravel(), space.high.ravel()
+        self._shape, self._dtype = space.shape, space.dtype
+        self._limits = (self.low, self.high)
+        if space.dtype == np.float32 and len({*self.low}) == len({*self.high}) == 1:
+            self._limits = (np.array(self.low[0]), np.array(self.high[0]))  # quicker to broadcast
         if squash and not space.is_bounded():
             raise CaffePGError(f"squash needs finite bounds, and the action space is {space}")
         if squash:
@@ -118,8 +127,11 @@ class Continuous:
     def decode(self, raw: np.ndarray) -> np.ndarray:
         if self.squash:
             raw = self.low + (np.tanh(raw) + 1) * (self.high / 2 - self.low / 2)
-        bounded = np.minimum(np.maximum(raw, self.low), self.high)
-        return bounded.reshape(len(raw), *self.space.shape).astype(self.space.dtype, copy=False)
+        low, high = self._limits
+        bounded = np.minimum(np.maximum(raw, low), high)
+        if bounded.shape[1:] != self._shape:
+            bounded = bounded.reshape(len(raw), *self._shape)
+        return np.asarray(bounded, self._dtype)
 
     def unclipped(self, raw: np.ndarray) -> np.ndarray:
         """In the env's shape and units, but not clipped, which would lose the sample."""
@@ -178,6 +190,10 @@ class Angles(Continuous):
 
     def features(self, raw: np.ndarray) -> np.ndarray:
         return super().features(self.wrapped(raw))
+
+
+def _are_bits(array: Any) -> bool:
+    return array.dtype.kind in "biuf" and ((array == 0) | (array == 1)).all()
 
 
 def _as_rows(space: Any, actions: Any, rows: int) -> np.ndarray:

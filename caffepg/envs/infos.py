@@ -20,13 +20,11 @@ class FinalInfos:
 
     def of(self, slots: Slots, ended: Sequence[int]) -> list[Figures]:
         """For those of the episodes that the latest step has ended which have any."""
-        found = []
-        for info in slots.pool.infos(ended, self._keys):
-            if self._not_yet_missed:
+        infos = slots.pool.infos(ended, self._keys)
+        if self._not_yet_missed:
+            for info in infos:
                 self._warn_of_missing(info)
-            if info:
-                found.append(self._figures(info))
-        return found
+        return [self._figures(info) for info in infos if info] if any(infos) else []
 
     def _figures(self, info: dict[str, object]) -> Figures:
         numbers = {key: as_number(value) for key, value in info.items()}

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from caffepg.envs.actions import Angles, Choices, Continuous
+from caffepg.envs.batches import Columns, column
 from caffepg.envs.spaces import children
 from caffepg.errors import CaffePGError
 
@@ -154,7 +155,7 @@ def for_space(space: Any, squash: bool = False, angles: Collection[str] = ()) ->
     return parts[""] if "" in parts else Mixed(space, parts)
 
 
-def masks_among(batch: Sequence[Any], space: Any, actions: Actions) -> list[Any] | None:
+def masks_among(batch: Sequence[Any], space: Any, actions: Actions) -> Sequence[Any] | None:
     """The masks that observations of `space` carry under "action_mask", as PettingZoo's do."""
     if not (isinstance(space, spaces.Dict) and "action_mask" in space.spaces):
         return None
@@ -162,6 +163,8 @@ def masks_among(batch: Sequence[Any], space: Any, actions: Actions) -> list[Any]
     is_nested = isinstance(actions, Mixed) and isinstance(carried, _NESTED)
     if not (is_nested or carried.shape == (actions.mask_width,)):
         return None
+    if isinstance(batch, Columns) and "action_mask" in batch.parts:
+        return column(batch, "action_mask")
     return [obs.get("action_mask") for obs in batch]
 
 

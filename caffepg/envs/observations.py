@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from caffepg import limits
+from caffepg.envs.batches import column
 from caffepg.envs.images import channels_last, image_shape, is_byte_image
 from caffepg.envs.indices import Indices
 from caffepg.envs.spaces import children, choices, entries, is_supported, leaves, same_layout
@@ -102,7 +103,7 @@ class Observations:
                 if array.shape[1:] == self._plain_shape:
                     return {"obs": array}
             return {
-                name: self._encode(name, [obs[name] for obs in batch] if self.per_key else batch)
+                name: self._encode(name, column(batch, name) if self.per_key else batch)
                 for name in self.shapes
             }
         except (ValueError, TypeError, LookupError) as error:
@@ -189,8 +190,8 @@ def _stacked(space: Any, batch: Sequence[Any], dtype: Any) -> np.ndarray:
 def _flattened(space: Any, batch: Sequence[Any], one_hot: bool = True) -> np.ndarray:
     """gymnasium.spaces.flatten, for a whole batch at once, and with checks."""
     if isinstance(space, (spaces.Dict, spaces.Tuple)):
-        columns = [(part, [obs[key] for obs in batch]) for key, part in children(space)]
-        return np.concatenate([_flattened(*column, one_hot) for column in columns], axis=1)
+        parts = [_flattened(part, column(batch, key), one_hot) for key, part in children(space)]
+        return np.concatenate(parts, axis=1)
     if not one_hot:
         return _stacked(space, batch, np.float64).reshape(len(batch), -1)
     if is_numeric(space):

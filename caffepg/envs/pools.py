@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Callable, Optional, Protocol, Sequence, Tuple
+from typing import Any, Callable, Dict, Iterable, Optional, Protocol, Sequence, Tuple
 
 import gymnasium as gym
 
@@ -14,8 +14,9 @@ from caffepg.errors import CaffePGError
 TIME_LIMIT = "_max_episode_steps"  # the attribute of Gymnasium's TimeLimit
 Masks = Optional[Sequence[Any]]  # None where no env gave one
 Start = Tuple[Sequence[Any], Masks]  # observations first
-# Observations, rewards, terminated, truncated. At an episode's end, the observation is its last.
-Result = Tuple[Sequence[Any], Sequence[Any], Sequence[Any], Sequence[Any], Masks]
+Ended = Dict[int, bool]  # the slots whose episodes ended, in order: whether each was terminated
+# Observations and rewards first. At an episode's end, the observation is its last.
+Result = Tuple[Sequence[Any], Any, Ended, Masks]
 
 
 class Pool(Protocol):
@@ -32,7 +33,8 @@ class Pool(Protocol):
     def restart(self, slots: Sequence[int], seeds: Sequence[int]) -> Start | None:
         """Reset envs whose episodes have just ended. None: their next step will do it instead."""
 
-    def step(self, slots: Sequence[int], actions: Sequence[Any]) -> Result: ...
+    def step(self, slots: Sequence[int], actions: Any) -> Result:
+        """Independent envs take a list of actions, and others a batch as a vector env does."""
 
     def infos(self, slots: Sequence[int], keys: Sequence[str]) -> Sequence[dict[str, Any]]:
         """What these slots' infos had of `keys`, in the latest step."""
@@ -59,7 +61,7 @@ class SerialPool:
         ]
         self._has_action_masks = False  # an attribute may appear only in the first reset
         self._games: list[Game] = []
-        self._latest_infos: tuple[Sequence[int], Sequence[Any]] = ((), ())  # with their slots
+        self._latest_infos: dict[int, Any] = {}  # by slot, without the empty ones
 
     def wrapped(self, wrap: Callable[[gym.Env], gym.Env]) -> SerialPool:
         """The same envs, which this pool still owns."""
@@ -95,38 +97,45 @@ class SerialPool:
         return self.restart(range(self.size), seeds)
 
     def restart(self, slots: Sequence[int], seeds: Sequence[int]) -> Start:
-        results = [self._resets[slot](seed=seed) for slot, seed in zip(slots, seeds)]
-        obs, infos = zip(*results)
-        return obs, self._masks(slots, infos)
+        obs, infos = [], []
+        for slot, seed in zip(slots, seeds):
+            first, info = self._resets[slot](seed=seed)
+            obs.append(first)
+            infos.append(info)
+        return obs, self._masks(slots, infos) if self._has_action_masks or any(infos) else None
 
     def step(self, slots: Sequence[int], actions: Sequence[Any]) -> Result:
-        steps = self._steps
-        results = [steps[slot](action) for slot, action in zip(slots, actions)]
-        try:
-            obs, rewards, terminated, truncated, infos = zip(*results)
-        except (ValueError, TypeError):
-            raise CaffePGError(f"an env must have {contract.STEP}") from None
-        self._latest_infos = (slots, infos)
-        if not (self._has_action_masks or any(infos)):
-            return obs, rewards, terminated, truncated, None
-        if any(terminated) or any(truncated):
-            for slot, info, *flags in zip(slots, infos, terminated, truncated):
-                game = games.recorded(slot, info) if any(flags) else None
-                if game:
+        steps, obs, rewards, ended = self._steps, [], [], {}
+        infos = self._latest_infos = {}
+        for slot, action in zip(slots, actions):
+            result = steps[slot](action)
+            try:
+                seen, reward, terminated, truncated, info = result
+            except (ValueError, TypeError):
+                raise CaffePGError(f"an env must have {contract.STEP}") from None
+            obs.append(seen)
+            rewards.append(reward)
+            if info:
+                infos[slot] = info
+            if terminated or truncated:
+                ended[slot] = bool(terminated)
+                if info and (game := games.recorded(slot, info)):
                     self._games.append(game)
-        return obs, rewards, terminated, truncated, self._masks(slots, infos)
+        if self._has_action_masks or infos:
+            return obs, rewards, ended, self._masks(slots, map(infos.get, slots))
+        return obs, rewards, ended, None
 
     def infos(self, slots: Sequence[int], keys: Sequence[str]) -> Sequence[dict[str, Any]]:
-        if not any(self._latest_infos[1]):
-            return [{} for _ in slots]
-        latest = {slot: info or {} for slot, info in zip(*self._latest_infos)}
-        return [{key: latest[slot][key] for key in keys if key in latest[slot]} for slot in slots]
+        if not self._latest_infos:
+            return [{}] * len(slots)
+        latest = [self._latest_infos.get(slot, {}) for slot in slots]
+        return [{key: info[key] for key in keys if key in info} for info in latest]
 
     def take_games(self) -> list[Game]:
         taken, self._games = self._games, []
         return sorted(taken, key=lambda game: game.slot)
 
-    def _masks(self, slots: Sequence[int], infos: Sequence[Any]) -> Masks:
+    def _masks(self, slots: Sequence[int], infos: Iterable[Any]) -> Masks:
         if self._has_action_masks:  # a method, a property or a plain attribute
             found = [self.envs[slot].get_wrapper_attr("action_masks") for slot in slots]
             return [mask() if callable(mask) else mask for mask in found]
@@ -139,4 +148,7 @@ class SerialPool:
 
 
 def unless_empty(masks: Sequence[Any]) -> Masks:
-    return masks if any(mask is not None for mask in masks) else None
+    for mask in masks:
+        if mask is not None:
+            return masks
+    return None

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple, Sequence, Union
 
 import numpy as np
 
 from caffepg.envs.mixed import Actions, masks_among
 from caffepg.envs.observations import Inputs, Observations, first_bad_row
-from caffepg.envs.pools import Masks, Pool
+from caffepg.envs.pools import Ended, Masks, Pool
 from caffepg.errors import CaffePGError
+from caffepg.estimators.checks import all_finite
+
+Rewards = Union[Sequence[float], np.ndarray]  # one for each slot
 
 
 class Ends(NamedTuple):
@@ -40,6 +43,7 @@ class Slots:
         """`next_seed(slot)` is asked once for each episode. `first` numbers slots in errors."""
         self.pool, self.size, self.clock = pool, pool.size, 0
         self._encode, self._actions = observations.encode, actions
+        self._commands = actions.commands if pool.independent else actions.decode
         self._space = observations.space
         self._may_carry_masks = masks_among([], self._space, actions) is not None
         self._next_seed, self._first = next_seed, first
@@ -64,45 +68,52 @@ class Slots:
         if self.legal is not None:
             self._check_legal(self.legal)
 
-    def step(self, raw_actions: np.ndarray) -> tuple[Sequence[float], Ends | None]:
-        slots, commands = self._all, self._actions.commands(raw_actions)
+    def step(self, raw_actions: np.ndarray) -> tuple[Rewards, Ends | None]:
+        slots, commands = self._all, self._commands(raw_actions)
         if self._finished and self.pool.independent:
             slots = [slot for slot in slots if slot not in self._finished]
             commands = [commands[slot] for slot in slots]
+            self.obs = {name: array.copy() for name, array in self.obs.items()}
         self.clock += 1
-        obs, rewards, terminated, truncated, masks = self.pool.step(slots, commands)
+        obs, rewards, ended, masks = self.pool.step(slots, commands)
         self._see(slots, obs, masks)
         rewards = self._checked(slots, rewards)
-        ends = None
         if self.idle:
             self.idle = list(self._finished)
-        if any(terminated) or any(truncated):
-            flags = zip(slots, terminated, truncated)
-            ends = self._end({slot: bool(term) for slot, term, cut in flags if term or cut})
+        ends = self._end(ended) if ended else None
         if self.legal is not None:
             self._check_legal(self.legal)
         return rewards, ends
 
-    def _end(self, terminated: dict[int, bool]) -> Ends | None:
-        counted = [slot for slot in terminated if slot not in self._finished]
-        legal = None
+    def _end(self, ended: Ended) -> Ends | None:
+        over = list(ended)
         if self.legal is not None:  # nothing is chosen in a final state, so it may allow nothing
-            self.legal[[slot for slot in self._actions.stuck(self.legal) if slot in terminated]] = 1
-            legal = self.legal[counted]
-        final = {name: array.take(counted, 0) for name, array in self.obs.items()}
+            self.legal[[slot for slot in self._actions.stuck(self.legal) if slot in ended]] = 1
+        if not self._once:
+            ends = self._ends(ended)
+            self._restart(over, list(map(self._next_seed, over)))
+            return ends
 
-        if self._once:
-            self._finished.update(counted)
+        counted = {slot: ended[slot] for slot in over if slot not in self._finished}
+        first_ends = self._ends(counted) if counted else None
+        self._finished.update(counted)
         self.idle = list(self._finished)
-        if not (self._once and self.pool.independent):
-            slots = list(terminated)
-            seeds = [0 if self._once else self._next_seed(slot) for slot in slots]
-            start = self.pool.restart(slots, seeds)
-            if start is None:
-                self.idle = list(self._finished.union(slots))
-            else:
-                self._see(slots, *start)
-        return Ends(counted, [terminated[s] for s in counted], final, legal) if counted else None
+        if not self.pool.independent:  # it cannot leave these envs alone
+            self._restart(over, [0] * len(over))
+        return first_ends
+
+    def _ends(self, ended: Ended) -> Ends:
+        slots = list(ended)
+        final = {name: array.take(slots, 0) for name, array in self.obs.items()}
+        legal = None if self.legal is None else self.legal[slots]
+        return Ends(slots, list(ended.values()), final, legal)
+
+    def _restart(self, slots: list[int], seeds: list[int]) -> None:
+        start = self.pool.restart(slots, seeds)
+        if start is not None:
+            self._see(slots, *start)
+        elif not self._once:
+            self.idle = slots
 
     def info_numbers(self, keys: Sequence[str], idle: list[int]) -> np.ndarray:
         """(slots, keys): from the infos of the latest step, and zeros for the `idle` slots."""
@@ -122,14 +133,15 @@ class Slots:
         (obs, masks), total = start, 0.0
         commands = self._actions.commands(raw_actions) if len(raw_actions) else []
         for command in commands:
-            obs, rewards, terminated, truncated, masks = self.pool.step([slot], [command])
-            total += float(rewards[0])
-            if terminated[0] or truncated[0]:
+            obs, rewards, ended, masks = self.pool.step([slot], [command])
+            total += as_number(rewards[0])
+            if ended:
                 return None
         self._see([slot], obs, masks)
         return total
 
     def _see(self, slots: list[int], obs: Sequence[Any], masks: Masks) -> None:
+        """The observations of fewer than all slots are written into `obs` in place."""
         inputs = self._encode(obs)
         bad = first_bad_row(inputs)
         if bad is not None:
@@ -137,9 +149,9 @@ class Slots:
         if len(slots) == self.size:
             self.obs = inputs
         else:
-            self.obs = {name: array.copy() for name, array in self.obs.items()}
+            rows = slots[0] if len(slots) == 1 else slots  # a list is a slow index
             for name, array in inputs.items():
-                self.obs[name][slots] = array
+                self.obs[name][rows] = array
         if self.legal is not None:
             if masks is None and self._may_carry_masks:
                 masks = masks_among(obs, self._space, self._actions)
@@ -148,7 +160,13 @@ class Slots:
         elif masks is not None:
             raise self._error(slots[0], "an action mask, although its first reset gave none")
 
-    def _checked(self, slots: list[int], given: Sequence[Any]) -> list[float]:
+    def _checked(self, slots: list[int], given: Any) -> Rewards:
+        if type(given) is np.ndarray:  # of a vector env
+            if given.ndim == 1 and given.dtype.kind in "iuf":
+                array = given.astype(float)
+                if all_finite(array):
+                    return array
+            given = given.tolist()
         try:
             rewards = list(map(float, given))
         except (TypeError, ValueError):

@@ -7,14 +7,15 @@ from typing import Any, Sequence
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
-from gymnasium.vector.utils import concatenate, create_empty_array, iterate
+from gymnasium.vector.utils import concatenate, create_empty_array
 
-from caffepg.envs import contract
+from caffepg.envs import batches, contract
 from caffepg.envs.games import Game
 from caffepg.envs.pools import TIME_LIMIT, Masks, Result, Start, unless_empty
 from caffepg.errors import CaffePGError, log
 
 _FINAL_OBS = ("final_obs", "terminal_observation")  # Gymnasium's name, and SuperSuit's
+_NEXT_STEP, _SAME_STEP = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP
 
 
 class VectorPool:
@@ -25,7 +26,6 @@ class VectorPool:
         # SuperSuit's vector envs have the spaces of one agent, under the names of the batch's.
         prefix = "single_" if hasattr(env, "single_observation_space") else ""
         self.observation_space, self.action_space = contract.spaces_of(env, prefix)
-        self._batch_space = gym.vector.utils.batch_space(self.observation_space, self.size)
         contract.check_wrappers(env)
         core = env.unwrapped
         # The metadata is shared between instances, so it comes second.
@@ -54,12 +54,15 @@ class VectorPool:
     def _drop_pending_resets(self, seed: Any) -> None:
         """Without shared memory, AsyncVectorEnv's reset forgets to cancel an autoreset that is
         due, and the next step would be no transition. So a step is spent on it first."""
-        masks = self._read(*self.env.reset(seed=seed))[1] or [None] * self.size
-        actions = [self.action_space.sample() for _ in masks]
-        if isinstance(self.action_space, gym.spaces.Discrete):
-            start = self.action_space.start
-            actions = [a if m is None else start + np.argmax(m) for a, m in zip(actions, masks)]
-        _, _, terminated, truncated, _ = self.env.step(self._batched(actions))
+        space, masks = self.action_space, self._read(*self.env.reset(seed=seed))[1]
+        actions = [space.sample() for _ in range(self.size)]
+        if masks is not None and isinstance(space, gym.spaces.Discrete):
+            first_legal = [
+                None if mask is None else space.start + np.argmax(mask) for mask in masks
+            ]
+            actions = [a if legal is None else legal for a, legal in zip(actions, first_legal)]
+        batch = concatenate(space, actions, create_empty_array(space, self.size))
+        _, _, terminated, truncated, _ = self.env.step(batch)
         if np.any(terminated) or np.any(truncated):
             raise CaffePGError(
                 "an AsyncVectorEnv with shared_memory=False cannot start new episodes that may "
@@ -67,60 +70,58 @@ class VectorPool:
             )
 
     def restart(self, slots: Sequence[int], seeds: Sequence[int]) -> Start | None:
-        if self._mode is AutoresetMode.NEXT_STEP:
+        if self._mode is _NEXT_STEP:
             return None
         if self._mode is AutoresetMode.DISABLED:
-            seed = [dict(zip(slots, seeds)).get(slot) for slot in range(self.size)]
+            seed = list(map(dict(zip(slots, seeds)).get, range(self.size)))
             options = {"reset_mask": np.isin(np.arange(self.size), slots)}
             result = self.env.reset(seed=seed if self.seeds_each else None, options=options)
             obs, masks = self._read(*result)
         else:
             obs, masks = self._latest
-        return [obs[slot] for slot in slots], masks and [masks[slot] for slot in slots]
+        return batches.rows(obs, slots), None if masks is None else batches.rows(masks, slots)
 
-    def step(self, slots: Sequence[int], actions: Sequence[Any]) -> Result:
-        result = self.env.step(self._batched(actions))
+    def step(self, slots: Sequence[int], actions: Any) -> Result:
+        result = self.env.step(batches.cast(self.action_space, actions))
         if len(result) != 5:
             raise CaffePGError(f"a vector env must have {contract.STEP}")
         raw, rewards, terminated, truncated, info = result
-        ended = np.logical_or(terminated, truncated).nonzero()[0].tolist()
         masks_before, self._latest_info = self._latest[1], info
         obs, masks = self._latest = self._read(raw, info)
-        if ended and self._mode is None:
-            self._mode = self._mode_shown_by(info, ended[0])
-        self._awaits_reset = bool(ended) and self._mode is AutoresetMode.NEXT_STEP
-        if ended and self._mode is AutoresetMode.SAME_STEP:
-            obs = [self._final_obs(info, s) if s in ended else obs[s] for s in slots]
-            if masks and masks_before:
-                masks = [
-                    _final_mask(info, s, masks_before[s]) if s in ended else masks[s] for s in slots
-                ]
-        rewards, terminated, truncated = map(np.asarray, (rewards, terminated, truncated))
-        return obs, rewards.tolist(), terminated.tolist(), truncated.tolist(), masks
+        over = np.logical_or(terminated, truncated).nonzero()[0].tolist()
+        if not over:
+            self._awaits_reset = False
+            return obs, np.asarray(rewards), {}, masks
 
-    def _batched(self, actions: Sequence[Any]) -> Any:
-        space = self.action_space
-        if isinstance(space, (gym.spaces.Dict, gym.spaces.Tuple)):
-            return concatenate(space, actions, create_empty_array(space, self.size))
-        return np.array(actions, space.dtype)
+        if self._mode is None:
+            self._mode = self._mode_shown_by(info, over[0])
+        self._awaits_reset = self._mode is _NEXT_STEP
+        if self._mode is _SAME_STEP:
+            obs = batches.replaced(obs, {slot: self._final_obs(info, slot) for slot in over})
+            if masks is not None and masks_before is not None:
+                finals = {slot: _final_mask(info, slot, masks_before[slot]) for slot in over}
+                masks = batches.replaced(masks, finals)
+        return obs, np.asarray(rewards), {slot: bool(terminated[slot]) for slot in over}, masks
 
     def infos(self, slots: Sequence[int], keys: Sequence[str]) -> Sequence[dict[str, Any]]:
-        found = []
+        latest, found = self._latest_info, []
+        if isinstance(latest, dict) and latest.keys().isdisjoint(("final_info", *keys)):
+            return [{}] * len(slots)
         for slot in slots:
-            info = _entry(self._latest_info, slot, "final_info")  # the others are then the reset's
+            info = _entry(latest, slot, "final_info")  # the others are then the reset's
             if info is None:
-                info = {key: _entry(self._latest_info, slot, key) for key in keys}
+                info = {key: _entry(latest, slot, key) for key in keys}
             found.append({key: info[key] for key in keys if info.get(key) is not None})
         return found
 
     def _mode_shown_by(self, info: Any, slot: int) -> AutoresetMode:
         if any(_entry(info, slot, key) is not None for key in _FINAL_OBS):
-            return AutoresetMode.SAME_STEP
+            return _SAME_STEP
         log.warning(
             "the vector env has no metadata['autoreset_mode'], and gives no final observation. "
             "So its next step after an episode's end is taken to be a reset"
         )
-        return AutoresetMode.NEXT_STEP
+        return _NEXT_STEP
 
     def _final_obs(self, info: Any, slot: int) -> Any:
         for key in _FINAL_OBS:
@@ -129,15 +130,18 @@ class VectorPool:
         raise CaffePGError("a SAME_STEP vector env must give info['final_obs']")
 
     def _read(self, obs: Any, info: Any) -> Start:
-        if isinstance(obs, (dict, tuple)):
-            obs = list(iterate(self._batch_space, obs))
-        return obs, self._masks(info)
+        return batches.of_vector_env(self.observation_space, obs, self.size), self._masks(info)
 
     def _masks(self, info: Any) -> Masks:
         if self._asks:
             return self._call("action_masks")
-        if isinstance(info, dict) and "action_mask" not in info:
-            return None
+        if isinstance(info, dict):
+            if "action_mask" not in info:
+                return None
+            masks: Any = info["action_mask"]
+            is_table = isinstance(masks, np.ndarray) and masks.dtype != object
+            if is_table and np.all(info.get("_action_mask", True)):
+                return masks
         return unless_empty([_entry(info, slot, "action_mask") for slot in range(self.size)])
 
     def _call(self, name: str, *arguments: Any) -> Sequence[Any]:

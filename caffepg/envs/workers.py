@@ -59,12 +59,19 @@ class WorkerPool:
         return self.restart(range(self.size), seeds)
 
     def restart(self, slots: Sequence[int], seeds: Sequence[int]) -> Start:
-        obs, masks = self._call("restart", slots, seeds)
+        replies = self._call("restart", slots, seeds)
+        obs, masks = (self._in_order(slots, replies, column) for column in (0, 1))
         return obs, unless_empty(masks)
 
     def step(self, slots: Sequence[int], actions: Sequence[Any]) -> Result:
-        obs, rewards, terminated, truncated, masks = self._call("step", slots, actions)
-        return obs, rewards, terminated, truncated, unless_empty(masks)
+        replies = self._call("step", slots, actions)
+        obs, rewards, masks = (self._in_order(slots, replies, column) for column in (0, 1, 3))
+        ended = [
+            (slot * len(self._pipes) + worker, terminated)
+            for worker, (_, _, own, _) in replies.items()
+            for slot, terminated in own.items()
+        ]
+        return obs, rewards, dict(sorted(ended)), unless_empty(masks)
 
     def infos(self, slots: Sequence[int], keys: Sequence[str]) -> Sequence[dict[str, Any]]:
         found: dict[int, dict[str, Any]] = {}
@@ -86,18 +93,18 @@ class WorkerPool:
         ]
         return sorted(games, key=lambda game: game.slot)
 
-    def _call(self, method: str, slots: Sequence[int], arguments: Sequence[Any]) -> list[Any]:
-        """Each worker's part of a SerialPool call, with the results in the order of `slots`."""
+    def _call(self, method: str, slots: Sequence[int], arguments: Sequence[Any]) -> dict[int, Any]:
+        """Each worker's reply to its part of a SerialPool call."""
         places = self._places(slots)
         for worker, own in places.items():
             local = [slots[place] // len(self._pipes) for place in own]
             self._send(worker, method, local, [arguments[place] for place in own])
-        rows: list[Any] = [None] * len(slots)
-        for worker, (*columns, masks) in self._receive(list(places)).items():
-            own = places[worker]
-            for place, row in zip(own, zip(*columns, masks or [None] * len(own))):
-                rows[place] = row
-        return list(zip(*rows))
+        return self._receive(list(places))
+
+    def _in_order(self, slots: Sequence[int], replies: dict[int, Any], column: int) -> list[Any]:
+        """One column of the replies, in the order of `slots`. A worker may have None for it."""
+        values = {worker: iter(reply[column] or ()) for worker, reply in replies.items()}
+        return [next(values[slot % len(self._pipes)], None) for slot in slots]
 
     def _places(self, slots: Sequence[int]) -> dict[int, list[int]]:
         """For each worker, where its own are among `slots`."""
