@@ -73,7 +73,7 @@ def settings_for(
     start_from = sources.start_of(config, arguments)
     inherited = Origin(start_from).options(env) if start_from else {}
     settings = sources.resolve(kind, {**(preset or {}), **inherited}, config, arguments)
-    for name in ("env_kwargs", "wrappers", "frame_stack", "workers", "native_vector"):
+    for name in ("env_kwargs", "wrappers", "frame_stack", "workers", "native_vector", "envpool"):
         if is_object(env) and getattr(settings, name) != getattr(AgentSettings(), name):
             raise CaffePGError(f"{name} needs an env id or a function, not an env that exists")
     sources.dump(None, None, settings)  # refuses what could not be saved
@@ -136,7 +136,13 @@ def _own_envs(
     size = settings.slots_per_group()  # a group stays in one process
     groups = comm.own_part(settings.n_envs // size, "slots" if size == 1 else "groups")
     own_slots = range(groups.start * size, groups.stop * size)
-    pool = recipe.pool(env, len(own_slots), settings.workers, settings.native_vector)
+    if not settings.envpool:
+        pool = recipe.pool(env, len(own_slots), settings.workers, settings.native_vector)
+    elif settings.workers or settings.native_vector:
+        other = "workers" if settings.workers else "native_vector"
+        raise CaffePGError(f"envpool steps the envs in its own threads, so it takes no {other}")
+    else:
+        pool = recipe.envpool(env, len(own_slots))
     stack.callback(pool.close)
     if pool.size != len(own_slots):
         raise CaffePGError(

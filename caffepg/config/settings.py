@@ -110,6 +110,7 @@ class AgentSettings:
     fast: bool = option(True, "use the tuned layers and solvers; otherwise stock Caffe alone")
     workers: int = option(0, "step the envs in this many other processes", at_least=0, at_most=1024)
     native_vector: bool = option(False, "use the env's own vector form, if it registers one")
+    envpool: bool = option(False, "train on envpool's C++ version of the env, in threads")
     threads: int | None = option(
         None, "BLAS threads; by default, 1 unless the net is large", at_least=1, at_most=1024
     )

@@ -11,6 +11,7 @@ from typing import Any, Iterator, Mapping
 
 import gymnasium as gym
 
+from caffepg.envs import envpool_tasks, pooled
 from caffepg.envs.launch import Maker
 from caffepg.envs.pools import Pool, SerialPool
 from caffepg.envs.vector import VectorPool
@@ -79,9 +80,9 @@ class Recipe:
         if is_object(source):
             if type(source) is gym.vector.SyncVectorEnv:  # its envs can be stepped one by one
                 return SerialPool(source.envs, owned=False)
-            if isinstance(source, gym.Env):
-                return SerialPool([source], owned=False)
-            return VectorPool(source, owned=False)
+            if isinstance(source, gym.vector.VectorEnv):  # envpool's are a gym.Env as well
+                return VectorPool(source, owned=False)
+            return SerialPool([source], owned=False)
         if not (isinstance(source, str) or callable(source)):
             raise CaffePGError(
                 f"env must be a Gymnasium id, a function that returns an env, or a VectorEnv, "
@@ -98,6 +99,16 @@ class Recipe:
             spec = gym.registry.get(source) if isinstance(source, str) else None
             return WorkerPool(Maker(make, spec, self._wrappers_in_main()), size, workers)
         return SerialPool.of(make, size)
+
+    def envpool(self, source: Any, size: int) -> Pool:
+        """`size` envs of envpool's, which stand in for those that `make` makes."""
+        if not isinstance(source, str):
+            raise CaffePGError("envpool takes an env id, not a function")
+        pooled.package()
+        with contextlib.closing(self.make(source)) as twin:
+            wrappers = [parsed_wrapper(entry) for entry in self.wrappers]
+            task = envpool_tasks.task_for(twin, self.kwargs_for(source), wrappers, self.frame_stack)
+            return pooled.EnvPool(task, size, twin)
 
 
 def is_object(source: Any) -> bool:

@@ -5,6 +5,7 @@ import functools
 import gymnasium as gym
 import numpy as np
 import pytest
+from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -50,6 +51,33 @@ def test_whole_masked_episodes_from_a_vector_env(train, mode, toy):
     run = train("reinforce", env, n_envs=2, steps=70)
     assert [row["time/total_timesteps"] for row in run.metrics] == list(range(7, 71, 7))
     assert len(caffepg.evaluate(run.policy, env, episodes=3)) == 3
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_a_vector_envs_nested_arrays_are_read_as_its_envs_values(mode):
+    class Nested(toys.Counter):
+        observation_space = spaces.Dict(
+            action_mask=spaces.MultiBinary(3),
+            pair=spaces.Tuple([spaces.Discrete(4), spaces.Box(0, 9, (2,))]),
+        )
+        action_space = spaces.Dict(pick=spaces.Discrete(3), push=spaces.Box(-1, 1, (2,)))
+
+        def observe(self):
+            mask = (np.arange(3) == self.t % 3).astype(np.int8)
+            return {"action_mask": mask, "pair": (self.t, np.full(2, self.length, np.float32))}
+
+        def reward(self, action):
+            return float(action["pick"])
+
+    rollouts = []
+    for form in ("sync", "wrapped"):
+        env = FORMS[form]([Nested, lambda: Nested(length=2)], autoreset_mode=mode)
+        with caffepg.Agent(env) as agent:
+            rollouts.append(agent.collect())
+    one_by_one, at_once = rollouts
+    assert_array_equal(at_once.inputs["obs"], one_by_one.inputs["obs"])
+    assert_array_equal(at_once.legal, one_by_one.legal)
+    assert at_once.rewards.tolist() == [0, 1, 2, 0, 1]
 
 
 def test_a_rollout_of_one_step_is_never_empty(train):
