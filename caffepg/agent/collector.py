@@ -147,14 +147,15 @@ class Collector:
 
     def _noise(self, n_steps: int | None, epsilon: float) -> Iterator[Any]:
         """The noise for each step of one rollout."""
-        slots, start = self.slots, self.slots.clock
+        slots = self.slots
         if n_steps == 1 and len(slots.idle) == slots.size:
             n_steps = 2  # a vector env spends the first on resets
         sampling = Sampling(self._rng, slots.size, n_steps, epsilon, self._settings.sde_sample_freq)
         noise = self._model.outputs.policy.noise(sampling)
-        if n_steps is not None:
-            yield from noise
-            return
+        return self._until_all_end(noise) if n_steps is None else noise
+
+    def _until_all_end(self, noise: Iterator[Any]) -> Iterator[Any]:
+        slots, start = self.slots, self.slots.clock
         while slots.playing:
             limits.check_episode(slots.clock - start)
             self._check_size(slots.clock - start)

@@ -60,7 +60,7 @@ def replaced(batch: Any, new: Mapping[int, Any]) -> Any:
 
 def cast(space: Any, arrays: Any) -> Any:
     """An array or a nest of arrays, with the dtypes of `space` and its order of keys."""
-    if isinstance(space, _NESTED):
+    if isinstance(arrays, (dict, tuple)):
         return _like(space, {key: cast(part, arrays[key]) for key, part in children(space)})
     return np.asarray(arrays, space.dtype)
 

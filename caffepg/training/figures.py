@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from typing import Any, Mapping, Sequence
@@ -10,6 +11,7 @@ from caffepg.errors import CaffePGError
 from caffepg.estimators.checks import is_scalar
 
 _NAME = re.compile(r'(?!time/)[^,"\x00-\x1f\x85\u2028\u2029]+')  # of a column of metrics.csv
+_is_name = functools.lru_cache(maxsize=1024)(_NAME.fullmatch)
 
 
 def checked(metrics: Any, algorithm: str) -> dict[str, float]:
@@ -24,7 +26,7 @@ def checked(metrics: Any, algorithm: str) -> dict[str, float]:
 
 def fault(name: Any, value: Any) -> str | None:
     """Why metrics.csv cannot hold this."""
-    if not (isinstance(name, str) and _NAME.fullmatch(name)):
+    if not (isinstance(name, str) and _is_name(name)):
         return (
             f"{name!r} cannot name a metric. Use one line of text, without commas or quotes, that "
             "does not start with time/"
@@ -44,6 +46,8 @@ def check_info_keys(keys: Sequence[str]) -> None:
 
 def mean_over_ranks(by_rank: list[dict[str, float]]) -> dict[str, float]:
     """NaN stands for no figure, as from a rank whose batch was empty."""
+    if len(by_rank) == 1:  # the addition is that of `sum`, which leaves no int and no -0.0
+        return {name: value + 0.0 for name, value in by_rank[0].items() if not math.isnan(value)}
     found: dict[str, list[float]] = {}
     for metrics in by_rank:
         for name, value in metrics.items():
