@@ -16,7 +16,13 @@ from caffepg.agent.net_file import is_shipped
 from caffepg.agent.origin import Origin
 from caffepg.backend import adapt, probe, recurrent
 from caffepg.backend.graph import Graph
-from caffepg.backend.params import Params, dead_layers, load_caffemodel, make_orthogonal
+from caffepg.backend.params import (
+    Params,
+    dead_layers,
+    fill_as_pytorch,
+    load_caffemodel,
+    make_orthogonal,
+)
 from caffepg.config import sources
 from caffepg.config.settings import AgentSettings
 from caffepg.data.samples import Codecs
@@ -44,14 +50,18 @@ def build(
     inputs.check_indices(graph, observations)
     fit(graph, wanted.sizes, trusted=is_shipped(settings.net) and is_shipped(settings.critic_net))
 
-    # The starting weights: the fillers', then orthogonal ones, then a run's or a caffemodel's.
+    # The starting weights: the fillers', then an option's, then a run's or a caffemodel's.
     rng = np.random.default_rng([settings.seed, 0])
     filler_seed = int(rng.integers(2**31))
     model = Model(graph, Codecs(observations, actions), wanted, settings.fast, filler_seed)
     if settings.normalize_obs:
         model.normalizer = ObservationNormalizer(observations)
     orthogonal = is_shipped(settings.net) if settings.ortho_init is None else settings.ortho_init
-    if orthogonal:
+    if settings.pytorch_init and settings.ortho_init:
+        raise CaffePGError("pytorch_init and ortho_init both set the starting weights; choose one")
+    if settings.pytorch_init:
+        fill_as_pytorch(graph, model.params, rng)
+    elif orthogonal:
         gains = {blob: output.gain for output in wanted.present for blob in output.sizes}
         make_orthogonal(graph, model.params, gains, rng)
     if origin:

@@ -38,6 +38,16 @@ def make_orthogonal(
             weights[:] = (q.T if rows < columns else q).reshape(weights.shape)
 
 
+def fill_as_pytorch(graph: Graph, params: Params, rng: np.random.Generator) -> None:
+    """Weights and biases are uniform within 1/√fan_in, which no filler gives a bias."""
+    for layer in graph.layers:
+        if layer.type in _MATRICES:
+            blobs = of_layer(params, layer.name)
+            fan_in = len(blobs[0]) if layer.inner_product_param.transpose else blobs[0][0].size
+            for blob in blobs:
+                blob[...] = rng.uniform(-1, 1, blob.shape) / np.sqrt(fan_in)
+
+
 def dead_layers(graph: Graph, params: Params, outputs: list[str]) -> Iterator[str]:
     """Why these starting weights cannot learn."""
     last = {graph.producer(output).name for output in outputs}

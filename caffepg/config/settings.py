@@ -48,6 +48,7 @@ class AgentSettings:
     ortho_init: bool | None = option(
         None, "orthogonal weights in place of the fillers'; by default, for shipped nets only"
     )
+    pytorch_init: bool = option(False, "weights and biases that start as PyTorch's layers' do")
     sequence_length: int | None = option(
         None,
         f"the steps that a recurrent net's gradient goes through; by default, {DEFAULT_SEQUENCE} "

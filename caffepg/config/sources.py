@@ -23,7 +23,7 @@ _FILE_DECIDES: dict[str, dict[str, Any]] = {
     "solver": {"learning_rate": None, "max_grad_norm": None},
     "net": {
         **dict.fromkeys(("log_std_init", "ortho_init", "net_arch", "activation")),
-        "use_sde": False,
+        **dict.fromkeys(("use_sde", "pytorch_init"), False),
     },
 }
 

@@ -107,6 +107,8 @@ class _Reader:
                 self.options["activation"] = activation
             else:
                 self._fixed(key, value, f"policy_kwargs' {key}={value}")
+        if given.get("ortho_init") is False:
+            self.options["pytorch_init"] = True
 
     def _normalize(self, given: Any) -> None:
         arguments = given if isinstance(given, dict) else {}

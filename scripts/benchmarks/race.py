@@ -42,7 +42,8 @@ SHARED = (
     *("gae_lambda", "clip_range", "clip_range_vf", "ent_coef", "vf_coef", "max_grad_norm"),
     *("target_kl", "normalize_advantage", "normalize_obs", "normalize_reward", "log_std_init"),
     *("net", "env_kwargs", "wrappers", "frame_stack", "clip_reward"),
-    *("use_sde", "sde_sample_freq", "ortho_init", "net_arch", "activation", *_OF_THE_NET),
+    *("use_sde", "sde_sample_freq", "ortho_init", "pytorch_init", "net_arch", "activation"),
+    *_OF_THE_NET,
 )
 # What RLtools and Rejax take of those.
 _OF_PLAIN_PPO = {

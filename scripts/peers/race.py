@@ -74,6 +74,8 @@ def make_model(job: dict[str, Any]) -> Any:
     if options["activation"]:
         policy["activation_fn"] = relu if options["activation"] == "relu" else torch.nn.Tanh
     policy.update({k: options[k] for k in ("net_arch", "ortho_init") if options[k] is not None})
+    if options["pytorch_init"]:
+        policy["ortho_init"] = False
     if options["twin"]:
         import twin_policy
 

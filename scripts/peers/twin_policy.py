@@ -11,15 +11,14 @@ from stable_baselines3.common.preprocessing import is_image_space, is_image_spac
 
 import caffepg
 
-_OPTIONS = ("seed", "net", "critic_net", "blobs", "weights", "ortho_init", "log_std_init")
+_OPTIONS = ("seed", "net", "critic_net", "blobs", "weights", "net_arch", "activation")
+_OPTIONS_OF_START = ("ortho_init", "pytorch_init", "log_std_init")
 _OPTIONS_OF_ENV = ("env_kwargs", "wrappers", "frame_stack")
 
 
 def for_run(env: str, options: dict[str, Any]) -> tuple[torch.nn.Module, Any]:
     """The net with the weights that caffepg's run of this seed starts from, and the env's space."""
-    given = {
-        name: options[name] for name in (*_OPTIONS, "net_arch", "activation", *_OPTIONS_OF_ENV)
-    }
+    given = {name: options[name] for name in (*_OPTIONS, *_OPTIONS_OF_START, *_OPTIONS_OF_ENV)}
     with caffepg.Agent(env, n_envs=1, **given) as agent:
         model = agent.policy.model
     if model.memory or options["use_sde"]:

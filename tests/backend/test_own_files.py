@@ -247,6 +247,17 @@ def test_shipped_nets_start_orthogonal():
             assert_allclose(matrix @ matrix.T, np.eye(len(matrix)), atol=1e-5)
 
 
+def test_pytorch_init_is_uniform_within_the_root_of_each_layers_inputs():
+    with in_memory("ppo", "CartPole-v1", pytorch_init=True, net_arch=[400, 900]) as trainer:
+        for name, bound in [("pi_fc1", 1 / 2), ("pi_fc2", 1 / 20)]:
+            for index in (0, 1):
+                values = trainer.parts.model.params[f"{name}.{index}"]
+                quartiles = np.quantile(values / bound, [0, 0.25, 0.5, 0.75, 1])
+                assert_allclose(quartiles, [-1, -0.5, 0, 0.5, 1], atol=0.12)
+    with pytest.raises(caffepg.CaffePGError, match="pytorch_init and ortho_init"):
+        caffepg.Agent("CartPole-v1", pytorch_init=True, ortho_init=True)
+
+
 @pytest.mark.parametrize("kind", ["nets", "heads"])
 def test_stock_caffe_loads_every_shipped_file(kind):
     for path in spec.shipped(kind).values():

@@ -60,6 +60,7 @@ def test_a_whole_file_trains_its_envs_entry_with_the_zoos_defaults():
     expected = {"steps": 300, "n_envs": 1, "n_steps": 32, "learning_rate": 0.01, "gamma": 0.99}
     expected.update(normalize_obs=False, normalize_reward=True, use_sde=True, ortho_init=False)
     assert {name: options[name] for name in expected} == expected
+    assert options["pytorch_init"] and not settings(FILE, "Acrobot-v1").pytorch_init
     assert options["wrappers"] == [{"gymnasium.wrappers.ClipReward": {"min_reward": -1}}]
     shapes = {name: w.shape for name, w in caffepg.load("run").params().items()}
     assert [shapes[f"{name}.0"] for name in ("mean", "vf_fc2", "value")] == [(1, 5), (7, 6), (1, 7)]
