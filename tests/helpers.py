@@ -102,7 +102,9 @@ def rows_written(run):
 
 
 def children_of(pid):
-    return [int(word) for word in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+    """Without multiprocessing's resource tracker, which stays once any process was spawned."""
+    children = map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())
+    return [n for n in children if "resource_tracker" not in Path(f"/proc/{n}/cmdline").read_text()]
 
 
 def is_alive(pid):

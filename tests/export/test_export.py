@@ -8,7 +8,8 @@ from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 
 import caffepg
-from caffepg.export import deploy, export
+from caffepg.export import export
+from caffepg.portable import trunk
 from tests import toys
 from tests.export.judges import outputs
 from tests.helpers import (
@@ -129,7 +130,7 @@ def test_bare_pycaffe_needs_nothing_of_ours(train, tmp_path):
 def test_an_export_that_disagrees_writes_nothing(train, tmp_path, monkeypatch):
     policy = train(env=lambda: toys.Aim(centre=50), normalize_obs=True, squash=True).policy
     randomize(policy)
-    monkeypatch.setattr(deploy, "_prepared", lambda net, model, name: name)
+    monkeypatch.setattr(trunk, "_prepared", lambda net, observations, normalizer, name: name)
     with refused("does not act as the policy does"):
         export(policy, tmp_path / "out")
     assert not (tmp_path / "out").exists()
