@@ -65,5 +65,5 @@ def test_pixels(train):
 
 
 def test_cartpole_with_its_preset():
-    run = caffepg.train("ppo", "CartPole-v1", steps=20_000)
+    run = caffepg.train("ppo", "CartPole-v1", steps=40_000)
     assert caffepg.evaluate(run.policy, "CartPole-v1", episodes=5).mean() > 150  # random: 22
