@@ -1,6 +1,6 @@
 """compare.py on the tasks of docs/comparison.md, as one table and one figure.
 
-scripts/run python scripts/benchmarks/head_to_head.py [ALGO/ENV/STEPS ...] [--jobs N]
+scripts/peers/run python scripts/benchmarks/head_to_head.py [ALGO/ENV/STEPS ...] [--jobs N]
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """The learning benchmark: train with the presets, and score each final policy.
 
-    scripts/run python scripts/benchmarks/learning.py [ALGO/ENV ...] [--jobs N]
+    scripts/peers/run python scripts/benchmarks/learning.py [ALGO/ENV ...] [--jobs N]
 
 Scores go to docs/results/learning.json, and the table into docs/learning.md.
 """

@@ -1,6 +1,6 @@
 """Workers, MPI and pixels, timed. Run it on an idle machine with at least two cores.
 
-scripts/run python scripts/benchmarks/scaling.py [ranks] [workers] [pixels]
+scripts/peers/run python scripts/benchmarks/scaling.py [ranks] [workers] [pixels]
 """
 
 from __future__ import annotations

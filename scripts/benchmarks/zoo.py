@@ -1,6 +1,6 @@
 """Entries of RL Baselines3 Zoo's files, trained by caffepg and by Stable-Baselines3.
 
-python scripts/benchmarks/zoo.py ZOO/hyperparams [ALGO/ENV ...]
+scripts/peers/run python scripts/benchmarks/zoo.py ZOO/hyperparams [ALGO/ENV ...]
 """
 
 from __future__ import annotations
