@@ -1,6 +1,6 @@
-"""As much of PPO's learning curve on Pong as an hour gives, with one thread for each rank.
+"""The start of PPO's learning curve on Pong, with one thread for each rank.
 
-scripts/run mpiexec -n 2 python scripts/benchmarks/pong.py [--seconds N]
+scripts/peers/run mpiexec -n 2 python scripts/benchmarks/pong.py [--seconds N]
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ _KEYS = ("time/total_timesteps", "time/time_elapsed", "rollout/ep_rew_mean")
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=3600)
+    parser.add_argument("--seconds", type=float, default=1500)
     seconds = parser.parse_args().seconds
     run = caffepg.train(
         "ppo",
