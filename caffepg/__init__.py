@@ -13,14 +13,14 @@ from caffepg.errors import CaffePGError
 if TYPE_CHECKING:
     from caffepg import estimators
     from caffepg.agent.agent import Agent
-    from caffepg.agent.algorithm import Algorithm
     from caffepg.agent.evaluation import evaluate
     from caffepg.agent.saving import load
+    from caffepg.algorithms.base import Algorithm
     from caffepg.config.kinds import Schedule
     from caffepg.config.options import option
     from caffepg.config.settings import GroupSettings, PolicyGradientSettings, Settings
+    from caffepg.interop.sb3 import from_sb3
     from caffepg.outputs.atoms import Atoms
-    from caffepg.sb3 import from_sb3
     from caffepg.training import resume, train
 
 __all__ = [
@@ -44,14 +44,14 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "Agent": "caffepg.agent.agent",
-    "Algorithm": "caffepg.agent.algorithm",
+    "Algorithm": "caffepg.algorithms.base",
     "Atoms": "caffepg.outputs.atoms",
     "GroupSettings": "caffepg.config.settings",
     "PolicyGradientSettings": "caffepg.config.settings",
     "Schedule": "caffepg.config.kinds",
     "Settings": "caffepg.config.settings",
     "evaluate": "caffepg.agent.evaluation",
-    "from_sb3": "caffepg.sb3",
+    "from_sb3": "caffepg.interop.sb3",
     "load": "caffepg.agent.saving",
     "option": "caffepg.config.options",
     "resume": "caffepg.training",

@@ -24,15 +24,15 @@ class Comm:
 
     rank, size = 0, 1
 
-    def total(self, array: np.ndarray) -> np.ndarray:
+    def allreduce(self, array: np.ndarray) -> np.ndarray:
         """The sum over ranks, the same to the bit on each."""
         return array
 
-    def sums(self, *numbers: float) -> Sequence[float]:
+    def allreduce_scalars(self, *numbers: float) -> Sequence[float]:
         """`total` for a few plain numbers."""
         return list(map(float, numbers))
 
-    def gather(self, value: Any, topic: str) -> list[Any]:
+    def allgather(self, value: Any, topic: str) -> list[Any]:
         """Each rank's value, on every rank. `topic` tells this call from other ones."""
         return [value]
 
@@ -40,12 +40,12 @@ class Comm:
         """Ends all ranks if this one raises, since they would wait for it forever."""
         return contextlib.nullcontext()
 
-    def adder(self, arrays: Sequence[np.ndarray]) -> Callable[[], None]:
+    def in_place_allreduce(self, arrays: Sequence[np.ndarray]) -> Callable[[], None]:
         """A function that replaces these flat arrays with their sums over ranks, in one message."""
         return lambda: None
 
     def mean(self, values: np.ndarray) -> float:
-        count, total = self.sums(values.size, values.sum())
+        count, total = self.allreduce_scalars(values.size, values.sum())
         return total / count if count else math.nan
 
     def own_part(self, count: int, what: str) -> range:
@@ -74,16 +74,16 @@ class _MPI(Comm):
                 status=2,
             )
 
-    def total(self, array: np.ndarray) -> np.ndarray:
+    def allreduce(self, array: np.ndarray) -> np.ndarray:
         self._check_in_step(array.size)
         result = np.empty_like(array)
         self._world.Allreduce(array, result)
         return result
 
-    def sums(self, *numbers: float) -> Sequence[float]:
-        return self.total(np.array(numbers, float)).tolist()
+    def allreduce_scalars(self, *numbers: float) -> Sequence[float]:
+        return self.allreduce(np.array(numbers, float)).tolist()
 
-    def adder(self, arrays: Sequence[np.ndarray]) -> Callable[[], None]:
+    def in_place_allreduce(self, arrays: Sequence[np.ndarray]) -> Callable[[], None]:
         flat = np.concatenate(arrays)  # the message, which every update uses again
         parts = np.split(flat, np.cumsum([len(array) for array in arrays[:-1]], dtype=int))
 
@@ -96,7 +96,7 @@ class _MPI(Comm):
 
         return add_up
 
-    def gather(self, value: Any, topic: str) -> list[Any]:
+    def allgather(self, value: Any, topic: str) -> list[Any]:
         self._check_in_step(-zlib.crc32(topic.encode()))
         return self._world.allgather(value)
 

@@ -106,7 +106,7 @@ def test_the_python_of_the_page_on_other_frameworks():
         pytest.importorskip(library)
     for code in blocks("docs/comparison.md", "python"):
         exec(code, {})
-    assert caffepg.load("runs/imported").recipe.id == "CartPole-v1"
+    assert caffepg.load("runs/imported").env_factory.id == "CartPole-v1"
 
 
 def test_the_notebook_runs():

@@ -26,7 +26,7 @@ from caffepg.config.settings import AgentSettings
 from caffepg.data.replay import ReplayBuffer
 from caffepg.data.rollout import Rollout
 from caffepg.data.samples import Samples
-from caffepg.envs.make import Recipe
+from caffepg.envs.make import EnvFactory
 from caffepg.errors import CaffePGError, log
 from caffepg.estimators import checks
 
@@ -56,7 +56,9 @@ class Agent:
         world = comm.world()
         with world.guard(), contextlib.ExitStack() as stack:
             settings = settings_for(_Settings, env, options, world)
-            parts = assemble(settings, outputs, env, Recipe.of(env, vars(settings)), world, stack)
+            parts = assemble(
+                settings, outputs, env, EnvFactory.of(env, vars(settings)), world, stack
+            )
             self._adopt(parts, stack.pop_all())
         atexit.register(self.close)  # or Python would wait for the env workers, and MPI for a rank
 
@@ -83,7 +85,7 @@ class Agent:
     def __exit__(self, *exception: Any) -> None:
         learner = self._open_parts.learner
         if not learner.is_closed and exception[0] is None:
-            self._open_parts.comm.gather(None, "closing")
+            self._open_parts.comm.allgather(None, "closing")
         learner.is_closed = True
         atexit.unregister(self.close)
         self._stack.__exit__(*exception)
@@ -100,7 +102,7 @@ class Agent:
     @property
     def steps(self) -> int:
         """The env steps collected so far, over all slots and ranks."""
-        return self._open_parts.tally.steps
+        return self._open_parts.stats.steps
 
     @property
     def rng(self) -> np.random.Generator:
@@ -109,7 +111,7 @@ class Agent:
 
     def scheduled(self, value: Schedule) -> float:
         """A number as it is, and "lin_0.2" as it stood when the latest rollout began."""
-        return scheduled(_SCHEDULE.convert(value), self._parts.tally.remaining)
+        return scheduled(_SCHEDULE.convert(value), self._parts.stats.remaining)
 
     # Data
 
@@ -124,12 +126,17 @@ class Agent:
         if checks.fraction("epsilon", epsilon) and parts.model.outputs.policy.epsilon is None:
             raise CaffePGError("epsilon is for Atoms; a policy explores by sampling")
         parts.learner.check_finite()
-        parts.tally.read_schedules()
-        parts.model.follow_schedules(parts.settings, parts.tally.remaining)
+        parts.stats.read_schedules()
+        parts.model.follow_schedules(parts.settings, parts.stats.remaining)
         rollout, ended = parts.collector.collect(n_steps, epsilon)
-        games, figures = parts.collector.take_games(), parts.collector.take_figures()
-        for news in parts.comm.gather((len(rollout), ended, games, figures), "rollout"):
-            parts.tally.add(*news)
+        recorded_scores, metrics = (
+            parts.collector.take_episode_scores(),
+            parts.collector.take_info_metrics(),
+        )
+        for news in parts.comm.allgather(
+            (len(rollout), ended, recorded_scores, metrics), "rollout"
+        ):
+            parts.stats.add(*news)
         return rollout
 
     def samples(self, obs: Any, actions: Any, action_mask: Any = None) -> Samples:
@@ -137,15 +144,15 @@ class Agent:
 
         An observation normaliser that has seen nothing yet takes its statistics from them.
         """
-        model, total = self._parts.model, self._parts.comm.total
-        if model.memory:
+        model, total = self._parts.model, self._parts.comm.allreduce
+        if model.recurrent_state:
             raise CaffePGError(f"{NEEDS_ROLLOUTS}, so it cannot learn from single samples")
         given = encode(model, obs, action_mask)
         if not given.rows:
             raise CaffePGError("samples needs at least one observation")
         raw_actions = model.actions.encode([actions] if given.single else actions, given.rows)
-        if given.legal is not None:
-            model.actions.check_legal(raw_actions, given.legal)
+        if given.action_mask is not None:
+            model.actions.check_legal(raw_actions, given.action_mask)
         if model.normalizer and model.normalizer.is_fresh:
             if given.rows < _FEW_ROWS:
                 log.warning("the normaliser takes its statistics from only %d rows", given.rows)
@@ -153,7 +160,7 @@ class Agent:
             model.normalizer.observe(given.raw_inputs, skip=[])
             model.normalizer.merge(total)
         inputs = model.normalized(given.raw_inputs)
-        return Samples(model.codecs, inputs, given.raw_inputs, given.legal, raw_actions)
+        return Samples(model.codecs, inputs, given.raw_inputs, given.action_mask, raw_actions)
 
     def replay_buffer(self, capacity: int) -> ReplayBuffer:
         """A ring of the latest `capacity` transitions, with `add(rollout)` and `sample(size)`."""
@@ -165,7 +172,7 @@ class Agent:
         """(rows,): log π(a|s) of the actions taken."""
         model, samples = self._seen(samples, under)
         policy = model.outputs.policy
-        return policy.log_probs(model, samples.inputs, samples.legal, samples.raw_actions)
+        return policy.log_probs(model, samples.inputs, samples.action_mask, samples.raw_actions)
 
     def values(self, rollout: Rollout, *, under: Under = None) -> tuple[np.ndarray, np.ndarray]:
         """(rows,) twice: the critic's estimates before and after each step.
@@ -206,7 +213,9 @@ class Agent:
     def best_atoms(self, samples: Samples, *, under: Under = None) -> np.ndarray:
         """(rows, atoms): with `Atoms`, the return distribution of each row's best legal action."""
         model, samples = self._seen(samples, under)
-        return model.outputs.policy.best_atoms(model, samples.inputs, samples.legal, len(samples))
+        return model.outputs.policy.best_atoms(
+            model, samples.inputs, samples.action_mask, len(samples)
+        )
 
     def check_fits(self, other: Policy) -> None:
         """Refuse a policy that cannot be given as `under`."""
@@ -231,8 +240,10 @@ class Agent:
         if under is not None:
             model = model.with_params(under)
         # A rollout has the states of the weights that acted.
-        if model.memory and (under is not None or (is_own and samples.version != model.version)):
-            samples = model.memory.replayed(model, samples, from_stored=True)
+        if model.recurrent_state and (
+            under is not None or (is_own and samples.version != model.version)
+        ):
+            samples = model.recurrent_state.replayed(model, samples, from_stored=True)
         return model, samples
 
     # Learning

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-from caffepg.backend.graph import Graph
+from caffepg.backend.prototxt.graph import Graph
 from caffepg.backend.runtime import proto
 from caffepg.config.settings import AgentSettings
 from caffepg.errors import CaffePGError

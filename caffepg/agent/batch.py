@@ -11,9 +11,9 @@ from caffepg.agent.learner import Learner, Loss, Pass, Table
 from caffepg.agent.lessons import Lesson
 from caffepg.agent.seating import Seats
 from caffepg.data.samples import Samples
-from caffepg.envs.mixed import spans
 from caffepg.errors import CaffePGError
 from caffepg.estimators.checks import floats, number
+from caffepg.spaces.composite import spans
 
 
 def epoch(
@@ -146,7 +146,7 @@ class Batch:
             )
 
     def _summed(self, divisor: float) -> float:
-        (total,) = self._learner.comm.sums(number("divisor", divisor, 0))
+        (total,) = self._learner.comm.allreduce_scalars(number("divisor", divisor, 0))
         if not total:
             raise CaffePGError("divisor must be above 0")
         return total

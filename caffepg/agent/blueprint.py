@@ -13,9 +13,8 @@ from caffepg import files, limits, outputs
 from caffepg.agent import architecture, inputs, net_file, pixels
 from caffepg.agent.model import Model, wired
 from caffepg.agent.net_file import is_shipped
-from caffepg.agent.origin import Origin
-from caffepg.backend import adapt, probe, recurrent
-from caffepg.backend.graph import Graph
+from caffepg.agent.origin import WarmStart
+from caffepg.backend import probe
 from caffepg.backend.params import (
     Params,
     dead_layers,
@@ -23,15 +22,17 @@ from caffepg.backend.params import (
     load_caffemodel,
     make_orthogonal,
 )
+from caffepg.backend.prototxt import adapt, recurrent
+from caffepg.backend.prototxt.graph import Graph
 from caffepg.config import sources
 from caffepg.config.settings import AgentSettings
 from caffepg.data.samples import Codecs
-from caffepg.envs.images import is_image
-from caffepg.envs.mixed import Actions
 from caffepg.envs.normalizers import ObservationNormalizer
-from caffepg.envs.observations import Observations
 from caffepg.errors import CaffePGError, log
 from caffepg.outputs import Outputs, distributions
+from caffepg.spaces.composite import Actions
+from caffepg.spaces.images import is_image
+from caffepg.spaces.observations import Observations
 
 
 def build(
@@ -39,7 +40,7 @@ def build(
     output_names: Sequence[Any],
     observation_space: Any,
     action_space: Any,
-    origin: Origin | None = None,
+    origin: WarmStart | None = None,
 ) -> Model:
     chosen = distributions.chosen(action_space, settings)
     actions = distributions.actions_for(action_space, settings.squash, chosen)

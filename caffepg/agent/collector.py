@@ -12,15 +12,15 @@ from caffepg.agent.model import Model
 from caffepg.agent.part_rewards import PartRewards
 from caffepg.comm import Comm
 from caffepg.config.settings import AgentSettings
-from caffepg.data.episodes import Episode, Episodes
+from caffepg.data.episodes import Episode, EpisodeTracker
 from caffepg.data.rollout import Rollout, Step, assemble
-from caffepg.envs.infos import Figures, FinalInfos
+from caffepg.envs.infos import FinalInfoReader, InfoMetrics
 from caffepg.envs.normalizers import RewardNormalizer
-from caffepg.envs.observations import Inputs
-from caffepg.envs.pools import Pool
-from caffepg.envs.slots import Ends, Slots
+from caffepg.envs.slots import EpisodeEnds, Slots
+from caffepg.envs.vec_env import VecEnv
 from caffepg.errors import CaffePGError, log
 from caffepg.outputs.sampling import Sampling
+from caffepg.spaces.observations import Inputs
 
 _BOOKKEEPING_BYTES = 64  # a row's reward, flags and indices
 _OWN_REWARDS = "own_rewards"  # among a step's extras
@@ -35,25 +35,25 @@ def check_rollout_size(steps: int, slots: int, row_bytes: int = 0) -> None:
 
 class Collector:
     def __init__(
-        self, model: Model, pool: Pool, own_slots: range, settings: AgentSettings, comm: Comm
+        self, model: Model, vec_env: VecEnv, own_slots: range, settings: AgentSettings, comm: Comm
     ) -> None:
         self._model, self._settings, self._comm = model, settings, comm
         self._rng = np.random.default_rng([settings.seed, 1, comm.rank])
-        self._size = pool.size
+        self._size = vec_env.size
         self._row_bytes = model.observations.row_bytes + 8 * model.actions.width
-        self._row_bytes += 4 * model.memory.size if model.memory else 0
+        self._row_bytes += 4 * model.recurrent_state.size if model.recurrent_state else 0
         self._check_size(settings.steps_per_rollout() or 1)
-        if settings.slots_per_group() > 1 and not pool.seeds_each:
+        if settings.slots_per_group() > 1 and not vec_env.seeds_each:
             raise CaffePGError("a group's envs need one seed, and this vector env takes no list")
 
-        self._episodes = Episodes(settings.seed, own_slots, settings.slots_per_group())
-        self.slots = Slots(pool, *model.codecs, self._episodes.next_seed, own_slots.start)
+        self._episodes = EpisodeTracker(settings.seed, own_slots, settings.slots_per_group())
+        self.slots = Slots(vec_env, *model.codecs, self._episodes.next_seed, own_slots.start)
         self.slots.start()
         self._mid_episode = True  # whether the slots can go on from where they are
         self._saved_obs: Inputs | None = None  # where they were at a checkpoint, until replayed
-        self._actor = Actor(model, pool.size)
-        self._final_infos = FinalInfos(settings.info_keys)
-        self._figures: list[Figures] = []
+        self._actor = Actor(model, vec_env.size)
+        self._final_infos = FinalInfoReader(settings.info_keys)
+        self._info_metrics: list[InfoMetrics] = []
         self._part_rewards = None
         if settings.part_rewards:
             self._part_rewards = PartRewards(settings, model.outputs.policy.parts)
@@ -63,7 +63,7 @@ class Collector:
     def collect(self, n_steps: int | None, epsilon: float) -> tuple[Rollout, list[Episode]]:
         """`n_steps` in each slot, or one whole episode. Also returns the episodes that ended."""
         slots, act, normalizer = self.slots, self._actor.act, self._model.normalizer
-        has_extras = self._model.memory or self._part_rewards
+        has_extras = self._model.recurrent_state or self._part_rewards
         if n_steps is None:
             self._start_episodes(once=True)
             self._check_groups()
@@ -75,27 +75,29 @@ class Collector:
         self._mid_episode, steps = False, []  # an exception would leave steps unrecorded
         for noise in self._noise(n_steps, epsilon):
             raw_inputs = inputs = slots.obs
-            legal, idle = slots.legal, slots.idle
+            action_mask, idle = slots.action_mask, slots.idle
             if normalizer:
                 normalizer.observe(raw_inputs, idle)
                 inputs = normalizer(raw_inputs)
-            actions = act(inputs, legal, noise)
+            actions = act(inputs, action_mask, noise)
             rewards, ends = slots.step(actions)
             if ends:
-                self._figures += self._final_infos.of(slots, ends.slots)
+                self._info_metrics += self._final_infos.of(slots, ends.slots)
             extras = self._after_step(idle, ends) if has_extras else {}
-            steps.append(Step(raw_inputs, inputs, legal, idle, actions, rewards, ends, extras))
+            steps.append(
+                Step(raw_inputs, inputs, action_mask, idle, actions, rewards, ends, extras)
+            )
         self._mid_episode = n_steps is not None
 
-        rollout = assemble(self._model.codecs, steps, slots.obs, slots.legal)
+        rollout = assemble(self._model.codecs, steps, slots.obs, slots.action_mask)
         if normalizer:
-            normalizer.merge(self._comm.total)
+            normalizer.merge(self._comm.allreduce)
             last = {name: array[len(rollout) :] for name, array in rollout.raw_inputs.items()}
             for name, array in normalizer(last).items():
                 rollout.inputs[name][len(rollout) :] = array
         return rollout, self._complete(rollout, first_states)
 
-    def _after_step(self, idle: list[int], ends: Ends | None) -> Inputs:
+    def _after_step(self, idle: list[int], ends: EpisodeEnds | None) -> Inputs:
         """The step's extras. A slot forgets at an episode's end, and in a step spent on a reset."""
         extras = self._actor.copy_states()
         if ends or idle:
@@ -109,8 +111,8 @@ class Collector:
         extras, rollout.extras = rollout.extras, {}
         rollout.from_start = self._episodes.from_start(rollout)
         rollout.version = self._model.version
-        if self._model.memory:
-            states = self._model.memory.of_rollout(rollout, first_states, extras)
+        if self._model.recurrent_state:
+            states = self._model.recurrent_state.of_rollout(rollout, first_states, extras)
             rollout.inputs = {**rollout.inputs, **states}
         ended = self._episodes.record(rollout)
         rollout.episode_returns = np.array([episode.total for episode in ended])
@@ -119,13 +121,15 @@ class Collector:
             rollout.part_rewards = self._part_rewards.table(rollout.rewards, extras[_OWN_REWARDS])
         return ended
 
-    def take_games(self) -> list[Episode]:
+    def take_episode_scores(self) -> list[Episode]:
         """The episodes that the envs have recorded themselves since the last call."""
-        return [Episode(game.total, game.length) for game in self.slots.pool.take_games()]
+        return [
+            Episode(score.total, score.length) for score in self.slots.vec_env.take_episode_scores()
+        ]
 
-    def take_figures(self) -> list[Figures]:
+    def take_info_metrics(self) -> list[InfoMetrics]:
         """Those of the episodes that have ended since the last call."""
-        taken, self._figures = self._figures, []
+        taken, self._info_metrics = self._info_metrics, []
         return taken
 
     def _start_episodes(self, once: bool = False) -> None:
@@ -172,7 +176,7 @@ class Collector:
             returns = self._rewards.running_returns(rewards, rollout.starts, before)
             ends = returns[rollout.starts + rollout.lengths - 1]
             carried[rollout.slots] = ends * ~rollout.finished  # a slot's last piece stays
-            rewards = self._rewards(rewards, returns, self._comm.total)
+            rewards = self._rewards(rewards, returns, self._comm.allreduce)
         return rewards * settings.reward_scale
 
     def _check_size(self, steps: int) -> None:
@@ -224,7 +228,7 @@ class Collector:
 
     def _replay(self, expected: Mapping[str, np.ndarray]) -> bool:
         slots, episodes = self.slots, self._episodes
-        if not slots.pool.independent or episodes.lengths.max() > limits.REPLAYED_STEPS:
+        if not slots.vec_env.independent or episodes.lengths.max() > limits.REPLAYED_STEPS:
             return False
         for slot in range(slots.size):
             earned = slots.replay(slot, episodes.seed(slot), episodes.actions(slot))

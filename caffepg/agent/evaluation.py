@@ -15,23 +15,24 @@ from caffepg.agent.actor import Actor
 from caffepg.agent.model import Model
 from caffepg.agent.policy import Policy
 from caffepg.config.options import whole_number
-from caffepg.envs import infos, wrapping
-from caffepg.envs.games import as_whole_games
-from caffepg.envs.pools import Pool, SerialPool
+from caffepg.envs import infos
+from caffepg.envs.episode_scores import with_recorded_episodes
+from caffepg.envs.overrides import EnvOverrides
 from caffepg.envs.slots import Slots
+from caffepg.envs.vec_env import SerialVecEnv, VecEnv
 from caffepg.errors import CaffePGError, log
 from caffepg.outputs.sampling import Sampling
 
 _SECONDS_BETWEEN_LINES = 5
 
 
-class Outcome(NamedTuple):
+class EvalResult(NamedTuple):
     returns: np.ndarray
-    figures: infos.Figures  # means of those in the episodes' last infos
+    metrics: infos.InfoMetrics  # means of those in the episodes' last infos
 
 
 @dataclasses.dataclass
-class Rules:
+class EvalSettings:
     """How the episodes are played."""
 
     episodes: int = 20
@@ -68,83 +69,91 @@ def evaluate(
     """
     if not isinstance(policy, Policy):
         raise CaffePGError(f"evaluate takes run.policy, or what load returns, not {policy!r:.80}")
-    rules = Rules(episodes, seed, deterministic, max_steps)
-    outcome = outcome_of(policy, env, rules, wrapping.Changes(env_kwargs, reset_options, render))
-    for name, mean in outcome.figures.items():
+    settings = EvalSettings(episodes, seed, deterministic, max_steps)
+    result = run_evaluation(policy, env, settings, EnvOverrides(env_kwargs, reset_options, render))
+    for name, mean in result.metrics.items():
         log.info("%s: %.3g", name, mean)
-    return outcome.returns
+    return result.returns
 
 
-def outcome_of(
+def run_evaluation(
     policy: Policy,
     env: Any,
-    rules: Rules,
-    changes: wrapping.Changes,
-) -> Outcome:
+    settings: EvalSettings,
+    overrides: EnvOverrides,
+) -> EvalResult:
     with contextlib.ExitStack() as stack:
-        pool = wrapping.pool_for(policy.recipe, env, changes, stack)
+        vec_env = overrides.make_vec_env(policy.env_factory, env, stack)
         try:
-            policy.model.check_fits(pool.observation_space, pool.action_space, "the env")
+            policy.model.check_fits(vec_env.observation_space, vec_env.action_space, "the env")
         except CaffePGError as error:
-            raise CaffePGError(f"{error}{policy.recipe.reminder()}") from None
-        return play(policy.model, pool, rules)
+            raise CaffePGError(f"{error}{policy.env_factory.wrapper_hint()}") from None
+        return play(policy.model, vec_env, settings)
 
 
 def play(
-    model: Model, pool: Pool, rules: Rules, watch: Callable[[], None] | None = None
-) -> Outcome:
+    model: Model,
+    vec_env: VecEnv,
+    settings: EvalSettings,
+    watch: Callable[[], None] | None = None,
+) -> EvalResult:
     """`watch` is called for each state that an episode passes through."""
-    if isinstance(pool, SerialPool):
-        pool = pool.wrapped(as_whole_games)
+    if isinstance(vec_env, SerialVecEnv):
+        vec_env = vec_env.wrapped(with_recorded_episodes)
     returns: list[float] = []
-    figures: list[infos.Figures] = []
-    slots = Slots(pool, *model.codecs, lambda slot: rules.seed + len(returns) + slot)
-    actor, final_infos = Actor(model, pool.size), infos.FinalInfos(rules.info_keys)
+    metrics: list[infos.InfoMetrics] = []
+    slots = Slots(vec_env, *model.codecs, lambda slot: settings.seed + len(returns) + slot)
+    actor, final_infos = Actor(model, vec_env.size), infos.FinalInfoReader(settings.info_keys)
     cut, next_report = 0, time.monotonic() + _SECONDS_BETWEEN_LINES
-    while len(returns) < rules.episodes:  # in rounds, so that short episodes are not favoured
+    while len(returns) < settings.episodes:  # in rounds, so that short episodes are not favoured
         slots.start(once=True)
         actor.forget()
-        totals, patience = np.zeros(pool.size), _Patience(pool.has_time_limit, rules.max_steps)
-        counted = range(min(pool.size, rules.episodes - len(returns)))  # fewer in the last round
-        noise = _noise(model, rules, pool.size, len(returns))
-        while slots.playing and patience.lasts(slots):
+        totals, limit = (
+            np.zeros(vec_env.size),
+            _EpisodeLimit(vec_env.has_time_limit, settings.max_steps),
+        )
+        counted = range(
+            min(vec_env.size, settings.episodes - len(returns))
+        )  # fewer in the last round
+        noise = _noise(model, settings, vec_env.size, len(returns))
+        while slots.playing and limit.lasts(slots):
             if watch:
                 watch()
             idle, inputs = slots.idle, model.normalized(slots.obs)
-            rewards, ends = slots.step(actor.act(inputs, slots.legal, next(noise)))
+            rewards, ends = slots.step(actor.act(inputs, slots.action_mask, next(noise)))
             earned = np.array(rewards)
             if idle:
                 earned[idle] = 0
             totals += earned
             if ends:
-                figures += final_infos.of(slots, [slot for slot in ends.slots if slot in counted])
+                metrics += final_infos.of(slots, [slot for slot in ends.slots if slot in counted])
             if time.monotonic() >= next_report:
                 next_report = time.monotonic() + _SECONDS_BETWEEN_LINES
-                log.info("evaluating: %d of %d episodes are done", len(returns), rules.episodes)
+                log.info("evaluating: %d of %d episodes are done", len(returns), settings.episodes)
         if watch:
             watch()
         unfinished = [slot for slot in counted if slot not in slots.idle]
-        figures += final_infos.of(slots, unfinished)
+        metrics += final_infos.of(slots, unfinished)
         cut += len(unfinished)
         returns += totals.tolist()
-    if cut and not rules.max_steps:
+    if cut and not settings.max_steps:
         log.warning(
             "%d episode(s) were cut off, after %s steps or %s with no new observation. Give the "
             "env a time limit, as with env_kwargs max_episode_steps=N",
             *(cut, f"{limits.EPISODE_STEPS:,}", f"{limits.STUCK_STEPS:,}"),
         )
-    return Outcome(np.array(returns[: rules.episodes]), infos.means(figures))
+    return EvalResult(np.array(returns[: settings.episodes]), infos.means(metrics))
 
 
-def _noise(model: Model, rules: Rules, slots: int, episode: int) -> Iterator[Any]:
+def _noise(model: Model, settings: EvalSettings, slots: int, episode: int) -> Iterator[Any]:
     """From the seed of the round's first episode, so that one can be played again alone."""
-    if rules.deterministic:
+    if settings.deterministic:
         return itertools.repeat(None)
-    output, rng = model.outputs.policy, np.random.default_rng([rules.seed + episode, 3])
+    output, rng = model.outputs.policy, np.random.default_rng([settings.seed + episode, 3])
     return output.noise(Sampling(rng, slots, None, output.epsilon or 0.0, hold=1))
 
 
-class _Patience:
+class _EpisodeLimit:
     """A deterministic policy can walk into a wall for ever, where no time limit ends that."""
 
     def __init__(self, has_time_limit: bool, max_steps: int | None) -> None:

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from caffepg.backend import tokens
-from caffepg.backend.graph import Graph
 from caffepg.backend.net import Net
-from caffepg.envs.images import channels_last, could_be_image, is_byte_image, is_image
-from caffepg.envs.mixed import Actions
-from caffepg.envs.observations import Observations, input_shape
+from caffepg.backend.prototxt import embeddings
+from caffepg.backend.prototxt.graph import Graph
 from caffepg.errors import CaffePGError, log
 from caffepg.outputs.base import ACTION
+from caffepg.spaces.composite import Actions
+from caffepg.spaces.images import channels_last, could_be_image, is_byte_image, is_image
+from caffepg.spaces.observations import Observations, input_shape
 
 
 def bind(
@@ -36,7 +36,7 @@ def bind(
         log.info(
             "%s has no input for the keys %s", graph.origin, [k for k in keys if k not in names]
         )
-    shapes, float_images, indexed = {}, [], tokens.inputs(graph)
+    shapes, float_images, indexed = {}, [], embeddings.inputs(graph)
     for name in names:
         part, declared = space[name] if per_key else space, graph.inputs[name][1:]
         if name not in indexed and _takes_float_image(part, declared, has_cnn):
@@ -56,7 +56,7 @@ def _takes_float_image(space: Any, declared: tuple[int, ...], has_cnn: bool) -> 
 
 def check_indices(graph: Graph, observations: Observations) -> None:
     """Each Embed layer must have a row for the highest index that can reach it."""
-    for layer, path in tokens.lookups(graph):
+    for layer, path in embeddings.lookups(graph):
         where, rows = graph.where(layer.name), layer.embed_param.input_dim
         if not path.inputs.keys() <= observations.indices.keys():
             raise CaffePGError(f"{where}: its indices must come from an observation")

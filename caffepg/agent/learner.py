@@ -15,16 +15,16 @@ import numpy as np
 from caffepg.agent.lessons import Lesson, losses
 from caffepg.agent.model import Model
 from caffepg.agent.seating import Rows, Seats, Sequences
-from caffepg.backend import adapt, heads
+from caffepg.backend.prototxt import adapt, heads
 from caffepg.backend.solver import Solver
 from caffepg.comm import Comm
 from caffepg.config.settings import AgentSettings
 from caffepg.data.samples import Samples
-from caffepg.envs.observations import Inputs
 from caffepg.errors import CaffePGError
 from caffepg.estimators.checks import all_finite
 from caffepg.estimators.weights import fill_mask
 from caffepg.outputs.base import Places
+from caffepg.spaces.observations import Inputs
 
 _DIVERGED = (
     "an update made the {} NaN or infinite. Lower learning_rate, or set max_grad_norm, "
@@ -68,14 +68,14 @@ class Loss(NamedTuple):
 
 class Learner:
     def __init__(
-        self, model: Model, solver: Any, settings: AgentSettings, has_legal: bool, comm: Comm
+        self, model: Model, solver: Any, settings: AgentSettings, has_mask: bool, comm: Comm
     ) -> None:
         """`solver` is a SolverParameter. `has_legal` says whether the env gives action masks."""
-        self.model, self.comm, self._has_legal = model, comm, has_legal
+        self.model, self.comm, self._has_mask = model, comm, has_mask
         self.has_part_rewards = bool(settings.part_rewards)
         size = math.ceil(settings.rows_in_net() / comm.size)
         self.seating: Any = Rows(size, comm)
-        if model.memory:
+        if model.recurrent_state:
             self.seating = Sequences(size, settings.steps_in_sequence(), comm)
         self.size: int = self.seating.size
         self._policy, self._critic = model.outputs
@@ -83,7 +83,7 @@ class Learner:
         # The order of the layers is that of a batch: the net and its head, whose results the
         # algorithm reads; the losses; and last the entropy bonus, which most runs never need.
         graph = self.seating.bind(model.graph)
-        self._policy.attach(graph, has_legal)
+        self._policy.attach(graph, has_mask)
         first_loss = len(graph.layers)
         heads.policy_loss(graph, settings.select, self._policy.width, self._policy.picks)
         if self._critic:
@@ -105,23 +105,23 @@ class Learner:
         self._values = net.view(self._critic.blob).ravel() if self._critic else None
         self._flat_inputs = {name: array.reshape(-1) for name, array in net.inputs.items()}
         self._row_starts = np.arange(self.size)[:, None] * self._policy.width
-        self._add_up_ranks = comm.adder(self.solver.gradients)
+        self._add_up_ranks = comm.in_place_allreduce(self.solver.gradients)
         self.passes = 0  # counts the forward passes, each of which overwrites the one before
         self.has_gradients = self.is_closed = False
         self.lessons: list[Lesson] = []  # of the latest epoch that had a backward pass
         self._finite_version = model.version
 
     def table(self, samples: Samples) -> Table:
-        actions, legal = samples.raw_actions, samples.legal
-        if legal is not None and not self._has_legal:
+        actions, action_mask = samples.raw_actions, samples.action_mask
+        if action_mask is not None and not self._has_mask:
             raise CaffePGError("these samples have action masks, and the agent's env gives none")
-        if legal is None and self._has_legal:
-            legal = np.ones((len(samples), self.model.actions.mask_width), bool)
-        inputs = {**samples.inputs, **self._policy.head_inputs(actions, legal)}
+        if action_mask is None and self._has_mask:
+            action_mask = np.ones((len(samples), self.model.actions.mask_width), bool)
+        inputs = {**samples.inputs, **self._policy.head_inputs(actions, action_mask)}
         if self._critic:
             inputs.update(self._critic.net_inputs(actions))
         inputs.update(self.seating.inputs(samples))
-        memory = self.model.memory
+        memory = self.model.recurrent_state
         states = {name: inputs.pop(name) for name in memory.widths} if memory else {}
         return Table(inputs, states, actions, self._policy.columns(actions))
 
@@ -183,7 +183,9 @@ class Learner:
         self.has_gradients = False
 
     def gradients(self) -> dict[str, np.ndarray]:
-        return {name: self.comm.total(blob.diff.copy()) for name, blob in self.net.blobs.items()}
+        return {
+            name: self.comm.allreduce(blob.diff.copy()) for name, blob in self.net.blobs.items()
+        }
 
     def clear_gradients(self) -> None:
         self.solver.clear_gradients()

@@ -23,14 +23,14 @@ class Lesson(NamedTuple):
 def losses(lessons: list[Lesson]) -> dict[str, float]:
     """Means over the rows."""
     weighted = _joined(lessons, "weights") * _joined(lessons, "log_probs")
-    figures = {"train/policy_loss": -float(weighted.sum()) / (len(weighted) or math.nan)}
+    metrics = {"train/policy_loss": -float(weighted.sum()) / (len(weighted) or math.nan)}
     if lessons[0].entropies is not None:
-        figures["train/entropy_loss"] = -mean(_joined(lessons, "entropies"))
+        metrics["train/entropy_loss"] = -mean(_joined(lessons, "entropies"))
     of_critic = [lesson for lesson in lessons if lesson.targets is not None]
     if of_critic:
         errors = _joined(of_critic, "values") - _joined(of_critic, "targets")
-        figures["train/value_loss"] = mean(errors * errors)
-    return figures
+        metrics["train/value_loss"] = mean(errors * errors)
+    return metrics
 
 
 def _joined(lessons: list[Lesson], field: str) -> np.ndarray:

@@ -8,19 +8,19 @@ from typing import Any, Mapping
 
 import numpy as np
 
-from caffepg.backend import recurrent
-from caffepg.backend.graph import Graph
+from caffepg.backend.prototxt import recurrent
+from caffepg.backend.prototxt.graph import Graph
 from caffepg.data.rollout import Rollout
-from caffepg.envs.mixed import spans
-from caffepg.envs.observations import Inputs, count_rows
 from caffepg.errors import CaffePGError
 from caffepg.estimators.checks import floats
 from caffepg.outputs.base import Nets
+from caffepg.spaces.composite import spans
+from caffepg.spaces.observations import Inputs, count_rows
 
 NEEDS_ROLLOUTS = "a recurrent policy learns from rollouts, whose rows follow each other in time"
 
 
-class Memory:
+class RecurrentState:
     def __init__(self, graph: Graph) -> None:
         following = recurrent.states(graph)
         self.widths = {name: graph.inputs[name][1] for name in following}  # by input

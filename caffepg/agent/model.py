@@ -11,21 +11,21 @@ from typing import Any, Mapping
 import numpy as np
 
 from caffepg import outputs
-from caffepg.agent.memory import Memory
-from caffepg.backend import heads, python_layers, recurrent, spec
-from caffepg.backend.graph import Graph
+from caffepg.agent.memory import RecurrentState
 from caffepg.backend.net import Net
 from caffepg.backend.params import load_caffemodel, to_caffemodel
+from caffepg.backend.prototxt import heads, python_layers, recurrent, spec
+from caffepg.backend.prototxt.graph import Graph
 from caffepg.config.settings import AgentSettings
 from caffepg.data.samples import Codecs, Samples
-from caffepg.envs import spaces
 from caffepg.envs.normalizers import CLIP, ObservationNormalizer
-from caffepg.envs.observations import Inputs, Observations, count_rows
 from caffepg.errors import CaffePGError, unknown
 from caffepg.estimators.checks import all_finite
 from caffepg.outputs import Outputs, distributions
 from caffepg.outputs.base import ACTION
 from caffepg.outputs.sampling import Sampling
+from caffepg.spaces import structure
+from caffepg.spaces.observations import Inputs, Observations, count_rows
 
 
 def has_action_input(graph: Graph, observations: Observations) -> bool:
@@ -48,7 +48,7 @@ class Model:
         """`graph` is resolved: it has our blob names, and the shapes of these spaces."""
         self.graph, self.codecs, self.outputs, self.fast = graph, codecs, outputs, fast
         self.observations, self.actions = codecs
-        self.memory = Memory(graph) if recurrent.states(graph) else None
+        self.recurrent_state = RecurrentState(graph) if recurrent.states(graph) else None
         self.normalizer: ObservationNormalizer | None = None
         self.owner = Net.load(graph.bind(1), fast, seed=seed)
         self.params = self.owner.params
@@ -71,15 +71,19 @@ class Model:
         self.check_reads(samples.codecs, "the samples' env")
         inputs = self.normalized(samples.raw_inputs)
         samples = dataclasses.replace(samples, codecs=self.codecs, inputs=inputs)
-        return self.memory.replayed(self, samples, from_stored=False) if self.memory else samples
+        return (
+            self.recurrent_state.replayed(self, samples, from_stored=False)
+            if self.recurrent_state
+            else samples
+        )
 
     def net(
-        self, blobs: tuple[str, ...], batch: int, has_legal: bool = False
+        self, blobs: tuple[str, ...], batch: int, has_mask: bool = False
     ) -> tuple[Net, list[np.ndarray]]:
         """A new net of the layers that `blobs` need, and a view of each of those."""
         graph, policy = self.graph.bind(batch), self.outputs.policy
         if any(name.startswith(heads.LOG_PROBS) for name in blobs):
-            policy.attach(graph, has_legal)
+            policy.attach(graph, has_mask)
         constants = policy.attach_for_acting(graph)
         net = Net.load(graph.pruned(blobs), self.fast, self.owner)
         for name in constants.keys() & net.params.keys():
@@ -94,13 +98,13 @@ class Model:
     def read(self, blobs: tuple[str, ...], inputs: Inputs, rows: int) -> list[np.ndarray]:
         """Each of `blobs` as (rows, values), for the first `rows` rows of `inputs`."""
         parts, start = [], 0
-        has_legal = any(name.startswith(heads.PENALTY) for name in inputs)
+        has_mask = any(name.startswith(heads.PENALTY) for name in inputs)
         with self._in_use:
             if not rows:
                 return [view[:0].copy() for view in self._kept_net(blobs, 1, False)[1]]
             while start < rows:
                 batch = next((n for n in self._batches if n >= rows - start), self._batches[-1])
-                net, views = self._kept_net(blobs, batch, has_legal)
+                net, views = self._kept_net(blobs, batch, has_mask)
                 size = min(batch, rows - start)
                 net.feed(inputs, slice(start, start + size))
                 net.forward()
@@ -109,13 +113,13 @@ class Model:
         return parts[0] if len(parts) == 1 else [np.concatenate(part) for part in zip(*parts)]
 
     def choose(
-        self, inputs: Inputs, legal: np.ndarray | None, rng: np.random.Generator | None = None
+        self, inputs: Inputs, action_mask: np.ndarray | None, rng: np.random.Generator | None = None
     ) -> np.ndarray:
         """A raw action for each row: a sample, or without `rng` the likeliest."""
-        return self.step(inputs, legal, rng)[0]
+        return self.step(inputs, action_mask, rng)[0]
 
     def step(
-        self, inputs: Inputs, legal: np.ndarray | None, rng: np.random.Generator | None
+        self, inputs: Inputs, action_mask: np.ndarray | None, rng: np.random.Generator | None
     ) -> tuple[np.ndarray, list[np.ndarray]]:
         """`choose`, and the memory's next states."""
         policy, rows, count = (
@@ -125,11 +129,13 @@ class Model:
         )
         noise = rng and next(policy.noise(Sampling(rng, rows, 1, policy.epsilon or 0.0)))
         blobs = self.read(self.acting_blobs, inputs, rows)
-        return policy.choose(blobs[:count], legal, noise), blobs[count:]
+        return policy.choose(blobs[:count], action_mask, noise), blobs[count:]
 
     @property
     def acting_blobs(self) -> tuple[str, ...]:
-        return self.outputs.policy.acts_on + (self.memory.next_blobs if self.memory else ())
+        return self.outputs.policy.acts_on + (
+            self.recurrent_state.next_blobs if self.recurrent_state else ()
+        )
 
     def follow_schedules(self, settings: AgentSettings, remaining: float) -> None:
         """Set the weights that are scheduled, and not learnt."""
@@ -172,14 +178,14 @@ class Model:
 
     def to_files(self) -> dict[str, bytes]:
         description = {
-            "observation_space": spaces.describe(self.observations.space),
+            "observation_space": structure.describe(self.observations.space),
             "inputs": list(self.observations.shapes),
             "per_key": self.observations.per_key,
             "float_images": self.observations.float_images,
             "indexed": list(self.observations.indices),
             "normalizer": self.normalizer and self.normalizer.state(),
             "clip_obs": self.normalizer and self.normalizer.clip,
-            "action_space": spaces.describe(self.actions.space),
+            "action_space": structure.describe(self.actions.space),
             "squash": self.actions.squash,
             **self.outputs.describe(),
             "fast": self.fast,
@@ -201,10 +207,13 @@ class Model:
         if source:
             python_layers.take_modules_from(source, graph)
         shapes = {name: graph.inputs[name][1:] for name in saved["inputs"]}
-        space = spaces.rebuild(saved["observation_space"])
+        space = structure.rebuild(saved["observation_space"])
         special = (saved.get("float_images", ()), saved.get("indexed", ()))
         observations = Observations(space, shapes, saved["per_key"], *special)
-        action_space, chosen = spaces.rebuild(saved["action_space"]), saved.get("distributions", {})
+        action_space, chosen = (
+            structure.rebuild(saved["action_space"]),
+            saved.get("distributions", {}),
+        )
         actions = distributions.actions_for(action_space, saved["squash"], chosen)
         predicted = wired(outputs.from_description(saved, actions), graph, observations)
         model = cls(graph, Codecs(observations, actions), predicted, saved["fast"])
@@ -222,7 +231,7 @@ class Model:
         for fits, ours, theirs in [
             (self.observations.fits(observation_space), self.observations.space, observation_space),
             (
-                spaces.same_layout(self.actions.space, action_space),
+                structure.same_layout(self.actions.space, action_space),
                 self.actions.space,
                 action_space,
             ),

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Iterator, Mapping, Sequence
 
-from caffepg.backend import adapt, python_layers, recurrent, runtime, spec, time_major, validate
-from caffepg.backend.graph import Graph
+from caffepg.backend import runtime
+from caffepg.backend.prototxt import adapt, python_layers, recurrent, spec, time_major, validate
+from caffepg.backend.prototxt.graph import Graph
 from caffepg.errors import CaffePGError, log, unknown
 from caffepg.outputs.base import BLOBS
 

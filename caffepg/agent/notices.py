@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from caffepg.agent.model import Model
 from caffepg.config.settings import AgentSettings
-from caffepg.envs.actions import Continuous
-from caffepg.envs.mixed import Mixed
 from caffepg.errors import log
+from caffepg.spaces.actions import BoxActions
+from caffepg.spaces.composite import CompositeActions
 
 _REACH = 2  # of the first actions, which are standard normal
 
 
 def about(settings: AgentSettings, model: Model) -> None:
     actions = model.actions
-    for part in actions.parts.values() if isinstance(actions, Mixed) else [actions]:
-        if type(part) is not Continuous or part.squash:
+    for part in actions.parts.values() if isinstance(actions, CompositeActions) else [actions]:
+        if type(part) is not BoxActions or part.squash:
             continue
         if ((part.low >= _REACH) | (part.high <= -_REACH)).any():
             log.warning(
@@ -22,7 +22,7 @@ def about(settings: AgentSettings, model: Model) -> None:
                 "or wrap the env in RescaleAction",
                 part.space,
             )
-    if settings.sequence_length and not model.memory:
+    if settings.sequence_length and not model.recurrent_state:
         log.warning("sequence_length is ignored, since the net has no recurrent layer")
     has_sde = "sde" in model.outputs.describe().get("distributions", {}).values()
     if settings.sde_sample_freq > 0 and not has_sde:

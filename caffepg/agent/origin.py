@@ -9,9 +9,9 @@ import numpy as np
 from caffepg.agent.model import Model
 from caffepg.config import sources
 from caffepg.envs.make import is_object
-from caffepg.envs.observations import Inputs
 from caffepg.errors import CaffePGError, log
 from caffepg.runs import checkpoints, directory
+from caffepg.spaces.observations import Inputs
 
 _OF_THE_NET = ("net", "critic_net", "blobs", "net_arch", "activation", "sequence_length")
 _OF_THE_ACTIONS = ("distribution", "squash", "use_sde", "sde_sample_freq", "concentration")
@@ -19,7 +19,7 @@ _OF_THE_UNITS = ("normalize_obs", "normalize_reward", "reward_scale", "clip_rewa
 _OF_THE_ENV = ("wrappers", "frame_stack")
 
 
-class Origin:
+class WarmStart:
     def __init__(self, path: Any) -> None:
         self.path = directory.as_path(path)
         self._checkpoint, self._config = directory.open_run(self.path)
@@ -93,4 +93,4 @@ def _probe(model: Model) -> Inputs:
     """Two rows of inputs. They are below 1, so an Embed layer takes them as its first index."""
     rng, shapes = np.random.default_rng(0), model.observations.shapes
     inputs = {name: rng.random((2, *shapes[name])) for name in sorted(shapes)}
-    return {**inputs, **model.memory.zeros(2)} if model.memory else inputs
+    return {**inputs, **model.recurrent_state.zeros(2)} if model.recurrent_state else inputs

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from caffepg.backend import spec
-from caffepg.backend.graph import Graph
+from caffepg.backend.prototxt import spec
+from caffepg.backend.prototxt.graph import Graph
 from caffepg.backend.runtime import proto
-from caffepg.envs.images import image_shape, is_image
-from caffepg.envs.spaces import children, leaves
 from caffepg.errors import log
+from caffepg.spaces.images import image_shape, is_image
+from caffepg.spaces.structure import children, leaves
 
 CNNS = ("nature_cnn", "small_cnn")
 _NATURE_FROM = 36  # the height and width that the Nature DQN's kernels need

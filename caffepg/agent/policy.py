@@ -7,11 +7,11 @@ from typing import Any, Callable, Mapping, NamedTuple
 import numpy as np
 
 from caffepg.agent.model import Model
-from caffepg.envs.make import Recipe
-from caffepg.envs.mixed import masks_among
-from caffepg.envs.observations import Inputs, Misfit, first_bad_row
+from caffepg.envs.make import EnvFactory
 from caffepg.errors import CaffePGError, optional_import
-from caffepg.portable.twin import Twin
+from caffepg.interop.portable.program import PortablePolicy
+from caffepg.spaces.composite import masks_in_observations
+from caffepg.spaces.observations import Inputs, ObservationError, first_bad_row
 
 _NOT_GIVEN: Any = object()  # a state of None is that of an episode's start
 
@@ -20,7 +20,7 @@ class Encoded(NamedTuple):
     """A user's observations and action masks, in the net's form."""
 
     raw_inputs: Inputs
-    legal: np.ndarray | None
+    action_mask: np.ndarray | None
     rows: int
     single: bool  # whether it was one observation, and not a batch
 
@@ -39,8 +39,8 @@ class Policy:
     policy needs the `state` that its last `step` returned, or None at an episode's start.
     """
 
-    def __init__(self, model: Model, recipe: Recipe, seed: int = 0) -> None:
-        self.model, self.recipe = model, recipe
+    def __init__(self, model: Model, env_factory: EnvFactory, seed: int = 0) -> None:
+        self.model, self.env_factory = model, env_factory
         self.rng = np.random.default_rng(seed)
 
     def act(self, obs: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
@@ -48,7 +48,7 @@ class Policy:
 
         With `deterministic=False` the action is sampled (for C51, it is random one time in 20).
         """
-        if self.model.memory:
+        if self.model.recurrent_state:
             raise CaffePGError(
                 "this policy is recurrent, and `act` would lose its state. Use "
                 "action, state = policy.step(obs, state), with state=None at an episode's start"
@@ -65,7 +65,7 @@ class Policy:
         """
         model, given = self.model, self._encoded(obs, action_mask)
         rng = None if deterministic else self.rng
-        raw, states = model.step(self._inputs(given, state), given.legal, rng)
+        raw, states = model.step(self._inputs(given, state), given.action_mask, rng)
         next_state = given.shaped(np.hstack(states)) if states else None
         return given.shaped(model.actions.decode(raw)), next_state
 
@@ -79,7 +79,9 @@ class Policy:
         """Each discrete action's probability of being sampled, laid out as an action mask is."""
         model, given = self.model, self._encoded(obs, action_mask)
         inputs = self._inputs(given, state)
-        return given.shaped(model.outputs.policy.probs(model, inputs, given.legal, given.rows))
+        return given.shaped(
+            model.outputs.policy.probs(model, inputs, given.action_mask, given.rows)
+        )
 
     def log_prob(
         self, obs: Any, action: Any, action_mask: Any = None, *, state: Any = _NOT_GIVEN
@@ -88,16 +90,18 @@ class Policy:
         model, given = self.model, self._encoded(obs, action_mask)
         raw = model.actions.encode([action] if given.single else action, given.rows)
         inputs = self._inputs(given, state)
-        return given.shaped(model.outputs.policy.action_log_probs(model, inputs, given.legal, raw))
+        return given.shaped(
+            model.outputs.policy.action_log_probs(model, inputs, given.action_mask, raw)
+        )
 
     def _encoded(self, obs: Any, action_mask: Any = None, to_act: bool = True) -> Encoded:
         try:
             return encode(self.model, obs, action_mask, to_act)
-        except Misfit as error:
-            raise CaffePGError(f"{error}{self.recipe.reminder()}") from None
+        except ObservationError as error:
+            raise CaffePGError(f"{error}{self.env_factory.wrapper_hint()}") from None
 
     def _inputs(self, given: Encoded, state: Any) -> Inputs:
-        inputs, memory = self.model.normalized(given.raw_inputs), self.model.memory
+        inputs, memory = self.model.normalized(given.raw_inputs), self.model.recurrent_state
         if not memory:
             if not (state is None or state is _NOT_GIVEN):
                 raise CaffePGError(
@@ -123,19 +127,19 @@ class Policy:
         """An `nn.Module` with a copy of the weights: `module(obs, state=None)` is a dict of the
         net's outputs. `set_params(module.state_dict())` brings the weights back."""
         optional_import("torch", "torch")
-        from caffepg.portable.in_torch import TorchPolicy
+        from caffepg.interop.portable.in_torch import TorchPolicy
 
         return TorchPolicy(self._twin(), self.model.params)
 
     def to_jax(self) -> tuple[Callable[..., Any], dict[str, Any]]:
         """`apply` and `params`: `apply(params, obs, state=None)` is as `to_torch`'s module."""
         optional_import("jax", "jax")
-        from caffepg.portable.in_jax import function
+        from caffepg.interop.portable.in_jax import function
 
         return function(self._twin(), self.model.params)
 
-    def _twin(self) -> Twin:
-        return Twin(self.model, list(self.model.outputs.sizes))
+    def _twin(self) -> PortablePolicy:
+        return PortablePolicy(self.model, list(self.model.outputs.sizes))
 
 
 def encode(model: Model, obs: Any, action_mask: Any = None, to_act: bool = True) -> Encoded:
@@ -149,7 +153,11 @@ def encode(model: Model, obs: Any, action_mask: Any = None, to_act: bool = True)
     if bad is not None:
         raise CaffePGError(f"observation {bad} holds NaN or infinity")
     if action_mask is None:
-        masks = masks_among(batch, model.observations.space, model.actions) if to_act else None
+        masks = (
+            masks_in_observations(batch, model.observations.space, model.actions)
+            if to_act
+            else None
+        )
     else:
         is_nested = isinstance(action_mask, tuple) and bool(model.outputs.policy.parts)
         sized = isinstance(action_mask, (list, tuple)) or np.ndim(action_mask) > 0
@@ -159,8 +167,10 @@ def encode(model: Model, obs: Any, action_mask: Any = None, to_act: bool = True)
     if masks is None:
         return Encoded(inputs, None, rows, single)
 
-    legal = model.actions.legal(masks)
-    stuck = model.actions.stuck(legal)
-    if len(stuck):
-        raise CaffePGError(f"the action mask of observation {stuck[0]} leaves no legal action")
-    return Encoded(inputs, legal, rows, single)
+    action_mask = model.actions.encode_masks(masks)
+    rows_without_action = model.actions.rows_without_action(action_mask)
+    if len(rows_without_action):
+        raise CaffePGError(
+            f"the action mask of observation {rows_without_action[0]} leaves no legal action"
+        )
+    return Encoded(inputs, action_mask, rows, single)

@@ -11,10 +11,10 @@ from caffepg.agent.parts import Parts
 from caffepg.agent.policy import Policy
 from caffepg.config import sources
 from caffepg.config.settings import AgentSettings
-from caffepg.envs.make import Recipe
+from caffepg.envs.make import EnvFactory
 from caffepg.errors import CaffePGError
 from caffepg.runs import checkpoints, directory
-from caffepg.runs.owner import check_unused, owned
+from caffepg.runs.writer import check_unused, open_writer
 
 
 def load(path: str | os.PathLike[str], best: bool = False) -> Policy:
@@ -24,25 +24,25 @@ def load(path: str | os.PathLike[str], best: bool = False) -> Policy:
     if not contents:
         raise CaffePGError(f"{path} has no best model yet; a run keeps one if eval_freq is set")
     model = Model.from_files(contents, str(checkpoint.path), checkpoint.source)
-    return Policy(model, Recipe.of(saved.env, saved.options), saved.options["seed"])
+    return Policy(model, EnvFactory.of(saved.env, saved.options), saved.options["seed"])
 
 
 def save(parts: Parts, given: str | os.PathLike[str]) -> None:
     path = directory.as_path(given)
     parts.learner.check_finite()
     if parts.comm.rank == 0:
-        state = {"steps": parts.tally.steps, "rewards": parts.collector.reward_statistics()}
+        state = {"steps": parts.stats.steps, "rewards": parts.collector.reward_statistics()}
         write(path, parts.policy, parts.settings, state)
-    parts.comm.gather(None, "saved")  # so that no rank loads it too early
+    parts.comm.allgather(None, "saved")  # so that no rank loads it too early
 
 
 def write(path: Path, policy: Policy, settings: AgentSettings, state: dict[str, Any]) -> None:
     """A run with one checkpoint, and with no algorithm that could resume it."""
     check_unused(path)
-    with owned(path) as owner:
-        owner.start()
-        settings = directory.keep_sources(owner, settings, policy.model.graph)
+    with open_writer(path) as writer:
+        writer.start()
+        settings = directory.keep_sources(writer, settings, policy.model.graph)
         contents = {**policy.model.to_files(), **checkpoints.pack(state)}
-        contents["config.yaml"] = sources.dump(None, policy.recipe.id, settings).encode()
-        owner.write("net.prototxt", contents["net.prototxt"])
-        owner.save(state["steps"], contents)
+        contents["config.yaml"] = sources.dump(None, policy.env_factory.id, settings).encode()
+        writer.write("net.prototxt", contents["net.prototxt"])
+        writer.save(state["steps"], contents)

@@ -6,13 +6,13 @@ from typing import Iterator, List, NamedTuple, Tuple
 
 import numpy as np
 
-from caffepg.backend import recurrent
-from caffepg.backend.graph import Graph
+from caffepg.backend.prototxt import recurrent
+from caffepg.backend.prototxt.graph import Graph
 from caffepg.comm import Comm
 from caffepg.data.rollout import Rollout
 from caffepg.data.samples import Samples
-from caffepg.envs.observations import Inputs
 from caffepg.outputs.base import Places
+from caffepg.spaces.observations import Inputs
 
 
 class Seats(NamedTuple):
@@ -42,7 +42,7 @@ class Rows:
 
     def deal(self, samples: Samples, size: int | None, rng: np.random.Generator) -> Iterator[Dealt]:
         """Batches of `size` rows on each rank, or one of all rows."""
-        counts = self._comm.gather(len(samples), "epoch")
+        counts = self._comm.allgather(len(samples), "epoch")
         size = size or max(counts)
         order = rng.permutation(len(samples)) if max(counts) > size else np.arange(len(samples))
         for start in range(0, max(counts), size):
@@ -74,7 +74,7 @@ class Sequences:
         if count and len(sequences) > count:
             sequences = sequences[rng.permutation(len(sequences))]
         batches = _in_parts(sequences, count or len(sequences))
-        by_rank = self._comm.gather([int(batch[:, 1].sum()) for batch in batches], "epoch")
+        by_rank = self._comm.allgather([int(batch[:, 1].sum()) for batch in batches], "epoch")
         for index in range(max(map(len, by_rank))):
             batch = batches[index] if index < len(batches) else sequences[:0]
             total = sum(rows[index] for rows in by_rank if index < len(rows))

@@ -16,7 +16,7 @@ def overall(values: ArrayLike, comm: Comm) -> np.ndarray:
     values = checks.shaped("values", values, dtype=np.float32)
     wide = values.ravel().astype(float)  # so that the difference of the sums keeps its digits
     own_sums = (len(wide), np.add.reduce(wide), wide.dot(wide))
-    count, total, squares = comm.sums(*own_sums)
+    count, total, squares = comm.allreduce_scalars(*own_sums)
     if not math.isfinite(squares):
         raise CaffePGError("the values to standardise hold NaN or infinity")
     if count < 2:
@@ -32,11 +32,11 @@ def within(values: ArrayLike, groups: ArrayLike, comm: Comm) -> np.ndarray:
     if ((groups < 0) | (groups % 1 != 0)).any():
         raise CaffePGError("within must hold whole numbers from 0 up")
     groups = groups.astype(np.intp)
-    size = max(comm.gather(int(groups.max(initial=0)) + 1, "groups"))
+    size = max(comm.allgather(int(groups.max(initial=0)) + 1, "groups"))
 
     def sums(terms: np.ndarray) -> np.ndarray:
         """For each row, those of its group."""
-        return comm.total(np.bincount(groups, terms, size))[groups]
+        return comm.allreduce(np.bincount(groups, terms, size))[groups]
 
     counts = sums(np.ones(len(values)))
     offsets = values - sums(values) / counts

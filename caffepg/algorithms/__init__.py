@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from caffepg import files, process
-from caffepg.agent.algorithm import Algorithm
+from caffepg.algorithms.base import Algorithm
 from caffepg.config import options
 from caffepg.config.settings import Settings
 from caffepg.errors import CaffePGError, unknown
@@ -96,7 +96,7 @@ def _imported(name: str) -> Any:
     module_name, _, path = name.partition(":")
     if module_name.endswith(".py") or "/" in module_name:
         raise CaffePGError(f"{name} names a file; name its module, as in mine:Mine for mine.py")
-    with process.turn():
+    with process.global_lock():
         importlib.invalidate_caches()  # the file may be newer than this process
     try:
         found = importlib.import_module("__main__" if module_name == _main_name() else module_name)

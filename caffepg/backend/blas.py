@@ -28,7 +28,7 @@ class _Controller(ThreadpoolController):
 def threads(count: int) -> Iterator[None]:
     """For the libraries that are loaded. The newest holds, and they may end in any order."""
     libraries, key = _Controller().select(user_api="blas").lib_controllers, object()
-    with process.turn():
+    with process.global_lock():
         for library in libraries:
             _originals.setdefault(library.filepath, (library, library.get_num_threads()))
         _wanted[key] = count
@@ -36,7 +36,7 @@ def threads(count: int) -> Iterator[None]:
     try:
         yield
     finally:
-        with process.turn():
+        with process.global_lock():
             del _wanted[key]
             _apply()
 

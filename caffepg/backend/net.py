@@ -7,10 +7,11 @@ from typing import Callable, Mapping
 
 import numpy as np
 
-from caffepg.backend import probe, rewriting
+from caffepg.backend import probe
 from caffepg.backend.binding import Blob, NetHandle
-from caffepg.backend.graph import Graph
+from caffepg.backend.prototxt.graph import Graph
 from caffepg.backend.runtime import caffe
+from caffepg.backend.tuned import rewriting
 
 
 class Net:

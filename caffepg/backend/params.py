@@ -8,8 +8,9 @@ from typing import Any, Dict, Iterator, Mapping
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from caffepg.backend import hdf5, legacy
-from caffepg.backend.graph import Graph
+from caffepg.backend import hdf5
+from caffepg.backend.prototxt import legacy
+from caffepg.backend.prototxt.graph import Graph
 from caffepg.backend.runtime import proto
 from caffepg.errors import CaffePGError
 

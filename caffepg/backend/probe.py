@@ -9,9 +9,9 @@ from typing import Any, Mapping, NamedTuple
 import numpy as np
 
 from caffepg import limits
-from caffepg.backend import adapt, heads, tokens
 from caffepg.backend.binding import NetHandle
-from caffepg.backend.graph import Graph
+from caffepg.backend.prototxt import adapt, embeddings, heads
+from caffepg.backend.prototxt.graph import Graph
 from caffepg.backend.runtime import as_file, caffe, proto
 from caffepg.backend.sandbox import Mark, isolated
 from caffepg.errors import CaffePGError
@@ -184,6 +184,8 @@ def _check_rows(graph: Graph, net: NetHandle) -> None:
 
     rows = first_rows()
     refuse_changes(rows, "it is random, so an update would not see the policy that acted")
-    for name in graph.inputs.keys() - tokens.inputs(graph):  # whose index 0 is the only safe one
+    for name in graph.inputs.keys() - embeddings.inputs(
+        graph
+    ):  # whose index 0 is the only safe one
         net.blob(name).data[1:] *= 2.5
     refuse_changes(rows, "it mixes the rows of a batch, and each row is a different trajectory")

@@ -19,7 +19,7 @@ from caffepg.backend.install import cache
 @functools.lru_cache(maxsize=None)
 def caffe() -> Binding:
     """pycaffe wherever it can be imported, and otherwise the C interface."""
-    with process.turn():  # lru_cache alone would let two threads load it at once
+    with process.global_lock():  # lru_cache alone would let two threads load it at once
         return _loaded()
 
 
@@ -63,7 +63,7 @@ def as_file(data: str | bytes) -> Iterator[str]:
 
 def find_modules_in(folder: Path) -> None:
     """Let Caffe import Python layers from `folder`, after every other place."""
-    with process.turn():
+    with process.global_lock():
         if str(folder) not in sys.path:
             sys.path.append(str(folder))
         importlib.invalidate_caches()

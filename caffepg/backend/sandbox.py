@@ -32,7 +32,7 @@ def isolated(work: Callable[[Mark], Any], where: str) -> Any:
     deadline = time.monotonic() + limits.PROBE_SECONDS
     # Python and JAX warn of a fork beside other threads, whose locks the child would never get.
     # This child runs only Caffe, which no other thread is inside, and it has a time limit.
-    with process.turn(), warnings.catch_warnings():
+    with process.global_lock(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         child = os.fork()
     if child == 0:

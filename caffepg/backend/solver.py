@@ -13,12 +13,14 @@ import numpy as np
 from google.protobuf import text_format
 
 from caffepg import files
-from caffepg.backend import heads, native, probe, rewriting, solver_spec
+from caffepg.backend import probe
 from caffepg.backend.binding import SolverHandle
-from caffepg.backend.graph import Graph
 from caffepg.backend.net import Net
+from caffepg.backend.prototxt import heads, solver_spec
+from caffepg.backend.prototxt.graph import Graph
 from caffepg.backend.runtime import as_file, caffe, proto
 from caffepg.backend.sandbox import isolated
+from caffepg.backend.tuned import native, rewriting
 from caffepg.errors import log
 
 

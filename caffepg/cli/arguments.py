@@ -8,7 +8,7 @@ from typing import Any, NoReturn, Sequence
 
 import caffepg
 from caffepg.cli import training_flags
-from caffepg.config import foreign
+from caffepg.config import sb3_names
 from caffepg.errors import CaffePGError, unknown
 
 _COMMANDS = {
@@ -61,7 +61,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     for word in extra:
         if word.startswith("-"):
             known = commands[args.command]._option_string_actions
-            raise CaffePGError(foreign.unknown_option(word.partition("=")[0], known))
+            raise CaffePGError(sb3_names.unknown_option(word.partition("=")[0], known))
     if extra:
         commands[args.command].error(f"too many arguments: {' '.join(extra)}")
     return args
@@ -131,7 +131,7 @@ def _add_run_flags(commands: dict[str, Any]) -> None:
     add("--env", required=True, help="the env id whose observations and actions to use")
     text = "by default, the frameworks that are installed; finite differences need none"
     choices = ["torch", "jax", "differences"]
-    add("--with", dest="judges", nargs="+", choices=choices, default=[], help=text)
+    add("--with", dest="references", nargs="+", choices=choices, default=[], help=text)
     of_net = ["critic_net", "blobs", "net_arch", "activation", "weights", "distribution", "squash"]
     training_flags.add_some(
         commands["gradcheck"], [*of_net, "env_kwargs", "wrappers", "frame_stack"]

@@ -9,18 +9,19 @@ from pathlib import Path
 from caffepg.agent import blueprint, inputs, net_file
 from caffepg.agent.model import has_action_input
 from caffepg.algorithms.c51 import C51
-from caffepg.backend import adapt, heads, probe, recurrent, time_major, tokens, validate
-from caffepg.backend.graph import Graph
+from caffepg.backend import probe
 from caffepg.backend.net import Net
 from caffepg.backend.params import dead_layers
-from caffepg.cli.tables import aligned
+from caffepg.backend.prototxt import adapt, embeddings, heads, recurrent, time_major, validate
+from caffepg.backend.prototxt.graph import Graph
 from caffepg.config.settings import AgentSettings
-from caffepg.envs.make import Recipe
+from caffepg.envs.make import EnvFactory
 from caffepg.errors import CaffePGError
 from caffepg.outputs import distributions
 from caffepg.outputs.base import BLOBS
 from caffepg.outputs.q import Q, QOfAction
 from caffepg.outputs.value import Value
+from caffepg.report.formatting import aligned
 
 _OTHERS = ("value", "q", "atom_logits")  # the outputs beside a policy's
 
@@ -50,7 +51,7 @@ def check(settings: AgentSettings, name: str, env: str | None) -> None:
     try:
         adapt.check_channels(graph)
         graph = graph.bind(graph.batch, {})
-        tokens.lookups(graph)  # refuses indices that could be anything
+        embeddings.lookups(graph)  # refuses indices that could be anything
         graph = recurrent.with_state(graph) if present else graph
         found = probe.shapes(graph)
         _print_table(graph, found)
@@ -79,8 +80,8 @@ def _needed_part(graph: Graph, blobs: list[str]) -> Graph:
 
 def _for_env(settings: AgentSettings, name: str, env: str) -> tuple[Graph, list[str]]:
     """The net with this env's shapes, and the outputs that it has."""
-    with contextlib.closing(Recipe(env).pool(env, 1)) as pool:
-        space, action_space = pool.observation_space, pool.action_space
+    with contextlib.closing(EnvFactory(env).make_vec_env(env, 1)) as vec_env:
+        space, action_space = vec_env.observation_space, vec_env.action_space
     chosen = distributions.chosen(action_space, settings)
     actions = distributions.actions_for(action_space, False, chosen)
     policy = distributions.policy_for(actions, chosen)

@@ -14,16 +14,17 @@ from typing import Any, Iterator
 
 import caffepg
 from caffepg import comm
-from caffepg.agent.evaluation import Outcome, Rules, outcome_of
+from caffepg.agent.evaluation import EvalResult, EvalSettings, run_evaluation
 from caffepg.agent.policy import Policy
-from caffepg.backend import native, runtime
+from caffepg.backend import runtime
 from caffepg.backend.install import cache
+from caffepg.backend.tuned import native
 from caffepg.cli import training_flags
 from caffepg.config import sources
 from caffepg.config.settings import AgentSettings
-from caffepg.envs.wrapping import Changes
+from caffepg.envs.overrides import EnvOverrides
 from caffepg.errors import CaffePGError, log
-from caffepg.report import scores
+from caffepg.report import formatting
 from caffepg.runs import directory
 from caffepg.training import Run
 
@@ -60,12 +61,12 @@ def _train(args: argparse.Namespace) -> int | None:
 
 def _tune(args: argparse.Namespace) -> None:
     from caffepg import tuning
-    from caffepg.cli import studies
+    from caffepg.tuning import results
     from caffepg.tuning.plan import plan
 
     (algorithm, env), given = _task(args), training_flags.given(args)
     planned = plan(algorithm, env, given, args.config, not args.no_preset, args.space, args.seeds)
-    studies.report(tuning.run(planned, args.out, args.trials, args.confirm, args.jobs))
+    results.report(tuning.run(planned, args.out, args.trials, args.confirm, args.jobs))
 
 
 def _resume(args: argparse.Namespace) -> None:
@@ -80,23 +81,29 @@ def _report(finished: Run, env: str | None = None) -> None:
         try:
             policy, options = finished.policy, sources.read(finished.path).options
             if options["n_eval_episodes"]:
-                rules = Rules(options["n_eval_episodes"], info_keys=options.get("info_keys", ()))
-                print(_summary(outcome_of(policy, _env_of(policy, env), rules, Changes())))
+                settings = EvalSettings(
+                    options["n_eval_episodes"], info_keys=options.get("info_keys", ())
+                )
+                print(
+                    _summary(run_evaluation(policy, _env_of(policy, env), settings, EnvOverrides()))
+                )
         finally:
             print(f"run saved in {finished.path}", flush=True)
 
 
-def _summary(outcome: Outcome) -> str:
-    returns = outcome.returns
-    score = scores.with_deviation(returns.mean(), returns.std())
+def _summary(result: EvalResult) -> str:
+    returns = result.returns
+    score = formatting.with_deviation(returns.mean(), returns.std())
     parts = [f"mean return {score} over {len(returns)} episodes"]
-    for name, mean in outcome.figures.items():
-        parts.append(f"{'success rate' if name == 'success_rate' else name} {scores.shown(mean)}")
+    for name, mean in result.metrics.items():
+        parts.append(
+            f"{'success rate' if name == 'success_rate' else name} {formatting.shown(mean)}"
+        )
     return ", ".join(parts)
 
 
 def _env_of(policy: Policy, given: str | None) -> str:
-    env = given or policy.recipe.id
+    env = given or policy.env_factory.id
     if env is None:
         raise CaffePGError("this run was not trained on an env id, so name one with --env")
     return env
@@ -107,21 +114,21 @@ def _eval(args: argparse.Namespace) -> None:
     env = _env_of(policy, args.env)
     saved = directory.open_run(directory.as_path(args.run))[1].options
     keys = args.info_keys or saved.get("info_keys", ())
-    rules = Rules(args.episodes, args.seed, not args.stochastic, args.max_steps, keys)
-    changes = Changes(args.env_kwargs, args.reset_options, args.render)
+    settings = EvalSettings(args.episodes, args.seed, not args.stochastic, args.max_steps, keys)
+    overrides = EnvOverrides(args.env_kwargs, args.reset_options, args.render)
     log.info("evaluating on %s", env)
     if args.render and not os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY"}:
         log.warning("there is no display to open a window on; --video FILE needs none")
     with _prints_on_stderr():  # the env's own would spoil the JSON
-        outcome = outcome_of(policy, env, rules, changes)
+        result = run_evaluation(policy, env, settings, overrides)
         if args.video:
             from caffepg.report import video
 
-            video.record(policy, env, rules, changes, directory.as_path(args.video))
+            video.record(policy, env, settings, overrides, directory.as_path(args.video))
             log.info("wrote %s", args.video)
-    returns = outcome.returns
-    figures = {"mean": returns.mean(), "std": returns.std(), "returns": returns.tolist()}
-    print(json.dumps({**outcome.figures, **figures}) if args.json else _summary(outcome))
+    returns = result.returns
+    metrics = {"mean": returns.mean(), "std": returns.std(), "returns": returns.tolist()}
+    print(json.dumps({**result.metrics, **metrics}) if args.json else _summary(result))
 
 
 @contextlib.contextmanager
@@ -148,7 +155,7 @@ def _plot(args: argparse.Namespace) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
-    from caffepg.export import export
+    from caffepg.interop.export import export
 
     for path in export(caffepg.load(args.run, args.best), directory.as_path(args.out), args.onnx):
         print(f"wrote {path}")
@@ -162,11 +169,10 @@ def _check(args: argparse.Namespace) -> None:
 
 
 def _gradcheck(args: argparse.Namespace) -> int:
-    from caffepg import gradcheck
-    from caffepg.cli import gradients
+    from caffepg.interop import gradcheck
 
     options = {**training_flags.given(args), "net": args.prototxt}
-    return gradients.report(*gradcheck.check(args.env, options, args.judges))
+    return gradcheck.report(*gradcheck.check(args.env, options, args.references))
 
 
 def _setup(args: argparse.Namespace) -> None:

@@ -11,12 +11,12 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, Callable, Sequence
 
-from caffepg import comm, signals
+from caffepg import comm, process
 from caffepg.config import options
 from caffepg.config.settings import Settings
 from caffepg.errors import CaffePGError, log
 from caffepg.runs import directory
-from caffepg.runs.owner import check_unused
+from caffepg.runs.writer import check_unused
 
 
 def train_each(
@@ -35,24 +35,24 @@ def train_each(
     context, cores = multiprocessing.get_context("fork"), len(os.sched_getaffinity(0))
     running: list[Any] = []
     status, told = 0, False
-    with signals.deferred() as received:
+    with process.deferred_signals() as received:
         try:
             while running or (waiting and not status and not received):
                 while waiting and len(running) < cores and not status and not received:
                     arguments = (train, *waiting.pop(0), report, os.getpid())
                     running.append(context.Process(target=_train_one, args=arguments))
                     running[-1].start()
-                wait([process.sentinel for process in running], timeout=0.2)
-                for process in [process for process in running if process.exitcode is not None]:
-                    status = status or (process.exitcode if process.exitcode >= 0 else 1)
-                    running.remove(process)
+                wait([child.sentinel for child in running], timeout=0.2)
+                for child in [child for child in running if child.exitcode is not None]:
+                    status = status or (child.exitcode if child.exitcode >= 0 else 1)
+                    running.remove(child)
                 if received and not told:
                     told = True
-                    for process in running:
-                        os.kill(process.pid, received[0])
+                    for child in running:
+                        os.kill(child.pid, received[0])
         finally:
-            for process in running:
-                process.kill()
+            for child in running:
+                child.kill()
     if not (status or received):
         log.info("compare them with: caffepg plot %s", folder)
     return 128 + received[0] if received else status
@@ -63,7 +63,7 @@ def _train_one(
 ) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    signals.follow_parent(parent, signal.SIGTERM)
+    process.follow_parent(parent, signal.SIGTERM)
     try:
         log.info("seed %d: training in %s", seed, path)
         report(train(seed=seed, out=path))

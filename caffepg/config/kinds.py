@@ -23,13 +23,13 @@ _WORDS.update({"false": False, "no": False, "off": False, "0": False})
 
 
 @dataclass(frozen=True)
-class Kind:
+class OptionType:
     convert: Callable[[Any], Any]  # raises TypeError, ValueError, KeyError or OverflowError
     expected: str  # completes "NAME must be ..."
     metavar: str
     form: str = "value"  # what its flag takes: a value, a list or a mapping; or it is a switch
     choices: tuple[Any, ...] = ()
-    items: Kind | None = None  # of a list
+    items: OptionType | None = None  # of a list
 
 
 def _float(value: Any) -> float:
@@ -65,7 +65,7 @@ def _file(value: Any) -> str:
     return _text(value)
 
 
-def _mapping(values: Kind, value: Any) -> dict[str, Any]:
+def _mapping(values: OptionType, value: Any) -> dict[str, Any]:
     given = dict(value or {})
     if not all(isinstance(key, str) for key in given):
         raise ValueError
@@ -131,22 +131,22 @@ def _net_arch(value: Any) -> list[int] | dict[str, list[int]]:
     return {role: _widths(by_role.get(role, [])) for role in ("pi", "vf")}
 
 
-ANY = Kind(lambda value: value, "plain data", "VALUE")
-INT = Kind(_int, "a whole number", "N")
-FLOAT = Kind(_float, "a finite number", "X")
-BOOL = Kind(lambda value: _WORDS[str(value).lower()], "true or false", "BOOL", "switch")
-TEXT = Kind(_text, "text", "NAME")
-FILE = Kind(_file, "a path", "FILE")
-PATH = Kind(lambda value: Path(_file(value)), "a path", "FILE")
-SCHEDULE = Kind(_schedule, "a number, or lin_ and a number, such as lin_1e-3", "X")
-WRAPPERS = Kind(
+ANY = OptionType(lambda value: value, "plain data", "VALUE")
+INT = OptionType(_int, "a whole number", "N")
+FLOAT = OptionType(_float, "a finite number", "X")
+BOOL = OptionType(lambda value: _WORDS[str(value).lower()], "true or false", "BOOL", "switch")
+TEXT = OptionType(_text, "text", "NAME")
+FILE = OptionType(_file, "a path", "FILE")
+PATH = OptionType(lambda value: Path(_file(value)), "a path", "FILE")
+SCHEDULE = OptionType(_schedule, "a number, or lin_ and a number, such as lin_1e-3", "X")
+WRAPPERS = OptionType(
     lambda value: [_wrapper(entry) for entry in _as_list(value or None)],
     "a list in which each item is a name, or {name: {arguments}}",
     "NAME",
     "list",
 )
-ONE_OR_BY_KEY = Kind(_one_or_by_key, "a name, or a name for each key", "[KEY=]NAME", "list")
-NET_ARCH = Kind(_net_arch, "widths above 0, or such lists for pi and vf", "N", "list")
+ONE_OR_BY_KEY = OptionType(_one_or_by_key, "a name, or a name for each key", "[KEY=]NAME", "list")
+NET_ARCH = OptionType(_net_arch, "widths above 0, or such lists for pi and vf", "N", "list")
 _PLAIN = {Any: ANY, int: INT, float: FLOAT, bool: BOOL, str: TEXT, Path: PATH}
 
 Schedule = Annotated[Union[float, str], SCHEDULE]  # a number, or "lin_NUMBER", which falls to 0
@@ -164,12 +164,12 @@ def without_none(annotation: Any) -> tuple[Any, bool]:
     return annotation, False
 
 
-def kind_of(annotation: Any) -> Kind:
+def kind_of(annotation: Any) -> OptionType:
     origin, arguments = get_origin(annotation) or annotation, get_args(annotation)
     if annotation in _PLAIN:
         return _PLAIN[annotation]
     if origin is Annotated:
-        return arguments[1] if isinstance(arguments[1], Kind) else kind_of(arguments[0])
+        return arguments[1] if isinstance(arguments[1], OptionType) else kind_of(arguments[0])
     if origin is Literal:
         return _one_of(arguments)
     if origin in (list, collections.abc.Sequence):
@@ -180,19 +180,21 @@ def kind_of(annotation: Any) -> Kind:
     if origin in (dict, collections.abc.Mapping) and arguments[:1] in [(), (str,)]:
         values = kind_of(arguments[1]) if arguments else ANY
         expected = f"a mapping with names as its keys, each for {values.expected}"
-        return Kind(functools.partial(_mapping, values), expected, "KEY=VALUE", "mapping")
+        return OptionType(functools.partial(_mapping, values), expected, "KEY=VALUE", "mapping")
     raise CaffePGError(
         f"an option cannot be a {annotation}. It can be an int, float, bool, str, Path, Literal or "
         "caffepg.Schedule, a list, tuple or dict of one of those, or `X | None`"
     )
 
 
-def _one_of(choices: tuple[Any, ...]) -> Kind:
+def _one_of(choices: tuple[Any, ...]) -> OptionType:
     by_text = {str(choice): choice for choice in choices}
-    return Kind(lambda value: by_text.get(str(value), value), "a choice", "NAME", choices=choices)
+    return OptionType(
+        lambda value: by_text.get(str(value), value), "a choice", "NAME", choices=choices
+    )
 
 
-def _list_of(items: Kind, container: type, length: int | None = None) -> Kind:
+def _list_of(items: OptionType, container: type, length: int | None = None) -> OptionType:
     def convert(value: Any) -> Any:
         converted = container(map(items.convert, _as_list(value)))
         if length not in (None, len(converted)):
@@ -201,4 +203,4 @@ def _list_of(items: Kind, container: type, length: int | None = None) -> Kind:
 
     counted = "a list" if length is None else f"a list of {length}"
     expected = f"{counted} in which each item is {items.expected}"
-    return Kind(convert, expected, items.metavar, "list", items.choices, items)
+    return OptionType(convert, expected, items.metavar, "list", items.choices, items)

@@ -11,7 +11,7 @@ import sys
 from typing import Any, Callable, ForwardRef, Mapping, Sequence
 
 from caffepg.config import kinds
-from caffepg.config.kinds import Kind, Schedule
+from caffepg.config.kinds import OptionType, Schedule
 from caffepg.errors import CaffePGError, unknown
 
 _BOUNDS: dict[str, Callable[[Any, Any], bool]] = {
@@ -48,7 +48,7 @@ def option(
 @dataclasses.dataclass(frozen=True)
 class Option:
     name: str
-    kind: Kind
+    kind: OptionType
     optional: bool = False
     default: Any = None
     rules: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # the arguments of `option`

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, Mapping, TypeVar
 
 from caffepg import files
-from caffepg.backend import spec
-from caffepg.config import foreign, kinds, options, yamltext
+from caffepg.backend.prototxt import spec
+from caffepg.config import kinds, options, sb3_names, yamltext
 from caffepg.config.settings import AgentSettings
 from caffepg.errors import CaffePGError, log
 
@@ -150,7 +150,7 @@ def _converted(kind: type[S], given: Mapping[str, Any], base: Path = Path()) -> 
     declared, values = options.declared(kind), {}
     for name, value in given.items():
         if name not in declared:
-            raise CaffePGError(foreign.unknown_option(name, declared))
+            raise CaffePGError(sb3_names.unknown_option(name, declared))
         value = declared[name].convert(value)
         if _is_path(declared[name]) and is_own_file(name, value):
             path = str(base / os.path.expanduser(value))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import ast
 import dataclasses
 from typing import Any, Mapping
 
-from caffepg.config import kinds, options, snippets
+from caffepg.config import kinds, options
 from caffepg.config.sources import Config
 from caffepg.errors import CaffePGError, log, unknown
 
@@ -80,7 +81,7 @@ class _Reader:
             elif key == "policy_kwargs":
                 self._policy_kwargs(_mapping(value))
             elif key == "normalize":
-                self._normalize(snippets.parse(value) if isinstance(value, str) else value)
+                self._normalize(_parse_python(value) if isinstance(value, str) else value)
             elif key == "env_wrapper":
                 self._wrappers(kinds.WRAPPERS.convert(value))
             elif key == "use_rms_prop":
@@ -125,4 +126,34 @@ class _Reader:
 
 
 def _mapping(value: Any) -> dict[str, Any]:
-    return dict(snippets.parse(value) if isinstance(value, str) else value or {})
+    return dict(_parse_python(value) if isinstance(value, str) else value or {})
+
+
+# The Python in a file of the Zoo's, such as "dict(net_arch=[64], activation_fn=nn.ReLU)". It is
+# parsed, and never run.
+
+
+def _parse_python(text: str) -> Any:
+    """Plain data, in which a name such as nn.ReLU is its last word, as text."""
+    try:
+        return _data(ast.parse(text.strip(), mode="eval").body)
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        shown = " ".join(text.split())[:120]
+        raise CaffePGError(f"{shown!r} is more than dicts, lists, numbers and names") from None
+
+
+def _data(node: Any) -> Any:
+    if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "dict" and not node.args:
+        if not all(keyword.arg for keyword in node.keywords):
+            raise ValueError("**")
+        return {keyword.arg: _data(keyword.value) for keyword in node.keywords}
+    if isinstance(node, ast.Dict):
+        return dict(zip(map(_data, node.keys), map(_data, node.values)))
+    if isinstance(node, (ast.List, ast.Tuple)):
+        return [_data(item) for item in node.elts]
+    if isinstance(node, ast.Name):
+        return node.id
+    if isinstance(node, ast.Attribute) and isinstance(node.value, (ast.Name, ast.Attribute)):
+        _data(node.value)
+        return node.attr
+    return ast.literal_eval(node)

@@ -15,7 +15,7 @@ class Episode(NamedTuple):
     length: int
 
 
-class Episodes:
+class EpisodeTracker:
     """A seed and the actions since are enough to put a deterministic env back where it was."""
 
     def __init__(self, seed: int, slots: range, group_size: int) -> None:

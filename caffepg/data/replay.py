@@ -10,9 +10,9 @@ from caffepg import limits
 from caffepg.config.options import whole_number
 from caffepg.data.rollout import Rollout
 from caffepg.data.samples import Codecs, Samples
-from caffepg.envs.observations import Inputs
 from caffepg.errors import CaffePGError
 from caffepg.estimators.checks import floats
+from caffepg.spaces.observations import Inputs
 
 _SCALAR_BYTES = 8 + 8 + 1  # a transition's action, reward and `terminated`
 
@@ -60,10 +60,10 @@ class ReplayBuffer:
         }
         for name, array in rollout.raw_inputs.items():
             rows[f"obs/{name}"], rows[f"next_obs/{name}"] = array[:steps], array[rollout.next_row]
-        if rollout.legal is not None:
+        if rollout.action_mask is not None:
             rows["legal"], rows["next_legal"] = (
-                rollout.legal[:steps],
-                rollout.legal[rollout.next_row],
+                rollout.action_mask[:steps],
+                rollout.action_mask[rollout.next_row],
             )
         self._write(rows, np.arange(self._added, self._added + steps) % self.capacity)
         self._added += steps
@@ -85,8 +85,8 @@ class ReplayBuffer:
 
         def samples(prefix: str) -> Samples:
             raw = {name: drawn[f"{prefix}obs/{name}"] for name in self._codecs.observations.shapes}
-            legal = drawn.get(f"{prefix}legal")
-            return Samples(self._codecs, self._normalized(raw), raw, legal, drawn["actions"])
+            action_mask = drawn.get(f"{prefix}legal")
+            return Samples(self._codecs, self._normalized(raw), raw, action_mask, drawn["actions"])
 
         return Transitions(samples(""), drawn["rewards"], drawn["terminated"], samples("next_"))
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Sequence
 import numpy as np
 
 from caffepg.data.samples import Codecs, Samples
-from caffepg.envs.observations import Inputs
-from caffepg.envs.slots import Ends, Rewards
+from caffepg.envs.slots import EpisodeEnds, Rewards
+from caffepg.spaces.observations import Inputs
 
 
 class Step(NamedTuple):
@@ -17,11 +17,11 @@ class Step(NamedTuple):
 
     raw_inputs: Inputs
     inputs: Inputs
-    legal: np.ndarray | None
+    action_mask: np.ndarray | None
     idle: list[int]  # the slots for which this step is no transition
     raw_actions: np.ndarray
     rewards: Rewards
-    ends: Ends | None
+    ends: EpisodeEnds | None
     extras: Inputs = {}  # anything else that each row is to have
 
 
@@ -62,7 +62,7 @@ class Rollout(Samples):
 
 
 def assemble(
-    codecs: Codecs, steps: Sequence[Step], last_inputs: Inputs, last_legal: np.ndarray | None
+    codecs: Codecs, steps: Sequence[Step], last_inputs: Inputs, last_mask: np.ndarray | None
 ) -> Rollout:
     """The pieces' last observations are left raw, in `inputs` too."""
     raws, seen, legals, idles, actions, rewards, all_ends, extras = zip(*steps)
@@ -107,14 +107,14 @@ def assemble(
             name: joined([part[name] for part in parts], last) for name, last in last_inputs.items()
         }
 
-    inputs, legal = joined_inputs(seen), None
-    if last_legal is not None:
-        legal = joined([*legals, *(end.legal for end in ends)], last_legal)
+    inputs, action_mask = joined_inputs(seen), None
+    if last_mask is not None:
+        action_mask = joined([*legals, *(end.action_mask for end in ends)], last_mask)
     return Rollout(
         codecs=codecs,
         inputs=inputs,
         raw_inputs=inputs if raws[0] is seen[0] else joined_inputs(raws),
-        legal=legal,
+        action_mask=action_mask,
         raw_actions=np.concatenate(actions).take(cells, 0),
         rewards=np.array(rewards).take(cells),
         terminated=terminated,

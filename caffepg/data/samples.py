@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from caffepg.envs.mixed import Actions
-from caffepg.envs.observations import Inputs, Observations
+from caffepg.spaces.composite import Actions
+from caffepg.spaces.observations import Inputs, Observations
 
 
 class Codecs(NamedTuple):
@@ -27,7 +27,7 @@ class Samples:
     codecs: Codecs
     inputs: Inputs  # as the net sees them
     raw_inputs: Inputs  # before normalisation
-    legal: np.ndarray | None  # (rows, choices)
+    action_mask: np.ndarray | None  # (rows, choices)
     raw_actions: np.ndarray  # (samples, entries)
 
     def __len__(self) -> int:

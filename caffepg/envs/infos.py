@@ -8,25 +8,25 @@ from typing import Dict, Iterable, Sequence
 from caffepg.envs.slots import Slots, as_number
 from caffepg.errors import CaffePGError, log
 
-Figures = Dict[str, float]  # of one episode, by the name of their metric
+InfoMetrics = Dict[str, float]  # of one episode, by the name of their metric
 _SUCCESS = "is_success"
 
 
-class FinalInfos:
+class FinalInfoReader:
     def __init__(self, keys: Sequence[str]) -> None:
         self._names = {**dict(zip(keys, keys)), _SUCCESS: "success_rate"}
         self._keys, self._asked_for = list(self._names), set(keys)
         self._not_yet_missed = set(keys)
 
-    def of(self, slots: Slots, ended: Sequence[int]) -> list[Figures]:
+    def of(self, slots: Slots, ended: Sequence[int]) -> list[InfoMetrics]:
         """For those of the episodes that the latest step has ended which have any."""
-        infos = slots.pool.infos(ended, self._keys)
+        infos = slots.vec_env.infos(ended, self._keys)
         if self._not_yet_missed:
             for info in infos:
                 self._warn_of_missing(info)
-        return [self._figures(info) for info in infos if info] if any(infos) else []
+        return [self._info_metrics(info) for info in infos if info] if any(infos) else []
 
-    def _figures(self, info: dict[str, object]) -> Figures:
+    def _info_metrics(self, info: dict[str, object]) -> InfoMetrics:
         numbers = {key: as_number(value) for key, value in info.items()}
         for key in self._asked_for & info.keys():
             if math.isnan(numbers[key]) and not isinstance(info[key], float):
@@ -39,9 +39,9 @@ class FinalInfos:
             self._not_yet_missed.remove(key)
 
 
-def means(episodes: Iterable[Figures]) -> Figures:
+def means(episodes: Iterable[InfoMetrics]) -> InfoMetrics:
     columns: dict[str, list[float]] = {}
-    for figures in episodes:
-        for name, value in figures.items():
+    for metrics in episodes:
+        for name, value in metrics.items():
             columns.setdefault(name, []).append(value)
     return {name: sum(values) / len(values) for name, values in columns.items()}

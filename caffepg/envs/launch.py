@@ -22,7 +22,7 @@ from caffepg import process
 
 
 @dataclass
-class Maker:
+class EnvMaker:
     """Makes one env, in this process or in another."""
 
     make: Callable[[], gym.Env]
@@ -45,17 +45,17 @@ class _Pickled:
         return maker()
 
 
-def start(serve: Callable[..., None], maker: Maker, *arguments: Any) -> Any:
+def start(serve: Callable[..., None], maker: EnvMaker, *arguments: Any) -> Any:
     """A process that runs `serve(make, *arguments)`."""
     pickled = _pickled(maker) if "jax" in sys.modules else None
     context: Any = multiprocessing.get_context("spawn" if pickled else "fork")
     child = context.Process(target=_run, args=(serve, pickled or maker, *arguments))
-    with process.turn(), _main_hidden() if pickled else _without_warning_of_threads():
+    with process.global_lock(), _main_hidden() if pickled else _without_warning_of_threads():
         child.start()
     return child
 
 
-def _pickled(maker: Maker) -> _Pickled | None:
+def _pickled(maker: EnvMaker) -> _Pickled | None:
     try:
         return _Pickled(cloudpickle.dumps(maker))
     except Exception:  # an object's own __reduce__ can raise anything

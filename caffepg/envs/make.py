@@ -11,18 +11,18 @@ from typing import Any, Iterator, Mapping
 
 import gymnasium as gym
 
-from caffepg.envs import envpool_tasks, pooled
-from caffepg.envs.launch import Maker
-from caffepg.envs.pools import Pool, SerialPool
-from caffepg.envs.vector import VectorPool
-from caffepg.envs.workers import WorkerPool
+from caffepg.envs import envpool_vec_env
+from caffepg.envs.gym_vec_env import GymVecEnv
+from caffepg.envs.launch import EnvMaker
+from caffepg.envs.subproc_vec_env import SubprocVecEnv
+from caffepg.envs.vec_env import SerialVecEnv, VecEnv
 from caffepg.errors import CaffePGError, install_hint, optional_import, unknown
 
 _EXTRAS = {"box2d": "box2d", "mujoco": "mujoco", "ale_py": "atari", "opencv": "atari"}
 
 
 @dataclass
-class Recipe:
+class EnvFactory:
     """How to make one env of a run. `id` is None where the run had a function or an object."""
 
     id: str | None = None
@@ -31,7 +31,7 @@ class Recipe:
     frame_stack: int = 1
 
     @classmethod
-    def of(cls, env: Any, options: Mapping[str, Any]) -> Recipe:
+    def of(cls, env: Any, options: Mapping[str, Any]) -> EnvFactory:
         name = env if isinstance(env, str) else None
         return cls(name, options["env_kwargs"], options["wrappers"], options["frame_stack"])
 
@@ -58,7 +58,7 @@ class Recipe:
         names = [parsed_wrapper(entry)[1] for entry in self.wrappers]
         return names + ["FrameStackObservation"] * (self.frame_stack > 1)
 
-    def reminder(self) -> str:
+    def wrapper_hint(self) -> str:
         """For the end of an error about an observation or a space."""
         steps = [parsed_wrapper(entry)[1] for entry in self.wrappers]
         if self.frame_stack > 1:
@@ -75,14 +75,16 @@ class Recipe:
         names = [parsed_wrapper(entry)[:2] for entry in self.wrappers]
         return {name: main[name] for home, name in names if home == "__main__" and name in main}
 
-    def pool(self, source: Any, size: int, workers: int = 0, native: bool = False) -> Pool:
+    def make_vec_env(
+        self, source: Any, size: int, workers: int = 0, native: bool = False
+    ) -> VecEnv:
         """`size` envs. An env object is used as it is, and is left open."""
         if is_object(source):
             if type(source) is gym.vector.SyncVectorEnv:  # its envs can be stepped one by one
-                return SerialPool(source.envs, owned=False)
+                return SerialVecEnv(source.envs, owned=False)
             if isinstance(source, gym.vector.VectorEnv):  # envpool's are a gym.Env as well
-                return VectorPool(source, owned=False)
-            return SerialPool([source], owned=False)
+                return GymVecEnv(source, owned=False)
+            return SerialVecEnv([source], owned=False)
         if not (isinstance(source, str) or callable(source)):
             raise CaffePGError(
                 f"env must be a Gymnasium id, a function that returns an env, or a VectorEnv, "
@@ -93,22 +95,24 @@ class Recipe:
                 raise CaffePGError("native_vector takes an env id, and no wrappers or workers")
             with _explained(source):
                 vector = gym.make_vec(source, size, "vector_entry_point", **self.kwargs)
-            return VectorPool(vector, owned=True)
+            return GymVecEnv(vector, owned=True)
         make = functools.partial(self.make, source)
         if workers:
             spec = gym.registry.get(source) if isinstance(source, str) else None
-            return WorkerPool(Maker(make, spec, self._wrappers_in_main()), size, workers)
-        return SerialPool.of(make, size)
+            return SubprocVecEnv(EnvMaker(make, spec, self._wrappers_in_main()), size, workers)
+        return SerialVecEnv.of(make, size)
 
-    def envpool(self, source: Any, size: int) -> Pool:
+    def make_envpool(self, source: Any, size: int) -> VecEnv:
         """`size` envs of envpool's, which stand in for those that `make` makes."""
         if not isinstance(source, str):
             raise CaffePGError("envpool takes an env id, not a function")
-        pooled.package()
-        with contextlib.closing(self.make(source)) as twin:
+        envpool_vec_env.package()
+        with contextlib.closing(self.make(source)) as gym_env:
             wrappers = [parsed_wrapper(entry) for entry in self.wrappers]
-            task = envpool_tasks.task_for(twin, self.kwargs_for(source), wrappers, self.frame_stack)
-            return pooled.EnvPool(task, size, twin)
+            task = envpool_vec_env.task_for(
+                gym_env, self.kwargs_for(source), wrappers, self.frame_stack
+            )
+            return envpool_vec_env.EnvPoolVecEnv(task, size, gym_env)
 
 
 def is_object(source: Any) -> bool:
@@ -159,3 +163,6 @@ def _wrapped(env: gym.Env, entry: Any) -> gym.Env:
     if not isinstance(wrapped, gym.Env):
         raise CaffePGError(f"the wrapper {name} returned {wrapped!r}, not a gymnasium.Env")
     return wrapped
+
+
+Recipe = EnvFactory  # Policies that release 0.1.0 pickled refer to the class by this name.

@@ -6,15 +6,15 @@ from typing import Any, Callable, Mapping
 
 import numpy as np
 
-from caffepg.envs.observations import Inputs, Observations
 from caffepg.estimators.returns import discounted_sums
+from caffepg.spaces.observations import Inputs, Observations
 
 CLIP, EPSILON = 10.0, 1e-8
 
-Total = Callable[[np.ndarray], np.ndarray]  # adds an array up over all processes
+Allreduce = Callable[[np.ndarray], np.ndarray]  # adds an array up over all processes
 
 
-class Moments:
+class RunningMeanStd:
     """Mean and variance from sums. Sums can be added across processes, and taken from an origin
     near the data they lose no precision when the mean is large."""
 
@@ -30,9 +30,9 @@ class Moments:
         sums[1] += np.add.reduce(offsets)
         sums[2] += np.add.reduce(offsets * offsets)
 
-    def merge(self, total: Total) -> None:
+    def merge(self, allreduce: Allreduce) -> None:
         """Take in what the other processes have added since the last call."""
-        self.sums = self._merged + total(self.sums - self._merged)
+        self.sums = self._merged + allreduce(self.sums - self._merged)
         self._merged = self.sums.copy()
 
     def mean_and_scale(self) -> tuple[np.ndarray, np.ndarray]:
@@ -65,7 +65,7 @@ class ObservationNormalizer:
         self.clip = clip
         left_alone = {*observations.images, *observations.indices}
         self._shapes = {n: s for n, s in observations.shapes.items() if n not in left_alone}
-        self._moments = {name: Moments(int(np.prod(s))) for name, s in self._shapes.items()}
+        self._moments = {name: RunningMeanStd(int(np.prod(s))) for name, s in self._shapes.items()}
         self.affine: dict[str, tuple[np.ndarray, np.ndarray]] = {}  # mean and scale, as float32
         self._refresh()
 
@@ -81,11 +81,13 @@ class ObservationNormalizer:
         """Whether it has observed nothing yet."""
         return not any(moments.sums[0, 0] for moments in self._moments.values())
 
-    def centre(self, inputs: Inputs, total: Total) -> None:
+    def centre(self, inputs: Inputs, allreduce: Allreduce) -> None:
         """Choose the origin, from the first observations."""
         for name, moments in self._moments.items():
             rows = inputs[name].reshape(len(inputs[name]), -1)
-            moments.origin = total(rows.sum(0, dtype=float)) / total(np.full(1, float(len(rows))))
+            moments.origin = allreduce(rows.sum(0, dtype=float)) / allreduce(
+                np.full(1, float(len(rows)))
+            )
 
     def observe(self, inputs: Inputs, skip: list[int]) -> None:
         for name, moments in self._moments.items():
@@ -93,9 +95,9 @@ class ObservationNormalizer:
             moments.add(np.delete(rows, skip, 0) if skip else rows)
         self._refresh()
 
-    def merge(self, total: Total) -> None:
+    def merge(self, allreduce: Allreduce) -> None:
         for moments in self._moments.values():
-            moments.merge(total)
+            moments.merge(allreduce)
         self._refresh()
 
     def _refresh(self) -> None:
@@ -119,7 +121,7 @@ class RewardNormalizer:
     """Divides rewards by the standard deviation of the discounted return so far."""
 
     def __init__(self, gamma: float) -> None:
-        self._gamma, self.moments = gamma, Moments(1)
+        self._gamma, self.moments = gamma, RunningMeanStd(1)
 
     def running_returns(
         self, rewards: np.ndarray, starts: np.ndarray, carried: np.ndarray
@@ -130,7 +132,9 @@ class RewardNormalizer:
         discounts[starts] = 0
         return discounted_sums(terms[::-1], discounts[::-1])[::-1]
 
-    def __call__(self, rewards: np.ndarray, returns: np.ndarray, total: Total) -> np.ndarray:
+    def __call__(
+        self, rewards: np.ndarray, returns: np.ndarray, allreduce: Allreduce
+    ) -> np.ndarray:
         self.moments.add(returns[:, None])
-        self.moments.merge(total)
+        self.moments.merge(allreduce)
         return (rewards * self.moments.mean_and_scale()[1]).clip(-CLIP, CLIP)

@@ -7,22 +7,22 @@ from typing import Any, Callable, NamedTuple, Sequence, Union
 
 import numpy as np
 
-from caffepg.envs.mixed import Actions, masks_among
-from caffepg.envs.observations import Inputs, Observations, first_bad_row
-from caffepg.envs.pools import Ended, Masks, Pool
+from caffepg.envs.vec_env import Ended, Masks, VecEnv
 from caffepg.errors import CaffePGError
 from caffepg.estimators.checks import all_finite
+from caffepg.spaces.composite import Actions, masks_in_observations
+from caffepg.spaces.observations import Inputs, Observations, first_bad_row
 
 Rewards = Union[Sequence[float], np.ndarray]  # one for each slot
 
 
-class Ends(NamedTuple):
+class EpisodeEnds(NamedTuple):
     """The episodes that ended in one step, and their final observations."""
 
     slots: list[int]
     terminated: list[bool]  # otherwise truncated
     obs: Inputs
-    legal: np.ndarray | None
+    action_mask: np.ndarray | None
 
 
 class Slots:
@@ -34,22 +34,22 @@ class Slots:
 
     def __init__(
         self,
-        pool: Pool,
+        vec_env: VecEnv,
         observations: Observations,
         actions: Actions,
         next_seed: Callable[[int], int],
         first: int = 0,
     ) -> None:
         """`next_seed(slot)` is asked once for each episode. `first` numbers slots in errors."""
-        self.pool, self.size, self.clock = pool, pool.size, 0
+        self.vec_env, self.size, self.clock = vec_env, vec_env.size, 0
         self._encode, self._actions = observations.encode, actions
-        self._commands = actions.commands if pool.independent else actions.decode
+        self._commands = actions.commands if vec_env.independent else actions.decode
         self._space = observations.space
-        self._may_carry_masks = masks_among([], self._space, actions) is not None
+        self._may_carry_masks = masks_in_observations([], self._space, actions) is not None
         self._next_seed, self._first = next_seed, first
-        self._all = list(range(pool.size))
+        self._all = list(range(vec_env.size))
         self.obs: Inputs = {}
-        self.legal: np.ndarray | None = None
+        self.action_mask: np.ndarray | None = None
         self.idle: list[int] = []
         self._finished: set[int] = set()
         self._once = False  # whether each slot plays one episode, and then waits
@@ -60,35 +60,43 @@ class Slots:
 
     def start(self, once: bool = False) -> None:
         """Start an episode in every slot. With `once`, no other follows it."""
-        obs, masks = self.pool.start([self._next_seed(slot) for slot in self._all])
+        obs, masks = self.vec_env.start([self._next_seed(slot) for slot in self._all])
         self._once, self._finished, self.idle = once, set(), []
         if (masks is not None or self._may_carry_masks) and not self.obs:
-            self.legal = np.ones((self.size, self._actions.mask_width), bool)
+            self.action_mask = np.ones((self.size, self._actions.mask_width), bool)
         self._see(self._all, obs, masks)
-        if self.legal is not None:
-            self._check_legal(self.legal)
+        if self.action_mask is not None:
+            self._check_masks(self.action_mask)
 
-    def step(self, raw_actions: np.ndarray) -> tuple[Rewards, Ends | None]:
+    def step(self, raw_actions: np.ndarray) -> tuple[Rewards, EpisodeEnds | None]:
         slots, commands = self._all, self._commands(raw_actions)
-        if self._finished and self.pool.independent:
+        if self._finished and self.vec_env.independent:
             slots = [slot for slot in slots if slot not in self._finished]
             commands = [commands[slot] for slot in slots]
             self.obs = {name: array.copy() for name, array in self.obs.items()}
         self.clock += 1
-        obs, rewards, ended, masks = self.pool.step(slots, commands)
+        obs, rewards, ended, masks = self.vec_env.step(slots, commands)
         self._see(slots, obs, masks)
         rewards = self._checked(slots, rewards)
         if self.idle:
             self.idle = list(self._finished)
         ends = self._end(ended) if ended else None
-        if self.legal is not None:
-            self._check_legal(self.legal)
+        if self.action_mask is not None:
+            self._check_masks(self.action_mask)
         return rewards, ends
 
-    def _end(self, ended: Ended) -> Ends | None:
+    def _end(self, ended: Ended) -> EpisodeEnds | None:
         over = list(ended)
-        if self.legal is not None:  # nothing is chosen in a final state, so it may allow nothing
-            self.legal[[slot for slot in self._actions.stuck(self.legal) if slot in ended]] = 1
+        if (
+            self.action_mask is not None
+        ):  # nothing is chosen in a final state, so it may allow nothing
+            self.action_mask[
+                [
+                    slot
+                    for slot in self._actions.rows_without_action(self.action_mask)
+                    if slot in ended
+                ]
+            ] = 1
         if not self._once:
             ends = self._ends(ended)
             self._restart(over, list(map(self._next_seed, over)))
@@ -98,18 +106,18 @@ class Slots:
         first_ends = self._ends(counted) if counted else None
         self._finished.update(counted)
         self.idle = list(self._finished)
-        if not self.pool.independent:  # it cannot leave these envs alone
+        if not self.vec_env.independent:  # it cannot leave these envs alone
             self._restart(over, [0] * len(over))
         return first_ends
 
-    def _ends(self, ended: Ended) -> Ends:
+    def _ends(self, ended: Ended) -> EpisodeEnds:
         slots = list(ended)
         final = {name: array.take(slots, 0) for name, array in self.obs.items()}
-        legal = None if self.legal is None else self.legal[slots]
-        return Ends(slots, list(ended.values()), final, legal)
+        action_mask = None if self.action_mask is None else self.action_mask[slots]
+        return EpisodeEnds(slots, list(ended.values()), final, action_mask)
 
     def _restart(self, slots: list[int], seeds: list[int]) -> None:
-        start = self.pool.restart(slots, seeds)
+        start = self.vec_env.restart(slots, seeds)
         if start is not None:
             self._see(slots, *start)
         elif not self._once:
@@ -119,7 +127,7 @@ class Slots:
         """(slots, keys): from the infos of the latest step, and zeros for the `idle` slots."""
         numbers = np.zeros((self.size, len(keys)))
         slots = [slot for slot in self._all if slot not in idle]
-        for slot, info in zip(slots, self.pool.infos(slots, keys)):
+        for slot, info in zip(slots, self.vec_env.infos(slots, keys)):
             for column, key in enumerate(keys):
                 numbers[slot, column] = as_number(info.get(key))
                 if not math.isfinite(numbers[slot, column]):
@@ -128,12 +136,12 @@ class Slots:
 
     def replay(self, slot: int, seed: int, raw_actions: np.ndarray) -> float | None:
         """Play the start of an episode again. Returns its rewards' sum, or None if it ended."""
-        start = self.pool.restart([slot], [seed])
+        start = self.vec_env.restart([slot], [seed])
         assert start is not None
         (obs, masks), total = start, 0.0
         commands = self._actions.commands(raw_actions) if len(raw_actions) else []
         for command in commands:
-            obs, rewards, ended, masks = self.pool.step([slot], [command])
+            obs, rewards, ended, masks = self.vec_env.step([slot], [command])
             total += as_number(rewards[0])
             if ended:
                 return None
@@ -152,11 +160,11 @@ class Slots:
             rows = slots[0] if len(slots) == 1 else slots  # a list is a slow index
             for name, array in inputs.items():
                 self.obs[name][rows] = array
-        if self.legal is not None:
+        if self.action_mask is not None:
             if masks is None and self._may_carry_masks:
-                masks = masks_among(obs, self._space, self._actions)
-            self.legal = self.legal.copy()
-            self.legal[slots] = True if masks is None else self._actions.legal(masks)
+                masks = masks_in_observations(obs, self._space, self._actions)
+            self.action_mask = self.action_mask.copy()
+            self.action_mask[slots] = True if masks is None else self._actions.encode_masks(masks)
         elif masks is not None:
             raise self._error(slots[0], "an action mask, although its first reset gave none")
 
@@ -180,11 +188,11 @@ class Slots:
             return [by_slot.get(slot, 0.0) for slot in self._all]
         return rewards
 
-    def _check_legal(self, legal: np.ndarray) -> None:
-        stuck = self._actions.stuck(legal)
-        if len(stuck):
+    def _check_masks(self, action_mask: np.ndarray) -> None:
+        rows_without_action = self._actions.rows_without_action(action_mask)
+        if len(rows_without_action):
             cause = "an action mask with no legal action, in an unfinished episode"
-            raise self._error(stuck[0], cause)
+            raise self._error(rows_without_action[0], cause)
 
     def _error(self, slot: int, what: str) -> CaffePGError:
         return CaffePGError(f"slot {self._first + slot}, step {self.clock}: the env gave {what}")

@@ -1,9 +1,8 @@
 """The mathematics of policy gradients, in numpy. Arrays are time-major: (T,) or (T, slots)."""
 
-from caffepg.estimators.categorical import project_categorical
 from caffepg.estimators.diagnostics import explained_variance, kl_terms, ppo_diagnostics
 from caffepg.estimators.groups import group_centred, group_normalized, leave_one_out
-from caffepg.estimators.returns import gae, n_step_returns, reward_to_go
+from caffepg.estimators.returns import gae, n_step_returns, project_categorical, reward_to_go
 from caffepg.estimators.weights import advantage_mask, kl_weights, ppo_weights
 
 __all__ = [

@@ -5,23 +5,23 @@ from __future__ import annotations
 
 from typing import Any, Mapping, NamedTuple, Sequence
 
-from caffepg.envs.mixed import Actions
 from caffepg.errors import CaffePGError, unknown
 from caffepg.outputs.atoms import Atoms, ReturnDistribution
-from caffepg.outputs.base import Critic, PolicyOutput
+from caffepg.outputs.base import Critic, Distribution
 from caffepg.outputs.distributions import policy_for
 from caffepg.outputs.q import Q
 from caffepg.outputs.value import Value
+from caffepg.spaces.composite import Actions
 
 _CRITICS = {"value": Value, "q": Q}
 
 
 class Outputs(NamedTuple):
-    policy: PolicyOutput  # what acts
+    policy: Distribution  # what acts
     critic: Critic | None
 
     @property
-    def present(self) -> list[PolicyOutput | Critic]:
+    def present(self) -> list[Distribution | Critic]:
         return [self.policy, self.critic] if self.critic else [self.policy]
 
     @property
@@ -41,7 +41,7 @@ def named(
     names: Sequence[str | Atoms], actions: Actions, distributions: Mapping[str, str]
 ) -> Outputs:
     """From an agent's `outputs`, such as ("policy", "value")."""
-    policies: list[PolicyOutput] = []
+    policies: list[Distribution] = []
     critics: list[Critic] = []
     for name in names if isinstance(names, (tuple, list)) else [names]:
         if isinstance(name, Atoms):

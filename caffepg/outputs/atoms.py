@@ -9,17 +9,17 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
-from caffepg.backend import heads
-from caffepg.backend.builder import Builder
-from caffepg.backend.graph import Graph
 from caffepg.backend.params import Params
-from caffepg.envs.actions import Choices
-from caffepg.envs.mixed import Actions
-from caffepg.envs.observations import Inputs
+from caffepg.backend.prototxt import heads
+from caffepg.backend.prototxt.builder import Builder
+from caffepg.backend.prototxt.graph import Graph
 from caffepg.errors import CaffePGError
 from caffepg.estimators import checks
-from caffepg.outputs.base import Nets, PolicyOutput
+from caffepg.outputs.base import Distribution, Nets
 from caffepg.outputs.sampling import Sampling
+from caffepg.spaces.actions import DiscreteActions
+from caffepg.spaces.composite import Actions
+from caffepg.spaces.observations import Inputs
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Atoms:
     support: ArrayLike
 
 
-class ReturnDistribution(PolicyOutput):
+class ReturnDistribution(Distribution):
     """Each row picks all of its action's atoms."""
 
     default_net = "c51"
@@ -41,7 +41,9 @@ class ReturnDistribution(PolicyOutput):
     can_be_recurrent = False
 
     def __init__(self, actions: Actions, support: ArrayLike) -> None:
-        if not (isinstance(actions, Choices) and isinstance(actions.space, spaces.Discrete)):
+        if not (
+            isinstance(actions, DiscreteActions) and isinstance(actions.space, spaces.Discrete)
+        ):
             raise CaffePGError(f"c51 needs Discrete actions, not {actions.space}; ppo takes those")
         self.actions, self.support = actions, checks.support(support)
         self.picks = len(self.support)
@@ -51,14 +53,14 @@ class ReturnDistribution(PolicyOutput):
     def describe(self) -> dict[str, Any]:
         return {"critic": "atom_logits", "support": self.support.tolist()}
 
-    def attach(self, graph: Graph, has_legal: bool) -> None:
+    def attach(self, graph: Graph, has_mask: bool) -> None:
         heads.categorical(graph, "atom_logits", [self.picks] * self.actions.width)
 
     def attach_for_acting(self, graph: Graph) -> Params:
         heads.expected_return(graph, self.actions.width, self.picks)
         return {heads.SUPPORT: self.support}
 
-    def head_inputs(self, actions: np.ndarray, legal: np.ndarray | None) -> Inputs:
+    def head_inputs(self, actions: np.ndarray, action_mask: np.ndarray | None) -> Inputs:
         return {}
 
     def columns(self, actions: np.ndarray) -> np.ndarray:
@@ -77,9 +79,9 @@ class ReturnDistribution(PolicyOutput):
         return sampling.in_blocks(self.actions.width, draw)
 
     def choose(
-        self, blobs: Sequence[np.ndarray], legal: np.ndarray | None, noise: Any
+        self, blobs: Sequence[np.ndarray], action_mask: np.ndarray | None, noise: Any
     ) -> np.ndarray:
-        return self.actions.best(blobs[0] if noise is None else blobs[0] + noise, legal)
+        return self.actions.best(blobs[0] if noise is None else blobs[0] + noise, action_mask)
 
     def deploy(self, net: Builder, blobs: Mapping[str, str]) -> str:
         """Each action's mean return."""
@@ -90,21 +92,23 @@ class ReturnDistribution(PolicyOutput):
     def state_values(self, nets: Nets, inputs: Inputs, rows: int) -> np.ndarray:
         return nets.read((heads.SCORES,), inputs, rows)[0].max(axis=1)
 
-    def probs(self, nets: Nets, inputs: Inputs, legal: np.ndarray | None, rows: int) -> np.ndarray:
-        allowed = np.ones((rows, self.actions.width)) if legal is None else legal
+    def probs(
+        self, nets: Nets, inputs: Inputs, action_mask: np.ndarray | None, rows: int
+    ) -> np.ndarray:
+        allowed = np.ones((rows, self.actions.width)) if action_mask is None else action_mask
         probs = self.epsilon * allowed / allowed.sum(axis=1, keepdims=True)
-        probs[np.arange(rows), nets.choose(inputs, legal)[:, 0]] += 1 - self.epsilon
+        probs[np.arange(rows), nets.choose(inputs, action_mask)[:, 0]] += 1 - self.epsilon
         return probs
 
     def action_log_probs(
-        self, nets: Nets, inputs: Inputs, legal: np.ndarray | None, actions: np.ndarray
+        self, nets: Nets, inputs: Inputs, action_mask: np.ndarray | None, actions: np.ndarray
     ) -> np.ndarray:
-        probs = self.probs(nets, inputs, legal, len(actions))
+        probs = self.probs(nets, inputs, action_mask, len(actions))
         return np.log(np.take_along_axis(probs, actions, 1)[:, 0])
 
     def best_atoms(
-        self, nets: Nets, inputs: Inputs, legal: np.ndarray | None, rows: int
+        self, nets: Nets, inputs: Inputs, action_mask: np.ndarray | None, rows: int
     ) -> np.ndarray:
         scores, probs = nets.read((heads.SCORES, heads.ATOM_PROBS), inputs, rows)
-        best = self.actions.best(scores, legal)[:, 0]
+        best = self.actions.best(scores, action_mask)[:, 0]
         return probs.reshape(rows, self.actions.width, self.picks)[np.arange(rows), best]

@@ -7,16 +7,16 @@ from typing import Any, Iterator, Mapping, Protocol, Sequence, Union
 
 import numpy as np
 
-from caffepg.backend import heads
-from caffepg.backend.builder import Builder
-from caffepg.backend.graph import Graph
 from caffepg.backend.net import Net
 from caffepg.backend.params import Params
+from caffepg.backend.prototxt import heads
+from caffepg.backend.prototxt.builder import Builder
+from caffepg.backend.prototxt.graph import Graph
 from caffepg.config.settings import AgentSettings
 from caffepg.data.rollout import Rollout
-from caffepg.envs.observations import Inputs
 from caffepg.errors import CaffePGError
 from caffepg.outputs.sampling import Sampling
+from caffepg.spaces.observations import Inputs
 
 BLOBS = ("logits", "mean", "log_std", "value", "q", "atom_logits")
 ACTION = "action"  # the input of a critic that is given the action
@@ -34,7 +34,7 @@ class Nets(Protocol):
     def read(self, blobs: tuple[str, ...], inputs: Inputs, rows: int) -> list[np.ndarray]: ...
 
     def choose(
-        self, inputs: Inputs, legal: np.ndarray | None, rng: np.random.Generator | None = None
+        self, inputs: Inputs, action_mask: np.ndarray | None, rng: np.random.Generator | None = None
     ) -> np.ndarray: ...
 
 
@@ -52,7 +52,7 @@ class Output(abc.ABC):
         raise CaffePGError("this policy has no value: it was trained without a critic")
 
 
-class PolicyOutput(Output):
+class Distribution(Output):
     """Its head makes LOG_PROBS, with `width` columns, of which an action picks `picks`.
 
     Sampling is a function of blobs and of noise, which can then be drawn for many steps at once.
@@ -75,12 +75,12 @@ class PolicyOutput(Output):
         """The shorter names that a user may call its blobs by."""
         return {}
 
-    def fitted(self, graph: Graph, settings: AgentSettings) -> PolicyOutput:
+    def fitted(self, graph: Graph, settings: AgentSettings) -> Distribution:
         """Give a net what it lacks of this output's blobs, and return the output as it has it."""
         return self
 
     @abc.abstractmethod
-    def attach(self, graph: Graph, has_legal: bool) -> None:
+    def attach(self, graph: Graph, has_mask: bool) -> None:
         """Append the head that makes LOG_PROBS, and ENTROPY if there is one."""
 
     def attach_for_acting(self, graph: Graph) -> Params:
@@ -95,7 +95,7 @@ class PolicyOutput(Output):
         return {}
 
     @abc.abstractmethod
-    def head_inputs(self, actions: np.ndarray, legal: np.ndarray | None) -> Inputs:
+    def head_inputs(self, actions: np.ndarray, action_mask: np.ndarray | None) -> Inputs:
         """What the head takes besides the net's blobs."""
 
     @abc.abstractmethod
@@ -112,7 +112,7 @@ class PolicyOutput(Output):
 
     @abc.abstractmethod
     def choose(
-        self, blobs: Sequence[np.ndarray], legal: np.ndarray | None, noise: Any
+        self, blobs: Sequence[np.ndarray], action_mask: np.ndarray | None, noise: Any
     ) -> np.ndarray:
         """A sample for each row; without noise, the likeliest action."""
 
@@ -126,27 +126,29 @@ class PolicyOutput(Output):
         return blobs[0]
 
     def log_probs(
-        self, nets: Nets, inputs: Inputs, legal: np.ndarray | None, actions: np.ndarray
+        self, nets: Nets, inputs: Inputs, action_mask: np.ndarray | None, actions: np.ndarray
     ) -> np.ndarray:
         """What a batch of these rows would show as its `log_probs`."""
-        inputs = {**inputs, **self.head_inputs(actions, legal)}
+        inputs = {**inputs, **self.head_inputs(actions, action_mask)}
         (table,) = nets.read((heads.LOG_PROBS,), inputs, len(actions))
         return self.combine(np.take_along_axis(table, self.columns(actions), 1))
 
     def action_log_probs(
-        self, nets: Nets, inputs: Inputs, legal: np.ndarray | None, actions: np.ndarray
+        self, nets: Nets, inputs: Inputs, action_mask: np.ndarray | None, actions: np.ndarray
     ) -> np.ndarray:
         """(rows,): log π(a|s) of the policy that samples."""
-        return self.log_probs(nets, inputs, legal, actions)
+        return self.log_probs(nets, inputs, action_mask, actions)
 
-    def probs(self, nets: Nets, inputs: Inputs, legal: np.ndarray | None, rows: int) -> np.ndarray:
+    def probs(
+        self, nets: Nets, inputs: Inputs, action_mask: np.ndarray | None, rows: int
+    ) -> np.ndarray:
         """(rows, choices): π(·|s) of the policy that samples."""
         raise CaffePGError(
             "probs needs discrete actions; log_prob gives the density of one in a Box"
         )
 
     def best_atoms(
-        self, nets: Nets, inputs: Inputs, legal: np.ndarray | None, rows: int
+        self, nets: Nets, inputs: Inputs, action_mask: np.ndarray | None, rows: int
     ) -> np.ndarray:
         """(rows, atoms): the distribution of the return after each row's best action."""
         raise CaffePGError("only an agent whose output is Atoms has a return distribution")

@@ -6,14 +6,14 @@ from typing import Any, Mapping, Sequence
 
 import numpy as np
 
-from caffepg.backend import heads
-from caffepg.backend.builder import Builder
-from caffepg.backend.graph import Graph
+from caffepg.backend.prototxt import heads
+from caffepg.backend.prototxt.builder import Builder
+from caffepg.backend.prototxt.graph import Graph
 from caffepg.config.settings import AgentSettings
-from caffepg.envs.actions import Choices
 from caffepg.errors import CaffePGError
-from caffepg.outputs.base import PolicyOutput
+from caffepg.outputs.base import Distribution
 from caffepg.outputs.categorical import Categorical
+from caffepg.spaces.actions import DiscreteActions
 
 
 class Bernoulli(Categorical):
@@ -21,7 +21,7 @@ class Bernoulli(Categorical):
 
     distribution = "bernoulli"
 
-    def __init__(self, actions: Choices, part: str = "") -> None:
+    def __init__(self, actions: DiscreteActions, part: str = "") -> None:
         if (actions.sizes != 2).any():
             raise CaffePGError(f"bernoulli needs two choices in each entry, not {actions.space}")
         super().__init__(actions, part)
@@ -35,7 +35,7 @@ class Bernoulli(Categorical):
         ends_in_sigmoid = graph.last_writer(output.logits).type == "Sigmoid"
         return bool((actions.sizes == 2).all()) and (has_one_each or ends_in_sigmoid)
 
-    def fitted(self, graph: Graph, settings: AgentSettings) -> PolicyOutput:
+    def fitted(self, graph: Graph, settings: AgentSettings) -> Distribution:
         """A final Sigmoid is the head's job, so a copy takes its place."""
         if self.logits in graph.blobs and graph.last_writer(self.logits).type == "Sigmoid":
             sigmoid = graph.last_writer(self.logits)
@@ -50,9 +50,9 @@ class Bernoulli(Categorical):
         return heads.bit_logits(graph, self.logits, self.part)
 
     def choose(
-        self, blobs: Sequence[np.ndarray], legal: np.ndarray | None, noise: Any
+        self, blobs: Sequence[np.ndarray], action_mask: np.ndarray | None, noise: Any
     ) -> np.ndarray:
-        return super().choose([self.exported(blobs)], legal, noise)
+        return super().choose([self.exported(blobs)], action_mask, noise)
 
     def deploy(self, net: Builder, blobs: Mapping[str, str]) -> str:
         into_pairs = np.kron(np.eye(self.picks), [[0], [1]])

@@ -7,26 +7,26 @@ from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from caffepg.backend import heads
-from caffepg.backend.builder import Builder
-from caffepg.backend.graph import Graph
 from caffepg.backend.net import Net
 from caffepg.backend.params import Params
+from caffepg.backend.prototxt import heads
+from caffepg.backend.prototxt.builder import Builder
+from caffepg.backend.prototxt.graph import Graph
 from caffepg.config.settings import AgentSettings
-from caffepg.envs.mixed import Mixed, spans
-from caffepg.envs.observations import Inputs
 from caffepg.errors import CaffePGError
 from caffepg.estimators.diagnostics import mean
-from caffepg.outputs.base import BLOBS, Nets, PolicyOutput, blob_of
+from caffepg.outputs.base import BLOBS, Distribution, Nets, blob_of
 from caffepg.outputs.bernoulli import Bernoulli
 from caffepg.outputs.categorical import Categorical
 from caffepg.outputs.sampling import Sampling
+from caffepg.spaces.composite import CompositeActions, spans
+from caffepg.spaces.observations import Inputs
 
 
-class Composite(PolicyOutput):
+class Composite(Distribution):
     """LOG_PROBS has the parts' columns side by side, and an action picks from each part's."""
 
-    def __init__(self, actions: Mixed, outputs: Sequence[PolicyOutput]) -> None:
+    def __init__(self, actions: CompositeActions, outputs: Sequence[Distribution]) -> None:
         self.actions, self.outputs, self.parts = actions, outputs, list(actions.parts)
         self.sizes = {blob: size for output in outputs for blob, size in output.sizes.items()}
         self.acts_on = tuple(blob for output in outputs for blob in output.acts_on)
@@ -47,7 +47,7 @@ class Composite(PolicyOutput):
         named = zip(self.parts, self.deployed_blobs)
         return {part: blob for part, blob in named if part not in (*BLOBS, "obs")}
 
-    def fitted(self, graph: Graph, settings: AgentSettings) -> PolicyOutput:
+    def fitted(self, graph: Graph, settings: AgentSettings) -> Distribution:
         outputs = [_as_written(output, graph, settings) for output in self.outputs]
         for plain in ("logits", "mean"):
             wanted = [part for part in self.parts if blob_of(part, plain) in self.sizes]
@@ -56,9 +56,9 @@ class Composite(PolicyOutput):
                 _share_out(graph, plain, lacking)
         return Composite(self.actions, [output.fitted(graph, settings) for output in outputs])
 
-    def attach(self, graph: Graph, has_legal: bool) -> None:
+    def attach(self, graph: Graph, has_mask: bool) -> None:
         for output in self.outputs:
-            output.attach(graph, has_legal)
+            output.attach(graph, has_mask)
         heads.join_parts(graph, self.parts)
 
     def initialize(self, graph: Graph, params: Params, settings: AgentSettings) -> None:
@@ -71,11 +71,13 @@ class Composite(PolicyOutput):
             params.update(output.scheduled(graph, settings, remaining))
         return params
 
-    def head_inputs(self, actions: np.ndarray, legal: np.ndarray | None) -> Inputs:
+    def head_inputs(self, actions: np.ndarray, action_mask: np.ndarray | None) -> Inputs:
         inputs: Inputs = {}
-        by_part = zip(self.outputs, self.actions.split(actions), self.actions.split_legal(legal))
-        for output, own_actions, own_legal in by_part:
-            inputs.update(output.head_inputs(own_actions, own_legal))
+        by_part = zip(
+            self.outputs, self.actions.split(actions), self.actions.split_masks(action_mask)
+        )
+        for output, own_actions, own_mask in by_part:
+            inputs.update(output.head_inputs(own_actions, own_mask))
         return inputs
 
     def columns(self, actions: np.ndarray) -> np.ndarray:
@@ -86,10 +88,10 @@ class Composite(PolicyOutput):
         return zip(*(output.noise(sampling) for output in self.outputs))
 
     def choose(
-        self, blobs: Sequence[np.ndarray], legal: np.ndarray | None, noise: Any
+        self, blobs: Sequence[np.ndarray], action_mask: np.ndarray | None, noise: Any
     ) -> np.ndarray:
         noises = noise or [None] * len(self.outputs)
-        by_part = zip(self.outputs, self._blobs, self.actions.split_legal(legal), noises)
+        by_part = zip(self.outputs, self._blobs, self.actions.split_masks(action_mask), noises)
         return self.actions.joined(
             [output.choose(blobs[span], *own) for output, span, *own in by_part]
         )
@@ -101,10 +103,12 @@ class Composite(PolicyOutput):
         by_part = zip(self.outputs, self._blobs)
         return np.hstack([output.exported(blobs[span]) for output, span in by_part])
 
-    def probs(self, nets: Nets, inputs: Inputs, legal: np.ndarray | None, rows: int) -> np.ndarray:
+    def probs(
+        self, nets: Nets, inputs: Inputs, action_mask: np.ndarray | None, rows: int
+    ) -> np.ndarray:
         if not self.actions.mask_width:
-            return super().probs(nets, inputs, legal, rows)
-        by_part = zip(self.outputs, self.actions.split_legal(legal))
+            return super().probs(nets, inputs, action_mask, rows)
+        by_part = zip(self.outputs, self.actions.split_masks(action_mask))
         discrete = [(output, own) for output, own in by_part if isinstance(output, Categorical)]
         return np.hstack([output.probs(nets, inputs, own, rows) for output, own in discrete])
 
@@ -117,7 +121,7 @@ class Composite(PolicyOutput):
         }
 
 
-def _as_written(output: PolicyOutput, graph: Graph, settings: AgentSettings) -> PolicyOutput:
+def _as_written(output: Distribution, graph: Graph, settings: AgentSettings) -> Distribution:
     """Bits for which the user's own blob has one logit each are Bernoulli, unless an option says
     what they are."""
     if type(output) is not Categorical or output.logits not in graph.blobs:

@@ -7,15 +7,15 @@ from typing import Any, Mapping
 from gymnasium import spaces
 
 from caffepg.config.settings import AgentSettings
-from caffepg.envs.mixed import Actions, Mixed, for_space, parts_of
 from caffepg.errors import CaffePGError, unknown
-from caffepg.outputs.base import PolicyOutput
+from caffepg.outputs.base import Distribution
 from caffepg.outputs.bernoulli import Bernoulli
 from caffepg.outputs.categorical import Categorical
 from caffepg.outputs.composite import Composite
 from caffepg.outputs.gaussian import Gaussian
 from caffepg.outputs.sde import StateDependent
 from caffepg.outputs.von_mises import VonMises
+from caffepg.spaces.composite import Actions, CompositeActions, for_space, parts_of
 
 _FOR_BOX = {kind.distribution: kind for kind in (Gaussian, VonMises, StateDependent)}
 _FOR_CHOICES = {kind.distribution: kind for kind in (Categorical, Bernoulli)}
@@ -55,10 +55,10 @@ def actions_for(space: Any, squash: bool, distributions: Mapping[str, str]) -> A
     return actions
 
 
-def policy_for(actions: Actions, distributions: Mapping[str, str]) -> PolicyOutput:
-    parts = actions.parts if isinstance(actions, Mixed) else {"": actions}
+def policy_for(actions: Actions, distributions: Mapping[str, str]) -> Distribution:
+    parts = actions.parts if isinstance(actions, CompositeActions) else {"": actions}
     outputs = []
     for name, part in parts.items():
         default = "categorical" if part.mask_width else "gaussian"
         outputs.append(_ALL[distributions.get(name, default)](part, name))
-    return Composite(actions, outputs) if isinstance(actions, Mixed) else outputs[0]
+    return Composite(actions, outputs) if isinstance(actions, CompositeActions) else outputs[0]

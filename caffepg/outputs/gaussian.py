@@ -6,25 +6,25 @@ from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from caffepg.backend import heads
-from caffepg.backend.builder import Builder
-from caffepg.backend.graph import Graph
 from caffepg.backend.net import Net
 from caffepg.backend.params import Params
+from caffepg.backend.prototxt import heads
+from caffepg.backend.prototxt.builder import Builder
+from caffepg.backend.prototxt.graph import Graph
 from caffepg.config.settings import AgentSettings
-from caffepg.envs.actions import Continuous
-from caffepg.envs.observations import Inputs
 from caffepg.errors import CaffePGError
 from caffepg.estimators.diagnostics import mean
-from caffepg.outputs.base import PolicyOutput, blob_of
+from caffepg.outputs.base import Distribution, blob_of
 from caffepg.outputs.sampling import Sampling
+from caffepg.spaces.actions import BoxActions
+from caffepg.spaces.observations import Inputs
 
 
-class Gaussian(PolicyOutput):
+class Gaussian(Distribution):
     distribution = head = "gaussian"
     width = picks = 1
 
-    def __init__(self, actions: Continuous, part: str = "") -> None:
+    def __init__(self, actions: BoxActions, part: str = "") -> None:
         self.actions, self.part = actions, part
         self.mean, self.log_std = blob_of(part, "mean"), blob_of(part, "log_std")
         self.acts_on, self.deployed_blobs = (self.mean, self.log_std), (self.mean,)
@@ -33,13 +33,13 @@ class Gaussian(PolicyOutput):
     def describe(self) -> dict[str, Any]:
         return {"distributions": {self.part: self.distribution}}
 
-    def fitted(self, graph: Graph, settings: AgentSettings) -> PolicyOutput:
+    def fitted(self, graph: Graph, settings: AgentSettings) -> Distribution:
         if self.mean in graph.blobs and self.log_std not in graph.blobs:
             blobs = {"mean": self.mean, "log_std": self.log_std}
             heads.extend(graph, "log_std", f"{self.log_std}/", **blobs)
         return self
 
-    def attach(self, graph: Graph, has_legal: bool) -> None:
+    def attach(self, graph: Graph, has_mask: bool) -> None:
         heads.density(graph, self.head, self.mean, self.log_std, self.actions.width, self.part)
 
     def initialize(self, graph: Graph, params: Params, settings: AgentSettings) -> None:
@@ -53,7 +53,7 @@ class Gaussian(PolicyOutput):
             raise CaffePGError(f"{graph.where(layer.name)}: {option} needs a Bias layer")
         return layer
 
-    def head_inputs(self, actions: np.ndarray, legal: np.ndarray | None) -> Inputs:
+    def head_inputs(self, actions: np.ndarray, action_mask: np.ndarray | None) -> Inputs:
         return {heads.of_part(heads.SAMPLE, self.part): actions}
 
     def columns(self, actions: np.ndarray) -> np.ndarray:
@@ -66,7 +66,7 @@ class Gaussian(PolicyOutput):
         return sampling.in_blocks(self.actions.width, normal)
 
     def choose(
-        self, blobs: Sequence[np.ndarray], legal: np.ndarray | None, noise: Any
+        self, blobs: Sequence[np.ndarray], action_mask: np.ndarray | None, noise: Any
     ) -> np.ndarray:
         centre, log_std = blobs
         return centre.copy() if noise is None else centre + np.exp(log_std) * noise

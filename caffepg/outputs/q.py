@@ -5,12 +5,12 @@ from __future__ import annotations
 import numpy as np
 from gymnasium import spaces
 
-from caffepg.backend import heads
+from caffepg.backend.prototxt import heads
 from caffepg.data.rollout import Rollout
-from caffepg.envs.mixed import Actions
-from caffepg.envs.observations import Inputs
 from caffepg.errors import CaffePGError
 from caffepg.outputs.base import ACTION, Critic, Nets, Places
+from caffepg.spaces.composite import Actions
+from caffepg.spaces.observations import Inputs
 
 
 class Q(Critic):
@@ -49,8 +49,8 @@ class Q(Critic):
         """No action was taken at a last observation, so the policy draws one."""
         steps = len(rollout)
         last_inputs = {name: array[steps:] for name, array in rollout.inputs.items()}
-        last_legal = None if rollout.legal is None else rollout.legal[steps:]
-        actions = np.concatenate([rollout.raw_actions, nets.choose(last_inputs, last_legal, rng)])
+        last_mask = None if rollout.action_mask is None else rollout.action_mask[steps:]
+        actions = np.concatenate([rollout.raw_actions, nets.choose(last_inputs, last_mask, rng)])
         return self.action_values(nets, rollout.inputs, actions)
 
 

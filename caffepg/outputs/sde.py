@@ -10,25 +10,25 @@ from typing import Any, Iterator, Sequence
 
 import numpy as np
 
-from caffepg.backend import heads
-from caffepg.backend.graph import Graph
+from caffepg.backend.prototxt import heads
+from caffepg.backend.prototxt.graph import Graph
 from caffepg.config.settings import AgentSettings
-from caffepg.envs.actions import Continuous
 from caffepg.errors import CaffePGError
-from caffepg.outputs.base import PolicyOutput, blob_of
+from caffepg.outputs.base import Distribution, blob_of
 from caffepg.outputs.gaussian import Gaussian
 from caffepg.outputs.sampling import Sampling
+from caffepg.spaces.actions import BoxActions
 
 
 class StateDependent(Gaussian):
     distribution = "sde"
 
-    def __init__(self, actions: Continuous, part: str = "") -> None:
+    def __init__(self, actions: BoxActions, part: str = "") -> None:
         super().__init__(actions, part)
         self._scope = blob_of(part, "sde/")
         self.acts_on = (self.mean, f"{self._scope}scales")
 
-    def fitted(self, graph: Graph, settings: AgentSettings) -> PolicyOutput:
+    def fitted(self, graph: Graph, settings: AgentSettings) -> Distribution:
         """With a log_std that follows the features, in place of any that the net has."""
         if self.mean not in graph.blobs or self.acts_on[1] in graph.blobs:  # a run's net has it
             return self
@@ -54,7 +54,7 @@ class StateDependent(Gaussian):
             yield held
 
     def choose(
-        self, blobs: Sequence[np.ndarray], legal: np.ndarray | None, noise: Any
+        self, blobs: Sequence[np.ndarray], action_mask: np.ndarray | None, noise: Any
     ) -> np.ndarray:
         centre, scales = blobs
         if noise is None:

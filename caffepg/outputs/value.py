@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from caffepg.data.rollout import Rollout
-from caffepg.envs.mixed import Actions
-from caffepg.envs.observations import Inputs, count_rows
 from caffepg.outputs.base import Critic, Nets
+from caffepg.spaces.composite import Actions
+from caffepg.spaces.observations import Inputs, count_rows
 
 
 class Value(Critic):

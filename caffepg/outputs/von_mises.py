@@ -10,24 +10,24 @@ from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from caffepg.backend.builder import Builder
-from caffepg.backend.graph import Graph
 from caffepg.backend.net import Net
 from caffepg.backend.params import Params
+from caffepg.backend.prototxt.builder import Builder
+from caffepg.backend.prototxt.graph import Graph
 from caffepg.config.settings import AgentSettings
-from caffepg.envs.actions import TURN, TURNS_PER_RADIAN, Angles
 from caffepg.errors import CaffePGError
 from caffepg.estimators.diagnostics import mean
-from caffepg.outputs.base import PolicyOutput
+from caffepg.outputs.base import Distribution
 from caffepg.outputs.gaussian import Gaussian
 from caffepg.outputs.sampling import Sampling
+from caffepg.spaces.actions import TURN, TURNS_PER_RADIAN, AngleActions
 
 
 class VonMises(Gaussian):
     distribution = head = "von_mises"
-    actions: Angles
+    actions: AngleActions
 
-    def fitted(self, graph: Graph, settings: AgentSettings) -> PolicyOutput:
+    def fitted(self, graph: Graph, settings: AgentSettings) -> Distribution:
         super().fitted(graph, settings)
         if settings.concentration is not None and self.mean in graph.blobs:
             if len(settings.concentration) not in (1, 2):
@@ -49,7 +49,7 @@ class VonMises(Gaussian):
         return (sampling.rng for _ in sampling.each_step())
 
     def choose(
-        self, blobs: Sequence[np.ndarray], legal: np.ndarray | None, noise: Any
+        self, blobs: Sequence[np.ndarray], action_mask: np.ndarray | None, noise: Any
     ) -> np.ndarray:
         centre, log_std = blobs
         if noise is None:

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import re
 import sys
+import textwrap
 import time
-from typing import Any, Mapping
+from pathlib import Path
+from typing import Any, Mapping, Sequence
 
-from caffepg.report import scores
+from caffepg.agent.parts import Parts
+from caffepg.backend.prototxt import spec
+from caffepg.report import formatting
 
 _SECONDS_BETWEEN_LINES = 5
 
@@ -50,7 +55,7 @@ class Progress:
 
 def _score(metrics: Mapping[str, float]) -> str:
     mean = metrics.get("rollout/ep_rew_mean")
-    text = "no episode has ended" if mean is None else f"mean return {scores.shown(mean)}"
+    text = "no episode has ended" if mean is None else f"mean return {formatting.shown(mean)}"
     if "rollout/success_rate" in metrics:
         text += f", success rate {metrics['rollout/success_rate']:.2f}"
     return text
@@ -59,3 +64,34 @@ def _score(metrics: Mapping[str, float]) -> str:
 def say(text: str) -> None:
     with contextlib.suppress(OSError):  # its reader may have gone, as `head` does
         print(text, file=sys.stderr, flush=True)
+
+
+# The lines that a run starts with.
+
+
+def banner(algorithm: str, parts: Parts, sources: Sequence[str]) -> str:
+    """`sources` say where the settings come from, beside the defaults and the arguments."""
+    model, settings, env_factory = parts.model, parts.settings, parts.policy.env_factory
+    env = [
+        env_factory.id or "an env of this program",
+        f"{settings.n_envs} slots",
+        *env_factory.wrapper_names(),
+    ]
+    origin = Path(model.graph.origin)
+    net = origin.stem if spec.SHIPPED in origin.parents else model.graph.origin
+    weights = sum(array.size for array in parts.learner.solver.params)
+    lines = {
+        "training": f"{algorithm} for {settings.steps:,} steps, seed {settings.seed}",
+        "env": ", ".join(env),
+        "observes": _short(model.observations.space),
+        "acts in": _short(model.actions.space),
+        "net": f"{net}, {weights:,} weights, predicts {', '.join(model.outputs.sizes)}",
+        "settings": ", ".join(sources),
+    }
+    return "\n".join(f"{name:9}{line}" for name, line in lines.items())
+
+
+def _short(space: Any) -> str:
+    """A Box's bounds can fill a screen."""
+    without_arrays = re.sub(r"Box\(\[[^(]{60,}\], (?=\()", "Box(..., ", str(space))
+    return textwrap.shorten(without_arrays, 200, placeholder=" ...")

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from caffepg import files
-from caffepg.agent.evaluation import Rules, play
+from caffepg.agent.evaluation import EvalSettings, play
 from caffepg.agent.policy import Policy
-from caffepg.envs import wrapping
-from caffepg.envs.pools import SerialPool
+from caffepg.envs.overrides import EnvOverrides
+from caffepg.envs.vec_env import SerialVecEnv
 from caffepg.errors import CaffePGError, optional_import
 
 _OWN_PALETTE = ["-filter_complex", "split[a][b];[a]palettegen[p];[b][p]paletteuse"]
@@ -32,7 +32,11 @@ _FORMATS: dict[str, dict[str, Any]] = {
 
 
 def record(
-    policy: Policy, env_id: str, rules: Rules, changes: wrapping.Changes, path: Path
+    policy: Policy,
+    env_id: str,
+    settings: EvalSettings,
+    overrides: EnvOverrides,
+    path: Path,
 ) -> None:
     """Write the first episode as .mp4 or .gif."""
     if path.suffix not in _FORMATS:
@@ -64,18 +68,18 @@ def record(
             writer.send(None)
         writer.send(np.ascontiguousarray(frame, np.uint8))
 
-    recipe = wrapping.changed(policy.recipe, env_id, changes._replace(render=False))
-    with contextlib.closing(recipe.make(env_id)) as plain:
+    env_factory = overrides._replace(render=False).apply(policy.env_factory, env_id)
+    with contextlib.closing(env_factory.make(env_id)) as plain:
         modes = plain.metadata.get("render_modes", [])
         takes_mode = "render_mode" in inspect.signature(type(plain.unwrapped)).parameters
     if "rgb_array" not in modes and not takes_mode:
         raise CaffePGError(f"a video needs the render mode rgb_array, and {env_id} has {modes}")
-    env = recipe.make(env_id, render_mode="rgb_array")
+    env = env_factory.make(env_id, render_mode="rgb_array")
     with files.writing(path), contextlib.closing(env):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            pool = wrapping.with_reset_options(SerialPool([env], owned=False), changes)
-            play(policy.model, pool, dataclasses.replace(rules, episodes=1), film)
+            vec_env = overrides.with_reset_options(SerialVecEnv([env], owned=False))
+            play(policy.model, vec_env, dataclasses.replace(settings, episodes=1), film)
             writer.close()
             draft.replace(path)
         finally:

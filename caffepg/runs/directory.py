@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from caffepg import files, limits
-from caffepg.backend import python_layers, runtime
-from caffepg.backend.graph import Graph
+from caffepg.backend import runtime
+from caffepg.backend.prototxt import python_layers
+from caffepg.backend.prototxt.graph import Graph
 from caffepg.config import sources
 from caffepg.config.settings import AgentSettings
 from caffepg.errors import CaffePGError, log
 from caffepg.runs import checkpoints
-from caffepg.runs.owner import Owner
+from caffepg.runs.writer import RunWriter
 
 S = TypeVar("S", bound=AgentSettings)
 BEST = "best."  # in a checkpoint, the start of the names of the best model's files
@@ -62,11 +63,11 @@ def settings_of(checkpoint: checkpoints.Checkpoint) -> sources.Config:
     )
 
 
-def keep_edits(owner: Owner, checkpoint: checkpoints.Checkpoint) -> None:
+def keep_edits(writer: RunWriter, checkpoint: checkpoints.Checkpoint) -> None:
     """Resuming rewrites config.yaml from the checkpoint, so a changed one is put aside first."""
-    current, aside = owner.path / "config.yaml", owner.path / "config.edited.yaml"
+    current, aside = writer.path / "config.yaml", writer.path / "config.edited.yaml"
     if current.is_file() and current.read_bytes() != checkpoint.files["config.yaml"]:
-        owner.write(aside.name, current.read_bytes())
+        writer.write(aside.name, current.read_bytes())
         log.warning("a run resumes with its checkpoint's settings; other ones are now in %s", aside)
 
 
@@ -83,7 +84,7 @@ def fresh_path(*words: Any, base: Path = Path()) -> Path:
     return path
 
 
-def keep_sources(owner: Owner, settings: S, graph: Graph) -> S:
+def keep_sources(writer: RunWriter, settings: S, graph: Graph) -> S:
     """Copy the user's files into the run. Returns the settings that name those copies."""
     changes: dict[str, Any] = {}
     layers = python_layers.as_written(graph).layers
@@ -93,8 +94,8 @@ def keep_sources(owner: Owner, settings: S, graph: Graph) -> S:
             changes[name] = os.path.abspath(value)
             continue
         source, changes[name] = Path(value), f"source/{name}.{_COPIED[name]}"
-        owner.write(changes[name], files.read_bytes(source, limits.MODEL_BYTES))
+        writer.write(changes[name], files.read_bytes(source, limits.MODEL_BYTES))
         for module in (source.with_name(f"{m}.py") for m in modules if m.isidentifier()):
             if module.is_file():
-                owner.write(f"source/{module.name}", module.read_bytes())
+                writer.write(f"source/{module.name}", module.read_bytes())
     return dataclasses.replace(settings, **changes)

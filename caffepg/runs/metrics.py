@@ -9,13 +9,13 @@ from typing import Mapping
 
 from caffepg import files
 from caffepg.errors import CaffePGError
-from caffepg.runs.owner import Owner
+from caffepg.runs.writer import RunWriter
 
 
 class MetricsFile:
-    def __init__(self, owner: Owner, last_step: int) -> None:
+    def __init__(self, writer: RunWriter, last_step: int) -> None:
         """Opens it for more rows, and drops those after `last_step`, and any that is torn."""
-        self._owner = owner
+        self._writer = writer
         path = self._path
         header, *rows = _whole_lines(path.read_bytes() if path.exists() else b"") or [""]
         self._columns = header.split(",") if header.startswith("time/total_timesteps") else []
@@ -25,7 +25,7 @@ class MetricsFile:
 
     @property
     def _path(self) -> Path:
-        return self._owner.path / "metrics.csv"
+        return self._writer.path / "metrics.csv"
 
     def _rewrite(self, rows: list[str]) -> None:
         lines = [",".join(self._columns), *rows] if self._columns else []

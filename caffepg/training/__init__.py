@@ -8,18 +8,18 @@ import functools
 from pathlib import Path
 from typing import Any, Mapping
 
-from caffepg import algorithms, comm, signals
-from caffepg.agent.algorithm import Algorithm
+from caffepg import algorithms, comm, process
 from caffepg.agent.parts import settings_for
 from caffepg.agent.policy import Policy
+from caffepg.algorithms.base import Algorithm
 from caffepg.config import sources, zoo
 from caffepg.config.settings import Settings
-from caffepg.envs.make import Recipe
+from caffepg.envs.make import EnvFactory
 from caffepg.errors import CaffePGError, log
-from caffepg.report import banner, progress
+from caffepg.report import progress
 from caffepg.runs import checkpoints, directory, metrics
-from caffepg.runs.owner import check_unused, owned, resume_command
-from caffepg.training.loop import Callback, Loop
+from caffepg.runs.writer import check_unused, open_writer, resume_command
+from caffepg.training.loop import Callback, TrainingLoop
 from caffepg.training.trainer import Trainer
 
 PathLike = Any  # str or os.PathLike
@@ -62,7 +62,7 @@ def train(
     """
     world = comm.world()
     _check_callback(callback)
-    with signals.deferred() as received, world.guard(), contextlib.ExitStack() as stack:
+    with process.deferred_signals() as received, world.guard(), contextlib.ExitStack() as stack:
         named = {"steps": steps, "seed": seed, "net": net, "solver": solver}
         options.update({name: value for name, value in named.items() if value is not None})
         kind = algorithms.find(algorithm)
@@ -72,24 +72,26 @@ def train(
         if path and world.rank == 0:
             check_unused(path)
 
-        recipe, began_in = Recipe.of(env, vars(settings)), Path.cwd()
-        trainer = Trainer(kind, copy.deepcopy(settings), env, recipe, world, stack)
+        env_factory, began_in = EnvFactory.of(env, vars(settings)), Path.cwd()
+        trainer = Trainer(kind, copy.deepcopy(settings), env, env_factory, world, stack)
         trainer.begin()
 
         # Only now that nothing is left to refuse does the run appear on disk.
-        owner = None
+        writer = None
         if world.rank == 0:
             base = Path() if Path.cwd() == began_in else began_in  # an env may have changed it
-            words = (name, recipe.id, f"seed{settings.seed}")
+            words = (name, env_factory.id, f"seed{settings.seed}")
             path = base / path if path else directory.fresh_path(*words, base=base)
-            owner = stack.enter_context(owned(path))
-            owner.start()
-            settings = directory.keep_sources(owner, settings, trainer.parts.model.graph)
-        if verbose and owner:
-            progress.say(banner.text(name, trainer.parts, origins))
-        text = sources.dump(name, recipe.id, settings)
-        stopped_by = Loop(trainer, owner, text, verbose, stack).run(callback, received, new=True)
-        place = world.gather(owner and owner.path, "path")[0]
+            writer = stack.enter_context(open_writer(path))
+            writer.start()
+            settings = directory.keep_sources(writer, settings, trainer.parts.model.graph)
+        if verbose and writer:
+            progress.say(progress.banner(name, trainer.parts, origins))
+        text = sources.dump(name, env_factory.id, settings)
+        stopped_by = TrainingLoop(trainer, writer, text, verbose, stack).run(
+            callback, received, new=True
+        )
+        place = world.allgather(writer and writer.path, "path")[0]
     return _finish(trainer, place, stopped_by)
 
 
@@ -128,13 +130,13 @@ def resume(
     """
     world, path = comm.world(), directory.as_path(path)
     _check_callback(callback)
-    with signals.deferred() as received, world.guard(), contextlib.ExitStack() as stack:
-        owner = found = None
+    with process.deferred_signals() as received, world.guard(), contextlib.ExitStack() as stack:
+        writer = found = None
         if world.rank == 0:
             directory.check_is_run(path)
-            owner = stack.enter_context(owned(path))
+            writer = stack.enter_context(open_writer(path))
             found = checkpoints.latest(path / "checkpoints")
-        checkpoint = world.gather(found, "checkpoint")[0]
+        checkpoint = world.allgather(found, "checkpoint")[0]
         saved = directory.settings_of(checkpoint)
         kind = algorithms.find_again(saved.algorithm, algorithm, path)
         name, changes = algorithms.name_of(kind), {} if steps is None else {"steps": steps}
@@ -149,23 +151,29 @@ def resume(
         if isinstance(env, str) and env != saved.env:
             log.warning("%s goes on with the env %s, which it now records", path, env)
             settings.env_kwargs = {}  # they were for the env before
-        recipe = Recipe.of(source if isinstance(source, str) else saved.env, vars(settings))
-        trainer = Trainer(kind, copy.deepcopy(settings), source, recipe, world, stack, checkpoint)
+        env_factory = EnvFactory.of(
+            source if isinstance(source, str) else saved.env, vars(settings)
+        )
+        trainer = Trainer(
+            kind, copy.deepcopy(settings), source, env_factory, world, stack, checkpoint
+        )
         trainer.restore(checkpoint, saved)
-        if owner:
-            checkpoints.set_aside_after(owner.path / "checkpoints" / checkpoint.path.name)
-            directory.keep_edits(owner, checkpoint)
-            owner.publish(checkpoint.files)
+        if writer:
+            checkpoints.set_aside_after(writer.path / "checkpoints" / checkpoint.path.name)
+            directory.keep_edits(writer, checkpoint)
+            writer.publish(checkpoint.files)
         if trainer.steps >= settings.steps:
             log.info("%s has done its %d steps; a higher `steps` extends it", path, trainer.steps)
         elif steps is not None and trainer.reached_target:
             # Or the run could not be extended.
             settings.target_score = trainer.settings.target_score = None
-        if verbose and owner:
-            progress.say(banner.text(name, trainer.parts, [f"those of step {trainer.steps:,}"]))
-        text = sources.dump(name, recipe.id, settings)
-        stopped_by = Loop(trainer, owner, text, verbose, stack).run(callback, received, new=False)
-        place = world.gather(owner and owner.path, "path")[0]
+        if verbose and writer:
+            progress.say(progress.banner(name, trainer.parts, [f"those of step {trainer.steps:,}"]))
+        text = sources.dump(name, env_factory.id, settings)
+        stopped_by = TrainingLoop(trainer, writer, text, verbose, stack).run(
+            callback, received, new=False
+        )
+        place = world.allgather(writer and writer.path, "path")[0]
     return _finish(trainer, place, stopped_by)
 
 
@@ -178,5 +186,5 @@ def _finish(trainer: Trainer, path: Path, stopped_by: int) -> Run:
     if stopped_by:
         if trainer.comm.rank == 0:
             log.warning("saved at step %d; continue with: %s", trainer.steps, resume_command(path))
-        signals.leave(stopped_by)
+        process.exit_for_signal(stopped_by)
     return Run(trainer.parts.policy, path)

@@ -10,20 +10,20 @@ from typing import Any, Iterator, Sequence
 
 from caffepg import algorithms
 from caffepg.agent.agent import Agent
-from caffepg.agent.algorithm import Algorithm
-from caffepg.agent.evaluation import Rules, play
+from caffepg.agent.evaluation import EvalSettings, play
 from caffepg.agent.parts import assemble, settings_for
-from caffepg.backend import solver_spec
+from caffepg.algorithms.base import Algorithm
+from caffepg.backend.prototxt import solver_spec
 from caffepg.comm import Comm, world
 from caffepg.config import options
 from caffepg.config.settings import AgentSettings, Settings
 from caffepg.config.sources import Config
-from caffepg.envs.make import Recipe, is_object
+from caffepg.envs.make import EnvFactory, is_object
 from caffepg.errors import CaffePGError, log, optional_import
 from caffepg.estimators.diagnostics import mean
 from caffepg.runs import checkpoints
 from caffepg.runs.directory import BEST
-from caffepg.training import figures, migration, state
+from caffepg.training import checks, state
 
 _FIXED = options.declared(AgentSettings).keys() - {"gamma"}  # what an update may not change
 _fixed_options = operator.itemgetter(*_FIXED)
@@ -46,7 +46,7 @@ class Trainer:
         algorithm: type[Algorithm],
         settings: Settings,
         env: Any,
-        recipe: Recipe,
+        env_factory: EnvFactory,
         comm: Comm,
         stack: contextlib.ExitStack,
         checkpoint: checkpoints.Checkpoint | None = None,
@@ -60,7 +60,7 @@ class Trainer:
         self._first_values = copy.deepcopy(options.values(settings))
         if settings.tensorboard:
             optional_import("tensorboardX", "tensorboard")
-        figures.check_info_keys(settings.info_keys)
+        checks.check_info_keys(settings.info_keys)
         if settings.evaluates_every() and not settings.n_eval_episodes:
             raise CaffePGError("eval_freq and target_score need n_eval_episodes above 0")
         if settings.evaluates_every() and is_object(env):
@@ -68,13 +68,15 @@ class Trainer:
                 "evaluation makes envs of its own, so it needs an env id or a function"
             )
         self.parts = assemble(
-            settings, self.algorithm.outputs, env, recipe, comm, stack, checkpoint
+            settings, self.algorithm.outputs, env, env_factory, comm, stack, checkpoint
         )
         self.agent = Agent.around(self.parts)
-        self._eval_pool = None
+        self._eval_env = None
         if settings.evaluates_every() and comm.rank == 0:
-            self._eval_pool = stack.enter_context(contextlib.closing(recipe.pool(env, 1)))
-            spaces = (self._eval_pool.observation_space, self._eval_pool.action_space)
+            self._eval_env = stack.enter_context(
+                contextlib.closing(env_factory.make_vec_env(env, 1))
+            )
+            spaces = (self._eval_env.observation_space, self._eval_env.action_space)
             self.parts.model.check_fits(*spaces, "the env for evaluation")
 
         self.updates, self.seconds = 0, 0.0
@@ -89,7 +91,7 @@ class Trainer:
 
     @property
     def steps(self) -> int:
-        return self.parts.tally.steps
+        return self.parts.stats.steps
 
     @property
     def reached_target(self) -> bool:
@@ -106,16 +108,16 @@ class Trainer:
         A long evaluation is given up once there is something in `signals`.
         """
         parts, before, began = self.parts, self.steps, self._clock or time.perf_counter()
-        parts.tally.read_schedules()
-        own = figures.checked(self.algorithm.update(self.agent), type(self.algorithm).__name__)
+        parts.stats.read_schedules()
+        own = checks.checked(self.algorithm.update(self.agent), type(self.algorithm).__name__)
         if self.steps == before:
             raise CaffePGError("an update must call agent.collect, or the run would never end")
         if _fixed_options(vars(self.settings)) != _fixed_options(self._first_values):
             names = ", ".join(self._changed_options().keys() & _FIXED)
             raise CaffePGError(f"an update has changed {names}, which the agent reads only once")
         parts.learner.check_finite()
-        by_rank = self.comm.gather({**parts.learner.take_metrics(), **own}, "metrics")
-        learnt = figures.mean_over_ranks(by_rank)
+        by_rank = self.comm.allgather({**parts.learner.take_metrics(), **own}, "metrics")
+        learnt = checks.mean_over_ranks(by_rank)
 
         self.updates += 1
         self.improved = False
@@ -127,10 +129,10 @@ class Trainer:
         return {
             "time/total_timesteps": self.steps,
             "time/iterations": self.updates,
-            "time/episodes": parts.tally.episodes,
+            "time/episodes": parts.stats.episodes,
             "time/time_elapsed": round(self.seconds, 4),
             "time/fps": int(self.steps / self.seconds),
-            **parts.tally.recent_means,
+            **parts.stats.recent_means,
             "train/learning_rate": parts.learner.solver.rate(parts.rate_factor),
             **learnt,
         }
@@ -142,29 +144,29 @@ class Trainer:
 
     def _evaluate(self, signals: Sequence[int]) -> dict[str, float]:
         """Always from the same start states, so that scores can be compared."""
-        outcome, model = None, self.parts.model
+        result, model = None, self.parts.model
         deadline = time.monotonic() + _SECONDS_TO_FINISH
 
         def give_way() -> None:
             if signals and time.monotonic() > deadline:
                 raise _Interrupted
 
-        if self._eval_pool:
+        if self._eval_env:
             with contextlib.suppress(_Interrupted):
-                outcome = play(model, self._eval_pool, self.evaluation_rules(), give_way)
-        outcome = self.comm.gather(outcome, "score")[0]
-        if outcome is None:
+                result = play(model, self._eval_env, self.eval_settings(), give_way)
+        result = self.comm.allgather(result, "score")[0]
+        if result is None:
             return {}
-        score = mean(outcome.returns)
+        score = mean(result.returns)
         self.improved = self.best_score is None or score > self.best_score
         if self.improved:
             self.best_score, self._best_files = score, model.to_files()
-        of_infos = {f"eval/{name}": value for name, value in outcome.figures.items()}
+        of_infos = {f"eval/{name}": value for name, value in result.metrics.items()}
         return {"eval/mean_reward": score, **of_infos}
 
-    def evaluation_rules(self) -> Rules:
+    def eval_settings(self) -> EvalSettings:
         s = self.settings
-        return Rules(s.n_eval_episodes, s.seed + _EVALUATION_SEEDS, info_keys=s.info_keys)
+        return EvalSettings(s.n_eval_episodes, s.seed + _EVALUATION_SEEDS, info_keys=s.info_keys)
 
     def to_files(self) -> dict[str, bytes]:
         """A checkpoint's files, on rank 0. Every rank must call this."""
@@ -177,21 +179,21 @@ class Trainer:
             "gradients": parts.learner.unapplied(),
             "algorithm": state.flatten(self.algorithm.state()),
         }
-        ranks = self.comm.gather(own, "state")
+        ranks = self.comm.allgather(own, "state")
         if self.comm.rank:
             return {}
         progress = {"updates": self.updates, "seconds": self.seconds, "best_score": self.best_score}
         return {
             **parts.model.to_files(),
             **{BEST + name: data for name, data in self._best_files.items()},
-            **checkpoints.pack({**parts.tally.state(), **progress, "ranks": ranks}),
+            **checkpoints.pack({**parts.stats.state(), **progress, "ranks": ranks}),
             "solver.prototxt": solver_spec.text(solver.param).encode(),
             "solver.solverstate": solver.state(),
         }
 
     def restore(self, checkpoint: checkpoints.Checkpoint, config: Config) -> None:
-        parts, saved = self.parts, migration.upgraded(checkpoints.unpack(checkpoint.files), config)
-        parts.tally.restore(saved)
+        parts, saved = self.parts, state.upgraded(checkpoints.unpack(checkpoint.files), config)
+        parts.stats.restore(saved)
         self.updates, self.seconds = saved["updates"], saved["seconds"]
         self.best_score, self._best_files = saved["best_score"], checkpoint.under(BEST)
         parts.learner.solver.restore(checkpoint.files["solver.solverstate"], str(checkpoint.path))
@@ -227,6 +229,6 @@ def in_memory(algorithm: Any, env: Any, **arguments: Any) -> Iterator[Trainer]:
     kind, comm = algorithms.find(algorithm), world()
     settings = settings_for(kind.Settings, env, arguments, comm)
     with contextlib.ExitStack() as stack:
-        trainer = Trainer(kind, settings, env, Recipe.of(env, vars(settings)), comm, stack)
+        trainer = Trainer(kind, settings, env, EnvFactory.of(env, vars(settings)), comm, stack)
         trainer.begin()
         yield trainer

@@ -13,7 +13,7 @@ from caffepg.config import yamltext
 from caffepg.config.options import whole_number
 from caffepg.errors import CaffePGError, log, optional_import
 from caffepg.runs import directory
-from caffepg.runs.owner import Owner, check_unused, owned
+from caffepg.runs.writer import RunWriter, check_unused, open_writer
 from caffepg.tuning import results
 from caffepg.tuning.jobs import Jobs
 from caffepg.tuning.plan import FORMAT_VERSION, Plan
@@ -32,9 +32,9 @@ def run(plan: Plan, out: Any, trials: Any, confirm: Any, processes: Any = None) 
     path = directory.as_path(out) if out else directory.fresh_path("tune", plan.algorithm, plan.env)
     if not (path / _PLAN).exists():
         check_unused(path)
-    with owned(path) as owner:
-        _keep(plan, owner)
-        search = Search(plan, owner.path.resolve() / "study.db")
+    with open_writer(path) as writer:
+        _keep(plan, writer)
+        search = Search(plan, writer.path.resolve() / "study.db")
         log.info("searching %s in %s", ", ".join(plan.space), path)
         try:
             search.run(trials, processes)
@@ -53,11 +53,11 @@ def run(plan: Plan, out: Any, trials: Any, confirm: Any, processes: Any = None) 
     return found
 
 
-def _keep(plan: Plan, owner: Owner) -> None:
+def _keep(plan: Plan, writer: RunWriter) -> None:
     """Trials of another plan could not be compared with those that are there."""
-    file, text = owner.path / _PLAN, yamltext.dump(dataclasses.asdict(plan))
+    file, text = writer.path / _PLAN, yamltext.dump(dataclasses.asdict(plan))
     if not file.exists():
-        owner.write(_PLAN, text)
+        writer.write(_PLAN, text)
         return
     saved, given = (yamltext.parse(one, str(file)) for one in (files.read_text(file), text))
     if not isinstance(saved, dict) or saved.get("format_version") != FORMAT_VERSION:
@@ -69,7 +69,7 @@ def _keep(plan: Plan, owner: Owner) -> None:
     differing += [name for name in given if name != "options" and saved.get(name) != given[name]]
     if differing:
         raise CaffePGError(
-            f"{owner.name} holds a study with another {', '.join(differing)}. Go on with the "
+            f"{writer.name} holds a study with another {', '.join(differing)}. Go on with the "
             "command that began it, or choose another --out"
         )
 
@@ -85,9 +85,9 @@ def _confirmed(plan: Plan, best: Trial, seeds: int, processes: int) -> dict[str,
             while waiting and len(jobs) < processes:
                 name, index = key = waiting.pop(0)
                 jobs.start(key, [plan.options_with(changes[name], index)], stages=1)
-            for news in jobs.news():
-                jobs.end(news.key)
-                if news.score is None:
-                    log.warning("a run on a fresh seed has failed: %s", news.failure)
-                found[news.key] = math.nan if news.score is None else news.score
+            for report in jobs.reports():
+                jobs.end(report.key)
+                if report.score is None:
+                    log.warning("a run on a fresh seed has failed: %s", report.failure)
+                found[report.key] = math.nan if report.score is None else report.score
     return {name: [found[name, index] for index in fresh] for name in changes}

@@ -11,14 +11,14 @@ import traceback
 from multiprocessing.connection import Connection, wait
 from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
-from caffepg import signals
-from caffepg.agent.evaluation import outcome_of
-from caffepg.envs.wrapping import Changes
+from caffepg import process
+from caffepg.agent.evaluation import run_evaluation
+from caffepg.envs.overrides import EnvOverrides
 from caffepg.errors import CaffePGError, log
 from caffepg.training.trainer import Trainer, in_memory
 
 
-class News(NamedTuple):
+class JobReport(NamedTuple):
     key: Any  # of its job
     stage: int = 0  # from 1
     score: float | None = None  # the mean over the job's runs, at that stage
@@ -38,26 +38,26 @@ class Jobs(contextlib.AbstractContextManager):
     def start(self, key: Any, runs: Sequence[Mapping[str, Any]], stages: int) -> None:
         ours, theirs = multiprocessing.Pipe(duplex=False)
         arguments = (*self._task, runs, stages, theirs, os.getpid())
-        process = multiprocessing.get_context("fork").Process(target=_work, args=arguments)
-        process.start()
+        child = multiprocessing.get_context("fork").Process(target=_work, args=arguments)
+        child.start()
         theirs.close()
-        self._running[key] = (process, ours)
+        self._running[key] = (child, ours)
 
-    def news(self) -> Iterator[News]:
+    def reports(self) -> Iterator[JobReport]:
         """Waits for some. A job stays until it is ended."""
         ready = wait([pipe for _, pipe in self._running.values()])
-        for key, (process, pipe) in list(self._running.items()):
+        for key, (child, pipe) in list(self._running.items()):
             if pipe in ready:
                 try:
-                    yield News(key, *pipe.recv())
+                    yield JobReport(key, *pipe.recv())
                 except EOFError:
-                    process.join()
-                    yield News(key, failure=f"its process died, with status {process.exitcode}")
+                    child.join()
+                    yield JobReport(key, failure=f"its process died, with status {child.exitcode}")
 
     def end(self, key: Any) -> None:
-        process, pipe = self._running.pop(key)
-        process.kill()
-        process.join()
+        child, pipe = self._running.pop(key)
+        child.kill()
+        child.join()
         pipe.close()
 
     def __exit__(self, *_: Any) -> None:
@@ -74,7 +74,7 @@ def _work(
     parent: int,
 ) -> None:
     signal.signal(signal.SIGINT, lambda *_: None)  # it is the parent's to handle
-    signals.follow_parent(parent, signal.SIGKILL)
+    process.follow_parent(parent, signal.SIGKILL)
     log.disabled = True  # the parent has tried these settings, and said what there is to say
     try:
         with contextlib.ExitStack() as stack:
@@ -90,5 +90,5 @@ def _work(
 def _score(trainer: Trainer, env: str, share: float) -> float:
     while trainer.steps < share * trainer.settings.steps and not trainer.finished:
         trainer.update()
-    outcome = outcome_of(trainer.agent.policy, env, trainer.evaluation_rules(), Changes())
-    return float(outcome.returns.mean())
+    result = run_evaluation(trainer.agent.policy, env, trainer.eval_settings(), EnvOverrides())
+    return float(result.returns.mean())

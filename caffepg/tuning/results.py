@@ -6,6 +6,7 @@ import csv
 import io
 import json
 import math
+import shlex
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +14,8 @@ import numpy as np
 
 from caffepg import files
 from caffepg.config import sources, yamltext
-from caffepg.report import plots, scores
+from caffepg.report import formatting, plots
+from caffepg.report.formatting import aligned
 from caffepg.tuning.plan import Plan
 from caffepg.tuning.search import Trial
 
@@ -27,9 +29,9 @@ class Results(NamedTuple):
 
     def verdict(self) -> list[str]:
         best, before = (np.array(self.confirmed[key]) for key in ("best", "before"))
-        shown = [scores.with_deviation(own.mean(), own.std()) for own in (best, before)]
+        shown = [formatting.with_deviation(own.mean(), own.std()) for own in (best, before)]
         lines = [
-            f"Trial {self.best.number} scored {scores.shown(self.best.score)} in the search.",
+            f"Trial {self.best.number} scored {formatting.shown(self.best.score)} in the search.",
             f"On {len(best)} fresh seeds it scores {shown[0]}.",
             f"The settings from before score {shown[1]} there.",
         ]
@@ -93,3 +95,22 @@ def _drawing(results: Results) -> Any:
             axes.set_xscale("log" if values.get("log") else "linear")
         axes.set_xlabel(name)
     return drawing
+
+
+# What `caffepg tune` prints at its end.
+
+_SHOWN = 5
+
+
+def report(results: Results) -> None:
+    """The best trials side by side, since they have more options than a line has room for."""
+    complete = [trial for trial in results.trials if trial.state == "complete"]
+    best = sorted(complete, key=lambda trial: -trial.score)[:_SHOWN]
+    rows = [["trial", *(str(trial.number) for trial in best), "before"]]
+    rows.append(["score", *(formatting.shown(trial.score) for trial in best), ""])
+    for name in results.plan.space:
+        values = [*(trial.options[name] for trial in best), results.plan.options[name]]
+        rows.append([name, *(f"{v:.3g}" if isinstance(v, float) else str(v) for v in values)])
+    print(aligned(rows), *results.verdict(), sep="\n")
+    print(f"{results.path} has trials.csv and trials.png. To train with the best:")
+    print(f"caffepg train --config {shlex.quote(str(results.path / 'best.yaml'))}")

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from caffepg.errors import CaffePGError, log, optional_import
-from caffepg.report import scores
+from caffepg.report import formatting
 from caffepg.tuning import space
-from caffepg.tuning.jobs import Jobs, News
+from caffepg.tuning.jobs import JobReport, Jobs
 from caffepg.tuning.plan import Plan
 
 STAGES = 4  # after each but the first and the last, a trial below the median may be pruned
@@ -69,29 +69,29 @@ class Search:
                     running[trial.number] = trial
                     runs = [plan.options_with(changes, index) for index in range(plan.seeds)]
                     jobs.start(trial.number, runs, STAGES)
-                for news in jobs.news():
-                    verdict = self._judged(running[news.key], news)
+                for report in jobs.reports():
+                    verdict = self._judged(running[report.key], report)
                     if verdict:
-                        jobs.end(news.key)
+                        jobs.end(report.key)
                         ended += 1
-                        log.info("%d of %d: trial %d %s", ended, total, news.key, verdict)
+                        log.info("%d of %d: trial %d %s", ended, total, report.key, verdict)
 
-    def _judged(self, trial: Any, news: News) -> str | None:
+    def _judged(self, trial: Any, report: JobReport) -> str | None:
         """What has become of the trial, if it ends here."""
-        if news.score is None:
-            trial.set_user_attr("failure", news.failure)
+        if report.score is None:
+            trial.set_user_attr("failure", report.failure)
             self._study.tell(trial, state=self._states.FAIL)
             states = [one.state for one in self.trials()]
             if len(states) >= _FAILURES and set(states) == {"failed"}:
                 raise CaffePGError(
-                    f"all {len(states)} trials have failed, the last with: {news.failure}"
+                    f"all {len(states)} trials have failed, the last with: {report.failure}"
                 )
-            return f"failed: {news.failure}"
-        trial.report(news.score, news.stage)
-        if news.stage == STAGES:
-            self._study.tell(trial, news.score)
-            return f"scores {scores.shown(news.score)}"
+            return f"failed: {report.failure}"
+        trial.report(report.score, report.stage)
+        if report.stage == STAGES:
+            self._study.tell(trial, report.score)
+            return f"scores {formatting.shown(report.score)}"
         if trial.should_prune():
             self._study.tell(trial, state=self._states.PRUNED)
-            return f"is pruned at {scores.shown(news.score)}"
+            return f"is pruned at {formatting.shown(report.score)}"
         return None

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Dict, Mapping
 
 from caffepg import files
-from caffepg.config import foreign, kinds, options, yamltext
+from caffepg.config import kinds, options, sb3_names, yamltext
 from caffepg.errors import CaffePGError
 
 Space = Dict[str, Any]
@@ -26,7 +26,7 @@ def read(path: Path, settings: type) -> Space:
     for name, values in space.items():
         try:
             if name not in declared:
-                raise CaffePGError(foreign.unknown_option(name, declared))
+                raise CaffePGError(sb3_names.unknown_option(name, declared))
             if name in ("seed", "steps"):
                 raise CaffePGError(f"all trials have the same {name}")
             for value in _extremes(name, values):

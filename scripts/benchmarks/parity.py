@@ -20,7 +20,7 @@ import report
 
 from caffepg.data.rollout import Rollout, Step, assemble
 from caffepg.data.samples import Codecs
-from caffepg.envs.slots import Ends
+from caffepg.envs.slots import EpisodeEnds
 from caffepg.training.trainer import Trainer, in_memory
 
 PEERS = Path(__file__).resolve().parents[1] / "peers"
@@ -58,7 +58,9 @@ def _rollout(codecs: Codecs, case: Arrays) -> Rollout:
     for t, obs in enumerate(case["obs"]):
         over = np.flatnonzero(case["terminated"][t] | case["truncated"][t]).tolist()
         final = {"obs": case["next_obs"][t][over]}
-        ends = Ends(over, case["terminated"][t][over].tolist(), final, None) if over else None
+        ends = (
+            EpisodeEnds(over, case["terminated"][t][over].tolist(), final, None) if over else None
+        )
         inputs, idle = {"obs": obs}, np.flatnonzero(~case["real"][t]).tolist()
         actions = case["actions"][t].reshape(len(obs), -1)
         steps.append(Step(inputs, inputs, None, idle, actions, case["rewards"][t], ends))

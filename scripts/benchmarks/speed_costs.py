@@ -19,9 +19,9 @@ import report
 from speed_tasks import CARTPOLE, CORE, TURNS, ppo
 
 from caffepg import backend
-from caffepg.backend import native
 from caffepg.backend.install import compiler
 from caffepg.backend.runtime import caffe
+from caffepg.backend.tuned import native
 
 _SOURCES = {"the tuned layers": "tuned/library.cpp", "the C interface": "binding/interface.cpp"}
 

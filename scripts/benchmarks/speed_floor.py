@@ -69,7 +69,7 @@ def _measure(task: Task) -> tuple[list[float], int]:
         spent = dict.fromkeys(("envs", "collect", "learner"), 0.0)
         collector = trainer.parts.collector
         for method in ("step", "restart"):
-            _time_calls(collector.slots.pool, method, spent, "envs")
+            _time_calls(collector.slots.vec_env, method, spent, "envs")
         _time_calls(collector, "collect", spent, "collect")
         for method in ("forward", "backward", "step"):
             _time_calls(trainer.parts.learner, method, spent, "learner")

@@ -15,7 +15,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
-from caffepg.envs.make import Recipe
+from caffepg.envs.make import EnvFactory
 
 
 class Clock(BaseCallback):
@@ -37,7 +37,7 @@ class Clock(BaseCallback):
 
 
 def make_env(name: str, options: dict[str, Any]) -> gym.Env:
-    return Recipe.of(name, options).make(name)
+    return EnvFactory.of(name, options).make(name)
 
 
 def make_model(job: dict[str, Any]) -> Any:

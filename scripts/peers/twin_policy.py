@@ -21,7 +21,7 @@ def for_run(env: str, options: dict[str, Any]) -> tuple[torch.nn.Module, Any]:
     given = {name: options[name] for name in (*_OPTIONS, *_OPTIONS_OF_START, *_OPTIONS_OF_ENV)}
     with caffepg.Agent(env, n_envs=1, **given) as agent:
         model = agent.policy.model
-    if model.memory or options["use_sde"]:
+    if model.recurrent_state or options["use_sde"]:
         raise SystemExit("with a net of your own, neither memory nor use_sde can be compared")
     return agent.policy.to_torch(), model.observations.space
 

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from caffepg import CaffePGError, limits
-from caffepg.backend import sandbox, spec
+from caffepg.backend import sandbox
+from caffepg.backend.prototxt import spec
 from caffepg.training.trainer import in_memory
 from tests import toys
 from tests.helpers import INPUT, dense, layer, net_text, refused, written

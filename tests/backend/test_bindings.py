@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import caffepg
-from caffepg.backend import spec
 from caffepg.backend.net import Net
+from caffepg.backend.prototxt import spec
 from tests import toys
 from tests.helpers import (
     CAFFEPG,

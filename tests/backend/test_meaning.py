@@ -10,7 +10,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import caffepg
 from caffepg import files
-from caffepg.backend import sandbox, spec
+from caffepg.backend import sandbox
+from caffepg.backend.prototxt import spec
 from caffepg.backend.runtime import as_file, caffe, proto
 from caffepg.cli.check import check
 from tests import toys

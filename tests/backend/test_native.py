@@ -10,8 +10,9 @@ from numpy.testing import assert_allclose
 from scipy import special
 from threadpoolctl import threadpool_limits
 
-from caffepg.backend import heads, native, rewriting, spec
 from caffepg.backend.net import Net
+from caffepg.backend.prototxt import heads, spec
+from caffepg.backend.tuned import native, rewriting
 from tests.helpers import (
     CAFFEPG,
     ENVIRON,
@@ -227,10 +228,10 @@ def test_each_narrower_instruction_set_passes_too(name):
     if name not in native.instruction_sets()[1:]:
         pytest.skip(f"the other tests use {name}, or this CPU lacks it")
     script = (
-        "import sys, pytest; from caffepg.backend import native;"
+        "import sys, pytest; from caffepg.backend.tuned import native;"
         f"native.instruction_sets = lambda: [{name!r}]; sys.exit(pytest.main(sys.argv[1:]))"
     )
-    lstm = ROOT / "tests" / "agent" / "test_memory.py"
+    lstm = ROOT / "tests" / "agent" / "test_recurrent.py"
     chosen = "test_padding_and_the_batch_size or (test_native and not narrower and not compiler)"
     shell(sys.executable, "-c", script, __file__, lstm, "-k", chosen, "-pno:cacheprovider")
 

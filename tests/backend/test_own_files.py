@@ -8,7 +8,7 @@ from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 
 import caffepg
-from caffepg.backend import solver_spec, spec
+from caffepg.backend.prototxt import solver_spec, spec
 from caffepg.backend.runtime import caffe, proto
 from caffepg.training.trainer import in_memory
 from tests import toys

@@ -17,7 +17,7 @@ from numpy.testing import assert_array_equal
 
 import caffepg
 from caffepg import limits
-from caffepg.export import export
+from caffepg.interop.export import export
 from caffepg.training.trainer import in_memory
 from tests import toys
 from tests.helpers import dense, refused, same_weights, untimed, written
@@ -106,7 +106,7 @@ def test_a_truncated_episodes_last_observation_keeps_its_mask(toy, as_list):
 
     env = gym.vector.VectorWrapper(SyncVectorEnv([make] * 2, autoreset_mode="SameStep"))
     with caffepg.Agent(gym.wrappers.vector.DictInfoToList(env) if as_list else env) as agent:
-        assert agent.collect(3).legal.tolist() == [[1, 0, 0]] * 8
+        assert agent.collect(3).action_mask.tolist() == [[1, 0, 0]] * 8
 
 
 def test_whole_episodes_without_shared_memory_have_real_steps_only():
@@ -175,10 +175,10 @@ def test_a_recorder_alone_changes_no_score_and_resumes(train):
 
 def test_evaluation_cuts_off_an_episode_that_goes_nowhere(train, caplog):
     policy = train(env=toys.Toy).policy
-    stuck = functools.partial(toys.Toy, length=np.inf, observe=lambda: OBS)
-    assert caffepg.evaluate(policy, stuck, 2).tolist() == [limits.STUCK_STEPS + 1] * 2
+    rows_without_action = functools.partial(toys.Toy, length=np.inf, observe=lambda: OBS)
+    assert caffepg.evaluate(policy, rows_without_action, 2).tolist() == [limits.STUCK_STEPS + 1] * 2
     assert "2 episode(s) were cut off" in caplog.text
-    assert caffepg.evaluate(policy, gym.wrappers.TimeLimit(stuck(), 3000), 1) == 3000
+    assert caffepg.evaluate(policy, gym.wrappers.TimeLimit(rows_without_action(), 3000), 1) == 3000
 
 
 def test_a_long_evaluation_gives_way_to_a_signal():

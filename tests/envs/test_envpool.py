@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import caffepg
 from caffepg import algorithms
 from caffepg.cli import main
-from caffepg.envs.make import Recipe
+from caffepg.envs.make import EnvFactory
 from tests import toys
 from tests.helpers import refused, same_weights
 
@@ -56,8 +56,10 @@ def test_each_row_is_a_transition_of_the_gymnasium_env(name):
     ],
 )
 def test_an_atari_game_has_the_same_pixels(name, kwargs, arguments, frames):
-    recipe = Recipe(name, kwargs, [{"AtariPreprocessing": {"noop_max": 1, **arguments}}], frames)
-    pool, env = recipe.envpool(name, 1), recipe.make(name)
+    env_factory = EnvFactory(
+        name, kwargs, [{"AtariPreprocessing": {"noop_max": 1, **arguments}}], frames
+    )
+    pool, env = env_factory.envpool(name, 1), env_factory.make(name)
     assert (pool.observation_space, pool.action_space) == (env.observation_space, env.action_space)
     assert_array_equal(pool.start([0])[0].squeeze(), env.reset(seed=0)[0])
     for action in np.random.default_rng(0).integers(env.action_space.n, size=300):
@@ -81,7 +83,7 @@ def test_the_atari_preset_trains_resumes_evaluates_and_exports():
     ):
         assert not main(command.split()), command
     policy = caffepg.load("run")
-    assert policy.model.observations.space == policy.recipe.make(PONG).observation_space
+    assert policy.model.observations.space == policy.env_factory.make(PONG).observation_space
 
 
 @needs_envpool

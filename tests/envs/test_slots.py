@@ -76,7 +76,7 @@ def test_a_vector_envs_nested_arrays_are_read_as_its_envs_values(mode):
             rollouts.append(agent.collect())
     one_by_one, at_once = rollouts
     assert_array_equal(at_once.inputs["obs"], one_by_one.inputs["obs"])
-    assert_array_equal(at_once.legal, one_by_one.legal)
+    assert_array_equal(at_once.action_mask, one_by_one.action_mask)
     assert at_once.rewards.tolist() == [0, 1, 2, 0, 1]
 
 

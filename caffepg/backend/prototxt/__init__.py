@@ -1,0 +1,1 @@
+"""Reads, checks and edits prototxt files as protobuf messages."""

@@ -1,0 +1,94 @@
+"""Writing a net of stock layers, with its weights, one layer at a time.
+
+It keeps to layers that OpenCV's Caffe importer has too, which rules out Reduction and ArgMax.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any, Iterable
+
+import numpy as np
+
+from caffepg.backend.params import Params, of_layer
+from caffepg.backend.prototxt import heads
+from caffepg.backend.prototxt.graph import Graph
+from caffepg.backend.runtime import proto
+
+_LARGEST = float(np.finfo(np.float32).max)
+_WITHOUT_FRACTION = 1.5 * 2**23  # float32 numbers near this are whole
+
+
+class Builder:
+    """Each method appends layers, and returns the name of the blob that they make."""
+
+    def __init__(self, name: str) -> None:
+        self.graph = Graph(proto().NetParameter(name=name), "the deploy net")
+        self.graph.places.update(action="", state_out="")  # keeps the outputs' names free
+        self.params: Params = {}
+        self.sources: dict[str, str] = {}  # for a layer that stands for a user's: where that is
+
+    def adopt(self, layer: Any, blobs: Iterable[Any]) -> None:
+        name = self.graph.add(layer).name
+        for index, blob in enumerate(blobs):
+            self.params[f"{name}.{index}"] = np.asarray(blob, float)
+
+    def layer(self, kind: str, *bottoms: str, blobs: tuple[Any, ...] = (), **fields: Any) -> str:
+        name = f"{heads.SCOPE}{kind.lower()}{len(self.graph.layers)}"
+        layer = proto().LayerParameter(name=name, type=kind, bottom=bottoms, top=[name], **fields)
+        self.adopt(layer, blobs)
+        return name
+
+    def name_last(self, name: str) -> None:
+        """Make the last layer an output, which OpenCV finds by the layer's name."""
+        last = self.graph.layers[-1]
+        for index, _ in enumerate(of_layer(self.params, last.name)):
+            self.params[f"{name}.{index}"] = self.params.pop(f"{last.name}.{index}")
+        last.name = last.top[0] = name
+        self.graph.places[name] = self.graph.origin
+
+    def reshape(self, blob: str, row: tuple[int, ...], rows: int = 0) -> str:
+        return self.layer("Reshape", blob, reshape_param={"shape": {"dim": [rows, *row]}})
+
+    def slices(self, blob: str, widths: list[int], axis: int) -> list[str]:
+        if len(widths) == 1:
+            return [blob]
+        points = list(itertools.accumulate(widths))[:-1]
+        name = self.layer("Slice", blob, slice_param={"axis": axis, "slice_point": points})
+        tops = self.graph.layers[-1].top
+        tops[:] = [f"{name}/{index}" for index in range(len(widths))]
+        return list(tops)
+
+    def joined(self, blobs: list[str], axis: int) -> str:
+        return self.layer("Concat", *blobs, concat_param={"axis": axis}) if blobs[1:] else blobs[0]
+
+    def affine(self, blob: str, scale: Any, shift: Any) -> str:
+        both = tuple(np.broadcast_arrays(np.ravel(scale), np.ravel(shift)))
+        return self.layer("Scale", blob, blobs=both, scale_param={"bias_term": True})
+
+    def dense(self, blob: str, matrix: np.ndarray, bias: np.ndarray | None = None) -> str:
+        bias = np.zeros(len(matrix)) if bias is None else bias
+        size = {"num_output": len(matrix)}
+        return self.layer("InnerProduct", blob, blobs=(matrix, bias), inner_product_param=size)
+
+    def rounded(self, blob: str) -> str:
+        """To the nearest whole number. The ReLU keeps a runtime from merging the two shifts."""
+        blob = self.layer("Power", blob, power_param={"shift": _WITHOUT_FRACTION})
+        blob = self.layer("ReLU", blob)
+        return self.layer("Power", blob, power_param={"shift": -_WITHOUT_FRACTION})
+
+    def one_hot(self, blob: str, sizes: Any, starts: Any) -> str:
+        """For each whole number x of a row, `size` values from `start` on: relu(1 − |x − k|)."""
+        values = np.concatenate([start + np.arange(n) for n, start in zip(sizes, starts)])
+        offsets = self.dense(blob, np.repeat(np.eye(len(sizes)), sizes, 0), -values)
+        flipped = {"scale": -1, "shift": 1}
+        closeness = self.layer("Power", self.layer("AbsVal", offsets), power_param=flipped)
+        return self.layer("ReLU", closeness)
+
+    def clip(self, blob: str, low: np.ndarray, high: np.ndarray) -> str:
+        """−max(−max(x, low), −high). Unlike a clip made of ReLUs, this does no rounding."""
+        for bound in (low, -high):
+            floor = self.affine(blob, 0, np.maximum(bound, -_LARGEST))
+            blob = self.layer("Eltwise", blob, floor, eltwise_param={"operation": "MAX"})
+            blob = self.layer("Power", blob, power_param={"scale": -1})
+        return blob

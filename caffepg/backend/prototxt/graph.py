@@ -1,0 +1,177 @@
+"""A parsed net, and the few edits that the driver makes to one."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any, Iterable, Mapping, Sequence
+
+from google.protobuf import text_format
+
+from caffepg.backend.prototxt.legacy import Shape
+from caffepg.backend.runtime import proto
+from caffepg.errors import CaffePGError, log, unknown
+
+# Layers that keep the size of their first bottom.
+_SAME_SIZE = {
+    *("TanH", "ReLU", "PReLU", "ELU", "Sigmoid", "BNLL", "AbsVal", "Power", "Exp", "Log"),
+    *("Scale", "Bias", "Flatten", "Reshape", "Split"),
+}
+
+
+def rename_in(layers: Iterable[Any], names: Mapping[str, str]) -> None:
+    for layer in layers:
+        layer.bottom[:] = [names.get(name, name) for name in layer.bottom]
+        layer.top[:] = [names.get(name, name) for name in layer.top]
+
+
+@dataclass
+class Graph:
+    net: Any  # a NetParameter
+    origin: str
+    places: dict[str, str] = field(default_factory=dict)  # each layer's file and line
+    faults: dict[str, str] = field(default_factory=dict)  # why a layer cannot run, if it is needed
+
+    @property
+    def layers(self) -> Sequence[Any]:
+        return self.net.layer
+
+    @property
+    def inputs(self) -> dict[str, Shape]:
+        return {
+            layer.top[0]: tuple(layer.input_param.shape[0].dim)
+            for layer in self.layers
+            if layer.type == "Input"
+        }
+
+    @property
+    def blobs(self) -> list[str]:
+        return list(dict.fromkeys(top for layer in self.layers for top in layer.top))
+
+    @property
+    def batch(self) -> int:
+        return next((shape[0] for shape in self.inputs.values() if shape), 1)
+
+    def where(self, layer: str) -> str:
+        return f"{self.places.get(layer, self.origin)}, layer {layer!r}"
+
+    def text(self) -> str:
+        return text_format.MessageToString(self.net)
+
+    def copy(self) -> Graph:
+        return Graph(copy.deepcopy(self.net), self.origin, dict(self.places), dict(self.faults))
+
+    def emptied(self) -> Graph:
+        """A graph from the same file, with no layers yet."""
+        return Graph(proto().NetParameter(name=self.net.name), self.origin, {}, dict(self.faults))
+
+    def add(self, layer: Any, place: str | None = None) -> Any:
+        """Append a copy of `layer`, under a name that is not taken, and return the copy."""
+        added = self.net.layer.add()
+        added.CopyFrom(layer)
+        while not added.name or added.name in self.places:
+            added.name += "_"
+        self.places[added.name] = place or self.origin
+        return added
+
+    def append(
+        self, kind: str, bottoms: Sequence[str], tops: Sequence[str], **settings: Any
+    ) -> Any:
+        """Add a new layer, named after its first top."""
+        wiring = {"bottom": bottoms, "top": tops}
+        return self.add(proto().LayerParameter(name=tops[0], type=kind, **wiring, **settings))
+
+    def add_input(self, name: str, shape: Shape, place: str | None = None) -> None:
+        layer = proto().LayerParameter(name=name, type="Input", top=[name])
+        layer.input_param.shape.add(dim=shape)
+        self.add(layer, place)
+
+    def check_wiring(self) -> None:
+        made: set[str] = set()
+        for layer in self.layers:
+            for name in layer.bottom:
+                if name not in made:
+                    cause = unknown("bottom", name, sorted(made))
+                    raise CaffePGError(f"{self.where(layer.name)}: {cause}")
+            for index, name in enumerate(layer.top):
+                if name in made and name not in layer.bottom[index : index + 1]:
+                    cause = f"its top {name!r} is already made by another layer"
+                    raise CaffePGError(f"{self.where(layer.name)}: {cause}")
+                made.add(name)
+
+    def rename(self, names: Mapping[str, str]) -> None:
+        """Rename blobs. One that already has a new name makes way."""
+        names, taken = dict(names), {*self.blobs, *names.values()}
+        for name in sorted(set(self.blobs) & set(names.values()) - set(names)):
+            names[name] = name
+            while names[name] in taken:
+                names[name] += "_"
+            taken.add(names[name])
+        rename_in(self.layers, names)
+
+    def pruned(self, outputs: Iterable[str]) -> Graph:
+        """A copy with only the layers that `outputs` depend on."""
+        needed, kept = set(outputs), []
+        for layer in reversed(self.layers):
+            if needed.intersection(layer.top):
+                needed.update(layer.bottom)
+                kept.append(layer)
+        graph = self.emptied()
+        for layer in reversed(kept):
+            graph.add(layer, self.places[layer.name])
+        return graph
+
+    def bind(self, batch: int, shapes: Mapping[str, Shape] | None = None) -> Graph:
+        """A copy with this batch size, and with these shapes for one row of each input."""
+        graph, declared = self.copy(), self.batch
+        for layer in graph.layers:
+            if layer.type == "Input":
+                dims = layer.input_param.shape[0].dim
+                dims[:] = [batch, *(shapes or {}).get(layer.top[0], dims[1:])]
+            elif layer.type == "DummyData":
+                data = layer.dummy_data_param
+                for dims in [shape.dim for shape in data.shape] + [data.num]:
+                    if dims and dims[0] == declared:
+                        dims[0] = batch
+            elif layer.type == "Reshape" and layer.reshape_param.axis == 0 and shapes is not None:
+                dims = layer.reshape_param.shape.dim
+                if dims and dims[0] == declared:
+                    dims[0] = 0  # "as in the bottom"
+        return graph
+
+    def last_writer(self, blob: str) -> Any:
+        return next(layer for layer in reversed(self.layers) if blob in layer.top)
+
+    def producer(self, blob: str) -> Any:
+        """The layer that sets the size of `blob`."""
+        for layer in reversed(self.layers):
+            if blob in layer.top:
+                if layer.type not in _SAME_SIZE or not layer.bottom:
+                    return layer
+                blob = layer.bottom[0]
+        raise KeyError(blob)
+
+    def resize(self, output: str, size: int) -> None:
+        """Give `output` this many values in each row, if a `num_output` decides that."""
+        layer = self.producer(output)
+        if layer.type == "InnerProduct":
+            product = layer.inner_product_param
+            for filler in (product.weight_filler, product.bias_filler):
+                if size < filler.sparse <= product.num_output:  # Caffe would abort
+                    cause = f"sparse: {filler.sparse} is ignored, since it now has {size} outputs"
+                    log.info("%s: %s", self.where(layer.name), cause)
+                    filler.ClearField("sparse")
+            product.num_output = size
+        elif layer.type == "DummyData" and layer.dummy_data_param.shape:
+            dims = layer.dummy_data_param.shape[0].dim
+            dims[1:] = [size]
+
+    def merge(self, other: Graph) -> None:
+        """Append another net, which shares only inputs with this one."""
+        for layer in other.layers:
+            if layer.type == "Input" and layer.top[0] in self.inputs:
+                continue
+            if layer.type != "Input" and layer.name in self.places:
+                raise CaffePGError(f"{other.where(layer.name)}: {self.origin} has that name too")
+            self.add(layer, other.places[layer.name])
+        self.check_wiring()

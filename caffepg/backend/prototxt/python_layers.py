@@ -1,0 +1,65 @@
+"""Users' Python layers. Caffe imports them by their module's name, and Python keeps one module for
+each name. So in memory a module from beside a net has a name that includes its text's hash."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.abc
+import importlib.util
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from caffepg import files, limits
+from caffepg.backend.prototxt.graph import Graph
+
+_SUFFIX = re.compile(r"__[0-9a-f]{16}$")
+
+
+class _Sources(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Imports each module from the text that it had when its net was read."""
+
+    def __init__(self) -> None:
+        self.by_name: dict[str, tuple[Path, bytes]] = {}
+
+    def find_spec(self, name: str, *_: Any) -> Any:
+        return importlib.util.spec_from_loader(name, self) if name in self.by_name else None
+
+    def exec_module(self, module: Any) -> None:
+        path, text = self.by_name[module.__name__]
+        module.__file__ = str(path)
+        exec(compile(text, str(path), "exec"), vars(module))
+
+
+_sources = _Sources()
+
+
+def take_modules_from(folder: Path, graph: Graph) -> None:
+    """Make `graph`'s Python layers use the modules in `folder`, where it has them."""
+    for layer in graph.layers:
+        name = layer.python_param.module
+        path = folder / f"{name}.py"
+        if layer.type == "Python" and name.isidentifier() and path.is_file():
+            text = files.read_bytes(path, limits.MODEL_BYTES)
+            if not _is_imported(name, text):
+                own_name = f"{name}__{hashlib.sha256(text).hexdigest()[:16]}"
+                _sources.by_name[own_name] = (path.resolve(), text)
+                layer.python_param.module = own_name
+                if _sources not in sys.meta_path:
+                    sys.meta_path.append(_sources)
+
+
+def _is_imported(name: str, text: bytes) -> bool:
+    """The program may have imported that very module, and set things in it."""
+    file = getattr(sys.modules.get(name), "__file__", None)
+    return file is not None and Path(file).is_file() and Path(file).read_bytes() == text
+
+
+def as_written(graph: Graph) -> Graph:
+    """A copy with the modules' own names, for a file."""
+    graph = graph.copy()
+    for layer in graph.layers:
+        if layer.python_param.module in _sources.by_name:
+            layer.python_param.module = _SUFFIX.sub("", layer.python_param.module)
+    return graph

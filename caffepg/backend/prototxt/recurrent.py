@@ -1,0 +1,91 @@
+"""The state of recurrent layers, as inputs and outputs of the net.
+
+With those, a net takes one step in each row like any other, and its driver carries the state.
+Only the training net is `unrolled`, so that gradients go through time.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from caffepg.backend.prototxt.graph import Graph
+from caffepg.backend.runtime import proto
+
+STATES = {"LSTM": ("h", "c"), "RNN": ("h",)}
+CONT = "pg/cont"  # for each row: 0 drops the state that the step before left, and 1 keeps it
+_STATE, _NEXT, _STEPS = "pg/state/", "pg/next_state/", "pg/steps/"
+CONT_STEPS = f"{_STEPS}cont"  # the same as steps × sequences
+
+
+def with_state(source: Graph) -> Graph:
+    """From a graph whose recurrent layers have one bottom and one top, as time_major.py leaves
+    them, to one that Caffe loads."""
+    graph = source.emptied()
+    for layer in source.copy().layers:
+        if layer.type in STATES:
+            _add_wired(graph, layer, source.places[layer.name])
+        else:
+            graph.add(layer, source.places[layer.name])
+    return graph
+
+
+def _add_wired(graph: Graph, layer: Any, place: str) -> None:
+    def reshaped(bottom: str, top: str, axes: int, dims: list[int]) -> str:
+        """With `dims` in place of the first `axes`."""
+        settings = {"num_axes": axes, "shape": {"dim": dims}}
+        graph.append("Reshape", [bottom], [top], reshape_param=settings)
+        return top
+
+    if CONT not in graph.blobs:
+        ones = {"shape": [{"dim": [graph.batch]}], "data_filler": [{"value": 1}]}
+        graph.append("DummyData", [], [CONT], dummy_data_param=ones)
+        reshaped(CONT, CONT_STEPS, 1, [1, -1])
+    (steps,), (result,), own = layer.bottom, layer.top, f"pg/{layer.name}/"
+    states = [f"{layer.name}/{kind}" for kind in STATES[layer.type]]
+
+    layer.bottom[:] = [reshaped(steps, f"{_STEPS}{layer.name}/x", 1, [1, -1]), CONT_STEPS]
+    for state in states:
+        graph.add_input(_STATE + state, (graph.batch, layer.recurrent_param.num_output))
+        layer.bottom.append(reshaped(_STATE + state, f"pg/first/{state}", 1, [1, -1]))
+    layer.top[:] = [f"{own}steps", *(f"pg/last/{state}" for state in states)]
+    layer.recurrent_param.expose_hidden = True
+    layer.ClearField("propagate_down")  # adapt.py has put a stop in front
+    graph.add(layer, place)
+
+    for state in states:
+        reshaped(f"pg/last/{state}", _NEXT + state, 2, [-1])
+    # A copy, since a later layer that works in place would overwrite the state too.
+    rows = reshaped(f"{own}steps", f"{own}rows", 2, [-1, 1])
+    graph.add(proto().LayerParameter(name=f"{own}copy", type="Power", bottom=[rows], top=[result]))
+
+
+def is_cont(layer: Any) -> bool:
+    return layer.top[0] in (CONT, CONT_STEPS)
+
+
+def states(graph: Graph) -> dict[str, str]:
+    """Each input that takes a state, and the blob that holds it one step later."""
+    inputs = [name for name in graph.inputs if name.startswith(_STATE)]
+    return {name: _NEXT + name[len(_STATE) :] for name in inputs}
+
+
+def unrolled(source: Graph, steps: int, sequences: int) -> Graph:
+    """A net whose row t · sequences + n is step t of sequence n. It takes CONT, and the state at
+    the start of each sequence."""
+    graph, source = source.emptied(), source.bind(steps * sequences)
+    for layer in source.layers:
+        top = layer.top[0]
+        if top == CONT:
+            graph.add_input(CONT, (steps * sequences,))
+            continue
+        if top.startswith(_STATE):
+            layer.input_param.shape[0].dim[0] = sequences
+        elif top.startswith(_STEPS):
+            layer.reshape_param.shape.dim[0] = steps
+        elif layer.type in STATES:
+            # Each step has a layer of its own inside. Only in this phase does Caffe point them all
+            # at the weights again, after those have been shared with another net.
+            layer.phase = proto().TEST
+        if not top.startswith(_NEXT):
+            graph.add(layer, source.places[layer.name])
+    return graph

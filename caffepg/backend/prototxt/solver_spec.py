@@ -1,0 +1,165 @@
+"""Reading a solver file, and refusing what would abort Caffe or silently stop learning."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import math
+import re
+from typing import Any, Iterable, Iterator
+
+from google.protobuf import text_format
+
+from caffepg.backend.prototxt import spec, validate
+from caffepg.backend.runtime import as_file, caffe, proto
+from caffepg.backend.sandbox import isolated
+from caffepg.errors import CaffePGError, log, unknown
+
+TYPES = ("SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam")
+_POLICIES = {
+    "fixed": lambda p, t: 1,
+    "step": lambda p, t: p.gamma ** (t // p.stepsize),
+    "multistep": lambda p, t: p.gamma ** _steps_taken(p.stepvalue, t),
+    "exp": lambda p, t: p.gamma**t,
+    "inv": lambda p, t: (1 + p.gamma * t) ** -p.power,
+    "poly": lambda p, t: (1 - t / p.max_iter) ** p.power if t < p.max_iter else 0,
+    "sigmoid": lambda p, t: (1 + math.tanh(p.gamma * (t - p.stepsize) / 2)) / 2,
+}
+_NEEDS = {
+    "step": ("gamma", "stepsize"),
+    "multistep": ("gamma",),
+    "exp": ("gamma",),
+    "inv": ("gamma", "power"),
+    "poly": ("max_iter", "power"),
+}
+# What defines the update. The driver has its own net, tests, snapshots and log.
+_KEPT = {
+    *("type", "base_lr", "momentum", "momentum2", "rms_decay", "delta", "clip_gradients"),
+    *("weight_decay", "regularization_type"),
+    *("lr_policy", "gamma", "power", "stepsize", "stepvalue", "max_iter"),
+}
+_OPTIONS = {
+    **dict.fromkeys(("net", "net_param", "train_net", "train_net_param"), "net"),
+    "max_iter": "steps",
+    "random_seed": "seed",
+}
+
+
+def parse(
+    text: str, origin: str, base_lr: float | None = None, max_grad_norm: float | None = None
+) -> Any:
+    """A checked SolverParameter without a net. The two arguments override the file."""
+    param = proto().SolverParameter()
+    spec.parse(text, origin, param)
+    if param.HasField("solver_type") and not param.HasField("type"):
+        old = param.SolverType.Name(param.solver_type)
+        param.ClearField("solver_type")
+        param.type = next(name for name in TYPES if name.upper() == old)
+    if base_lr is not None:
+        param.base_lr = base_lr
+    elif param.base_lr <= 0:
+        raise CaffePGError(f"{origin} needs a positive base_lr, or the option learning_rate")
+    if max_grad_norm is not None:
+        param.clip_gradients = max_grad_norm
+    problem = next(_problems(param), None)
+    if problem:
+        field, cause = problem
+        found = re.search(rf"^[^#\n]*\b{field}\s*[:{{<]", text, re.MULTILINE)
+        line = f", line {text.count(chr(10), 0, found.start()) + 1}" if found else ""
+        raise CaffePGError(f"{origin}{line}: {cause}")
+    if param.type == "Adam" and not param.HasField("momentum"):
+        log.warning("%s: Adam without `momentum` has a beta1 of 0; 0.9 is usual", origin)
+    given = [field.name for field, _ in param.ListFields()]
+    _report_ignored(param, given, origin)
+
+    for name in set(given) - _KEPT:
+        param.ClearField(name)
+    param.solver_mode = param.CPU
+    _try(param.SerializeToString(), origin)
+    return param
+
+
+def _report_ignored(param: Any, given: list[str], origin: str) -> None:
+    if "solver_mode" in given and param.solver_mode == param.GPU:
+        log.warning("%s: solver_mode: GPU is ignored, since caffepg runs on the CPU", origin)
+    used = {*_KEPT, "solver_mode", "iter_size"}
+    if param.lr_policy != "poly":
+        used.remove("max_iter")
+    ignored = [
+        f"{name} (the option `{_OPTIONS[name]}` does that)" if name in _OPTIONS else name
+        for name in given
+        if name not in used
+    ]
+    if ignored:
+        log.info("%s: these fields are ignored: %s", origin, ", ".join(ignored))
+
+
+def _problems(param: Any) -> Iterator[tuple[str, str]]:
+    for cause in validate.bad_numbers(param, 2**63):
+        yield cause.split()[0], cause
+    if param.type not in TYPES:
+        yield "type", unknown("solver type", param.type, TYPES)
+    if not param.lr_policy:
+        yield "lr_policy", 'it has no lr_policy; lr_policy: "fixed" is the usual one'
+    if param.lr_policy not in _POLICIES:
+        yield "lr_policy", unknown("lr_policy", param.lr_policy, _POLICIES)
+    for field in _NEEDS.get(param.lr_policy, ()):
+        if getattr(param, field) <= 0:
+            yield "lr_policy", f"lr_policy {param.lr_policy!r} needs a positive {field}"
+    if param.lr_policy in ("step", "multistep", "exp") and param.gamma > 1:
+        yield "gamma", "with a gamma above 1 the learning rate would grow without end"
+    state = param.train_state
+    if state.stage or state.HasField("level") or (state.HasField("phase") and state.phase):
+        fields = text_format.MessageToString(state, as_one_line=True)
+        cause = "train_state chooses the net's layers, and only the net's own file may do that"
+        yield "train_state", f"{cause}. Move it there, as: state {{ {fields} }}"
+    if getattr(param, "weights", None):  # a field of later Caffes
+        yield "weights", "a solver's `weights` are not loaded; give them with the option `weights`"
+    if param.type in ("RMSProp", "AdaGrad") and param.momentum:
+        yield "momentum", f"Caffe's {param.type} takes no momentum"
+    for field in ("momentum", "momentum2", "rms_decay"):
+        if not 0 <= getattr(param, field) < 1:
+            yield field, f"{field} must be at least 0 and below 1"
+    if param.delta <= 0:
+        yield "delta", "delta must be positive, or a zero gradient gives NaN"
+    if param.clip_gradients == 0:
+        yield "clip_gradients", "clip_gradients: 0 makes every update zero; leave it out"
+    if param.iter_size != 1:
+        yield "iter_size", "iter_size is not used; the option update=accumulate does that job"
+    if param.regularization_type not in ("L1", "L2"):
+        field = "regularization_type"
+        yield field, unknown(field, param.regularization_type, ("L1", "L2"))
+
+
+@functools.lru_cache(maxsize=64)
+def _try(serialized: bytes, origin: str) -> None:
+    def step(_: object) -> None:
+        param = proto().SolverParameter.FromString(serialized)
+        param.net_param.CopyFrom(spec.read_net(spec.shipped("nets")["post"]).net)
+        with as_file(text_format.MessageToString(param)) as path:
+            solver = caffe().solver(path)
+        solver.step()
+        solver.step()
+
+    isolated(step, origin)
+
+
+def _steps_taken(stepvalues: Iterable[int], iteration: int) -> int:
+    """Caffe takes them in the file's order, and at most one in each iteration."""
+    count, taken_at = 0, -1
+    for value in stepvalues:
+        taken_at = max(value, taken_at + 1)
+        count += taken_at <= iteration
+    return count
+
+
+def rate(param: Any, iteration: int) -> float:
+    """What Caffe's lr_policy gives at this iteration. pycaffe has no way to ask."""
+    return float(f"{param.base_lr:.7g}") * float(_POLICIES[param.lr_policy](param, iteration))
+
+
+def text(param: Any, net: str | None = None) -> str:
+    named = copy.deepcopy(param)
+    if net:
+        named.net = net
+    return text_format.MessageToString(named)

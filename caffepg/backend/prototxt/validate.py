@@ -1,0 +1,70 @@
+"""What can be refused from a net's text alone: it would abort Caffe or silently ruin training."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Iterator
+
+from caffepg import limits
+from caffepg.backend.prototxt import heads
+from caffepg.backend.prototxt.graph import Graph
+from caffepg.backend.prototxt.legacy import is_repeated
+
+_REFUSED = {
+    "Dropout": "Dropout makes the update see another policy than the one that acted. Remove it",
+    "Parameter": "Parameter overwrites its gradient where it should add to it. Use a Bias layer "
+    "on zeros, as in the shipped nets",
+    "BatchReindex": "it takes its input as indices, and a wrong one aborts Caffe",
+    "Filter": "it changes the batch size",
+}
+_REFUSED_TRANSFORMS = {
+    "mirror": "flips at random, so an update would not see what the policy acted on. Remove it",
+    "crop_size": "crops at random, so an update would not see what the policy acted on. Remove "
+    "it, and crop in a wrapper",
+    "mean_file": "is not read. Give mean_value, or subtract the mean in a wrapper",
+}
+
+
+def problems(graph: Graph) -> Iterator[str]:
+    for layer in graph.layers:
+        if layer.name in graph.faults:
+            yield graph.faults[layer.name]
+        for cause in _causes(layer):
+            yield f"{graph.where(layer.name)}: {cause}"
+
+
+def _causes(layer: Any) -> Iterator[str]:
+    if layer.type in _REFUSED:
+        yield _REFUSED[layer.type]
+    for field, cause in _REFUSED_TRANSFORMS.items():
+        if layer.type == "Input" and getattr(layer.transform_param, field):
+            yield f"the {field} of its transform_param {cause}"
+    if layer.type == "BatchNorm" and not layer.batch_norm_param.use_global_stats:
+        yield (
+            "BatchNorm on batch statistics makes one slot's action depend on the other slots. "
+            "Remove it, or set use_global_stats: true and load its statistics with `weights`"
+        )
+    has_logits = any(top.rpartition("/")[2] in ("logits", "atom_logits") for top in layer.top)
+    if layer.type == "Softmax" and has_logits:
+        yield "logits must be the scores before the Softmax; the loss head takes their softmax"
+    if layer.type in ("LSTM", "RNN") and not layer.recurrent_param.num_output:
+        yield "its recurrent_param needs a num_output"
+    if layer.type.endswith("Loss") or any(layer.loss_weight):
+        yield "an output depends on this loss layer; the driver appends the only loss"
+    if layer.blobs:
+        yield "it has blobs written into it; give weights in a caffemodel, with `weights`"
+    if any(name.startswith(heads.SCOPE) for name in (layer.name, *layer.top)):
+        yield f"names that start with {heads.SCOPE!r} are kept for the loss heads"
+    yield from bad_numbers(layer, limits.DIMENSION)
+
+
+def bad_numbers(message: Any, limit: int) -> Iterator[str]:
+    for field, value in message.ListFields():
+        items = value if is_repeated(value) else [value]
+        for item in items:
+            if field.message_type:
+                yield from bad_numbers(item, limit)
+            elif isinstance(item, float) and not math.isfinite(item):
+                yield f"{field.name} is {item}"
+            elif isinstance(item, int) and abs(item) > limit:
+                yield f"{field.name} is {item:,}, and the limit is {limit:,}"

@@ -1,0 +1,1 @@
+"""Faster C++ layers and solvers that replace the stock ones in memory."""

@@ -1,0 +1,1 @@
+"""Connects caffepg to other software: exports, PyTorch, JAX and Stable-Baselines3."""

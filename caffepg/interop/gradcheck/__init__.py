@@ -1,0 +1,181 @@
+"""`caffepg gradcheck`: Caffe's gradients for a user's net, beside those of autodiff."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+from typing import Any, Dict, Iterator, Mapping, NamedTuple, Sequence, Tuple
+
+import numpy as np
+from gymnasium import spaces
+
+from caffepg.agent import net_file
+from caffepg.agent.agent import Agent
+from caffepg.backend.params import Params
+from caffepg.backend.prototxt import recurrent
+from caffepg.config import sources
+from caffepg.config.settings import AgentSettings
+from caffepg.data.rollout import Rollout
+from caffepg.envs.make import EnvFactory
+from caffepg.errors import log, quiet
+from caffepg.interop.gradcheck import losses
+from caffepg.interop.gradcheck.references import REFERENCES, Differences
+from caffepg.interop.portable.operators import UnsupportedLayer
+from caffepg.outputs.atoms import Atoms
+from caffepg.report.formatting import aligned
+
+_SLOTS, _STEPS = 4, 8
+_ATTEMPTS = 3  # a sample on a kink, as of a ReLU, makes one attempt differ, and a fault all of them
+_PATHS = {"tuned": True, "stock": False}
+
+
+class Cell(NamedTuple):
+    difference: float  # the largest over the losses
+    loss: str  # that has it
+    is_wrong: bool
+
+
+Table = Dict[Tuple[str, str, str], Cell]  # by layer, judge and path
+
+
+def check(
+    env: str, options: Mapping[str, Any], references: Sequence[str] = ()
+) -> tuple[Table, list[str]]:
+    """Also returns the names of the losses. Without `judges`, the frameworks that are installed
+    judge, or finite differences where those cannot."""
+    if not references:
+        installed = [name for name in ("torch", "jax") if importlib.util.find_spec(name)]
+        try:
+            return check(env, options, installed or [Differences.name])
+        except UnsupportedLayer as error:
+            log.warning("%s, so finite differences judge this net", error)
+            return check(env, options, [Differences.name])
+
+    table: Table = {}
+    names: dict[str, None] = {}
+    for outputs in _outputs_of(env, options):
+        for key, cell in _best_attempts(env, options, outputs, references):
+            names[cell.loss] = None
+            if key not in table or not cell.difference <= table[key].difference:
+                table[key] = cell
+    return table, list(names)
+
+
+def _outputs_of(env: str, options: Mapping[str, Any]) -> list[tuple[Any, ...]]:
+    """Each agent's `outputs` that the net can serve on this env."""
+    settings = sources.resolve(AgentSettings, {}, None, options)
+    with contextlib.closing(EnvFactory.of(env, vars(settings)).make(env)) as one:
+        is_discrete = isinstance(one.action_space, spaces.Discrete)
+    files = filter(None, (settings.net, settings.critic_net))
+    with quiet():
+        graphs = [net_file.read(name, settings.blobs, [], {}) for name in files]
+    blobs = {blob for graph in graphs for blob in graph.blobs}
+    is_recurrent = any(layer.type in recurrent.STATES for layer in graphs[0].layers)
+
+    found: list[tuple[Any, ...]] = [("policy", "value")] * ("value" in blobs)
+    if "q" in blobs and (is_discrete or "action" in blobs) and not is_recurrent:
+        found.append(("policy", "q"))
+    has_atoms = "atom_logits" in blobs and is_discrete
+    if not found and ("logits" in blobs or not has_atoms):
+        found.append(("policy",))
+    return found + [(Atoms(np.linspace(-1, 1, 51)),)] * has_atoms
+
+
+def _best_attempts(
+    env: str, options: Mapping[str, Any], outputs: tuple[Any, ...], references: Sequence[str]
+) -> Iterator[tuple[tuple[str, str, str], Cell]]:
+    best: dict[tuple[tuple[str, str, str], str], Cell] = {}
+    for seed in range(_ATTEMPTS):
+        for key, cell in _attempt(env, {**options, "seed": seed}, outputs, references):
+            if (key, cell.loss) not in best or cell.difference < best[key, cell.loss].difference:
+                best[key, cell.loss] = cell
+        if not any(cell.is_wrong for cell in best.values()):
+            break
+    return ((key, cell) for (key, _), cell in best.items())
+
+
+def _attempt(
+    env: str, options: Mapping[str, Any], outputs: tuple[Any, ...], references: Sequence[str]
+) -> Iterator[tuple[tuple[str, str, str], Cell]]:
+    rng = np.random.default_rng(options["seed"])
+    options = {**options, "n_envs": _SLOTS, "batch_size": _SLOTS * _STEPS, "update": "accumulate"}
+    with contextlib.ExitStack() as stack:
+        agents = {}
+        for path, fast in _PATHS.items():
+            with quiet(options["seed"] > 0 or not fast):  # the first has said it all
+                agents[path] = stack.enter_context(
+                    Agent(env, outputs=outputs, fast=fast, **options)
+                )
+        first = agents["tuned"]
+        _perturb_params(first, rng)
+        agents["stock"].policy.set_params(first.policy.params())
+
+        rollout = first.collect(_STEPS)
+        log_probs = first.log_probs(rollout)
+        ratios = rng.choice([0.6, 0.95, 1.1, 1.5], log_probs.shape)  # on each side of PPO's clip
+        advantages, targets = rng.normal(size=log_probs.shape), rng.normal(size=len(rollout))
+        data = losses.Data(advantages, log_probs - np.log(ratios), targets)
+        instances = [REFERENCES[name](first.policy, rollout, data) for name in references]
+
+        for name, loss in _losses_for(outputs).items():
+            ours = {path: _gradients(agent, rollout, loss, data) for path, agent in agents.items()}
+            for reference in instances:
+                for path, by_layer in reference.differences(loss, ours).items():
+                    for layer, difference in by_layer.items():
+                        is_wrong = not difference <= reference.tolerance
+                        yield (layer, reference.name, path), Cell(difference, name, is_wrong)
+
+
+def _perturb_params(agent: Agent, rng: np.random.Generator) -> None:
+    """At the start biases are zero and outputs nearly so, which would hide some faults."""
+    graph, params = agent.policy.model.graph, agent.policy.params()
+    statistics = [layer.name for layer in graph.layers if layer.type == "BatchNorm"]
+    for name, array in params.items():
+        if name.rpartition(".")[0] not in statistics:
+            array += 0.3 * rng.normal(size=array.shape) / np.sqrt(np.prod(array.shape[1:]))
+    agent.policy.set_params(params)
+
+
+def _losses_for(outputs: tuple[Any, ...]) -> dict[str, losses.Loss]:
+    if outputs[0] != "policy":
+        return {"c51": losses.OF_ATOMS}
+    return {**losses.OF_POLICY, **dict.fromkeys(outputs[1:], losses.OF_CRITIC)}
+
+
+def _gradients(agent: Agent, rollout: Rollout, loss: losses.Loss, data: losses.Data) -> Params:
+    agent.clear_gradients()
+    for batch in agent.batches(rollout):
+        loss.backward(batch, losses.Data(*(column[batch.rows] for column in data)))
+    return agent.gradients()
+
+
+# What `caffepg gradcheck` prints.
+
+
+def report(table: Table, losses: list[str]) -> int:
+    """Returns the exit status."""
+    layers = list(dict.fromkeys(layer for layer, _, _ in table))
+    columns = list(dict.fromkeys((reference, path) for _, reference, path in table))
+    rows, wrong = [["layer", *(f"{reference}, {path}" for reference, path in columns), ""]], []
+    for layer in layers:
+        cells = [table.get((layer, *column)) for column in columns]
+        failing = dict.fromkeys(cell.loss for cell in cells if cell and cell.is_wrong)
+        figures = [f"{cell.difference:.0e}" if cell else "-" for cell in cells]
+        rows.append([layer, *figures, f"DIFFERS in {', '.join(failing)}" if failing else ""])
+        if failing:
+            wrong.append(layer)
+    limits = {
+        reference: f"{REFERENCES[reference].tolerance:.0e} for {reference}"
+        for reference, _ in columns
+    }
+    print(aligned(rows))
+    print(f"Each figure is the largest relative difference over the losses {', '.join(losses)}.")
+    print(f"The limit is {', '.join(limits.values())}.")
+    if wrong:
+        print(
+            f"The gradients differ. Look at the backward pass of {wrong[-1]!r}, and of the layers"
+        )
+        print("without weights that follow it.")
+    else:
+        print("The gradients agree.")
+    return 1 if wrong else 0

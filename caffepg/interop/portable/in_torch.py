@@ -1,0 +1,80 @@
+"""A twin as a PyTorch module. Importing this file imports PyTorch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from caffepg.backend.params import Params
+from caffepg.interop.portable.framework import Array, Framework, Sizes
+from caffepg.interop.portable.program import PortablePolicy
+
+
+class Torch(Framework):
+    xp = torch
+
+    def __init__(self, like: torch.Tensor) -> None:
+        self._like = like
+
+    def floats(self, values: Any) -> Array:
+        tensor = values if torch.is_tensor(values) else torch.tensor(np.array(values))
+        return tensor.to(self._like)
+
+    def stopgradient(self, x: Array) -> Array:
+        return x.detach()
+
+    def sigmoid(self, x: Array) -> Array:
+        return x.sigmoid()
+
+    def softmax(self, x: Array, axis: int) -> Array:
+        return x.softmax(axis)
+
+    def padded(self, x: Array, pads: Sizes, value: float) -> Array:
+        above, left, below, right = pads
+        return functional.pad(x, (left, right, above, below), value=value) if any(pads) else x
+
+    def window_max(self, x: Array, kernel: Sizes, strides: Sizes) -> Array:
+        return functional.max_pool2d(x, tuple(kernel), tuple(strides))
+
+    def window_mean(self, x: Array, kernel: Sizes, strides: Sizes) -> Array:
+        return functional.avg_pool2d(x, tuple(kernel), tuple(strides))
+
+    def convolved(self, x: Array, w: Array, group: int, strides: Sizes, dilations: Sizes) -> Array:
+        return functional.conv2d(x, w, stride=strides, dilation=dilations, groups=group)
+
+    def deconvolved(self, x: Array, w: Array, group: int, strides: Sizes) -> Array:
+        return functional.conv_transpose2d(x, w, stride=strides, groups=group)
+
+
+class TorchPolicy(torch.nn.Module):
+    """Its parameters, and so its `state_dict`, have the names of `policy.params()`."""
+
+    def __init__(self, policy: PortablePolicy, params: Params) -> None:
+        super().__init__()
+        self._policy = policy
+        made = {
+            name: torch.nn.Parameter(torch.tensor(params[name]), name not in policy.frozen)
+            for name in policy.owners.values()
+        }
+        for name, owner in policy.owners.items():
+            layer, _, index = name.rpartition(".")
+            _submodule(self, layer).register_parameter(index, made[owner])
+        for name, constant in policy.constants.items():
+            self.register_buffer(name, torch.tensor(constant), persistent=False)
+
+    def forward(self, obs: Any, state: Any = None, action: Any = None) -> dict[str, torch.Tensor]:
+        params = dict(self.named_parameters(remove_duplicate=False))
+        framework = Torch(like=next(iter(params.values())))
+        return self._policy.run(
+            framework, {**params, **dict(self.named_buffers())}, obs, state, action
+        )
+
+
+def _submodule(module: torch.nn.Module, name: str) -> torch.nn.Module:
+    """`add_module` would refuse a layer that is named as a method is, such as "float"."""
+    for word in name.split("."):
+        module = vars(module)["_modules"].setdefault(word, torch.nn.Module())
+    return module

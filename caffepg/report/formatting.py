@@ -1,0 +1,30 @@
+"""Scores as text."""
+
+from __future__ import annotations
+
+import math
+from typing import Sequence
+
+
+def decimals(*scores: float) -> int:
+    """Enough for three digits of the largest, and at least one."""
+    largest = max((abs(score) for score in scores if math.isfinite(score)), default=0)
+    return min(max(2 - math.floor(math.log10(largest)), 1), 9) if largest else 1
+
+
+def shown(score: float) -> str:
+    return f"{score:.{decimals(score)}f}"
+
+
+def with_deviation(mean: float, deviation: float) -> str:
+    digits = decimals(mean, deviation)
+    return f"{mean:.{digits}f} +/- {deviation:.{digits}f}"
+
+
+# Tables for the terminal.
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths)) for row in rows)
+    return "\n".join(line.rstrip() for line in lines)

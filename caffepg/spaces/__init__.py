@@ -1,0 +1,1 @@
+"""Converts the observations and actions of Gymnasium spaces to and from arrays."""

@@ -1,0 +1,208 @@
+"""From the policy's raw samples, one row for each slot, to what `env.step` takes.
+
+A raw sample has `entries` values. A net predicts `width` values for it, and an action mask has
+`mask_width`.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Sequence
+
+import numpy as np
+from gymnasium import spaces
+
+from caffepg import limits
+from caffepg.errors import CaffePGError
+from caffepg.estimators.checks import floats
+from caffepg.spaces.structure import choices
+
+_NEARLY_ONE = 1 - 1e-12  # tanh never reaches a bound
+TURN = np.float32(2 * np.pi)
+# Just under 1 / TURN, so that a net whose angle ends at exactly ±π is not wrapped by rounding.
+TURNS_PER_RADIAN = np.float32((1 - 1e-6) / (2 * np.pi))
+
+
+class DiscreteActions:
+    """Discrete, MultiDiscrete or MultiBinary. A raw sample is one index for each entry."""
+
+    squash = False
+
+    def __init__(self, space: Any) -> None:
+        self.space = space
+        self.sizes, self.starts = choices(space)
+        self.entries = len(self.sizes)
+        self.width = self.mask_width = int(self.sizes.sum())
+        self.offsets = self.sizes.cumsum() - self.sizes
+        self._plain = isinstance(space, spaces.Discrete) and space.start == 0
+        limits.check(f"the action space {space}", self.width, limits.DIMENSION, "choices")
+
+    def decode(self, raw: np.ndarray) -> np.ndarray:
+        if self._plain:
+            return raw.ravel().astype(self.space.dtype)
+        return (raw + self.starts).reshape(len(raw), *self.space.shape).astype(self.space.dtype)
+
+    def unclipped(self, raw: np.ndarray) -> np.ndarray:
+        return self.decode(raw)
+
+    def encode(self, actions: Any, rows: int) -> np.ndarray:
+        """The inverse of `unclipped`."""
+        raw = _as_rows(self.space, actions, rows) - self.starts
+        wrong = (raw < 0) | (raw >= self.sizes) | (raw % 1 != 0)
+        if wrong.any():
+            raise CaffePGError(f"{(raw + self.starts)[wrong][0]:g} is no action of {self.space}")
+        return raw.astype(np.intp)
+
+    def check_legal(self, raw: np.ndarray, action_mask: np.ndarray) -> None:
+        allowed = np.take_along_axis(action_mask, raw + self.offsets, 1).all(axis=1)
+        if not allowed.all():
+            raise CaffePGError(f"action {allowed.argmin()} is one that its action mask forbids")
+
+    def best(self, scores: np.ndarray, action_mask: np.ndarray | None) -> np.ndarray:
+        """The raw sample with each entry's highest legal score. `scores` is (rows, width)."""
+        if action_mask is not None:
+            scores = np.where(action_mask, scores, -np.inf)
+        if len(self.sizes) == 1:
+            return scores.argmax(1, keepdims=True)
+        spans = zip(self.offsets, self.sizes)
+        return np.stack([scores[:, at : at + size].argmax(1) for at, size in spans], axis=1)
+
+    def commands(self, raw: np.ndarray) -> Sequence[Any]:
+        """Like `decode`, but with Discrete actions as ints, which envs check faster."""
+        if self._plain:
+            return raw.ravel().tolist()
+        return list(self.decode(raw)) if self.space.shape else self.decode(raw).tolist()
+
+    def features(self, raw: np.ndarray) -> np.ndarray:
+        """The action as a critic's input."""
+        one_hot = np.zeros((len(raw), self.width), np.float32)
+        np.put_along_axis(one_hot, raw + self.offsets, 1, axis=1)
+        return one_hot
+
+    def encode_masks(self, masks: Sequence[Any]) -> np.ndarray:
+        """(rows, width) booleans. None allows everything; a tuple has a mask for each entry."""
+        is_table = isinstance(masks, np.ndarray) and masks.shape[1:] == (self.width,)
+        if is_table and _are_bits(masks):
+            return np.array(masks, bool)
+        action_mask = np.ones((len(masks), self.width), bool)
+        for row, mask in zip(action_mask, masks):
+            if mask is not None:
+                try:
+                    nested = isinstance(mask, (tuple, list)) and np.ndim(mask[0]) > 0
+                    flat = np.asarray(np.concatenate(mask, None) if nested else mask, float).ravel()
+                except (ValueError, TypeError, IndexError):
+                    flat = np.zeros(0)
+                if len(flat) != self.width or not _are_bits(flat):
+                    raise CaffePGError(
+                        f"an action mask for {self.space} needs {self.width} values, each 0 or 1, "
+                        f"and this one is {str(mask)[:80]}"
+                    )
+                row[:] = flat
+        return action_mask
+
+    def rows_without_action(self, action_mask: np.ndarray) -> np.ndarray:
+        """The rows in which some entry has no legal choice."""
+        return np.flatnonzero(
+            ~np.logical_or.reduceat(action_mask, self.offsets, axis=1).all(axis=1)
+        )
+
+
+class BoxActions:
+    """A Box. A raw sample is unbounded, and is clipped or squashed on its way to the env."""
+
+    mask_width = 0
+
+    def __init__(self, space: Any, squash: bool) -> None:
+        self.space, self.squash = space, squash
+        self.width = self.entries = math.prod(space.shape)
+        self.low, self.high = space.low.ravel(), space.high.ravel()
+        self._shape, self._dtype = space.shape, space.dtype
+        self._limits = (self.low, self.high)
+        if space.dtype == np.float32 and len({*self.low}) == len({*self.high}) == 1:
+            self._limits = (np.array(self.low[0]), np.array(self.high[0]))  # quicker to broadcast
+        if squash and not space.is_bounded():
+            raise CaffePGError(f"squash needs finite bounds, and the action space is {space}")
+        if squash:
+            self._radius = self.high.astype(float) / 2 - self.low.astype(float) / 2
+            self._centre = self.low + self._radius
+
+    def decode(self, raw: np.ndarray) -> np.ndarray:
+        if self.squash:
+            raw = self.low + (np.tanh(raw) + 1) * (self.high / 2 - self.low / 2)
+        low, high = self._limits
+        bounded = np.minimum(np.maximum(raw, low), high)
+        if bounded.shape[1:] != self._shape:
+            bounded = bounded.reshape(len(raw), *self._shape)
+        return np.asarray(bounded, self._dtype)
+
+    def unclipped(self, raw: np.ndarray) -> np.ndarray:
+        """In the env's shape and units, but not clipped, which would lose the sample."""
+        if self.squash:  # in float64, since float32 would round many samples onto a bound
+            raw = self._centre + np.tanh(raw, dtype=float) * self._radius
+        return raw.reshape(len(raw), *self.space.shape)
+
+    def encode(self, actions: Any, rows: int) -> np.ndarray:
+        """The inverse of `unclipped`."""
+        raw = _as_rows(self.space, actions, rows)
+        if self.squash:
+            squashed = (raw - self._centre) / np.maximum(self._radius, 1e-300)
+            if (np.abs(squashed) > 1 + 1e-6).any():
+                raise CaffePGError(f"with squash, every action must lie within {self.space}")
+            raw = np.arctanh(squashed.clip(-_NEARLY_ONE, _NEARLY_ONE))
+        return raw.astype(np.float32)
+
+    def commands(self, raw: np.ndarray) -> Sequence[Any]:
+        return list(self.decode(raw))
+
+    def features(self, raw: np.ndarray) -> np.ndarray:
+        return np.tanh(raw) if self.squash else raw.clip(self.low, self.high)
+
+    def encode_masks(self, masks: Sequence[Any]) -> np.ndarray:
+        raise CaffePGError(f"an action mask needs discrete actions, and these are {self.space}")
+
+    def check_legal(self, raw: np.ndarray, action_mask: np.ndarray) -> None:
+        """`legal` refuses every mask."""
+
+    def rows_without_action(self, action_mask: np.ndarray) -> np.ndarray:
+        return np.zeros(0, int)
+
+
+class AngleActions(BoxActions):
+    """A Box of radians. A raw sample is wrapped to within π of the Box's centre, and then clipped
+    if the Box is less than a turn."""
+
+    def __init__(self, space: Any) -> None:
+        super().__init__(space, squash=False)
+        is_bounded = np.isfinite(self.low) & np.isfinite(self.high)
+        low, high = np.where(is_bounded, [self.low, self.high], 0).astype(float)
+        if (high - low > 1.01 * TURN).any() or (np.isinf(self.low) != np.isinf(self.high)).any():
+            raise CaffePGError(
+                f"von_mises takes angles in radians, within one turn or without bounds, not {space}"
+            )
+        self.centre = np.float32(low / 2 + high / 2)
+
+    def wrapped(self, raw: np.ndarray) -> np.ndarray:
+        return raw - TURN * np.rint((raw - self.centre) * TURNS_PER_RADIAN)
+
+    def decode(self, raw: np.ndarray) -> np.ndarray:
+        return super().decode(self.wrapped(raw))
+
+    def unclipped(self, raw: np.ndarray) -> np.ndarray:
+        return super().unclipped(self.wrapped(raw))
+
+    def features(self, raw: np.ndarray) -> np.ndarray:
+        return super().features(self.wrapped(raw))
+
+
+def _are_bits(array: Any) -> bool:
+    return array.dtype.kind in "biuf" and ((array == 0) | (array == 1)).all()
+
+
+def _as_rows(space: Any, actions: Any, rows: int) -> np.ndarray:
+    """(rows, entries). Axes of length 1 may be there or not."""
+    array, wanted = floats("actions", actions), (rows, *space.shape)
+    if [n for n in array.shape if n != 1] != [n for n in wanted if n != 1]:
+        raise CaffePGError(
+            f"actions has shape {array.shape}, and {rows} observations need {wanted}"
+        )
+    return array.reshape(rows, math.prod(space.shape))

@@ -1,0 +1,69 @@
+"""Batches with a value for each env: a list, an array, or a vector env's nest of arrays."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping, Sequence
+
+import numpy as np
+from gymnasium import spaces
+
+from caffepg.spaces.structure import children
+
+_NESTED = (spaces.Dict, spaces.Tuple)
+
+
+class Columns:
+    """A dict or tuple of arrays. It reads as a list of values, and `column` needs no loop."""
+
+    def __init__(self, space: Any, parts: Any, size: int) -> None:
+        self.space, self.parts, self._size = space, parts, size
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, row: int) -> Any:
+        if row >= self._size:
+            raise IndexError(row)
+        return _like(self.space, {key: column(self, key)[row] for key, _ in children(self.space)})
+
+
+def of_vector_env(space: Any, values: Any, size: int) -> Any:
+    """`space` is that of one env."""
+    is_nested = isinstance(values, (dict, tuple)) and isinstance(space, _NESTED)
+    return Columns(space, values, size) if is_nested else values
+
+
+def column(batch: Any, key: Any) -> Sequence[Any]:
+    """The batch of one part of a Dict or a Tuple."""
+    if isinstance(batch, Columns):
+        values = batch.parts[key]
+        return of_vector_env(batch.space[key], values, len(batch))
+    return [value[key] for value in batch]
+
+
+def rows(batch: Any, slots: Sequence[int]) -> Any:
+    return batch.take(slots, 0) if isinstance(batch, np.ndarray) else [batch[s] for s in slots]
+
+
+def replaced(batch: Any, new: Mapping[int, Any]) -> Any:
+    """A copy with other values in some rows. An array stays one, unless it would change them."""
+    stays_array = isinstance(batch, np.ndarray) and all(
+        isinstance(value, np.ndarray)
+        and (value.dtype, value.shape) == (batch.dtype, batch.shape[1:])
+        for value in new.values()
+    )
+    copy = batch.copy() if stays_array else list(batch)
+    for row, value in new.items():
+        copy[row] = value
+    return copy
+
+
+def cast(space: Any, arrays: Any) -> Any:
+    """An array or a nest of arrays, with the dtypes of `space` and its order of keys."""
+    if isinstance(arrays, (dict, tuple)):
+        return _like(space, {key: cast(part, arrays[key]) for key, part in children(space)})
+    return np.asarray(arrays, space.dtype)
+
+
+def _like(space: Any, parts: dict[Any, Any]) -> Any:
+    return parts if isinstance(space, spaces.Dict) else tuple(parts.values())

@@ -1,0 +1,196 @@
+"""Dict and Tuple actions, whose parts are the spaces at their leaves."""
+
+from __future__ import annotations
+
+from typing import Any, Collection, Iterator, Mapping, Sequence, Union
+
+import numpy as np
+from gymnasium import spaces
+
+from caffepg.errors import CaffePGError
+from caffepg.spaces.actions import AngleActions, BoxActions, DiscreteActions
+from caffepg.spaces.batches import Columns, column
+from caffepg.spaces.structure import children
+
+_NESTED = (spaces.Dict, spaces.Tuple)
+Simple = Union[DiscreteActions, BoxActions]
+
+
+class CompositeActions:
+    """A raw sample has its parts' raw samples side by side, as floats. So have a mask and a
+    critic's input."""
+
+    def __init__(self, space: Any, parts: Mapping[str, Simple]) -> None:
+        self.space, self.parts = space, dict(parts)
+        self.squash = any(part.squash for part in parts.values())
+        self.width = sum(part.width for part in parts.values())
+        self.entries = sum(part.entries for part in parts.values())
+        self.mask_width = sum(part.mask_width for part in parts.values())
+        self._spans = spans([part.entries for part in parts.values()])
+        self._mask_spans = spans([part.mask_width for part in parts.values()])
+
+    def split(self, raw: np.ndarray) -> list[np.ndarray]:
+        """Each part's raw samples."""
+        return [
+            raw[:, span].astype(np.intp if part.mask_width else np.float32)
+            for part, span in zip(self.parts.values(), self._spans)
+        ]
+
+    def joined(self, raws: Sequence[np.ndarray]) -> np.ndarray:
+        return np.concatenate(raws, axis=1, dtype=np.float32)
+
+    def split_masks(self, action_mask: np.ndarray | None) -> list[np.ndarray | None]:
+        return [
+            action_mask[:, span] if action_mask is not None and part.mask_width else None
+            for part, span in zip(self.parts.values(), self._mask_spans)
+        ]
+
+    def _each(self, raw: np.ndarray) -> Iterator[tuple[Simple, np.ndarray]]:
+        return zip(self.parts.values(), self.split(raw))
+
+    def decode(self, raw: np.ndarray) -> Any:
+        """A dict or tuple of arrays, as a vector env takes."""
+        return _nested(self.space, (part.decode(own) for part, own in self._each(raw)))
+
+    def unclipped(self, raw: np.ndarray) -> Any:
+        return _nested(self.space, (part.unclipped(own) for part, own in self._each(raw)))
+
+    def commands(self, raw: np.ndarray) -> Sequence[Any]:
+        by_part = [part.commands(own) for part, own in self._each(raw)]
+        return [_nested(self.space, iter(row)) for row in zip(*by_part)]
+
+    def features(self, raw: np.ndarray) -> np.ndarray:
+        return self.joined([part.features(own) for part, own in self._each(raw)])
+
+    def encode(self, actions: Any, rows: int) -> np.ndarray:
+        """From what `unclipped` gives, or from a list of actions."""
+        if isinstance(actions, list):
+            by_row = [self._leaves(action, "an action") for action in actions]
+            by_part = [[row[index] for row in by_row] for index in range(len(self.parts))]
+        else:
+            by_part = self._leaves(actions, "a batch of actions")
+        parts = self.parts.values()
+        return self.joined([part.encode(own, rows) for part, own in zip(parts, by_part)])
+
+    def _leaves(self, value: Any, what: str) -> list[Any]:
+        try:
+            return list(_leaves(self.space, value))
+        except (LookupError, TypeError):
+            raise CaffePGError(f"{value!r:.80} is not {what} of {self.space}") from None
+
+    def encode_masks(self, masks: Sequence[Any]) -> np.ndarray:
+        """A mask is flat, or nested as the action is, with nothing or None for a part that allows
+        everything."""
+        if not self.mask_width:
+            raise CaffePGError(f"an action mask needs discrete actions, and these are {self.space}")
+        by_row = [self._masks_of_parts(mask) for mask in masks]
+        return np.concatenate(
+            [
+                part.encode_masks([row[index] for row in by_row])
+                for index, part in enumerate(self.parts.values())
+                if part.mask_width or any(row[index] is not None for row in by_row)
+            ],
+            axis=1,
+        )
+
+    def _masks_of_parts(self, mask: Any) -> list[Any]:
+        is_flat = isinstance(mask, (np.ndarray, list, tuple)) and all(map(np.isscalar, mask))
+        if is_flat and len(mask) == self.mask_width:
+            return [mask[span] if span.stop > span.start else None for span in self._mask_spans]
+        try:
+            if not is_flat:
+                return list(_masks(self.space, mask))
+        except TypeError:
+            pass
+        raise CaffePGError(
+            f"an action mask for {self.space} needs {self.mask_width} values, or a mask for each "
+            f"discrete part under its key, and this one is {str(mask)[:80]}"
+        )
+
+    def check_legal(self, raw: np.ndarray, action_mask: np.ndarray) -> None:
+        for (part, own), own_mask in zip(self._each(raw), self.split_masks(action_mask)):
+            if own_mask is not None:
+                part.check_legal(own, own_mask)
+
+    def rows_without_action(self, action_mask: np.ndarray) -> np.ndarray:
+        pairs = zip(self.parts.values(), self.split_masks(action_mask))
+        rows = [part.rows_without_action(own) for part, own in pairs if own is not None]
+        return np.unique(np.concatenate(rows))
+
+
+Actions = Union[DiscreteActions, BoxActions, CompositeActions]
+
+
+def spans(widths: Sequence[int]) -> list[slice]:
+    """Where things of these widths are, when they stand side by side."""
+    ends = np.cumsum(widths).tolist()
+    return [slice(end - width, end) for width, end in zip(widths, ends)]
+
+
+def parts_of(space: Any, name: str = "") -> list[tuple[str, Any]]:
+    """Each part's name and space. Nested keys are joined by "/", and a plain space is named ""."""
+    if not (isinstance(space, _NESTED) and len(space)):
+        return [(name, space)]
+    names = [f"{name}/{key}" if name else str(key) for key, _ in children(space)]
+    if "" in names or len(set(names)) < len(names):
+        raise CaffePGError(f"the keys of the action space {space} must differ as text")
+    return [
+        part for own, (_, child) in zip(names, children(space)) for part in parts_of(child, own)
+    ]
+
+
+def for_space(space: Any, squash: bool = False, angles: Collection[str] = ()) -> Actions:
+    """`angles` names the parts that are."""
+    parts: dict[str, Simple] = {}
+    for name, part in parts_of(space):
+        if isinstance(part, (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)):
+            parts[name] = DiscreteActions(part)
+        elif isinstance(part, spaces.Box) and part.dtype is not None and part.dtype.kind == "f":
+            parts[name] = AngleActions(part) if name in angles else BoxActions(part, squash)
+        else:
+            raise CaffePGError(
+                f"the action space {part} is not supported; use a Discrete, MultiDiscrete or "
+                "MultiBinary, a Box of floats, or a Dict or Tuple of those"
+            )
+    return parts[""] if "" in parts else CompositeActions(space, parts)
+
+
+def masks_in_observations(
+    batch: Sequence[Any], space: Any, actions: Actions
+) -> Sequence[Any] | None:
+    """The masks that observations of `space` carry under "action_mask", as PettingZoo's do."""
+    if not (isinstance(space, spaces.Dict) and "action_mask" in space.spaces):
+        return None
+    carried = space["action_mask"]
+    is_nested = isinstance(actions, CompositeActions) and isinstance(carried, _NESTED)
+    if not (is_nested or carried.shape == (actions.mask_width,)):
+        return None
+    if isinstance(batch, Columns) and "action_mask" in batch.parts:
+        return column(batch, "action_mask")
+    return [obs.get("action_mask") for obs in batch]
+
+
+def _nested(space: Any, leaves: Iterator[Any]) -> Any:
+    if not isinstance(space, _NESTED):
+        return next(leaves)
+    parts = {key: _nested(child, leaves) for key, child in children(space)}
+    return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
+
+
+def _leaves(space: Any, value: Any) -> Iterator[Any]:
+    if isinstance(space, _NESTED):
+        for key, child in children(space):
+            yield from _leaves(child, value[key])
+    else:
+        yield value
+
+
+def _masks(space: Any, mask: Any) -> Iterator[Any]:
+    if not isinstance(space, _NESTED):
+        yield mask
+        return
+    by_key = mask if isinstance(mask, Mapping) else dict(enumerate(() if mask is None else mask))
+    if not by_key.keys() <= dict(children(space)).keys():
+        raise TypeError("a key of no part")
+    for key, child in children(space):
+        yield from _masks(child, by_key.get(key))

@@ -1,0 +1,267 @@
+"""Observations as the arrays that a net's inputs take."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Dict, Iterable, Mapping, Sequence, Tuple
+
+import numpy as np
+from gymnasium import spaces
+
+from caffepg import limits
+from caffepg.errors import CaffePGError
+from caffepg.estimators.checks import all_finite
+from caffepg.spaces.batches import column
+from caffepg.spaces.images import channels_last, image_shape, is_byte_image
+from caffepg.spaces.structure import children, choices, entries, is_supported, leaves, same_layout
+
+# Observations as the indices that an Embed layer takes.
+
+
+class Indices:
+    """A discrete value counts from its space's `start`, and one in a Box from 0."""
+
+    def __init__(self, space: Any) -> None:
+        starts, highest = [], []
+        for leaf in leaves(space):
+            if not isinstance(leaf, spaces.Box):
+                sizes, own_starts = choices(leaf)
+                starts.append(own_starts)
+                highest.append(sizes - 1)
+            elif (
+                np.issubdtype(leaf.dtype, np.integer) and leaf.is_bounded() and leaf.low.min() >= 0
+            ):
+                starts.append(np.zeros(leaf.high.size))
+                highest.append(leaf.high.ravel())
+            else:
+                raise CaffePGError(
+                    f"Embed takes indices, and the observation is a {leaf}. It must be discrete, "
+                    "or a Box of integers with bounds from 0 up"
+                )
+        self.starts, self.highest = np.concatenate(starts), np.concatenate(highest)
+
+    def encode(self, values: np.ndarray) -> np.ndarray:
+        """From (rows, entries) values."""
+        indices = values - self.starts
+        wrong = ~((indices >= 0) & (indices <= self.highest) & (indices % 1 == 0))
+        if wrong.any():
+            raise ValueError(f"{values[wrong][0]:g} is not one of its values")
+        return indices.astype(np.float32)
+
+
+Inputs = Dict[str, np.ndarray]  # by the name of the net's input; the first axis is the row
+Shape = Tuple[int, ...]
+
+
+class ObservationError(CaffePGError):
+    """An observation that is not of its space."""
+
+
+def width(space: Any) -> int:
+    """The length of one flattened observation, with discrete values one-hot."""
+    return sum(
+        math.prod(leaf.shape) if is_numeric(leaf) else int(choices(leaf)[0].sum())
+        for leaf in leaves(space)
+    )
+
+
+def is_numeric(space: Any) -> bool:
+    return isinstance(space, (spaces.Box, spaces.MultiBinary))
+
+
+def input_shape(
+    space: Any, declared: Shape = (), as_image: bool = False, as_indices: bool = False
+) -> Shape:
+    """The shape of one row of the input for `space`, where the prototxt says `declared`."""
+    size = len(Indices(space).highest) if as_indices else width(space)
+    if size == 0:
+        raise CaffePGError(f"the observation space {space} is empty")
+    limits.check("an observation", size, limits.DIMENSION, "values")
+    if as_image or (is_byte_image(space) and not as_indices):
+        return image_shape(space)
+    if declared and min(declared) > 0 and math.prod(declared) == size:
+        return declared
+    if is_numeric(space) and len(space.shape) > 1 and len(declared) != 1:
+        return (1,) * (len(declared) - len(space.shape)) + space.shape
+    return (size,)
+
+
+class Observations:
+    """With `per_key`, each input is named after a key of a Dict. Otherwise `obs` takes it all."""
+
+    def __init__(
+        self,
+        space: Any,
+        shapes: Mapping[str, Shape],
+        per_key: bool,
+        float_images: Iterable[str] = (),
+        indexed: Iterable[str] = (),
+    ) -> None:
+        """Those of `indexed` take whole numbers as indices. Any other input of bytes is an image,
+        and those of `float_images` are too."""
+        if per_key:  # a key that no input takes may hold anything, such as text
+            space = spaces.Dict(
+                [(key, part) for key, part in children(space) if is_supported(part)]
+            )
+        self.space, self.shapes, self.per_key = space, dict(shapes), per_key
+        self.spaces = {name: space[name] if per_key else space for name in shapes}
+        self.float_images = sorted(float_images)
+        self.indices = {name: Indices(self.spaces[name]) for name in sorted(indexed)}
+        self._of_bytes = {name for name, part in self.spaces.items() if is_byte_image(part)}
+        self._of_bytes.difference_update(self.indices)
+        self.images = {*self._of_bytes, *self.float_images}
+        self.transposed = {name for name in self.images if channels_last(self.spaces[name])}
+        self.row_bytes = sum(
+            math.prod(shape) * (1 if name in self._of_bytes else 4)
+            for name, shape in shapes.items()
+        )
+        # The usual case, which needs no more than one conversion.
+        is_special = self.images or self.indices
+        plain = is_numeric(space) and not is_special and space.shape == self.shapes["obs"]
+        self._plain_shape = space.shape if plain else None
+
+    def fits(self, space: Any) -> bool:
+        if self.per_key and isinstance(space, spaces.Dict):
+            return all(
+                key in space.spaces and same_layout(space[key], self.space[key])
+                for key in self.shapes
+            )
+        return same_layout(self.space, space)
+
+    def encode(self, batch: Sequence[Any]) -> Inputs:
+        """New arrays with one row for each observation: float32, but for images of bytes."""
+        try:
+            if self._plain_shape:
+                array = np.array(batch, np.float32)
+                if array.shape[1:] == self._plain_shape:
+                    return {"obs": array}
+            return {
+                name: self._encode(name, column(batch, name) if self.per_key else batch)
+                for name in self.shapes
+            }
+        except (ValueError, TypeError, LookupError) as error:
+            cause = f"it has no key {error}" if isinstance(error, KeyError) else error
+            raise ObservationError(f"an observation does not fit {self.space}: {cause}") from None
+
+    def _encode(self, name: str, batch: Sequence[Any]) -> np.ndarray:
+        space = self.spaces[name]
+        if name in self._of_bytes:
+            array = _stacked(space, batch, None)
+            if array.dtype != np.uint8 and not (array.astype(np.uint8) == array).all():
+                raise ValueError("its pixels are not whole numbers from 0 to 255")
+            array = array.astype(np.uint8, copy=False)
+        elif name in self.indices:
+            array = self.indices[name].encode(_flattened(space, batch, one_hot=False))
+        elif name in self.images:
+            array = _stacked(space, batch, np.float32)
+        else:
+            array = _flattened(space, batch)
+        if name in self.transposed:
+            array = np.ascontiguousarray(np.moveaxis(array, -1, -3))
+        return array.reshape(len(batch), *self.shapes[name])
+
+    def decode(self, inputs: Inputs) -> Any:
+        """The inverse of `encode`: an array, or as from a vector env a dict or tuple of arrays."""
+        parts = {}
+        for name, space in self.spaces.items():
+            array = inputs[name]
+            if name in self.transposed:
+                *frames, height, across, channels = space.shape
+                planes = array.reshape(len(array), *frames, channels, height, across)
+                parts[name] = np.moveaxis(planes, -3, -1)
+            elif name in self.indices:
+                values = array.reshape(len(array), -1) + self.indices[name].starts
+                parts[name] = _unflattened(space, values, one_hot=False)
+            else:
+                parts[name] = _unflattened(space, array.reshape(len(array), -1))
+        return parts if self.per_key else parts["obs"]
+
+    def unbatch(self, obs: Any) -> tuple[Sequence[Any], bool]:
+        """The observations in `obs`, and whether it was a single one.
+
+        A batch is an array or a list of observations, or a vector env's dict or tuple of arrays.
+        """
+        space = self.space
+        if self.per_key and isinstance(obs, dict):  # it need have only the keys of the inputs
+            space = spaces.Dict([(key, part) for key, part in children(space) if key in obs])
+        try:
+            if _extra_axes(space, obs) <= 0:
+                return [obs], True
+            return _items(space, obs), False
+        except (ValueError, TypeError, LookupError, AttributeError):
+            return (obs, False) if isinstance(obs, list) else ([obs], True)
+
+
+def _extra_axes(space: Any, obs: Any) -> int:
+    if isinstance(space, spaces.Tuple) and isinstance(obs, (list, np.ndarray)):
+        # Unlike a tuple, a list holds observations, unless it can only be one itself.
+        first = obs[0] if len(obs) else ()
+        if isinstance(first, tuple) or np.ndim(first) > len(space[0].shape or ()):
+            raise ValueError("a list of observations")
+    if isinstance(space, (spaces.Dict, spaces.Tuple)):
+        key, child = children(space)[0]
+        return _extra_axes(child, obs[key])
+    return 1 if np.shape(obs) == (0,) else np.ndim(obs) - len(space.shape)
+
+
+def _items(space: Any, batch: Any) -> Sequence[Any]:
+    if not isinstance(space, (spaces.Dict, spaces.Tuple)):
+        return batch
+    keys, parts = zip(*((key, _items(part, batch[key])) for key, part in children(space)))
+    if len(set(map(len, parts))) > 1:
+        raise ValueError("parts of unequal length")
+    return [dict(zip(keys, item)) for item in zip(*parts)]
+
+
+def _stacked(space: Any, batch: Sequence[Any], dtype: Any) -> np.ndarray:
+    array = np.array(batch, dtype)
+    if [n for n in array.shape[1:] if n != 1] != [n for n in space.shape if n != 1]:
+        raise ValueError(f"its shape is {array.shape[1:]}, not {space.shape}")
+    return array.reshape(len(batch), *space.shape)
+
+
+def _flattened(space: Any, batch: Sequence[Any], one_hot: bool = True) -> np.ndarray:
+    """gymnasium.spaces.flatten, for a whole batch at once, and with checks."""
+    if isinstance(space, (spaces.Dict, spaces.Tuple)):
+        parts = [_flattened(part, column(batch, key), one_hot) for key, part in children(space)]
+        return np.concatenate(parts, axis=1)
+    if not one_hot:
+        return _stacked(space, batch, np.float64).reshape(len(batch), -1)
+    if is_numeric(space):
+        return _stacked(space, batch, np.float32).reshape(len(batch), -1)
+    sizes, starts = choices(space)
+    indices = _stacked(space, batch, np.float64).reshape(len(batch), -1) - starts
+    wrong = ~((indices >= 0) & (indices < sizes) & (indices % 1 == 0))
+    if wrong.any():
+        raise ValueError(f"{(indices + starts)[wrong][0]:g} is not a value of {space}")
+    hot = np.zeros((len(batch), sizes.sum()), np.float32)
+    np.put_along_axis(hot, indices.astype(np.intp) + sizes.cumsum() - sizes, 1, axis=1)
+    return hot
+
+
+def _unflattened(space: Any, array: np.ndarray, one_hot: bool = True) -> Any:
+    """The inverse of `_flattened`."""
+    if isinstance(space, (spaces.Dict, spaces.Tuple)):
+        parts, start = {}, 0
+        for key, part in children(space):
+            size = width(part) if one_hot else entries(part)
+            parts[key] = _unflattened(part, array[:, start : start + size], one_hot)
+            start += size
+        return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
+    if one_hot and not is_numeric(space):
+        sizes, starts = choices(space)
+        hot = array.nonzero()[1].reshape(len(array), len(sizes))
+        array = hot - (sizes.cumsum() - sizes) + starts
+    return array.reshape(len(array), *space.shape).astype(space.dtype, copy=False)
+
+
+def count_rows(inputs: Inputs) -> int:
+    return len(next(iter(inputs.values())))
+
+
+def first_bad_row(inputs: Inputs) -> int | None:
+    """The first row that holds NaN or infinity."""
+    for array in inputs.values():
+        if array.itemsize > 1 and not all_finite(array):
+            return int(np.nonzero(~np.isfinite(array))[0][0])
+    return None

@@ -1,0 +1,203 @@
+"""from_sb3, beside the model that it was given."""
+
+import importlib.util
+import json
+import sys
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import race
+from gymnasium import spaces
+
+import caffepg
+from caffepg.interop.export import export
+from tests import toys
+from tests.helpers import ROOT, refused, shell, written
+from tests.interop.export import readers
+
+sb3, torch = pytest.importorskip("stable_baselines3"), pytest.importorskip("torch")
+vec = pytest.importorskip("stable_baselines3.common.vec_env")
+nn = torch.nn
+IMAGE = spaces.Box(0, 255, (36, 40, 3), np.uint8)
+BOX = spaces.Box(np.float32([-1, 0]), np.float32([1, 3]))
+
+
+def random_env(**attributes):
+    return vec.DummyVecEnv([lambda: toys.Random(**attributes)])
+
+
+def named_env(name):
+    return vec.DummyVecEnv([lambda: gym.make(name)])
+
+
+def shaken(model):
+    with torch.no_grad():
+        for param in model.policy.parameters():
+            param += 0.5 * torch.randn_like(param) / np.sqrt(np.prod(param.shape[1:]))
+    return model
+
+
+def played(model, steps=40):
+    """Raw observations as caffepg takes them, and the model's actions and values."""
+    env, found = model.get_env(), []
+    normalizer, seen = model.get_vec_normalize_env(), env.reset()
+    for _ in range(steps):
+        seen = env.step([env.action_space.sample()])[0]
+    if normalizer:
+        normalizer.training = False
+    for _ in range(8):
+        seen = env.step([env.action_space.sample()])[0]
+        value = model.policy.predict_values(model.policy.obs_to_tensor(seen)[0]).item()
+        raw = normalizer.get_original_obs() if normalizer else seen
+        found.append((raw, model.predict(seen, deterministic=True)[0][0], value))
+    raws, actions, values = zip(*found)
+
+    def joined(arrays):
+        is_image = arrays[0].shape[1:] == (3, 36, 40)
+        return np.concatenate(arrays).transpose(0, 2, 3, 1) if is_image else np.concatenate(arrays)
+
+    if isinstance(raws[0], dict):
+        return {key: joined([raw[key] for raw in raws]) for key in raws[0]}, actions, values
+    return joined(raws), np.array(actions), values
+
+
+def model_of(env, algorithm="PPO", policy="MlpPolicy", use_sde=False, **more):
+    model = getattr(sb3, algorithm)(policy, env, seed=0, use_sde=use_sde, policy_kwargs=more)
+    return shaken(model)
+
+
+MODELS = {
+    "discrete": lambda: model_of(named_env("CartPole-v1"), "A2C"),
+    "continuous, normalised": lambda: model_of(
+        vec.VecNormalize(named_env("Pendulum-v1"), clip_obs=1.5, epsilon=0.01),
+        net_arch={"pi": [24], "vf": [8, 5, 3]},
+        activation_fn=nn.ELU,
+    ),
+    "image": lambda: model_of(random_env(observation_space=IMAGE), policy="CnnPolicy"),
+    "sde, squashed": lambda: model_of(
+        random_env(action_space=BOX), use_sde=True, squash_output=True, use_expln=True
+    ),
+    "bits": lambda: model_of(random_env(action_space=spaces.MultiBinary(3)), net_arch=[]),
+    "choices": lambda: model_of(
+        random_env(observation_space=spaces.Discrete(4), action_space=spaces.MultiDiscrete([2, 3]))
+    ),
+    "keys": lambda: model_of(
+        vec.VecNormalize(
+            random_env(observation_space=spaces.Dict(eye=IMAGE, far=spaces.Box(50, 60), near=BOX)),
+            norm_obs_keys=["near"],
+        ),
+        policy="MultiInputPolicy",
+        share_features_extractor=False,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_it_takes_the_originals_actions_here_and_in_each_export(name):
+    model = MODELS[name]()
+    obs, actions, values = played(model)
+    policy = caffepg.load(caffepg.from_sb3(model, out="run").path)
+    assert np.allclose(policy.act(obs), actions, rtol=0, atol=1e-5)
+    assert np.allclose(policy.value(obs), values, rtol=1e-5, atol=1e-5)
+
+    export(policy, Path("out"), onnx=True)
+    (action,) = json.loads(Path("out/manifest.json").read_text())["outputs"][0]["parts"]
+    batch = obs if isinstance(obs, dict) else {"obs": obs.reshape(8, *obs.shape[1:] or [1])}
+    for found in readers.outputs(Path("out"), {k: np.float32(v) for k, v in batch.items()}):
+        if "sizes" in action:
+            runs = np.split(found, np.cumsum(action["sizes"])[:-1], axis=1)
+            found = np.stack([run.argmax(1) for run in runs], 1).reshape(np.shape(actions))
+        assert np.allclose(found, actions, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("activation", ["ReLU", "LeakyReLU", "PReLU", "Sigmoid", "Softplus"])
+def test_an_activation(activation):
+    model = model_of(named_env("Pendulum-v1"), activation_fn=getattr(nn, activation))
+    obs, actions, _ = played(model, 0)
+    assert np.allclose(caffepg.from_sb3(model).policy.act(obs), actions, rtol=0, atol=1e-5)
+
+
+def test_the_run_evaluates_on_the_models_own_env_and_starts_a_fine_tune(train):
+    def make():
+        env = gym.make("Pendulum-v1", g=3.0, max_episode_steps=30)
+        return gym.wrappers.RescaleAction(env, -1.0, 1.0)
+
+    env = vec.VecNormalize(vec.VecFrameStack(vec.DummyVecEnv([make]), 3))
+    model = model_of(env)
+    played(model)
+    env.seed(7)
+    obs, expected = env.reset(), 0
+    for _ in range(30):
+        obs = env.step(model.predict(obs, deterministic=True)[0])[0]
+        expected += env.get_original_reward()[0]
+
+    run = caffepg.from_sb3(model, out="run")
+    assert caffepg.evaluate(run.policy, "Pendulum-v1", 1, 7)[0] == pytest.approx(expected, rel=1e-4)
+    assert 'name: "pi_fc2"' in Path("run/net.prototxt").read_text()
+    tuned = train("a2c", "Pendulum-v1", start_from="run", learning_rate=0, steps=1).policy
+    assert all(np.array_equal(w, run.policy.params()[name]) for name, w in tuned.params().items())
+
+
+def test_a_model_without_an_env_is_given_one(caplog):
+    model = MODELS["continuous, normalised"]()
+    obs, actions, _ = played(model)
+    model.save("model.zip")
+    loaded, statistics = sb3.PPO.load("model.zip"), model.get_vec_normalize_env()
+    run = caffepg.from_sb3(loaded, env="Pendulum-v1", vec_normalize=statistics)
+    assert np.allclose(run.policy.act(obs), actions, atol=1e-5) and not caplog.messages
+    caffepg.from_sb3(loaded)
+    assert "no VecNormalize" in caplog.text
+    with refused("CartPole-v1 has the space"):
+        caffepg.from_sb3(loaded, env="CartPole-v1")
+
+
+def test_what_cannot_be_carried_over_is_named(caplog):
+    class Halved(sb3.common.policies.ActorCriticPolicy):
+        def predict_values(self, obs):
+            return super().predict_values(obs) / 2
+
+    class Own(sb3.common.torch_layers.FlattenExtractor):
+        pass
+
+    env = named_env("CartPole-v1")
+    for words, model in [
+        ("GELU.* cannot be carried over", model_of(env, activation_fn=nn.GELU)),
+        ("features extractor Own", model_of(env, features_extractor_class=Own)),
+        ("Halved computes something", model_of(env, policy=Halved)),
+        ("VecFrameStack around", model_of(vec.VecFrameStack(vec.VecNormalize(env), 2))),
+        ("not a DQNPolicy", sb3.DQN("MlpPolicy", env, buffer_size=1)),
+        ("as PPO.load returns, not a str", "model.zip"),
+    ]:
+        with refused(words):
+            caffepg.from_sb3(model, out="run")
+    assert not Path("run").exists()
+
+    doubled = gym.wrappers.TransformObservation(gym.make("CartPole-v1"), lambda x: 2 * x, None)
+    assert caffepg.from_sb3(model_of(doubled)).policy.env_factory.id is None
+    assert "not carried over: TransformObservation" in caplog.text
+
+
+def test_compare_takes_a_users_net_and_env_from_the_working_directory():
+    for name in ("dock.py", "dock.prototxt"):
+        written((ROOT / "examples" / name).read_text(), name)
+    flags = "ppo dock:Dock-v0 --net dock.prototxt --seeds 1 --steps 1024 --out out --set n_steps=32"
+    more = ["blobs={logits: ip2}", "critic_net=value", "normalize_obs=true", "n_epochs=2"]
+    shell(sys.executable, ROOT / "scripts" / "compare.py", *flags.split(), *more)
+    table = Path("out/table.md").read_text()
+    assert "twin" in table and "[" not in table and Path("out/curves.png").exists()
+
+
+def test_both_sides_of_a_comparison_read_a_schedule_at_the_same_moment(train):
+    spec = importlib.util.spec_from_file_location("peer", ROOT / "scripts" / "peers" / "race.py")
+    peer = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(peer)
+    options = {"steps": 200, "n_envs": 4, "n_steps": 16, "n_epochs": 1, "learning_rate": "lin_0.01"}
+    job = {"library": "sb3", "algorithm": "ppo", "env": "CartPole-v1"}
+    model, theirs = peer.make_model({**job, "options": race.for_peers("ppo", options)}), []
+    step = model.policy.optimizer.register_step_post_hook
+    step(lambda optimizer, *_: theirs.append(optimizer.param_groups[0]["lr"]))
+    model.learn(200)
+    ours = train("ppo", "CartPole-v1", batch_size=64, **options).metrics
+    assert [row["train/learning_rate"] for row in ours] == pytest.approx(theirs)

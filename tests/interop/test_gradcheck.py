@@ -1,0 +1,100 @@
+"""`caffepg gradcheck`."""
+
+import importlib.util
+
+import pytest
+
+from caffepg import cli
+from caffepg.outputs.gaussian import Gaussian
+from tests.helpers import ROOT, layer, needs_pycaffe, net_text, recurrent_text, written
+
+REFERENCES = [name for name in ("torch", "jax") if importlib.util.find_spec(name)] + ["differences"]
+SQUARE = """
+import caffe
+
+class Square(caffe.Layer):
+    def setup(self, bottom, top): pass
+    def reshape(self, bottom, top): top[0].reshape(*bottom[0].shape)
+    def forward(self, bottom, top): top[0].data[...] = bottom[0].data ** 2
+    def backward(self, top, down, bottom): bottom[0].diff[...] = %s * bottom[0].data * top[0].diff
+"""
+
+
+@pytest.fixture
+def gradcheck(capsys):
+    """The exit status, and the layers that the table marks."""
+
+    def run(net, env="tests.toys:Sign-v0", *flags):
+        status = cli.main(["gradcheck", str(net), "--env", env, *flags])
+        run.out, run.err = capsys.readouterr()
+        return status, [line.split()[0] for line in run.out.splitlines() if "DIFFERS" in line]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "net, env, flags, losses",
+    [
+        ("shared", "tests.toys:Masked-v0", "", "reinforce, ppo, kl, entropy, value, q"),
+        ("c51", "CartPole-v1", "", "c51"),
+        ("policy", "Pendulum-v1", "--distribution sde --critic-net action_value", "entropy, q"),
+        (
+            ROOT / "examples" / "sphere.prototxt",
+            "examples.sphere:Sphere-v0",
+            "--blobs aim=angles stop=stop_chance --distribution von_mises",
+            "kl, entropy.",
+        ),
+        (None, "tests.toys:Ragged-v0", "", "value"),
+    ],
+    ids=["shared", "c51", "sde", "sphere", "recurrent"],
+)
+def test_a_sound_net_agrees_with_every_judge(gradcheck, net, env, flags, losses):
+    net = net or written(recurrent_text())
+    assert gradcheck(net, env, *flags.split(), "--with", *REFERENCES) == (0, [])
+    assert losses in gradcheck.out
+    assert all(
+        f"{reference}, tuned  {reference}, stock" in gradcheck.out for reference in REFERENCES
+    )
+
+
+@pytest.mark.parametrize("reference", REFERENCES)
+def test_a_stock_layer_with_a_wrong_backward_pass_fails(gradcheck, reference):
+    """Caffe's MVN leaves its eps out of the backward pass."""
+    mvn = layer("mvn", "MVN", "fc", more="mvn_param { across_channels: true eps: 1 }")
+    assert gradcheck(written(net_text(mvn, "mvn")), "CartPole-v1", "--with", reference) == (
+        1,
+        ["fc"],
+    )
+
+
+def test_a_wrong_head_fails(gradcheck, monkeypatch):
+    inputs = Gaussian.head_inputs
+    monkeypatch.setattr(
+        Gaussian, "head_inputs", lambda self, a, action_mask: inputs(self, -a, action_mask)
+    )
+    status, layers = gradcheck("separate", "Pendulum-v1", "--with", REFERENCES[0])
+    assert status == 1 and "mean" in layers and "value" not in layers
+
+
+@needs_pycaffe
+@pytest.mark.parametrize("slope, result", [(2, (0, [])), (1, (1, ["fc"]))])
+def test_finite_differences_judge_a_python_layer(gradcheck, slope, result):
+    written(SQUARE % slope, "square.py")
+    square = layer(
+        "square", "Python", "fc", more='python_param { module: "square" layer: "Square" }'
+    )
+    assert gradcheck(written(net_text(square, "square"))) == result
+
+
+@pytest.mark.skipif("torch" not in REFERENCES, reason="this Python has no PyTorch")
+def test_a_layer_without_a_twin_is_named(gradcheck):
+    net = written(
+        net_text(
+            layer("step", "Threshold", "obs")
+            + layer("both", "Concat", "fc", more='bottom: "step"'),
+            "both",
+        )
+    )
+    assert gradcheck(net, "CartPole-v1", "--with", "torch") == (2, [])
+    assert "layer 'step': a Threshold layer has no twin" in gradcheck.err
+    assert gradcheck(net, "CartPole-v1") == (0, []) and "finite differences" in gradcheck.err
