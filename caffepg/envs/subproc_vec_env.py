@@ -85,7 +85,7 @@ class SubprocVecEnv:
     def take_episode_scores(self) -> list[EpisodeScore]:
         workers = range(len(self._pipes))
         for worker in workers:
-            self._send(worker, "take_games")
+            self._send(worker, "take_episode_scores")
         recorded_scores = [
             score._replace(slot=score.slot * len(workers) + worker)
             for worker, own in self._receive(workers).items()
