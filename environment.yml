@@ -80,6 +80,7 @@ dependencies:
       - py-rattler==0.25.0
       - pygame==2.6.1
       - optuna==4.5.0
+      - h5py==3.11.0
       # The newest releases that leave Caffe's protobuf alone.
       - protobuf==3.12.4
       - onnx==1.12.0

@@ -19,8 +19,9 @@ if TYPE_CHECKING:
     from caffepg.config.kinds import Schedule
     from caffepg.config.options import option
     from caffepg.config.settings import GroupSettings, PolicyGradientSettings, Settings
+    from caffepg.distributions.greedy import Atoms
     from caffepg.interop.sb3 import from_sb3
-    from caffepg.outputs.atoms import Atoms
+    from caffepg.nn.network import Network
     from caffepg.training import resume, train
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "Atoms",
     "CaffePGError",
     "GroupSettings",
+    "Network",
     "PolicyGradientSettings",
     "Schedule",
     "Settings",
@@ -45,8 +47,9 @@ __version__ = "0.1.0"
 _HOMES = {
     "Agent": "caffepg.agent.agent",
     "Algorithm": "caffepg.algorithms.base",
-    "Atoms": "caffepg.outputs.atoms",
+    "Atoms": "caffepg.distributions.greedy",
     "GroupSettings": "caffepg.config.settings",
+    "Network": "caffepg.nn.network",
     "PolicyGradientSettings": "caffepg.config.settings",
     "Schedule": "caffepg.config.kinds",
     "Settings": "caffepg.config.settings",

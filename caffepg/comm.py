@@ -40,7 +40,7 @@ class Comm:
         """Ends all ranks if this one raises, since they would wait for it forever."""
         return contextlib.nullcontext()
 
-    def in_place_allreduce(self, arrays: Sequence[np.ndarray]) -> Callable[[], None]:
+    def in_place_allreduce(self, arrays: Sequence[np.ndarray], scale: float) -> Callable[[], None]:
         """A function that replaces these flat arrays with their sums over ranks, in one message."""
         return lambda: None
 
@@ -83,8 +83,10 @@ class _MPI(Comm):
     def allreduce_scalars(self, *numbers: float) -> Sequence[float]:
         return self.allreduce(np.array(numbers, float)).tolist()
 
-    def in_place_allreduce(self, arrays: Sequence[np.ndarray]) -> Callable[[], None]:
-        flat = np.concatenate(arrays)  # the message, which every update uses again
+    def in_place_allreduce(self, arrays: Sequence[np.ndarray], scale: float) -> Callable[[], None]:
+        flat = np.zeros(
+            sum(map(len, arrays)), np.float32
+        )  # the message, which every update uses again
         parts = np.split(flat, np.cumsum([len(array) for array in arrays[:-1]], dtype=int))
 
         def add_up() -> None:
@@ -92,7 +94,7 @@ class _MPI(Comm):
             self._check_in_step(flat.size)
             self._world.Allreduce(self._in_place, flat)
             for array, part in zip(arrays, parts):
-                array[:] = part
+                np.multiply(part, scale, out=array)
 
         return add_up
 

@@ -1,145 +1,240 @@
-"""A batch between its forward and its backward pass, and the epoch that deals batches out."""
+"""A minibatch between its forward and its backward pass."""
 
 from __future__ import annotations
 
-from typing import Iterator
+import functools
+from typing import Any, Iterator, Mapping, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from caffepg.agent.learner import Learner, Loss, Pass, Table
-from caffepg.agent.lessons import Lesson
-from caffepg.agent.seating import Seats
+from caffepg.agent.learner import Learner, LossRecord
+from caffepg.backend.prototxt import heads
+from caffepg.data.samplers import Minibatch
 from caffepg.data.samples import Samples
-from caffepg.errors import CaffePGError
-from caffepg.estimators.checks import floats, number
-from caffepg.spaces.composite import spans
+from caffepg.errors import CaffePGError, unknown
+from caffepg.estimators.checks import all_finite, floats, number
+from caffepg.nn.parameters import DIVERGED
+from caffepg.spaces.observations import Inputs
+
+_FLOAT32 = np.dtype(np.float32)
 
 
-def epoch(
+class _Epoch(NamedTuple):
+    """What the batches of one epoch share."""
+
+    samples: Samples
+    inputs: Inputs
+    columns: np.ndarray  # (samples, picks): the terms that each row's action selects
+    records: list[LossRecord]
+
+
+def batches(
     learner: Learner, samples: Samples, size: int | None, rng: np.random.Generator
 ) -> Iterator[Batch]:
-    """Batches of `size` rows on each rank, or one of all rows."""
-    table = learner.table(samples)
-    lessons: list[Lesson] = []
-    for seated, total in learner.seating.deal(samples, size, rng):
-        yield Batch(learner, table, seated, total, lessons)
+    """Yield batches of `size` rows on each rank, or without a size one batch of all rows."""
+    columns = learner.model.distribution.columns(samples.raw_actions)
+    epoch = _Epoch(samples, learner.inputs(samples), columns, [])
+    for minibatch in learner.sampler.sample(samples, size, rng):
+        yield Batch(learner, epoch, minibatch)
+
+
+@functools.lru_cache(maxsize=16)
+def _row_starts(rows: int, width: int) -> np.ndarray:
+    return np.arange(0, rows * width, width)[:, None]
 
 
 class Batch:
-    """Rows whose forward pass is done. It shows the real ones alone, without padding:
+    """Rows whose forward pass is done. `Agent.batches` yields these, and padding never shows.
 
-    rows       (rows,) their indices among the samples
-    log_probs  (rows,) log π(a|s) of the actions taken, under the weights of now
-    values     (rows,) V(s) or Q(s, a); None without a critic
-    entropies  (rows,) of π(·|s); None for Atoms
+    Attributes:
+        rows: The indices of the rows among the samples.
+        log_probs: log π(a|s) of the actions taken, under the current parameters. With `Atoms` it
+            has a column for each atom, and with the output "q" alone it is None.
+        values: V(s) or Q(s, a), or None without a critic.
+        entropies: The entropy of π(·|s), or None for a greedy policy.
     """
 
-    def __init__(
-        self, learner: Learner, table: Table, seated: list[Seats], total: int, lessons: list[Lesson]
-    ) -> None:
-        """The rows may be `seated` for several passes. `total` is their number on all ranks."""
-        self._learner, self._table, self._total, self._lessons = learner, table, total, lessons
-        self._loss: Loss | None = None
+    def __init__(self, learner: Learner, epoch: _Epoch, minibatch: Minibatch) -> None:
         learner.check_open()
-        self._seats, self._passes = seated, [learner.forward(table, seats) for seats in seated]
-        self.rows, shown = seated[0].rows, self._passes[0]
-        if len(seated) > 1:
-            self.rows, shown = (
-                np.concatenate([seats.rows for seats in seated]),
-                _joined(self._passes),
-            )
-        self._picked = shown.picked
-        self.log_probs, self.values, self.entropies = shown.log_probs, shown.values, shown.entropies
-        self._current_at = (learner.passes, learner.model.version)
+        self._learner, self._epoch, model = learner, epoch, learner.model
+        rows, chunks, self._total = minibatch
+        self._pass = learner.latest = learner.network.run(epoch.inputs, chunks)
+        outputs, distribution, critic = self._pass.outputs, model.distribution, model.outputs.critic
+
+        self._picked = outputs[distribution.terms]
+        if distribution.width > 1:
+            self._cells = epoch.columns.take(rows, 0) + _row_starts(len(rows), distribution.width)
+            self._picked = self._picked.take(self._cells)
+        self._terms = distribution.combine(self._picked)
+        if not all_finite(self._terms):
+            raise CaffePGError(DIVERGED.format("weights, or the log-probabilities,"))
+        self.rows: np.ndarray = rows
+        self.log_probs: Any = None if distribution.terms == critic else self._terms
+        self.entropies: Any = outputs[heads.ENTROPY][:, 0] if heads.ENTROPY in outputs else None
+        self.values: Any = None
+        if critic:
+            blob = outputs[critic]
+            self.values = blob[:, 0] if blob.shape[1] == 1 else blob[self._q_cells()]
+        self._pick_weights: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
 
     @property
+    def outputs(self) -> dict[str, np.ndarray]:
+        """The net's outputs for these rows, as `Agent.forward` returns them."""
+        outputs = self._learner.model.shaped(self._pass.outputs)
+        return {name: array.copy() for name, array in outputs.items()}
+
+    @property
+    def inputs(self) -> dict[str, np.ndarray]:
+        """These rows of the samples' `inputs`, as the mapping that `Network.forward` takes."""
+        return {name: x.take(self.rows, 0) for name, x in self._epoch.samples.inputs.items()}
+
+    @property
     def part_log_probs(self) -> np.ndarray:
-        """(rows, parts): the terms of `log_probs`, for each part of a Dict or Tuple action."""
-        policy = self._learner.model.outputs.policy
-        if not policy.parts:
+        """The (rows, parts) terms of `log_probs`, for each part of a Dict or Tuple action.
+
+        Raises:
+            CaffePGError: The action has no parts.
+        """
+        distribution = self._learner.model.distribution
+        if not distribution.parts:
             raise CaffePGError("part_log_probs needs a Dict or Tuple action")
-        return self._picked @ np.eye(len(policy.parts), dtype=np.float32)[policy.part_of_pick]
+        return (
+            self._picked
+            @ np.eye(len(distribution.parts), dtype=_FLOAT32)[distribution.part_of_pick]
+        )
+
+    @property
+    def mask(self) -> np.ndarray:
+        """The advantage mask of the latest `backward` as Caffe got it, with the rows of padding.
+
+        Raises:
+            CaffePGError: There has been no `backward` with weights.
+        """
+        if self._pick_weights is None:
+            raise CaffePGError("a batch has no mask before its backward with weights")
+        chunks, dense, start = self._pass.chunks, self._dense_mask(self._pick_weights), 0
+        mask = np.zeros((len(chunks), self._learner.sampler.capacity, dense.shape[1]), _FLOAT32)
+        for padded, chunk in zip(mask, chunks):
+            padded[chunk.places] = dense[start : (start := start + chunk.size)]
+        return np.concatenate(mask)
 
     def backward(
         self,
-        weights: ArrayLike,
+        weights: ArrayLike | None = None,
         targets: ArrayLike | None = None,
         vf_coef: ArrayLike = 0.5,
         ent_coef: ArrayLike = 0.0,
         divisor: float | None = None,
+        grads: Mapping[str, ArrayLike] | None = None,
     ) -> None:
-        """Add the gradient of (−Σ w log π + vf_coef Σ (V − target)² − ent_coef Σ H) / divisor.
+        """Add the gradient of this loss to the gradients that wait for `Agent.step`.
 
-        `weights` has the shape of `log_probs` or of `part_log_probs`, and `targets` that of
-        `values`. A coefficient is a number, or one for each row. `divisor` is the batch's rows
-        unless it is given; under MPI, the ranks' divisors add up, as their rows do.
+            (−Σ w log π + vf_coef Σ (V − target)² − ent_coef Σ H + Σ grads · outputs) / divisor
+
+        Args:
+            weights: w, in the shape of `log_probs` or of `part_log_probs`. With the output "q"
+                alone they multiply Q(s, a) in place of log π.
+            targets: The critic's targets, in the shape of `values`.
+            vf_coef: The coefficient of the critic's loss, as a number or one for each row.
+            ent_coef: The coefficient of the entropy bonus, as a number or one for each row.
+            divisor: By default, the batch's rows. Under MPI the ranks' divisors add up, as their
+                rows do.
+            grads: ∂loss/∂output of any further loss, for some of `outputs` and in their shapes.
+
+        Raises:
+            CaffePGError: An argument has the wrong shape or is not finite, the agent lacks the
+                output that it needs, or the batch is stale. A batch is stale once the next batch
+                is drawn or the parameters change.
         """
-        learner = self._learner
+        learner, model = self._learner, self._learner.model
         self._check_current()
-        weighed, weights, by_pick = self._checked(weights)
         scale = 1 / (self._total if divisor is None else self._summed(divisor))
-        critic_weights: np.ndarray | float = 0.0
+        # Each loss head takes the negated gradient of its output.
+        masks: Inputs = {}
+        terms = errors = pick_weights = None
+        if weights is not None:
+            terms, weights, pick_weights = self._checked_weights(weights)
+            pick_weights = pick_weights * scale
+            if learner.settings.select == "mask":
+                masks[heads.MASK] = self._dense_mask(pick_weights)
+            else:
+                masks[heads.COLUMNS] = self._epoch.columns.take(self.rows, 0)
+                masks[heads.WEIGHTS] = pick_weights
         if targets is not None:
-            if self.values is None:
+            critic = model.outputs.critic
+            if critic is None:
                 raise CaffePGError("targets need a critic; add 'value' to the outputs")
-            targets = floats("targets", targets, self.values.shape, np.float32)
-            critic_weights = self._per_row("vf_coef", vf_coef) * scale
-        entropy_weights = None
+            errors = floats("targets", targets, self.values.shape, _FLOAT32) - self.values
+            mask = (errors * self._coefficient("vf_coef", vf_coef, 2 * scale))[:, None]
+            if model.outputs.critic_width > 1:
+                table = np.zeros_like(self._pass.outputs[critic])
+                table[self._q_cells()], mask = mask[:, 0], table
+            masks[heads.mask_of(critic)] = mask
         if isinstance(ent_coef, np.ndarray) or ent_coef != 0:
             if self.entropies is None:
-                raise CaffePGError("ent_coef needs the output 'policy'; Atoms have no entropy")
-            entropy_weights = self._per_row("ent_coef", ent_coef) * scale
+                raise CaffePGError(
+                    "ent_coef needs the output 'policy'; a greedy one has no entropy"
+                )
+            mask = masks[heads.mask_of(heads.ENTROPY)] = np.empty((len(self.rows), 1), _FLOAT32)
+            mask[:, 0] = self._coefficient("ent_coef", ent_coef, scale)
+        if grads is not None:
+            self._add_grads(masks, grads, scale)
+        if not masks:
+            raise CaffePGError("backward needs weights, targets, ent_coef or grads")
 
-        # A pass overwrites the one before, and a backward pass can overwrite what it needed.
-        is_in_net = len(self._seats) == 1 and self._loss is None
-        loss = self._loss = Loss(by_pick * scale, targets, critic_weights, entropy_weights)
-        if is_in_net:
-            learner.backward(self._passes[0], loss)
-        else:
-            for seats, own_loss in zip(self._seats, self._shared_out(loss)):
-                learner.backward(learner.forward(self._table, seats), own_loss)
-            self._current_at = (learner.passes, learner.model.version)
-        self._lessons.append(Lesson(weighed, weights, self.entropies, self.values, targets))
-        learner.lessons = self._lessons
+        learner.network.backpropagate(self._pass, masks)
+        self._pick_weights, learner.records = pick_weights, self._epoch.records
+        learner.records.append(LossRecord(terms, weights, self.entropies, errors))
 
-    def _checked(self, given: ArrayLike) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The log-probabilities that the weights are for, the weights, and those of each pick."""
-        policy = self._learner.model.outputs.policy
-        if policy.parts and np.ndim(given) == 2:
-            weights = floats("weights", given, (len(self), len(policy.parts)), np.float32)
-            return self.part_log_probs, weights, weights[:, policy.part_of_pick]
-        if self._learner.has_part_rewards:
+    def _checked_weights(self, given: ArrayLike) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the terms that the weights multiply, the weights, and the weight of each pick."""
+        distribution = self._learner.model.distribution
+        if distribution.parts and np.ndim(given) == 2:
+            weights = floats("weights", given, (len(self), len(distribution.parts)), _FLOAT32)
+            return self.part_log_probs, weights, weights[:, distribution.part_of_pick]
+        if self._learner.settings.part_rewards:
             raise CaffePGError(
                 "part_rewards needs an algorithm that gives each part its own weights, as "
                 "reinforce and rloo do"
             )
-        weights = floats("weights", given, self.log_probs.shape, np.float32)
-        return self.log_probs, weights, weights[:, None] if weights.ndim == 1 else weights
+        weights = floats("weights", given, self._terms.shape, _FLOAT32)
+        return self._terms, weights, weights[:, None] if weights.ndim == 1 else weights
 
-    def _shared_out(self, loss: Loss) -> Iterator[Loss]:
-        return map(loss.part, spans([len(seats.rows) for seats in self._seats]))
+    def _dense_mask(self, pick_weights: np.ndarray) -> np.ndarray:
+        width = self._learner.model.distribution.width
+        if width == 1:
+            return pick_weights
+        mask = np.zeros(len(self.rows) * width, _FLOAT32)
+        mask[self._cells] = pick_weights
+        return mask.reshape(-1, width)
 
-    @property
-    def mask(self) -> np.ndarray:
-        """(rows and padding, actions): the matrix that Caffe got from the latest `backward`."""
-        if self._loss is None:
-            raise CaffePGError("a batch has no mask before its backward")
-        pairs = zip(self._passes, self._shared_out(self._loss))
-        return np.concatenate([self._learner.mask(done, loss) for done, loss in pairs])
+    def _q_cells(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.arange(len(self.rows)), self._epoch.samples.raw_actions[self.rows, 0]
+
+    def _add_grads(self, masks: Inputs, grads: Mapping[str, ArrayLike], scale: float) -> None:
+        if not isinstance(grads, Mapping):
+            raise CaffePGError(f"grads must be a dict from outputs to arrays, not {grads!r:.80}")
+        outputs = self._learner.model.shaped(self._pass.outputs)
+        for name, values in grads.items():
+            if name not in outputs:
+                raise CaffePGError(f"grads: {unknown('output', name, outputs)}")
+            gradient = floats(f"grads[{name!r}]", values, outputs[name].shape, _FLOAT32)
+            gradient = gradient.reshape(self._pass.outputs[name].shape)
+            masks[heads.mask_of(name)] = masks.get(heads.mask_of(name), 0) - gradient * scale
 
     def _check_current(self) -> None:
-        passes, version = self._current_at
-        self._learner.check_open()
-        if version != self._learner.model.version:
+        learner = self._learner
+        learner.check_open()
+        if self._pass.version != learner.model.parameters.version:
             raise CaffePGError(
                 "this batch is stale: the weights have changed since its forward pass. Call "
                 "backward before agent.step()"
             )
-        if passes != self._learner.passes:
+        if self._pass is not learner.latest:
             raise CaffePGError(
                 "this batch is stale: a later one has taken its place in the net. Call backward "
                 "inside the loop over agent.batches()"
@@ -151,18 +246,7 @@ class Batch:
             raise CaffePGError("divisor must be above 0")
         return total
 
-    def _per_row(self, name: str, values: ArrayLike) -> np.ndarray | float:
+    def _coefficient(self, name: str, values: ArrayLike, scale: float) -> np.ndarray | float:
         if isinstance(values, float) or np.ndim(values) == 0:
-            return number(name, values)
-        return floats(name, values, self.rows.shape)
-
-
-def _joined(passes: list[Pass]) -> Pass:
-    """The figures of all passes, side by side."""
-    log_probs, values, entropies, picked, *_ = zip(*passes)
-    return passes[0]._replace(
-        log_probs=np.concatenate(log_probs),
-        values=None if values[0] is None else np.concatenate(values),
-        entropies=None if entropies[0] is None else np.concatenate(entropies),
-        picked=np.concatenate(picked),
-    )
+            return number(name, values) * scale
+        return (floats(name, values, self.rows.shape) * scale).astype(_FLOAT32)

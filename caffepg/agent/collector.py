@@ -1,4 +1,4 @@
-"""Filling the batch slots: the policy acts, the envs step, and a rollout comes out."""
+"""Collects rollouts: the policy acts for all slots in one forward pass, and the envs step."""
 
 from __future__ import annotations
 
@@ -7,41 +7,41 @@ from typing import Any, Iterator, Mapping, Sequence
 import numpy as np
 
 from caffepg import limits
-from caffepg.agent.actor import Actor
 from caffepg.agent.model import Model
-from caffepg.agent.part_rewards import PartRewards
 from caffepg.comm import Comm
 from caffepg.config.settings import AgentSettings
 from caffepg.data.episodes import Episode, EpisodeTracker
-from caffepg.data.rollout import Rollout, Step, assemble
+from caffepg.data.rollout import ACTIONS, INFO, MASK, RAW, REWARDS, Rollout, RolloutBuffer
+from caffepg.distributions.base import Sampling
 from caffepg.envs.infos import FinalInfoReader, InfoMetrics
 from caffepg.envs.normalizers import RewardNormalizer
 from caffepg.envs.slots import EpisodeEnds, Slots
 from caffepg.envs.vec_env import VecEnv
-from caffepg.errors import CaffePGError, log
-from caffepg.outputs.sampling import Sampling
+from caffepg.errors import CaffePGError, log, unknown
+from caffepg.estimators.checks import floats
 from caffepg.spaces.observations import Inputs
 
-_BOOKKEEPING_BYTES = 64  # a row's reward, flags and indices
-_OWN_REWARDS = "own_rewards"  # among a step's extras
+_BOOKKEEPING_BYTES = 64  # This covers a row's reward, flags and indices.
+_FIRST_CAPACITY = 16  # A buffer for whole episodes starts with room for this many steps.
 
 
 def check_rollout_size(steps: int, slots: int, row_bytes: int = 0) -> None:
-    """`row_bytes` are those of an observation and an action, once they are known."""
+    """Refuse a rollout that is too large. `row_bytes` counts an observation and an action."""
     size = steps * slots * (row_bytes + _BOOKKEEPING_BYTES)
     advice = "use fewer n_envs or n_steps, or a time limit"
     limits.check("a rollout", size, limits.BUFFER_BYTES, "bytes", advice)
 
 
 class Collector:
+    """One rank's slots, with their episodes and recurrent states from one rollout to the next."""
+
     def __init__(
         self, model: Model, vec_env: VecEnv, own_slots: range, settings: AgentSettings, comm: Comm
     ) -> None:
-        self._model, self._settings, self._comm = model, settings, comm
+        self._model, self._settings, self._comm, self._size = model, settings, comm, vec_env.size
         self._rng = np.random.default_rng([settings.seed, 1, comm.rank])
-        self._size = vec_env.size
         self._row_bytes = model.observations.row_bytes + 8 * model.actions.width
-        self._row_bytes += 4 * model.recurrent_state.size if model.recurrent_state else 0
+        self._row_bytes += 4 * model.recurrent_state.size
         self._check_size(settings.steps_per_rollout() or 1)
         if settings.slots_per_group() > 1 and not vec_env.seeds_each:
             raise CaffePGError("a group's envs need one seed, and this vector env takes no list")
@@ -51,19 +51,22 @@ class Collector:
         self.slots.start()
         self._mid_episode = True  # whether the slots can go on from where they are
         self._saved_obs: Inputs | None = None  # where they were at a checkpoint, until replayed
-        self._actor = Actor(model, vec_env.size)
+        self._net, self._views = model.network.make_net(model.acting_blobs, vec_env.size)
+        self._states = model.recurrent_state.zeros(vec_env.size)
         self._final_infos = FinalInfoReader(settings.info_keys)
-        self._info_metrics: list[InfoMetrics] = []
-        self._part_rewards = None
-        if settings.part_rewards:
-            self._part_rewards = PartRewards(settings, model.outputs.policy.parts)
+        _check_part_rewards(settings, model.distribution.parts)
         self._rewards = RewardNormalizer(settings.gamma) if settings.normalize_reward else None
         self._groups_checked = settings.slots_per_group() == 1
 
-    def collect(self, n_steps: int | None, epsilon: float) -> tuple[Rollout, list[Episode]]:
-        """`n_steps` in each slot, or one whole episode. Also returns the episodes that ended."""
-        slots, act, normalizer = self.slots, self._actor.act, self._model.normalizer
-        has_extras = self._model.recurrent_state or self._part_rewards
+    def collect(
+        self, n_steps: int | None, epsilon: float, info_keys: Sequence[str]
+    ) -> tuple[Rollout, list[Episode], list[Episode], list[InfoMetrics]]:
+        """Play `n_steps` in each slot, or without that one whole episode.
+
+        Returns the rollout, the episodes that ended in it, the episodes that the envs recorded
+        themselves, and the metrics from the episodes' last infos.
+        """
+        model, slots, normalizer = self._model, self.slots, self._model.normalizer
         if n_steps is None:
             self._start_episodes(once=True)
             self._check_groups()
@@ -71,71 +74,58 @@ class Collector:
             self._check_size(n_steps)
             self._continue_episodes()
 
-        first_states = self._actor.copy_states()
-        self._mid_episode, steps = False, []  # an exception would leave steps unrecorded
+        buffer, info_metrics = RolloutBuffer(slots.size, n_steps or _FIRST_CAPACITY), []
+        forward, sample = self._net.forward, model.distribution.sample
+        blobs = [self._views[name] for name in model.distribution.sample_blobs]
+        keys = list(dict.fromkeys([*info_keys, *self._settings.part_rewards.values()]))
+        self._mid_episode = False  # An exception would leave steps unrecorded.
         for noise in self._noise(n_steps, epsilon):
-            raw_inputs = inputs = slots.obs
-            action_mask, idle = slots.action_mask, slots.idle
+            obs, action_mask, idle = slots.obs, slots.action_mask, slots.idle
+            row: dict[Any, Any] = {**obs, **self._states}
             if normalizer:
-                normalizer.observe(raw_inputs, idle)
-                inputs = normalizer(raw_inputs)
-            actions = act(inputs, action_mask, noise)
-            rewards, ends = slots.step(actions)
+                normalizer.observe(obs, idle)
+                row.update(normalizer(obs))
+                row.update({(RAW, name): obs[name] for name in normalizer.affine})
+            if action_mask is not None:
+                row[MASK] = action_mask
+            forward(row)
+            row[ACTIONS] = actions = sample(blobs, action_mask, noise)
+            row[REWARDS], ends = slots.step(actions)
             if ends:
-                self._info_metrics += self._final_infos.of(slots, ends.slots)
-            extras = self._after_step(idle, ends) if has_extras else {}
-            steps.append(
-                Step(raw_inputs, inputs, action_mask, idle, actions, rewards, ends, extras)
-            )
+                info_metrics += self._final_infos.of(slots, ends.slots)
+            if self._states:
+                self._advance_states(idle, ends)
+            if keys:
+                row.update({(INFO, key): x for key, x in slots.info_arrays(keys, idle).items()})
+            buffer.add(row, idle, ends)
         self._mid_episode = n_steps is not None
 
-        rollout = assemble(self._model.codecs, steps, slots.obs, slots.action_mask)
+        rollout = buffer.finish(model.codecs, {**slots.obs, **self._states}, slots.action_mask)
         if normalizer:
             normalizer.merge(self._comm.allreduce)
             last = {name: array[len(rollout) :] for name, array in rollout.raw_inputs.items()}
             for name, array in normalizer(last).items():
-                rollout.inputs[name][len(rollout) :] = array
-        return rollout, self._complete(rollout, first_states)
-
-    def _after_step(self, idle: list[int], ends: EpisodeEnds | None) -> Inputs:
-        """The step's extras. A slot forgets at an episode's end, and in a step spent on a reset."""
-        extras = self._actor.copy_states()
-        if ends or idle:
-            self._actor.forget([*idle, *(ends.slots if ends else ())])
-        if self._part_rewards:
-            extras[_OWN_REWARDS] = self.slots.info_numbers(self._part_rewards.keys, idle)
-        return extras
-
-    def _complete(self, rollout: Rollout, first_states: Inputs) -> list[Episode]:
-        """Add what does not follow from the steps alone. Returns the episodes that ended."""
-        extras, rollout.extras = rollout.extras, {}
-        rollout.from_start = self._episodes.from_start(rollout)
-        rollout.version = self._model.version
-        if self._model.recurrent_state:
-            states = self._model.recurrent_state.of_rollout(rollout, first_states, extras)
-            rollout.inputs = {**rollout.inputs, **states}
+                rollout.net_inputs[name][len(rollout) :] = array
         ended = self._episodes.record(rollout)
+        rollout.version = model.parameters.version
         rollout.episode_returns = np.array([episode.total for episode in ended])
-        rollout.rewards = self._shaped(rollout)
-        if self._part_rewards:
-            rollout.part_rewards = self._part_rewards.table(rollout.rewards, extras[_OWN_REWARDS])
-        return ended
+        self._shape_rewards(rollout)
+        rollout.infos = {key: rollout.infos[key] for key in info_keys}
+        recorded = [Episode(x.total, x.length) for x in slots.vec_env.take_episode_scores()]
+        return rollout, ended, recorded, info_metrics
 
-    def take_episode_scores(self) -> list[Episode]:
-        """The episodes that the envs have recorded themselves since the last call."""
-        return [
-            Episode(score.total, score.length) for score in self.slots.vec_env.take_episode_scores()
-        ]
-
-    def take_info_metrics(self) -> list[InfoMetrics]:
-        """Those of the episodes that have ended since the last call."""
-        taken, self._info_metrics = self._info_metrics, []
-        return taken
+    def _advance_states(self, idle: list[int], ends: EpisodeEnds | None) -> None:
+        """Take the next states. A slot's are zero after an episode, and after a step of reset."""
+        blobs = zip(self._states, self._model.recurrent_state.next_blobs)
+        self._states = {name: self._views[blob].copy() for name, blob in blobs}
+        for name, state in self._states.items() if ends or idle else ():
+            if ends:
+                ends.obs[name] = state[ends.slots]
+            state[[*idle, *(ends.slots if ends else ())]] = 0
 
     def _start_episodes(self, once: bool = False) -> None:
-        self._saved_obs = None
+        self._saved_obs, self._states = None, self._model.recurrent_state.zeros(self._size)
         self._episodes.abandon()
-        self._actor.forget()
         self.slots.start(once)
 
     def _continue_episodes(self) -> None:
@@ -150,12 +140,12 @@ class Collector:
             self._start_episodes()
 
     def _noise(self, n_steps: int | None, epsilon: float) -> Iterator[Any]:
-        """The noise for each step of one rollout."""
+        """Return an iterator with the noise for each step of one rollout."""
         slots = self.slots
         if n_steps == 1 and len(slots.idle) == slots.size:
-            n_steps = 2  # a vector env spends the first on resets
+            n_steps = 2  # A vector env spends the first step on resets.
         sampling = Sampling(self._rng, slots.size, n_steps, epsilon, self._settings.sde_sample_freq)
-        noise = self._model.outputs.policy.noise(sampling)
+        noise = self._model.distribution.noise(sampling)
         return self._until_all_end(noise) if n_steps is None else noise
 
     def _until_all_end(self, noise: Iterator[Any]) -> Iterator[Any]:
@@ -165,19 +155,25 @@ class Collector:
             self._check_size(slots.clock - start)
             yield next(noise)
 
-    def _shaped(self, rollout: Rollout) -> np.ndarray:
-        """The rewards to learn from. Reported returns are the env's own."""
-        rewards, settings = rollout.rewards, self._settings
-        if settings.clip_reward:
-            rewards = rewards.clip(-settings.clip_reward, settings.clip_reward)
+    def _shape_rewards(self, rollout: Rollout) -> None:
+        """Clip, normalise and scale the rewards. The returns that are reported stay the env's."""
+        settings, limit = self._settings, self._settings.clip_reward
+        rewards = rollout.rewards.clip(-limit, limit) if limit else rollout.rewards
         if self._rewards:
-            carried = self._episodes.discounted
-            before = carried[rollout.slots] * rollout.first_of_slot
+            carried, slots = self._episodes.discounted, rollout.slots
+            before = carried[slots] * (np.diff(slots, prepend=-1) != 0)  # for a slot's first piece
             returns = self._rewards.running_returns(rewards, rollout.starts, before)
             ends = returns[rollout.starts + rollout.lengths - 1]
-            carried[rollout.slots] = ends * ~rollout.finished  # a slot's last piece stays
+            carried[slots] = ends * ~rollout.finished  # The last piece of each slot stays.
             rewards = self._rewards(rewards, returns, self._comm.allreduce)
-        return rewards * settings.reward_scale
+        rollout.rewards = rewards * settings.reward_scale
+        if settings.part_rewards:
+            parts = self._model.distribution.parts
+            table = rollout.part_rewards = np.repeat(rollout.rewards[:, None], len(parts), axis=1)
+            for part, key in settings.part_rewards.items():
+                own = floats(f"info[{key!r}]", np.ravel(rollout.infos[key]), rewards.shape)
+                own = own.clip(-limit, limit) if limit else own
+                table[:, parts.index(part)] = own * settings.reward_scale
 
     def _check_size(self, steps: int) -> None:
         check_rollout_size(steps, self._size, self._row_bytes)
@@ -195,22 +191,21 @@ class Collector:
             "clock": self.slots.clock,
             "obs": self._saved_obs or self.slots.obs,
             "mid_episode": self._mid_episode,
-            "memory": list(self._actor.states.values()),
+            "memory": list(self._states.values()),
             "episodes": self._episodes.state(),
             "rewards": self.reward_statistics(),
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        """The unfinished episodes are replayed only when a rollout goes on with them."""
+        """Take back a state. Its unfinished episodes are replayed once a rollout continues them."""
         self._restore_statistics(state)
         self._rng.bit_generator.state = state["rng"]
         self._episodes.restore(state["episodes"])
-        for ours, saved in zip(self._actor.states.values(), state.get("memory", ())):
-            ours[...] = saved
+        self._states.update(zip(self._states, state.get("memory", ())))
         self._mid_episode, self._saved_obs = state["mid_episode"], state["obs"]
 
     def restart(self, states: Sequence[Mapping[str, Any]]) -> None:
-        """Go on from the states of another number of processes, with new episodes."""
+        """Go on with new episodes from the states of another number of ranks."""
         self._restore_statistics(states[0])
         self._episodes.abandon(max(max(state["episodes"]["started"]) for state in states))
         self.slots.start()
@@ -227,6 +222,7 @@ class Collector:
             self._rewards.moments.restore(state)
 
     def _replay(self, expected: Mapping[str, np.ndarray]) -> bool:
+        """Play the unfinished episodes again, and return whether they end on `expected`."""
         slots, episodes = self.slots, self._episodes
         if not slots.vec_env.independent or episodes.lengths.max() > limits.REPLAYED_STEPS:
             return False
@@ -238,6 +234,16 @@ class Collector:
         if all(np.array_equal(*pair) for pair in pairs):
             return True
         is_close = all(np.allclose(*pair, rtol=1e-4, atol=1e-5) for pair in pairs)
-        if is_close:  # another numpy, for one, makes Pendulum round differently
+        if is_close:  # For example, Pendulum rounds differently with another numpy.
             log.info("the env rounds differently here, so the resume is not exact to the bit")
         return is_close
+
+
+def _check_part_rewards(settings: AgentSettings, parts: Sequence[str]) -> None:
+    for part in settings.part_rewards:
+        if not parts:
+            raise CaffePGError("part_rewards needs a Dict or Tuple action")
+        if part not in parts:
+            raise CaffePGError(f"part_rewards: {unknown('part', part, parts)}")
+        if settings.normalize_reward:
+            raise CaffePGError("normalize_reward knows one reward, so part_rewards cannot have it")

@@ -6,12 +6,11 @@ import contextlib
 import dataclasses
 import itertools
 import time
-from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
 from caffepg import limits
-from caffepg.agent.actor import Actor
 from caffepg.agent.model import Model
 from caffepg.agent.policy import Policy
 from caffepg.config.options import whole_number
@@ -21,7 +20,6 @@ from caffepg.envs.overrides import EnvOverrides
 from caffepg.envs.slots import Slots
 from caffepg.envs.vec_env import SerialVecEnv, VecEnv
 from caffepg.errors import CaffePGError, log
-from caffepg.outputs.sampling import Sampling
 
 _SECONDS_BETWEEN_LINES = 5
 
@@ -103,24 +101,24 @@ def play(
     returns: list[float] = []
     metrics: list[infos.InfoMetrics] = []
     slots = Slots(vec_env, *model.codecs, lambda slot: settings.seed + len(returns) + slot)
-    actor, final_infos = Actor(model, vec_env.size), infos.FinalInfoReader(settings.info_keys)
+    final_infos = infos.FinalInfoReader(settings.info_keys)
     cut, next_report = 0, time.monotonic() + _SECONDS_BETWEEN_LINES
     while len(returns) < settings.episodes:  # in rounds, so that short episodes are not favoured
         slots.start(once=True)
-        actor.forget()
-        totals, limit = (
-            np.zeros(vec_env.size),
-            _EpisodeLimit(vec_env.has_time_limit, settings.max_steps),
-        )
-        counted = range(
-            min(vec_env.size, settings.episodes - len(returns))
-        )  # fewer in the last round
-        noise = _noise(model, settings, vec_env.size, len(returns))
+        states, totals = model.recurrent_state.zeros(slots.size), np.zeros(slots.size)
+        limit = _EpisodeLimit(vec_env.has_time_limit, settings.max_steps)
+        counted = range(min(slots.size, settings.episodes - len(returns)))
+        # The noise follows from the round's first seed, so that an episode can be repeated alone.
+        rng = np.random.default_rng([settings.seed + len(returns), 3])
+        noise = itertools.repeat(None)
+        noise = noise if settings.deterministic else model.noise(rng, slots.size, None)
         while slots.playing and limit.lasts(slots):
             if watch:
                 watch()
-            idle, inputs = slots.idle, model.normalized(slots.obs)
-            rewards, ends = slots.step(actor.act(inputs, slots.action_mask, next(noise)))
+            idle, inputs = slots.idle, {**model.normalized(slots.obs), **states}
+            actions, next_states = model.act(inputs, slots.action_mask, next(noise))
+            states = dict(zip(states, next_states))
+            rewards, ends = slots.step(actions)
             earned = np.array(rewards)
             if idle:
                 earned[idle] = 0
@@ -143,14 +141,6 @@ def play(
             *(cut, f"{limits.EPISODE_STEPS:,}", f"{limits.STUCK_STEPS:,}"),
         )
     return EvalResult(np.array(returns[: settings.episodes]), infos.means(metrics))
-
-
-def _noise(model: Model, settings: EvalSettings, slots: int, episode: int) -> Iterator[Any]:
-    """From the seed of the round's first episode, so that one can be played again alone."""
-    if settings.deterministic:
-        return itertools.repeat(None)
-    output, rng = model.outputs.policy, np.random.default_rng([settings.seed + episode, 3])
-    return output.noise(Sampling(rng, slots, None, output.epsilon or 0.0, hold=1))
 
 
 class _EpisodeLimit:

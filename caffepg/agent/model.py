@@ -1,180 +1,177 @@
-"""One set of weights, and the forward-only nets of several batch sizes that share it."""
+"""An agent's net with all that gives it meaning: its spaces, its outputs and its normaliser."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
-import threading
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Mapping, Sequence
 
 import numpy as np
 
-from caffepg import outputs
-from caffepg.agent.memory import RecurrentState
-from caffepg.backend.net import Net
+from caffepg import distributions
 from caffepg.backend.params import load_caffemodel, to_caffemodel
-from caffepg.backend.prototxt import heads, python_layers, recurrent, spec
+from caffepg.backend.prototxt import heads, python_layers, spec
 from caffepg.backend.prototxt.graph import Graph
 from caffepg.config.settings import AgentSettings
+from caffepg.data.rollout import Rollout
 from caffepg.data.samples import Codecs, Samples
+from caffepg.distributions.base import Mask, Sampling
+from caffepg.distributions.greedy import EPSILON, Greedy
 from caffepg.envs.normalizers import CLIP, ObservationNormalizer
-from caffepg.errors import CaffePGError, unknown
-from caffepg.estimators.checks import all_finite
-from caffepg.outputs import Outputs, distributions
-from caffepg.outputs.base import ACTION
-from caffepg.outputs.sampling import Sampling
+from caffepg.errors import CaffePGError
+from caffepg.nn.base_network import BaseNetwork
+from caffepg.nn.outputs import Outputs
+from caffepg.nn.parameters import Parameters
+from caffepg.nn.recurrent_state import RecurrentState
 from caffepg.spaces import structure
 from caffepg.spaces.observations import Inputs, Observations, count_rows
 
 
-def has_action_input(graph: Graph, observations: Observations) -> bool:
-    """Whether ACTION is an input, and not just a key of the observation."""
-    return ACTION in graph.inputs and ACTION not in observations.shapes
-
-
-def wired(wanted: Outputs, graph: Graph, observations: Observations) -> Outputs:
-    """The outputs as this net has them: a critic may be given the action."""
-    takes_action = has_action_input(graph, observations)
-    if takes_action and ACTION in graph.pruned(wanted.policy.sizes).inputs:
-        raise CaffePGError(f"{graph.origin}: only `q` may depend on the input {ACTION!r}")
-    return Outputs(wanted.policy, wanted.critic and wanted.critic.wired(takes_action, graph.origin))
-
-
 class Model:
+    """The net, and what can be computed with it from encoded observations. Nothing here learns.
+
+    Attributes:
+        graph: The net without heads. It has our names for its blobs, and the shapes of the spaces.
+        network: The net with the head of its distribution.
+        params: A view of each parameter.
+    """
+
     def __init__(
-        self, graph: Graph, codecs: Codecs, outputs: Outputs, fast: bool = True, seed: int = 0
+        self,
+        graph: Graph,
+        observations: Observations,
+        outputs: Outputs,
+        fast: bool = True,
+        seed: int = 0,
     ) -> None:
-        """`graph` is resolved: it has our blob names, and the shapes of these spaces."""
-        self.graph, self.codecs, self.outputs, self.fast = graph, codecs, outputs, fast
-        self.observations, self.actions = codecs
-        self.recurrent_state = RecurrentState(graph) if recurrent.states(graph) else None
+        self.graph, self.outputs, self.distribution = graph, outputs, outputs.distribution
+        self.observations, self.actions = observations, self.distribution.actions
+        self.codecs = Codecs(observations, self.actions)
+        self.recurrent_state = RecurrentState(graph)
         self.normalizer: ObservationNormalizer | None = None
-        self.owner = Net.load(graph.bind(1), fast, seed=seed)
-        self.params = self.owner.params
-        self.version = 0  # counts the changes of `params`
-        # A batch of any length goes through the smallest of these that holds what is left of it.
-        self._batches = (1, 16) if self.observations.row_bytes > 2**14 else (1, 16, 64, 256)
-        self._nets: dict[tuple[Any, ...], tuple[Net, list[np.ndarray]]] = {}
-        self._twin: Model | None = None
-        self._in_use = threading.Lock()  # for `_nets`, whose blobs hold one batch at a time
+        self.parameters = Parameters(graph.bind(1), fast, seed)
+        self.params, with_head = self.parameters.arrays, graph.copy()
+        self.distribution.add_head(with_head, has_mask=True)
+        self.network = BaseNetwork(with_head, self.parameters)
+        self.acting_blobs = (*self.distribution.sample_blobs, *self.recurrent_state.next_blobs)
+        self._borrower: Model | None = None
 
     def normalized(self, inputs: Inputs) -> Inputs:
         return self.normalizer(inputs) if self.normalizer else inputs
 
     def adopted(self, samples: Any) -> Any:
-        """The samples as this model sees them: each has its own normaliser, and its own memory."""
+        """Return samples as this model sees them, through its normaliser and recurrent state."""
         if not isinstance(samples, Samples):
             raise CaffePGError(f"expected what collect or samples returns, not {samples!r:.80}")
         if samples.codecs is self.codecs:
             return samples
         self.check_reads(samples.codecs, "the samples' env")
         inputs = self.normalized(samples.raw_inputs)
-        samples = dataclasses.replace(samples, codecs=self.codecs, inputs=inputs)
-        return (
-            self.recurrent_state.replayed(self, samples, from_stored=False)
-            if self.recurrent_state
-            else samples
-        )
-
-    def net(
-        self, blobs: tuple[str, ...], batch: int, has_mask: bool = False
-    ) -> tuple[Net, list[np.ndarray]]:
-        """A new net of the layers that `blobs` need, and a view of each of those."""
-        graph, policy = self.graph.bind(batch), self.outputs.policy
-        if any(name.startswith(heads.LOG_PROBS) for name in blobs):
-            policy.attach(graph, has_mask)
-        constants = policy.attach_for_acting(graph)
-        net = Net.load(graph.pruned(blobs), self.fast, self.owner)
-        for name in constants.keys() & net.params.keys():
-            net.params[name][...] = constants[name]
-        return net, [net.view(name) for name in blobs]
-
-    def _kept_net(self, *key: Any) -> tuple[Net, list[np.ndarray]]:
-        if key not in self._nets:
-            self._nets[key] = self.net(*key)
-        return self._nets[key]
-
-    def read(self, blobs: tuple[str, ...], inputs: Inputs, rows: int) -> list[np.ndarray]:
-        """Each of `blobs` as (rows, values), for the first `rows` rows of `inputs`."""
-        parts, start = [], 0
-        has_mask = any(name.startswith(heads.PENALTY) for name in inputs)
-        with self._in_use:
-            if not rows:
-                return [view[:0].copy() for view in self._kept_net(blobs, 1, False)[1]]
-            while start < rows:
-                batch = next((n for n in self._batches if n >= rows - start), self._batches[-1])
-                net, views = self._kept_net(blobs, batch, has_mask)
-                size = min(batch, rows - start)
-                net.feed(inputs, slice(start, start + size))
-                net.forward()
-                parts.append([view[:size].copy() for view in views])
-                start += size
-        return parts[0] if len(parts) == 1 else [np.concatenate(part) for part in zip(*parts)]
-
-    def choose(
-        self, inputs: Inputs, action_mask: np.ndarray | None, rng: np.random.Generator | None = None
-    ) -> np.ndarray:
-        """A raw action for each row: a sample, or without `rng` the likeliest."""
-        return self.step(inputs, action_mask, rng)[0]
-
-    def step(
-        self, inputs: Inputs, action_mask: np.ndarray | None, rng: np.random.Generator | None
-    ) -> tuple[np.ndarray, list[np.ndarray]]:
-        """`choose`, and the memory's next states."""
-        policy, rows, count = (
-            self.outputs.policy,
-            count_rows(inputs),
-            len(self.outputs.policy.acts_on),
-        )
-        noise = rng and next(policy.noise(Sampling(rng, rows, 1, policy.epsilon or 0.0)))
-        blobs = self.read(self.acting_blobs, inputs, rows)
-        return policy.choose(blobs[:count], action_mask, noise), blobs[count:]
-
-    @property
-    def acting_blobs(self) -> tuple[str, ...]:
-        return self.outputs.policy.acts_on + (
-            self.recurrent_state.next_blobs if self.recurrent_state else ()
-        )
-
-    def follow_schedules(self, settings: AgentSettings, remaining: float) -> None:
-        """Set the weights that are scheduled, and not learnt."""
-        for name, value in self.outputs.policy.scheduled(self.graph, settings, remaining).items():
-            if (self.params[name] != np.float32(value)).any():
-                self.set_params({name: np.full(self.params[name].shape, value)})
-
-    def set_params(self, params: Mapping[str, Any]) -> None:
-        """Replace the named weights: all of them, or after an error none."""
-        if not isinstance(params, Mapping):
-            raise CaffePGError(f"params must be a dict like policy.params(), not {params!r:.80}")
-        arrays = {name: self._checked(name, values) for name, values in params.items()}
-        for name, array in arrays.items():
-            self.params[name][...] = array
-        self.version += 1
-
-    def _checked(self, name: str, values: Any) -> np.ndarray:
-        if name not in self.params:
-            raise CaffePGError(unknown("param", name, self.params))
-        if hasattr(values, "detach"):  # PyTorch's
-            values = values.detach().cpu()
-        try:
-            array, shape = np.asarray(values, np.float32), self.params[name].shape
-        except (TypeError, ValueError):
-            raise CaffePGError(f"the param {name} must be an array of numbers") from None
-        if array.shape != shape:
-            raise CaffePGError(f"the param {name} has shape {array.shape}, not {shape}")
-        if not all_finite(array):
-            raise CaffePGError(f"the param {name} holds NaN or infinity")
-        return array
+        samples = dataclasses.replace(samples, codecs=self.codecs, net_inputs=inputs)
+        if self.recurrent_state:
+            return self.recurrent_state.recomputed(self.network, samples, from_stored=False)
+        return samples
 
     def with_params(self, params: Mapping[str, Any]) -> Model:
-        """The same net with other weights, until the next call. It has no normaliser."""
-        if self._twin is None:
-            self._twin = Model(self.graph, self.codecs, self.outputs, self.fast)
-        self._twin.set_params(params)
-        if len(params) < len(self.params):
-            raise CaffePGError(f"the params lack {', '.join(self.params.keys() - params.keys())}")
-        return self._twin
+        """Return this model with other parameters and no normaliser, until the next call."""
+        if self._borrower is None:
+            self._borrower = Model(
+                self.graph, self.observations, self.outputs, self.parameters.fast
+            )
+        self._borrower.parameters.borrow(params)
+        return self._borrower
+
+    def follow_schedules(self, settings: AgentSettings, remaining: float) -> None:
+        """Set the parameters that a schedule decides, and that are not learnt."""
+        for leaf in self.distribution.leaves:
+            for name, value in leaf.scheduled(self.graph, settings, remaining).items():
+                if (self.params[name] != np.float32(value)).any():
+                    self.parameters.assign({name: np.full(self.params[name].shape, value)})
+
+    # Forward passes
+
+    def act(
+        self, inputs: Inputs, action_mask: Mask, noise: Any = None
+    ) -> tuple[np.ndarray, list[np.ndarray]]:
+        """Return each row's raw action and next states. Without noise it is the likeliest one."""
+        blobs = self.network.predict(self.acting_blobs, inputs, count_rows(inputs))
+        count = len(self.distribution.sample_blobs)
+        return self.distribution.sample(blobs[:count], action_mask, noise), blobs[count:]
+
+    def noise(self, rng: np.random.Generator, rows: int, steps: int | None = 1) -> Any:
+        """Return an iterator over the noise for `act` outside training, new in each step."""
+        return self.distribution.noise(Sampling(rng, rows, steps, EPSILON, hold=1))
+
+    def predict(
+        self, blobs: Sequence[str], inputs: Inputs, actions: np.ndarray, action_mask: Mask = None
+    ) -> list[np.ndarray]:
+        """Return blobs of the net or of its head, with a row for each of these raw actions."""
+        inputs = {**inputs, **self.outputs.action_inputs(actions)}
+        if any(name.startswith(heads.LOG_PROBS) for name in blobs):
+            inputs.update(self.distribution.head_inputs(actions, action_mask))
+        return self.network.predict(tuple(blobs), inputs, len(actions))
+
+    def shaped(self, outputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Return the agent's outputs as a user sees them, from flat blobs.
+
+        An extra output has the shape of its blob, without a recurrent net's axis for the stream.
+        """
+        shaped = {name: outputs[name] for name in self.outputs.blobs}
+        for name in self.outputs.extras:
+            row = self.parameters.owner.shape(name)[1:]
+            has_stream = self.recurrent_state and len(row) > 1 and row[0] == 1
+            shaped[name] = shaped[name].reshape(-1, *(row[1:] if has_stream else row))
+        return shaped
+
+    def log_probs(self, terms: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        """Return what an algorithm weighs for these raw actions, from the blob of all terms."""
+        columns, rows = self.distribution.columns(actions), np.arange(len(actions))[:, None]
+        return self.distribution.combine(terms[rows, columns])
+
+    def probs(self, inputs: Inputs, action_mask: Mask) -> np.ndarray:
+        """Return the probability of sampling each discrete choice, laid out as an action mask."""
+        distribution, rows = self.distribution, count_rows(inputs)
+        if isinstance(distribution, Greedy):
+            blobs = self.network.predict(distribution.sample_blobs, inputs, rows)
+            return distribution.probs(blobs, action_mask)
+        if not self.actions.mask_width:
+            cause = "log_prob gives the density of one in a Box"
+            raise CaffePGError(f"probs needs discrete actions; {cause}")
+        parts = [leaf.part for leaf in distribution.leaves if not leaf.is_continuous]
+        names = [heads.of_part(heads.LOG_PROBS, part) for part in parts]
+        return np.exp(np.hstack(self.predict(names, inputs, self._no_actions(rows), action_mask)))
+
+    def state_values(self, inputs: Inputs) -> np.ndarray:
+        """Return the expected return from each observation."""
+        distribution, outputs, rows = self.distribution, self.outputs, count_rows(inputs)
+        if isinstance(distribution, Greedy):
+            blobs = self.network.predict(distribution.sample_blobs, inputs, rows)
+            return distribution.exported(blobs).max(axis=1)
+        if not outputs.critic:
+            raise CaffePGError("this policy has no value: it was trained without a critic")
+        actions = self.act(inputs, None)[0] if outputs.q_takes_action else self._no_actions(rows)
+        (blob,) = self.predict([outputs.critic], inputs, actions)
+        return blob[:, 0] if blob.shape[1] == 1 else (self.probs(inputs, None) * blob).sum(axis=1)
+
+    def with_last_actions(self, rollout: Rollout, rng: np.random.Generator) -> np.ndarray:
+        """Return a raw action for each row of a rollout's inputs, the last observations included.
+
+        No action was taken at a last observation. The policy draws one if the critic is Q.
+        """
+        steps, mask = len(rollout), rollout.action_mask
+        last = self._no_actions(len(rollout.starts))
+        if self.outputs.critic == "q":
+            inputs = {name: array[steps:] for name, array in rollout.net_inputs.items()}
+            noise = next(self.noise(rng, len(last)))
+            last = self.act(inputs, None if mask is None else mask[steps:], noise)[0]
+        return np.concatenate([rollout.raw_actions, last], dtype=rollout.raw_actions.dtype)
+
+    def _no_actions(self, rows: int) -> np.ndarray:
+        """Return valid raw actions, for a pass whose results do not depend on them."""
+        return np.zeros((rows, self.actions.entries), np.int8)
+
+    # Saving
 
     def to_files(self) -> dict[str, bytes]:
         description = {
@@ -188,7 +185,7 @@ class Model:
             "action_space": structure.describe(self.actions.space),
             "squash": self.actions.squash,
             **self.outputs.describe(),
-            "fast": self.fast,
+            "fast": self.parameters.fast,
         }
         graph = python_layers.as_written(self.graph)
         return {
@@ -201,22 +198,24 @@ class Model:
     def from_files(
         cls, files: Mapping[str, bytes], origin: str, source: Path | None = None
     ) -> Model:
-        """`source` is the folder with the modules of its Python layers."""
+        """Rebuild what `to_files` returned. `source` is the folder with its Python layers.
+
+        Pickled policies call this method by its name and module, so both must stay.
+        """
         saved = json.loads(files["model.json"])
         graph = spec.parse_net(files["net.prototxt"].decode(), f"{origin}/net.prototxt")
         if source:
             python_layers.take_modules_from(source, graph)
         shapes = {name: graph.inputs[name][1:] for name in saved["inputs"]}
-        space = structure.rebuild(saved["observation_space"])
+        space, action_space = (
+            structure.rebuild(saved[f"{x}_space"]) for x in ("observation", "action")
+        )
         special = (saved.get("float_images", ()), saved.get("indexed", ()))
         observations = Observations(space, shapes, saved["per_key"], *special)
-        action_space, chosen = (
-            structure.rebuild(saved["action_space"]),
-            saved.get("distributions", {}),
-        )
-        actions = distributions.actions_for(action_space, saved["squash"], chosen)
-        predicted = wired(outputs.from_description(saved, actions), graph, observations)
-        model = cls(graph, Codecs(observations, actions), predicted, saved["fast"])
+        names = saved.get("distributions", {})
+        distribution = distributions.for_space(action_space, names, saved["squash"])
+        outputs = Outputs.from_description(saved, distribution).wired(graph, observations)
+        model = cls(graph, observations, outputs, saved["fast"])
         load_caffemodel(graph, model.params, files["model.caffemodel"], origin)
         if saved["normalizer"] is not None:
             model.normalizer = ObservationNormalizer(observations, saved.get("clip_obs", CLIP))
@@ -224,20 +223,18 @@ class Model:
         return model
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """For `pickle` and `copy`, which Caffe's objects do not go through."""
+        """Support `pickle` and `copy`, which Caffe's own objects do not."""
         return Model.from_files, (self.to_files(), "a copied policy")
 
     def check_fits(self, observation_space: Any, action_space: Any, what: str) -> None:
-        for fits, ours, theirs in [
-            (self.observations.fits(observation_space), self.observations.space, observation_space),
-            (
-                structure.same_layout(self.actions.space, action_space),
-                self.actions.space,
-                action_space,
-            ),
-        ]:
-            if not fits:
-                raise CaffePGError(f"{what} has the space {theirs}, and the policy is for {ours}")
+        """Refuse spaces that this model was not made for. `what` names their owner in the error."""
+        if not self.observations.fits(observation_space):
+            ours, theirs = self.observations.space, observation_space
+        elif not structure.same_layout(self.actions.space, action_space):
+            ours, theirs = self.actions.space, action_space
+        else:
+            return
+        raise CaffePGError(f"{what} has the space {theirs}, and the policy is for {ours}")
 
     def check_reads(self, codecs: Codecs, what: str) -> None:
         """Refuse data that was encoded for another kind of net."""

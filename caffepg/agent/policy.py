@@ -1,4 +1,4 @@
-"""A policy, as its user sees it."""
+"""A policy as its user sees it: raw observations go in, and actions come out."""
 
 from __future__ import annotations
 
@@ -7,13 +7,15 @@ from typing import Any, Callable, Mapping, NamedTuple
 import numpy as np
 
 from caffepg.agent.model import Model
+from caffepg.backend.prototxt import heads
+from caffepg.distributions.greedy import Greedy
 from caffepg.envs.make import EnvFactory
 from caffepg.errors import CaffePGError, optional_import
 from caffepg.interop.portable.program import PortablePolicy
 from caffepg.spaces.composite import masks_in_observations
 from caffepg.spaces.observations import Inputs, ObservationError, first_bad_row
 
-_NOT_GIVEN: Any = object()  # a state of None is that of an episode's start
+_NOT_GIVEN: Any = object()  # A state of None is not missing: it is that of an episode's start.
 
 
 class Encoded(NamedTuple):
@@ -25,6 +27,7 @@ class Encoded(NamedTuple):
     single: bool  # whether it was one observation, and not a batch
 
     def shaped(self, results: Any) -> Any:
+        """Remove the batch axis of `results`, if the observation had none."""
         if isinstance(results, dict):
             return {key: self.shaped(part) for key, part in results.items()}
         if isinstance(results, tuple):
@@ -33,20 +36,35 @@ class Encoded(NamedTuple):
 
 
 class Policy:
-    """Its methods are public. Observations go in raw, one or a batch of them.
+    """A net that acts. `train`, `load` and `Agent` make these, and they can be pickled.
 
-    `action_mask` is 1 for each legal action: one mask, or one for each row of a batch. A recurrent
-    policy needs the `state` that its last `step` returned, or None at an episode's start.
+    Each method takes one observation or a batch, after the run's wrappers and before any
+    normalisation. Its result has a batch axis only if the observations have one.
     """
 
     def __init__(self, model: Model, env_factory: EnvFactory, seed: int = 0) -> None:
         self.model, self.env_factory = model, env_factory
         self.rng = np.random.default_rng(seed)
 
-    def act(self, obs: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
-        """The action, ready for `env.step`; for a batch, what a vector env's takes.
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "recipe" in state:  # Release 0.1.0 pickled the env factory under this name.
+            state["env_factory"] = state.pop("recipe")
+        vars(self).update(state)
 
-        With `deterministic=False` the action is sampled (for C51, it is random one time in 20).
+    def act(self, obs: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
+        """Choose an action.
+
+        Args:
+            obs: One observation, or a batch.
+            deterministic: Whether to take the likeliest action. Otherwise the action is sampled,
+                and a greedy policy acts at random one time in 20.
+            action_mask: A 1 for each legal action: one mask, or one for each row of a batch.
+
+        Returns:
+            The action, ready for `env.step`; for a batch, what a vector env's `step` takes.
+
+        Raises:
+            CaffePGError: An argument does not fit the spaces, or the policy is recurrent.
         """
         if self.model.recurrent_state:
             raise CaffePGError(
@@ -58,41 +76,86 @@ class Policy:
     def step(
         self, obs: Any, state: Any = None, deterministic: bool = True, action_mask: Any = None
     ) -> tuple[Any, np.ndarray | None]:
-        """`act` for any policy: the action, and the state for the next step.
+        """Choose an action, with a recurrent policy or any other.
 
-        The state is None without a recurrent layer. For a batch it has a row for each observation,
-        and zeros in a row start a new episode there.
+        Args:
+            obs: One observation, or a batch.
+            state: What the last call returned, or None at an episode's start. For a batch it has a
+                row for each observation, and a row of zeros starts a new episode.
+            deterministic: As for `act`.
+            action_mask: As for `act`.
+
+        Returns:
+            The action, and the state for the next step, which is None without a recurrent layer.
+
+        Raises:
+            CaffePGError: An argument does not fit the policy.
         """
         model, given = self.model, self._encoded(obs, action_mask)
-        rng = None if deterministic else self.rng
-        raw, states = model.step(self._inputs(given, state), given.action_mask, rng)
+        inputs = self._inputs(given, state)
+        noise = None if deterministic else next(model.noise(self.rng, given.rows))
+        raw, states = model.act(inputs, given.action_mask, noise)
         next_state = given.shaped(np.hstack(states)) if states else None
         return given.shaped(model.actions.decode(raw)), next_state
 
     def value(self, obs: Any, *, state: Any = _NOT_GIVEN) -> Any:
-        """The critic's estimate of the return, in the units of the rewards that it learnt from."""
-        model, given = self.model, self._encoded(obs, to_act=False)
-        output = model.outputs.critic or model.outputs.policy
-        return given.shaped(output.state_values(model, self._inputs(given, state), given.rows))
+        """Estimate the return from an observation.
+
+        Args:
+            obs: One observation, or a batch.
+            state: As for `step`. A recurrent policy needs it.
+
+        Returns:
+            The critic's estimate, in the units of the rewards that it learnt from.
+
+        Raises:
+            CaffePGError: The policy has no critic, or an argument does not fit it.
+        """
+        given = self._encoded(obs, to_act=False)
+        return given.shaped(self.model.state_values(self._inputs(given, state)))
 
     def probs(self, obs: Any, action_mask: Any = None, *, state: Any = _NOT_GIVEN) -> np.ndarray:
-        """Each discrete action's probability of being sampled, laid out as an action mask is."""
-        model, given = self.model, self._encoded(obs, action_mask)
-        inputs = self._inputs(given, state)
-        return given.shaped(
-            model.outputs.policy.probs(model, inputs, given.action_mask, given.rows)
-        )
+        """Compute the probability that each discrete action is sampled.
+
+        Args:
+            obs: One observation, or a batch.
+            action_mask: As for `act`.
+            state: As for `step`. A recurrent policy needs it.
+
+        Returns:
+            The probabilities, laid out as an action mask is.
+
+        Raises:
+            CaffePGError: The actions are not discrete, or an argument does not fit the policy.
+        """
+        given = self._encoded(obs, action_mask)
+        return given.shaped(self.model.probs(self._inputs(given, state), given.action_mask))
 
     def log_prob(
         self, obs: Any, action: Any, action_mask: Any = None, *, state: Any = _NOT_GIVEN
     ) -> Any:
-        """log π(action | obs). For a Box it is the density before any clipping or squashing."""
+        """Compute log π(action | obs).
+
+        Args:
+            obs: One observation, or a batch.
+            action: The action for each observation, as the env takes it.
+            action_mask: As for `act`.
+            state: As for `step`. A recurrent policy needs it.
+
+        Returns:
+            The log-probability. For a Box it is the log-density before any clipping or squashing.
+
+        Raises:
+            CaffePGError: An argument does not fit the policy.
+        """
         model, given = self.model, self._encoded(obs, action_mask)
         raw = model.actions.encode([action] if given.single else action, given.rows)
         inputs = self._inputs(given, state)
-        return given.shaped(
-            model.outputs.policy.action_log_probs(model, inputs, given.action_mask, raw)
-        )
+        if isinstance(model.distribution, Greedy):
+            probs = model.probs(inputs, given.action_mask)
+            return given.shaped(np.log(np.take_along_axis(probs, raw, 1)[:, 0]))
+        (terms,) = model.predict([heads.LOG_PROBS], inputs, raw, given.action_mask)
+        return given.shaped(model.log_probs(terms, raw))
 
     def _encoded(self, obs: Any, action_mask: Any = None, to_act: bool = True) -> Encoded:
         try:
@@ -101,8 +164,8 @@ class Policy:
             raise CaffePGError(f"{error}{self.env_factory.wrapper_hint()}") from None
 
     def _inputs(self, given: Encoded, state: Any) -> Inputs:
-        inputs, memory = self.model.normalized(given.raw_inputs), self.model.recurrent_state
-        if not memory:
+        inputs, layout = self.model.normalized(given.raw_inputs), self.model.recurrent_state
+        if not layout:
             if not (state is None or state is _NOT_GIVEN):
                 raise CaffePGError(
                     f"this policy is not recurrent, so its state is None, not {state!r:.80}"
@@ -113,36 +176,59 @@ class Policy:
                 "this policy is recurrent, so give state=: what `step` returned before this "
                 "observation, or None at an episode's start"
             )
-        return {**inputs, **memory.split(state, () if given.single else (given.rows,))}
+        return {**inputs, **layout.split(state, () if given.single else (given.rows,))}
 
     def params(self) -> dict[str, np.ndarray]:
-        """Copies of the weights, named LAYER.0 for a layer's first blob, LAYER.1 for its bias."""
-        return {name: array.copy() for name, array in self.model.params.items()}
+        """Read the parameters.
+
+        Returns:
+            A copy of each parameter. LAYER.0 is a layer's first blob, and LAYER.1 is its bias.
+        """
+        return self.model.parameters.copies()
 
     def set_params(self, params: Mapping[str, Any]) -> None:
-        """Replace some or all of the weights, named and shaped as `params` gives them."""
-        self.model.set_params(params)
+        """Replace some or all of the parameters.
+
+        Args:
+            params: Arrays or tensors with the names and shapes that `params` returns.
+
+        Raises:
+            CaffePGError: A name is unknown, or an array has the wrong shape or is not finite.
+        """
+        self.model.parameters.assign(params)
 
     def to_torch(self) -> Any:
-        """An `nn.Module` with a copy of the weights: `module(obs, state=None)` is a dict of the
-        net's outputs. `set_params(module.state_dict())` brings the weights back."""
+        """Copy the net to PyTorch. `set_params(module.state_dict())` brings its parameters back.
+
+        Returns:
+            An `nn.Module`, for which `module(obs, state=None)` is a dict of the net's outputs.
+
+        Raises:
+            CaffePGError: PyTorch is not installed, or a layer has no counterpart there.
+        """
         optional_import("torch", "torch")
         from caffepg.interop.portable.in_torch import TorchPolicy
 
-        return TorchPolicy(self._twin(), self.model.params)
+        return TorchPolicy(PortablePolicy(self.model, self.model.outputs.blobs), self.model.params)
 
     def to_jax(self) -> tuple[Callable[..., Any], dict[str, Any]]:
-        """`apply` and `params`: `apply(params, obs, state=None)` is as `to_torch`'s module."""
+        """Copy the net to JAX.
+
+        Returns:
+            `apply` and `params`, for which `apply(params, obs, state=None)` is a dict of the net's
+            outputs.
+
+        Raises:
+            CaffePGError: JAX is not installed, or a layer has no counterpart there.
+        """
         optional_import("jax", "jax")
         from caffepg.interop.portable.in_jax import function
 
-        return function(self._twin(), self.model.params)
-
-    def _twin(self) -> PortablePolicy:
-        return PortablePolicy(self.model, list(self.model.outputs.sizes))
+        return function(PortablePolicy(self.model, self.model.outputs.blobs), self.model.params)
 
 
 def encode(model: Model, obs: Any, action_mask: Any = None, to_act: bool = True) -> Encoded:
+    """Check and encode a user's observations. Only with `to_act` are their own masks read."""
     batch, single = model.observations.unbatch(obs)
     rows = len(batch)
     if not rows:
@@ -159,7 +245,7 @@ def encode(model: Model, obs: Any, action_mask: Any = None, to_act: bool = True)
             else None
         )
     else:
-        is_nested = isinstance(action_mask, tuple) and bool(model.outputs.policy.parts)
+        is_nested = isinstance(action_mask, tuple) and bool(model.distribution.parts)
         sized = isinstance(action_mask, (list, tuple)) or np.ndim(action_mask) > 0
         may_be_rows = sized and not (single or is_nested)
         per_row = may_be_rows and len(action_mask) == rows and np.iterable(action_mask[0])

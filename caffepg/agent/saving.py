@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from caffepg.agent.components import Components
 from caffepg.agent.model import Model
-from caffepg.agent.parts import Parts
 from caffepg.agent.policy import Policy
 from caffepg.config import sources
 from caffepg.config.settings import AgentSettings
@@ -27,13 +27,16 @@ def load(path: str | os.PathLike[str], best: bool = False) -> Policy:
     return Policy(model, EnvFactory.of(saved.env, saved.options), saved.options["seed"])
 
 
-def save(parts: Parts, given: str | os.PathLike[str]) -> None:
+def save(components: Components, given: str | os.PathLike[str]) -> None:
     path = directory.as_path(given)
-    parts.learner.check_finite()
-    if parts.comm.rank == 0:
-        state = {"steps": parts.stats.steps, "rewards": parts.collector.reward_statistics()}
-        write(path, parts.policy, parts.settings, state)
-    parts.comm.allgather(None, "saved")  # so that no rank loads it too early
+    components.model.parameters.check_finite()
+    if components.comm.rank == 0:
+        state = {
+            "steps": components.stats.steps,
+            "rewards": components.collector.reward_statistics(),
+        }
+        write(path, components.policy, components.settings, state)
+    components.comm.allgather(None, "saved")  # so that no rank loads it too early
 
 
 def write(path: Path, policy: Policy, settings: AgentSettings, state: dict[str, Any]) -> None:

@@ -25,14 +25,16 @@ class GatherLoss(caffe.Layer):
         """The batch size is fixed, so `setup` has done this."""
 
     def forward(self, bottom: Any, top: Any) -> None:
-        self.cells = self.row_starts + bottom[1].data.astype(np.intp)
-        top[0].data[...] = -np.vdot(bottom[0].data.take(self.cells), bottom[2].data)
+        top[0].data[...] = -np.vdot(bottom[0].data.take(self._cells(bottom)), bottom[2].data)
 
     def backward(self, top: Any, propagate_down: Any, bottom: Any) -> None:
         if propagate_down[0]:
             diff = bottom[0].diff
             diff.fill(0)
-            diff.put(self.cells, -top[0].diff * bottom[2].data)
+            diff.put(self._cells(bottom), -top[0].diff * bottom[2].data)
+
+    def _cells(self, bottom: Any) -> np.ndarray:
+        return self.row_starts + bottom[1].data.astype(np.intp)
 
 
 class VonMises(caffe.Layer):

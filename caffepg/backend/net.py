@@ -1,73 +1,126 @@
-"""A Caffe net of one fixed batch size, seen through numpy views."""
+"""One Caffe net of a fixed batch size. Every forward and backward pass goes through this class."""
 
 from __future__ import annotations
 
 import functools
-from typing import Callable, Mapping
+from typing import Callable, Mapping, Union
 
 import numpy as np
 
 from caffepg.backend import probe
 from caffepg.backend.binding import Blob, NetHandle
-from caffepg.backend.prototxt.graph import Graph
+from caffepg.backend.prototxt import heads
+from caffepg.backend.prototxt.graph import Graph, uses_batch_statistics
 from caffepg.backend.runtime import caffe
 from caffepg.backend.tuned import rewriting
 
+Rows = Union[np.ndarray, slice]
+ALL_ROWS = slice(None)
+
 
 class Net:
-    """`params` and `inputs` are views into Caffe's memory, and so is what `view` returns."""
+    """A Caffe net whose blobs are seen through numpy views.
+
+    The graph may end in loss heads. `forward` stops in front of them, so that the caller can read
+    the outputs first and then give `backward` the heads' inputs. Nothing here checks its arguments.
+
+    Attributes:
+        inputs: A view of each input that `forward` fills.
+        loss_inputs: A (batch, values) view of each input that `backward` fills.
+        blobs: Each parameter blob, named LAYER.INDEX.
+        params: A view of the data of each parameter blob.
+        statistics: The views in `params` that a forward pass changes, which are BatchNorm's.
+    """
 
     def __init__(self, graph: Graph, handle: NetHandle, owner: Net | None = None) -> None:
         self.graph, self.batch, self.handle = graph, graph.batch, handle
-        self._last = len(handle.layer_names) - 1
-        self.forward = functools.partial(handle.forward, 0, self._last)
-        # share_with and the first forward pass both move blobs, so no view is taken before them.
+        self._index, last = handle.layer_names.index, len(handle.layer_names) - 1
+        # The first forward pass and share_with both move blobs, so views are taken after them.
+        handle.forward(0, last)
         if owner:
             handle.share_with(owner.handle)
-        self.forward()
-        self.inputs = {name: handle.blob(name).data for name in graph.inputs}
         self.blobs = {
             f"{name}.{index}": blob
             for layer, name in enumerate(handle.layer_names)
             for index, blob in enumerate(handle.params(layer))
         }
         self.params = {name: blob.data for name, blob in self.blobs.items()}
-        self.backward = self._backward_from(self._last)
+        batch_norms = filter(uses_batch_statistics, graph.layers)
+        self.statistics = [self.params[f"{x.name}.{i}"] for x in batch_norms for i in range(3)]
+        for array in () if owner else self.statistics:
+            array.fill(0)  # The first pass above must not count.
+
+        self.loss_inputs = {x: self.view(x) for x in graph.inputs if x.startswith(heads.MASK)}
+        self.inputs = {x: handle.blob(x).data for x in graph.inputs if x not in self.loss_inputs}
+        ends = [*(self._index(name) - 1 for name in self.loss_inputs), last]
+        self._forward = functools.partial(handle.forward, 0, ends[0])
+        self._head_ends = dict(zip(self.loss_inputs, ends[1:]))
+        # A head that has never had an input holds no gradient, so the backward pass skips it.
+        self._used_inputs: dict[str, np.ndarray] = {}
+        self._backward = self._backward_from(ends[0])
 
     @classmethod
     def load(cls, graph: Graph, fast: bool, owner: Net | None = None, seed: int = 0) -> Net:
-        """A net on `owner`'s weights, or on its own, which its fillers draw from `seed`."""
+        """Build a net that shares the parameters of `owner`, or else draws its own from `seed`."""
         running = rewriting.tuned(graph) if fast else graph
         probe.shapes(graph, running)
         if owner is None:
             caffe().set_random_seed(seed)
         return cls(graph, probe.build(running), owner)
 
+    def shape(self, blob: str) -> tuple[int, ...]:
+        return tuple(self.handle.blob(blob).shape)
+
     def view(self, blob: str) -> np.ndarray:
-        """A blob as (batch, values). Each forward pass overwrites it."""
-        return self.handle.blob(blob).data.reshape(self.batch, -1)
+        """Return a (batch, values) view of a blob. A blob without a batch axis is one row."""
+        data = self.handle.blob(blob).data
+        return data.reshape(self.batch if data.shape[:1] == (self.batch,) else 1, -1)
 
-    def forward_until(self, layer: str) -> Callable[[], None]:
-        """The forward pass, up to just before `layer`."""
-        return functools.partial(self.handle.forward, 0, self._index(layer) - 1)
+    def forward(self, inputs: Mapping[str, np.ndarray], rows: Rows = ALL_ROWS) -> None:
+        """Copy `rows` of each input into the net, and run the layers in front of the loss heads.
 
-    def finish_and_return(self, first: str, until: str | None = None) -> Callable[[], None]:
-        """The forward pass from `first` to the end, or to just before `until`, and the backward
-        pass from there."""
-        start, end = self._index(first), self._index(until) - 1 if until else self._last
-        forward, backward = self.handle.forward, self._backward_from(end)
+        Copies of the first row pad a short batch. Zeros could make a layer such as Log give NaN,
+        which a zero in the mask would not cancel.
+        """
+        for name, target in self.inputs.items():
+            size = len(target)
+            part = inputs[name][rows] if type(rows) is slice else inputs[name].take(rows[:size], 0)
+            if len(part) == size:
+                target[...] = part
+            elif len(part):
+                target[: len(part)], target[len(part) :] = part, part[0]
+        self._forward()
 
-        def run() -> None:
-            forward(start, end)
-            backward()
+    def backward(self, loss_inputs: Mapping[str, np.ndarray], places: Rows = ALL_ROWS) -> None:
+        """Write `loss_inputs` to the rows `places`, and add the gradient to the parameters' diffs.
 
-        return run
+        All other rows and loss inputs are zero. The heads' backward passes read only their inputs,
+        so their forward passes are never run.
+        """
+        used = self._used_inputs
+        if not loss_inputs.keys() <= used.keys():
+            used.update({name: self.loss_inputs[name] for name in loss_inputs})
+            self._backward = self._backward_from(max(map(self._head_ends.__getitem__, used)))
+        for name, target in used.items():
+            values = loss_inputs.get(name)
+            if values is None or places is not ALL_ROWS:
+                target.fill(0)
+            if values is not None:
+                target[places] = values
+        self._backward()
 
     def _backward_from(self, last: int) -> Callable[[], None]:
-        """A pass that adds to every parameter's gradient. At a batch of 1 Scale overwrites its own,
-        and so may a Python layer at any, so what was there is put aside while they run."""
-        kinds = ("Python", "Scale") if self.batch == 1 else ("Python",)
-        indices = [self._index(layer.name) for layer in self.graph.layers if layer.type in kinds]
+        """Return a function that runs the backward pass from the layer `last` down.
+
+        Scale overwrites its parameter's gradient if the parameter covers the whole batch, and a
+        Python layer may do so at any size. The earlier gradient is added back after those layers.
+        """
+        indices = [
+            self._index(layer.name)
+            for layer in self.graph.layers
+            if layer.type == "Python"
+            or (layer.type == "Scale" and (self.batch == 1 or layer.scale_param.axis == 0))
+        ]
         diffs = {i: [blob.diff for blob in self.handle.params(i)] for i in indices if i <= last}
         stops = [(index, diffs[index]) for index in reversed(diffs) if diffs[index]]
         backward = self.handle.backward
@@ -89,25 +142,9 @@ class Net:
 
         return run
 
-    def _index(self, layer: str) -> int:
-        return self.handle.layer_names.index(layer)
-
     def learnable(self) -> dict[str, Blob]:
-        """The blobs, without the second name of one that layers share."""
+        """Return the parameter blobs. A blob that layers share has only its first name."""
         by_address: dict[int, str] = {}
         for name, blob in self.blobs.items():
             by_address.setdefault(blob.diff.ctypes.data, name)
         return {name: self.blobs[name] for name in by_address.values()}
-
-    def feed(self, inputs: Mapping[str, np.ndarray], rows: np.ndarray | slice) -> None:
-        """Put these rows into the first slots. Copies of the first one pad the rest, since zeros
-        could make a user's layer give NaN, and no weight of zero cancels NaN."""
-        for name, source in inputs.items():
-            target = self.inputs.get(name)
-            if target is not None:
-                part = source[rows] if isinstance(rows, slice) else source.take(rows, 0)
-                if len(part) == len(target):
-                    target[:] = part
-                else:
-                    target[: len(part)] = part
-                    target[len(part) :] = source[0]

@@ -1,81 +1,33 @@
-"""Starting weights, and caffemodel files. These go through protobuf: Caffe's own reader aborts on
-a bad file and skips unknown layers in silence, and its writer can leave half a file."""
+"""Reads and writes caffemodel files through protobuf.
+
+Caffe's own reader aborts on a bad file and silently skips unknown layers, and its writer can leave
+half a file.
+"""
 
 from __future__ import annotations
 
-from typing import Any, Dict, Iterator, Mapping
+import io
+from typing import Any, Dict
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from caffepg.backend import hdf5
+from caffepg import limits
 from caffepg.backend.prototxt import legacy
 from caffepg.backend.prototxt.graph import Graph
 from caffepg.backend.runtime import proto
-from caffepg.errors import CaffePGError
+from caffepg.backend.sandbox import isolated
+from caffepg.errors import CaffePGError, optional_import
 
 Params = Dict[str, np.ndarray]  # "layer.index" to that blob's values
 
-_MATRICES = ("InnerProduct", "Convolution", "Deconvolution")
+_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 # What is often given in place of a caffemodel, by its first bytes.
 _OTHER_FILES = {
     b"PK\x03\x04": "a zip archive, as PyTorch, NumPy and Stable-Baselines3 write",
     b"\x1f\x8b": "compressed with gzip",
     b"version https://git-lfs": "a Git LFS pointer; `git lfs pull` fetches the file itself",
 }
-
-
-def make_orthogonal(
-    graph: Graph, params: Params, gains: Mapping[str, float], rng: np.random.Generator
-) -> None:
-    """Caffe has no orthogonal filler. `gains` is by output, and hidden layers get √2."""
-    by_layer = {graph.producer(output).name: gain for output, gain in gains.items()}
-    for layer in graph.layers:
-        if layer.type in _MATRICES:
-            weights = params[f"{layer.name}.0"]
-            rows, columns = len(weights), weights[0].size
-            q, r = np.linalg.qr(rng.normal(size=(max(rows, columns), min(rows, columns))))
-            q *= np.sign(np.diag(r)) * by_layer.get(layer.name, np.sqrt(2))
-            weights[:] = (q.T if rows < columns else q).reshape(weights.shape)
-
-
-def fill_as_pytorch(graph: Graph, params: Params, rng: np.random.Generator) -> None:
-    """Weights and biases are uniform within 1/√fan_in, which no filler gives a bias."""
-    for layer in graph.layers:
-        if layer.type in _MATRICES:
-            blobs = of_layer(params, layer.name)
-            fan_in = len(blobs[0]) if layer.inner_product_param.transpose else blobs[0][0].size
-            for blob in blobs:
-                blob[...] = rng.uniform(-1, 1, blob.shape) / np.sqrt(fan_in)
-
-
-def dead_layers(graph: Graph, params: Params, outputs: list[str]) -> Iterator[str]:
-    """Why these starting weights cannot learn."""
-    last = {graph.producer(output).name for output in outputs}
-    for layer in graph.layers:
-        where = graph.where(layer.name)
-        if layer.type in _MATRICES and not params[f"{layer.name}.0"].any():
-            dense = layer.type == "InnerProduct"
-            settings = layer.inner_product_param if dense else layer.convolution_param
-            if not (layer.name in last and settings.HasField("weight_filler")):
-                yield (
-                    f"{where}: its weights are all zero, so its units would never differ. Add "
-                    'weight_filler { type: "xavier" }, or set ortho_init'
-                )
-        if layer.type in ("LSTM", "RNN") and not params[f"{layer.name}.0"].any():
-            yield (
-                f"{where}: its weights are all zero, so its units would never differ. Add "
-                'weight_filler { type: "xavier" } to its recurrent_param'
-            )
-        if layer.type == "BatchNorm" and not params[f"{layer.name}.2"].any():
-            yield f"{where}: it has no statistics to normalise with; load them with `weights`"
-    if not any(
-        index >= len(layer.param) or layer.param[index].lr_mult
-        for layer in graph.layers
-        if layer.type != "BatchNorm"
-        for index, _ in enumerate(of_layer(params, layer.name))
-    ):
-        yield f"{graph.origin} has nothing to learn: no layer has weights with an lr_mult above 0"
 
 
 def of_layer(params: Params, layer: str) -> list[np.ndarray]:
@@ -104,9 +56,13 @@ def load_caffemodel(
     graph: Graph, params: Params, data: bytes, origin: str
 ) -> tuple[list[str], list[str]]:
     """Copy in the layers whose names match. Returns those, and the layers left as they were."""
-    in_hdf5 = data.startswith(hdf5.SIGNATURE)
-    stored: Mapping[str, Mapping[int, Any]]
-    stored = hdf5.weights(data, origin) if in_hdf5 else _stored_blobs(data, origin)
+    if data.startswith(_HDF5_SIGNATURE):
+        h5py = optional_import("h5py", "hdf5")
+        # A damaged file can crash the HDF5 library, so a child process tries it first.
+        isolated(lambda _: bool(_hdf5_blobs(h5py, data, origin)), origin)
+        stored = _hdf5_blobs(h5py, data, origin)
+    else:
+        stored = _stored_blobs(data, origin)
     specs = {layer.name: layer.param for layer in graph.layers}
     wanted = [layer.name for layer in graph.layers if f"{layer.name}.0" in params]
     matched = [name for name in wanted if name in stored]
@@ -148,6 +104,29 @@ def _copy_in(blob: Any, target: np.ndarray, where: str) -> None:
     if not np.isfinite(values).all():
         raise CaffePGError(f"{where}: its weights hold NaN or infinity")
     target[...] = values.reshape(target.shape)
+
+
+def _hdf5_blobs(h5py: Any, data: bytes, origin: str) -> dict[str, dict[int, Any]]:
+    """Read a .caffemodel.h5, which has each blob as the dataset /data/LAYER/INDEX."""
+    datasets: dict[str, Any] = {}
+    stored: dict[str, dict[int, Any]] = {}
+    try:
+        with h5py.File(io.BytesIO(data), "r") as file:
+            if not isinstance(file.get("data"), h5py.Group):
+                cause = "but not Caffe's weights: it has no /data"
+                raise CaffePGError(f"{origin} is an HDF5 file, {cause}")
+            file["data"].visititems(datasets.__setitem__)
+            datasets = {name: x for name, x in datasets.items() if isinstance(x, h5py.Dataset)}
+            size = sum(dataset.size for dataset in datasets.values())
+            limits.check(origin, size, limits.BLOB_VALUES, "weights")
+            for name, dataset in datasets.items():
+                layer, _, index = name.rpartition("/")
+                stored.setdefault(layer, {})[int(index)] = np.asarray(dataset[()], np.float32)
+    except CaffePGError:
+        raise
+    except (OSError, RuntimeError, KeyError, ValueError, TypeError):
+        raise CaffePGError(f"{origin} is an HDF5 file that is damaged or cut short") from None
+    return stored
 
 
 def _stored_blobs(data: bytes, origin: str) -> dict[str, dict[int, Any]]:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, Mapping, NamedTuple
+from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 
 from caffepg import limits
 from caffepg.backend.binding import NetHandle
-from caffepg.backend.prototxt import adapt, embeddings, heads
-from caffepg.backend.prototxt.graph import Graph
+from caffepg.backend.prototxt import adapt, embeddings, heads, recurrent
+from caffepg.backend.prototxt.graph import Graph, uses_batch_statistics
 from caffepg.backend.runtime import as_file, caffe, proto
 from caffepg.backend.sandbox import Mark, isolated
 from caffepg.errors import CaffePGError
@@ -95,39 +95,64 @@ def _weights_needed(layer: Any, found: Shapes) -> int:
     return 0
 
 
-def check_behaviour(graph: Graph, outputs: Mapping[str, int]) -> None:
-    """Refuse a net that aborts in a pass, is random, mixes its rows or has wrong gradients."""
-    graph = graph.bind(3)
-    sizes, weights = shapes(graph)
-    for name, single in shapes(graph.bind(1)).params.items():
-        if single != weights[name]:  # nets of several batch sizes could not share them
+class Behaviour(NamedTuple):
+    """What a trial found out about a net. Each field is a message that names a layer, or None."""
+
+    fixed_size: str | None  # why the net cannot be built at another batch size
+    random: str | None  # which layer draws random numbers
+    mixes_rows: str | None  # which layer makes one row depend on the others
+
+
+def behaviour(graph: Graph, outputs: Sequence[str], backward: bool = True) -> Behaviour:
+    """Run a net on random numbers in a child process.
+
+    Raises:
+        CaffePGError: A pass aborts, or a layer that works in place changes an output or, with
+            `backward`, a gradient.
+    """
+    fixed_size = _why_size_is_fixed(graph, outputs)
+    graph = graph.copy() if fixed_size else graph.bind(3)
+    sizes = shapes(graph).blobs
+    for name in outputs:  # Caffe runs the backward pass only for layers that lead to a loss.
+        heads.mask_loss(graph, name, sizes[name])
+    found = isolated(functools.partial(_exercise, graph, backward), graph.origin)
+    return Behaviour(fixed_size, *found)
+
+
+def _why_size_is_fixed(graph: Graph, outputs: Sequence[str]) -> str | None:
+    for layer in graph.layers:
+        if layer.type in recurrent.STATES and not recurrent.states(graph):
+            return f"{graph.where(layer.name)}: its steps and streams are those of the file"
+    try:
+        (sizes, weights), single = shapes(graph.bind(3)), shapes(graph.bind(1))
+    except CaffePGError as error:
+        return str(error)
+    for name in weights:
+        if single.params[name] != weights[name]:
             cause = "the shape of its weights follows the batch size; see to its `axis`"
-            raise CaffePGError(f"{graph.where(name)}: {cause}")
-    for index, name in enumerate(outputs):  # a loss, so that Caffe runs the backward pass
-        if sizes[name][:1] != [3] or math.prod(sizes[name][1:]) != outputs[name]:
+            return f"{graph.where(name)}: {cause}"
+    for name in outputs:
+        if sizes[name] != [3, *single.blobs[name][1:]] or single.blobs[name][:1] != [1]:
             where = graph.where(graph.producer(name).name)
-            raise CaffePGError(f"{where}: the shape of {name!r} does not follow the batch size")
-        mask = f"{heads.MASK}{index}"
-        graph.add_input(mask, tuple(sizes[name]))
-        heads.attach(graph, "mask", str(index), terms=name, mask=mask)
-    isolated(functools.partial(_exercise, graph), graph.origin)
+            return f"{where}: the shape of {name!r} does not follow the batch size"
+    return None
 
 
-def _exercise(graph: Graph, mark: Mark) -> None:
+def _exercise(graph: Graph, backward: bool, mark: Mark) -> list[str | None]:
     apart = _out_of_place(graph)
-    net, gradients = _gradients(apart, mark)
-    _check_rows(apart, net)
-    if all(map(_agree, _gradients(graph, mark)[1], gradients)):
-        return
+    net, expected = _one_pass(apart, backward, mark)
+
+    def is_right(candidate: Graph) -> bool:
+        return all(map(_agree, _one_pass(candidate, backward, mark)[1], expected))
+
     suspects = [layer.name for layer in graph.layers if set(layer.top) & set(layer.bottom)]
-    for name in suspects:
-        if not all(map(_agree, _gradients(_out_of_place(graph, keep=name), mark)[1], gradients)):
-            suspects = [name]
-            break
-    raise CaffePGError(
-        f"{graph.where(suspects[-1])}: working in place, it overwrites values that the backward "
-        "pass needs, so the gradients would be wrong. Give it a top of its own"
-    )
+    if suspects and not is_right(graph):
+        wrong = (name for name in suspects if not is_right(_out_of_place(graph, keep=name)))
+        raise CaffePGError(
+            f"{graph.where(next(wrong, suspects[-1]))}: working in place, it overwrites values "
+            "that are still needed, so the gradients would be wrong. Give it a top of its own"
+        )
+    return _random_and_mixing_layers(apart, net)
 
 
 def _out_of_place(graph: Graph, keep: str | None = None) -> Graph:
@@ -142,8 +167,8 @@ def _out_of_place(graph: Graph, keep: str | None = None) -> Graph:
     return adapt.with_clean_stops(graph)
 
 
-def _gradients(graph: Graph, mark: Mark) -> tuple[NetHandle, list[np.ndarray]]:
-    """One pass each way, on weights and inputs that are random but the same in every call."""
+def _one_pass(graph: Graph, backward: bool, mark: Mark) -> tuple[NetHandle, list[np.ndarray]]:
+    """Return the net with its outputs and gradients, from the same random numbers in every call."""
     net, rng = build(graph), np.random.default_rng(0)
     batch_norms = {layer.name for layer in graph.layers if layer.type == "BatchNorm"}
     layers, params = list(enumerate(net.layer_names)), []
@@ -154,13 +179,16 @@ def _gradients(graph: Graph, mark: Mark) -> tuple[NetHandle, list[np.ndarray]]:
             params.append(blob)
     for name in graph.inputs:
         net.blob(name).data[...] = rng.uniform(0.1, 1, net.blob(name).data.shape)
+    caffe().set_random_seed(0)
     for index, name in layers:
         mark(graph.where(name))
         net.forward(index, index)
-    for index, name in reversed(layers):
+    losses = [x for x in graph.layers if x.name.startswith(heads.MASK) and len(x.bottom) == 2]
+    outputs = [net.blob(layer.bottom[0]).data.copy() for layer in losses]
+    for index, name in reversed(layers) if backward else ():
         mark(f"{graph.where(name)}, in the backward pass")
         net.backward(index, index)
-    return net, [blob.diff.copy() for blob in params]
+    return net, outputs + [blob.diff.copy() for blob in params]
 
 
 def _agree(ours: np.ndarray, reference: np.ndarray) -> bool:
@@ -168,24 +196,26 @@ def _agree(ours: np.ndarray, reference: np.ndarray) -> bool:
     return bool(np.linalg.norm(ours - reference) <= 1e-4 * np.linalg.norm(reference))
 
 
-def _check_rows(graph: Graph, net: NetHandle) -> None:
-    """Each slot is a trajectory of its own, so a row must depend on that row's input alone."""
+def _random_and_mixing_layers(graph: Graph, net: NetHandle) -> list[str | None]:
+    """Find the first layer whose first row changes with the seed, and with the other rows."""
     layers = [layer for layer in graph.layers if not layer.name.startswith(heads.SCOPE)]
 
-    def first_rows() -> dict[str, np.ndarray]:
+    def first_rows(seed: int) -> dict[str, np.ndarray]:
+        caffe().set_random_seed(seed)
         net.forward(0, len(net.layer_names) - 1)
         tops = {layer.name: net.blob(layer.top[0]).data for layer in layers}
-        return {name: top[0].copy() for name, top in tops.items() if top.shape[:1] == (3,)}
+        return {name: top[0].copy() for name, top in tops.items() if top.shape[:1] == rows}
 
-    def refuse_changes(before: dict[str, np.ndarray], cause: str) -> None:
-        for name, row in first_rows().items():
-            if not _agree(row, before[name]):
-                raise CaffePGError(f"{graph.where(name)}: {cause}")
+    def changed(seed: int) -> list[str]:
+        return [name for name, row in first_rows(seed).items() if not _agree(row, before[name])]
 
-    rows = first_rows()
-    refuse_changes(rows, "it is random, so an update would not see the policy that acted")
-    for name in graph.inputs.keys() - embeddings.inputs(
-        graph
-    ):  # whose index 0 is the only safe one
+    rows = (graph.batch,)
+    before = first_rows(0)
+    random = [x.name for x in layers if x.type == "Dropout"] or changed(1)
+    for name in graph.inputs.keys() - embeddings.inputs(graph):  # Only index 0 is surely valid.
         net.blob(name).data[1:] *= 2.5
-    refuse_changes(rows, "it mixes the rows of a batch, and each row is a different trajectory")
+    mixing = [x.name for x in layers if uses_batch_statistics(x)] or changed(0)
+    return [
+        f"{graph.where(random[0])}: it is random" if random else None,
+        f"{graph.where(mixing[0])}: it mixes the rows of a batch" if mixing else None,
+    ]

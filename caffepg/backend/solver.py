@@ -1,5 +1,7 @@
-"""Caffe's solver, with the update apart from the passes: the driver runs any number of forward and
-backward passes in the training net, and `step` then applies what they have added up."""
+"""Caffe's solver, with its update separated from its forward and backward passes.
+
+The caller runs any number of passes in the training net, and `step` applies their sum.
+"""
 
 from __future__ import annotations
 
@@ -10,11 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from google.protobuf import text_format
 
 from caffepg import files
 from caffepg.backend import probe
-from caffepg.backend.binding import SolverHandle
 from caffepg.backend.net import Net
 from caffepg.backend.prototxt import heads, solver_spec
 from caffepg.backend.prototxt.graph import Graph
@@ -25,78 +25,85 @@ from caffepg.errors import log
 
 
 class Solver:
-    """`net` is the training net. `params` and `gradients` are flat views of its learnable blobs."""
+    """A solver with the SolverParameter `param`, for the parameters that `owner` holds.
+
+    Attributes:
+        net: The training net, which is built from `graph`.
+        gradients: A flat view of the gradient of each of its parameters.
+    """
 
     def __init__(self, param: Any, graph: Graph, owner: Net, fast: bool) -> None:
         self.param = param
         tuned_type = native.tuned_solver(param.type) if fast else None
         if tuned_type:
-            running = rewriting.tuned(graph)
-            probe.shapes(graph, running)
-            self._handle = _solver_on(running, param, tuned_type)
+            self.net = self._load(graph, owner, tuned_type, fast)
             self._update = native.newest_updater()
-            self.net = Net(graph, self._handle.net, owner)
         else:
             self.net = Net.load(graph, fast, owner)
-            carrier, inputs = _carrier(owner.graph, self.net)
-            running = rewriting.tuned(carrier) if fast else carrier
-            probe.shapes(carrier, running)
-            self._handle = _solver_on(running, param, param.type)
-            self._update = self._update_through_carrier
-            self._carrier = Net(carrier, self._handle.net, owner)
-            self._handover = [
-                (self.net.blobs[name].diff.reshape(-1), self._carrier.inputs[given])
+            update_graph, inputs = _update_graph(owner.graph, self.net)
+            update_net = self._load(update_graph, owner, param.type, fast)
+            self._update, self._updates = self._stock_update, update_net.learnable()
+            self._gradient_inputs = [
+                (self.net.blobs[name].diff.reshape(-1), update_net.inputs[given])
                 for name, given in inputs.items()
             ]
-        blobs = self.net.learnable().values()
-        self.params = [blob.data.reshape(-1) for blob in blobs]
-        self.gradients = [blob.diff.reshape(-1) for blob in blobs]
+        self.gradients = [blob.diff.reshape(-1) for blob in self.net.learnable().values()]
+        self.clear_gradients = self.net.handle.clear_param_diffs
         self._last_step = param.max_iter if param.lr_policy == "poly" else float("inf")
         self.steps, self._warned = 0, False
 
-    def rate(self, factor: float) -> float:
-        """The learning rate of the latest step."""
-        return factor * solver_spec.rate(self.param, max(self.steps - 1, 0))
+    def _load(self, graph: Graph, owner: Net, kind: str, fast: bool) -> Net:
+        """Build Caffe's solver of the type `kind` on `graph`, and return the solver's own net."""
+        running, param = rewriting.tuned(graph) if fast else graph, copy.deepcopy(self.param)
+        probe.shapes(graph, running)
+        param.type, param.snapshot_prefix = kind, "solver"
+        # Caffe upgrades a net that it reads from a file, but not a net that is given inline.
+        with as_file(running.text()) as param.net, as_file(solver_spec.text(param)) as path:
+            self._handle = caffe().solver(path)
+        return Net(graph, self._handle.net, owner)
+
+    def rate(self) -> float:
+        """Return the learning rate that the solver's lr_policy gave the latest step."""
+        return solver_spec.rate(self.param, max(self.steps - 1, 0))
 
     def step(self, factor: float) -> None:
         """Clip the gradients, apply them at `factor` times the learning rate, and clear them."""
         if self.steps < self._last_step:
             self._update(factor)
-        else:  # Caffe's rate would turn negative or NaN
+        else:  # Caffe's rate would turn negative or NaN.
             if not self._warned:
                 log.warning("the solver's poly schedule is past max_iter, so learning stops")
             self._warned = True
             self.clear_gradients()
         self.steps += 1
 
-    def clear_gradients(self) -> None:
-        self.net.handle.clear_param_diffs()
-
-    def _update_through_carrier(self, factor: float) -> None:
-        for gradient, carrier_input in self._handover:
-            carrier_input[0] = gradient
+    def _stock_update(self, factor: float) -> None:
+        for gradient, net_input in self._gradient_inputs:
+            net_input[0] = gradient
         self._handle.step()
-        if factor != 1:  # a stock solver has no setter for its rate, so the excess is taken back
-            for name, blob in self._carrier.learnable().items():
-                self.net.params[name] += np.float32(1 - factor) * blob.diff  # holds the update
+        # A stock solver's rate cannot be set, so the excess is taken back. The step has left its
+        # update in each diff.
+        for name, blob in self._updates.items() if factor != 1 else ():
+            self.net.params[name] += np.float32(1 - factor) * blob.diff
         self.clear_gradients()
 
     def state(self) -> bytes:
-        """The history and the iteration, as a .solverstate."""
+        """Return the history and the iteration as the contents of a .solverstate file."""
 
-        def snapshot(_: object) -> None:  # in a child, because a failed write aborts
+        def snapshot(_: object) -> None:  # This runs in a child, because a failed write aborts.
             os.chdir(folder)
             self._handle.snapshot()
 
         with files.writing(Path("a temporary folder")), tempfile.TemporaryDirectory() as folder:
             isolated(snapshot, f"cannot write the solver's state to {folder}")
-            data = next(Path(folder).glob("*.solverstate")).read_bytes()
-        return data
+            return next(Path(folder).glob("*.solverstate")).read_bytes()
 
     def restore(self, data: bytes, origin: str) -> None:
-        def load(_: object = None) -> None:
+        """Take back what `state` returned. `origin` names the data in an error."""
+
+        def load() -> None:
             state = proto().SolverState.FromString(data)
-            state.ClearField("learned_net")  # a path, which would tie the run to one place
+            state.ClearField("learned_net")  # This path would tie the run to one folder.
             with as_file(state.SerializeToString()) as path:
                 self._handle.restore(path)
 
@@ -109,30 +116,27 @@ class Solver:
         self.steps = self._handle.iteration
 
 
-def _solver_on(graph: Graph, param: Any, kind: str) -> SolverHandle:
-    running = copy.deepcopy(param)
-    running.type, running.snapshot_prefix = kind, "solver"
-    with as_file(graph.text()) as net_path:  # Caffe upgrades a file, and not a net given inline
-        running.net = net_path
-        with as_file(text_format.MessageToString(running)) as path:
-            return caffe().solver(path)
+def _update_graph(trunk: Graph, net: Net) -> tuple[Graph, dict[str, str]]:
+    """Return the net for a stock solver, and the name of the input for each parameter's gradient.
 
-
-def _carrier(trunk: Graph, net: Net) -> tuple[Graph, dict[str, str]]:
-    """A stock solver's step clears the gradients and runs its own net, and its update alone is
-    protected. So its net is this one: `trunk` at a batch of 1, and for each learnable blob θ the
-    loss θ · g, whose gradient is the input g. Also returns the name of each blob's input."""
-    graph = trunk.bind(1)
+    A stock solver's step always clears the gradients and runs the solver's own net. So that net is
+    `trunk` with the loss θ · g for each parameter θ, whose gradient is the input g.
+    """
+    graph = trunk.copy()
     inputs: dict[str, str] = {}
     layers = {layer.name: layer for layer in graph.layers}
     for name, blob in net.learnable().items():
         layer_name, _, index = name.rpartition(".")
         layer = layers[layer_name]
-        if layer.type == "BatchNorm":  # Caffe never learns its blobs
+        if layer.type == "BatchNorm":  # Its blobs are statistics, which this net must not move.
+            layer.batch_norm_param.use_global_stats = True
             continue
         while len(layer.param) <= int(index):
             layer.param.add()
-        shared = layer.param[int(index)]
+        shared, number = layer.param[int(index)], str(len(inputs))
         shared.name = shared.name or f"{heads.SCOPE}{name}"
-        inputs[name] = heads.hand_over(graph, str(len(inputs)), shared.name, blob.data.size)
+        inputs[name] = f"{heads.SCOPE}gradient{number}"
+        graph.add_input(inputs[name], (1, blob.data.size))
+        head = heads.attach(graph, "solver_gradient", number, gradient=inputs[name])
+        head["loss"].param[0].name = shared.name
     return graph, inputs

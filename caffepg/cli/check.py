@@ -6,21 +6,17 @@ import contextlib
 import math
 from pathlib import Path
 
-from caffepg.agent import blueprint, inputs, net_file
-from caffepg.agent.model import has_action_input
+from caffepg import distributions
 from caffepg.algorithms.c51 import C51
 from caffepg.backend import probe
 from caffepg.backend.net import Net
-from caffepg.backend.params import dead_layers
 from caffepg.backend.prototxt import adapt, embeddings, heads, recurrent, time_major, validate
 from caffepg.backend.prototxt.graph import Graph
 from caffepg.config.settings import AgentSettings
 from caffepg.envs.make import EnvFactory
 from caffepg.errors import CaffePGError
-from caffepg.outputs import distributions
-from caffepg.outputs.base import BLOBS
-from caffepg.outputs.q import Q, QOfAction
-from caffepg.outputs.value import Value
+from caffepg.nn import env_net, initialization, net_file
+from caffepg.nn.outputs import ACTION, known_blobs
 from caffepg.report.formatting import aligned
 
 _OTHERS = ("value", "q", "atom_logits")  # the outputs beside a policy's
@@ -33,11 +29,11 @@ def check(settings: AgentSettings, name: str, env: str | None) -> None:
         graph, present = _for_env(settings, name, env)
     else:
         graph = net_file.read(name, settings.blobs, list(settings.blobs), {})
-        present = [output for output in BLOBS if output in graph.blobs]
+        present = [output for output in known_blobs() if output in graph.blobs]
         graph = _needed_part(graph, present)
     if not present:
         problems.append(
-            f"{graph.origin} has none of the outputs {', '.join(BLOBS)}; "
+            f"{graph.origin} has none of the outputs {', '.join(known_blobs())}; "
             "name its own, as in --blobs logits=fc3"
         )
     problems += validate.problems(graph)
@@ -56,12 +52,12 @@ def check(settings: AgentSettings, name: str, env: str | None) -> None:
         found = probe.shapes(graph)
         _print_table(graph, found)
         if present:
-            probe.check_behaviour(graph, {o: math.prod(found.blobs[o][1:]) for o in present})
+            env_net.check_behaviour(graph, present)
             if not problems:
                 params = Net.load(graph.bind(1), False).params
                 if settings.weights:
-                    blueprint.load_weights(graph, params, Path(settings.weights))
-                problems += dead_layers(graph, params, present)
+                    initialization.load_weights(graph, params, Path(settings.weights))
+                problems += initialization.learning_problems(graph, params, present)
     except CaffePGError as error:
         if not any(str(error).split(": ")[0] == problem.split(": ")[0] for problem in problems):
             problems.append(str(error))
@@ -82,11 +78,10 @@ def _for_env(settings: AgentSettings, name: str, env: str) -> tuple[Graph, list[
     """The net with this env's shapes, and the outputs that it has."""
     with contextlib.closing(EnvFactory(env).make_vec_env(env, 1)) as vec_env:
         space, action_space = vec_env.observation_space, vec_env.action_space
-    chosen = distributions.chosen(action_space, settings)
-    actions = distributions.actions_for(action_space, False, chosen)
-    policy = distributions.policy_for(actions, chosen)
-    graph = net_file.read(name, settings.blobs, [*settings.blobs, *policy.sizes], policy.aliases)
-    policy = policy.fitted(graph, settings)
+    policy = distributions.for_space(action_space, distributions.chosen(action_space, settings))
+    actions, aliases = policy.actions, net_file.aliases(policy)
+    graph = net_file.read(name, settings.blobs, [*settings.blobs, *policy.sizes], aliases)
+    policy = policy.adapt(graph, settings)
     blobs = [blob for blob in (*policy.sizes, *_OTHERS) if blob in graph.blobs]
     has_a_policy = {*policy.sizes, "logits", "mean", "log_std"} & set(graph.blobs)
     if has_a_policy and not policy.sizes.keys() <= set(blobs):
@@ -96,10 +91,10 @@ def _for_env(settings: AgentSettings, name: str, env: str) -> tuple[Graph, list[
         return graph, blobs
 
     graph = _needed_part(graph, blobs)
-    graph, observations = inputs.bind(graph, space, actions, graph.batch)
-    inputs.check_indices(graph, observations)
-    q = QOfAction(actions) if has_action_input(graph, observations) else Q(actions)
-    sizes = {**policy.sizes, **Value(actions).sizes, **q.sizes}
+    graph, observations = env_net.bind_inputs(graph, space, actions, graph.batch)
+    env_net.check_indices(graph, observations)
+    takes_action = ACTION in graph.pruned(["q"]).inputs.keys() - observations.shapes.keys()
+    sizes = {**policy.sizes, "value": 1, "q": 1 if takes_action else actions.width}
     sizes["atom_logits"] = C51.Settings.n_atoms * actions.width
     for blob in blobs:
         graph.resize(blob, sizes[blob])

@@ -169,6 +169,6 @@ def _evaluated(annotation: str, module: str) -> Any:
     return eval_type_backport(ForwardRef(annotation), names, {})
 
 
-def scheduled(value: Schedule, remaining: float) -> float:
+def scheduled(value: Schedule | None, remaining: float) -> Any:
     """The value when `remaining` of the run, from 1 down to 0, is still to come."""
     return float(value[len("lin_") :]) * remaining if isinstance(value, str) else value

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from caffepg import limits
 from caffepg.config.kinds import File, NetArch, OneOrByKey, Schedule, Wrappers
@@ -11,7 +11,27 @@ from caffepg.config.options import option
 
 DEFAULT_BATCH = 256
 DEFAULT_SEQUENCE = 32
-ACTIVATIONS = ("tanh", "relu", "leaky_relu", "elu", "prelu", "sigmoid", "softplus")
+
+
+class Activation(NamedTuple):
+    """An activation function, as PyTorch and Caffe have it."""
+
+    torch_name: str
+    layer_type: str
+    settings: dict[str, dict[str, Any]] = {}  # of Caffe's layer
+    in_place: bool = False  # It may be, if its backward pass needs only its result.
+
+
+ACTIVATIONS = {
+    "tanh": Activation("Tanh", "TanH", in_place=True),
+    "relu": Activation("ReLU", "ReLU", in_place=True),
+    "leaky_relu": Activation("LeakyReLU", "ReLU", {"relu_param": {"negative_slope": 0.01}}),
+    "elu": Activation("ELU", "ELU", {"elu_param": {"alpha": 1.0}}),
+    "prelu": Activation("PReLU", "PReLU", {"prelu_param": {"channel_shared": True}}),
+    "sigmoid": Activation("Sigmoid", "Sigmoid", in_place=True),
+    "softplus": Activation("Softplus", "BNLL"),
+}
+ACTIVATION_OF_TORCH = {kind.torch_name: name for name, kind in ACTIVATIONS.items()}
 # For `--help`: the first option of each group.
 GROUPS = {
     "steps": "the run",
@@ -42,7 +62,7 @@ class AgentSettings:
     net_arch: NetArch | None = option(
         None, "the widths of a shipped net's hidden layers: 128 128, or pi=[64] vf=[256,256]"
     )
-    activation: str | None = option(None, "of those layers", choices=ACTIVATIONS)
+    activation: str | None = option(None, "of those layers", choices=tuple(ACTIVATIONS))
     weights: File | None = option(None, "a caffemodel to start from")
     start_from: File | None = option(None, "a run whose net, weights and normalisers to start from")
     ortho_init: bool | None = option(

@@ -94,7 +94,7 @@ def start_of(config: Config | None, arguments: Mapping[str, Any]) -> str | None:
         given, base = arguments.get("start_from"), Path()
     else:
         given, base = config.options.get("start_from"), config.path.parent
-    return _converted(AgentSettings, {"start_from": given}, base)["start_from"]
+    return converted(AgentSettings, {"start_from": given}, base)["start_from"]
 
 
 def resolve(
@@ -108,13 +108,13 @@ def resolve(
     from_file = {}
     if config:
         try:
-            from_file = _converted(kind, config.options, config.path.parent)
+            from_file = converted(kind, config.options, config.path.parent)
         except CaffePGError as error:
             raise CaffePGError(f"{config.path}: {error}") from None
-    given = [_converted(kind, preset), from_file, _converted(kind, arguments)]
+    given = [converted(kind, preset), from_file, converted(kind, arguments)]
 
     values = common
-    for source in (_converted(kind, own_defaults), *given):
+    for source in (converted(kind, own_defaults), *given):
         for name, decided in _FILE_DECIDES.items():
             if is_own_file(name, source.get(name)):
                 values.update(decided)
@@ -146,7 +146,7 @@ def _is_path(option: options.Option) -> bool:
     return option.kind in (kinds.FILE, kinds.PATH)
 
 
-def _converted(kind: type[S], given: Mapping[str, Any], base: Path = Path()) -> dict[str, Any]:
+def converted(kind: type[S], given: Mapping[str, Any], base: Path = Path()) -> dict[str, Any]:
     declared, values = options.declared(kind), {}
     for name, value in given.items():
         if name not in declared:

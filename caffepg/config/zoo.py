@@ -7,6 +7,7 @@ import dataclasses
 from typing import Any, Mapping
 
 from caffepg.config import kinds, options
+from caffepg.config.settings import ACTIVATION_OF_TORCH
 from caffepg.config.sources import Config
 from caffepg.errors import CaffePGError, log, unknown
 
@@ -14,8 +15,6 @@ _MARKS = {"n_timesteps", "policy", "policy_kwargs", "normalize", "env_wrapper"} 
 # What an entry means by leaving an option out, where that is not our default.
 _DEFAULTS: dict[str, dict[str, Any]] = {"ppo": {"n_steps": 2048}, "a2c": {"learning_rate": 7e-4}}
 _NETS = {"MlpPolicy": "separate", "CnnPolicy": "nature_cnn", "MultiInputPolicy": None}
-_ACTIVATIONS = {"Tanh": "tanh", "ReLU": "relu", "LeakyReLU": "leaky_relu", "ELU": "elu"}
-_ACTIVATIONS.update({"PReLU": "prelu", "Sigmoid": "sigmoid", "Softplus": "softplus"})
 _OF_POLICY = {"net_arch": "net_arch", "log_std_init": "log_std_init", "ortho_init": "ortho_init"}
 _OF_POLICY["squash_output"] = "squash"
 # Settings that have no option, with the value that they always have here.
@@ -101,7 +100,7 @@ class _Reader:
 
     def _policy_kwargs(self, given: Mapping[str, Any]) -> None:
         for key, value in given.items():
-            activation = _ACTIVATIONS.get(str(value).rpartition(".")[2])
+            activation = ACTIVATION_OF_TORCH.get(str(value).rpartition(".")[2])
             if key in _OF_POLICY:
                 self.options[_OF_POLICY[key]] = value
             elif key == "activation_fn" and activation:

@@ -1,13 +1,17 @@
-"""The episode that each slot is in: its seed, and what it has done and earned so far."""
+"""The episode that each slot is in, and statistics of the episodes that have ended."""
 
 from __future__ import annotations
 
-from typing import Any, Mapping, NamedTuple
+import collections
+from typing import Any, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
 from caffepg import limits
 from caffepg.data.rollout import Rollout
+from caffepg.envs import infos
+
+_RECENT = 100  # The statistics are means over this many episodes.
 
 
 class Episode(NamedTuple):
@@ -16,10 +20,13 @@ class Episode(NamedTuple):
 
 
 class EpisodeTracker:
-    """A seed and the actions since are enough to put a deterministic env back where it was."""
+    """The seed, the actions and the return so far of each slot's episode.
+
+    The seed and the actions are enough to put a deterministic env back where it was.
+    """
 
     def __init__(self, seed: int, slots: range, group_size: int) -> None:
-        """`slots` are numbered over all processes. Each `group_size` of them share their seeds."""
+        """`slots` are numbered over all ranks. Each `group_size` of them share their seeds."""
         groups = [np.random.SeedSequence([seed, slot // group_size]) for slot in slots]
         self._first_seeds = [int(group.generate_state(1)[0]) for group in groups]
         self._started = [0] * len(slots)
@@ -33,19 +40,16 @@ class EpisodeTracker:
         return self.seed(slot)
 
     def seed(self, slot: int) -> int:
-        # An odd stride, so that a slot's seeds do not repeat. Some envs take no more than 31 bits.
+        # The stride is odd, so a slot's seeds do not repeat. Some envs take no more than 31 bits.
         return (self._first_seeds[slot] + 0x9E3779B1 * self._started[slot]) % 2**31
 
-    def from_start(self, rollout: Rollout) -> np.ndarray:
-        """Before `record`: whether each piece has its episode's first step."""
-        return ~rollout.first_of_slot | (self.lengths[rollout.slots] == 0)
-
     def record(self, rollout: Rollout) -> list[Episode]:
-        """Returns the episodes that ended."""
+        """Add a rollout's steps, set its `from_start`, and return the episodes that ended."""
         ended, returns, lengths = [], self.returns.tolist(), self.lengths.tolist()
         columns = (rollout.slots, rollout.starts, rollout.lengths, rollout.finished)
-        sums = np.add.reduceat(rollout.rewards, rollout.starts).tolist()
+        sums, from_start = np.add.reduceat(rollout.rewards, rollout.starts).tolist(), []
         for slot, start, length, finished, reward in zip(*[c.tolist() for c in columns], sums):
+            from_start.append(not lengths[slot])
             returns[slot] += reward
             lengths[slot] += length
             if finished:
@@ -54,16 +58,17 @@ class EpisodeTracker:
             elif lengths[slot] <= limits.REPLAYED_STEPS:
                 self._actions[slot].append(rollout.raw_actions[start : start + length].copy())
         self.returns[:], self.lengths[:] = returns, lengths
+        rollout.from_start = np.array(from_start)
         return ended
 
     def abandon(self, started: int = 0) -> None:
-        """Forget the unfinished episodes, and skip the seeds of the first `started`."""
+        """Forget the unfinished episodes, and skip the first `started` seeds of each slot."""
         self.returns[:] = self.discounted[:] = self.lengths[:] = 0
         self._actions = [[] for _ in self._actions]
         self._started = [max(count, started) for count in self._started]
 
     def actions(self, slot: int) -> np.ndarray:
-        """All of the episode's actions, unless it has grown past the limit."""
+        """Return all actions of a slot's episode, unless it has grown past the limit."""
         return np.concatenate(self._actions[slot] or [np.zeros((0, 0))])
 
     def state(self) -> dict[str, Any]:
@@ -80,3 +85,62 @@ class EpisodeTracker:
         self.returns, self.discounted = state["returns"].copy(), state["discounted"].copy()
         self.lengths = state["lengths"].copy()
         self._actions = [[actions] if len(actions) else [] for actions in state["actions"]]
+
+
+class EpisodeStats:
+    """How far training has come over all ranks, and how the latest episodes went.
+
+    Attributes:
+        remaining: The share of the run that was still to come when the schedules were last read.
+        episode_means: The mean return and length of the latest episodes, as metrics.
+        info_means: The means of the numbers in those episodes' last infos, as metrics.
+    """
+
+    def __init__(self, total_steps: int) -> None:
+        self.total_steps, self.steps, self.episodes, self.remaining = total_steps, 0, 0, 1.0
+        self.episode_means: dict[str, float] = {}
+        self.info_means: dict[str, float] = {}
+        self._uses_recorded = False
+        self._recent: collections.deque[Episode] = collections.deque(maxlen=_RECENT)
+        self._recent_infos: collections.deque[infos.InfoMetrics] = collections.deque(maxlen=_RECENT)
+
+    def read_schedules(self) -> None:
+        self.remaining = max(1 - self.steps / self.total_steps, 0.0)
+
+    def add(
+        self,
+        steps: int,
+        episodes: Sequence[Episode],
+        recorded: Sequence[Episode] = (),
+        info_metrics: Sequence[infos.InfoMetrics] = (),
+    ) -> None:
+        """Count a rollout. Once the env has `recorded` an episode itself, only those count."""
+        self.steps += steps
+        if recorded and not self._uses_recorded:
+            self._uses_recorded = True
+            self._recent.clear()
+        episodes = recorded if self._uses_recorded else episodes
+        if episodes:
+            self.episodes += len(episodes)
+            self._recent.extend(episodes)
+            for name, values in zip(("ep_rew_mean", "ep_len_mean"), zip(*self._recent)):
+                self.episode_means[f"rollout/{name}"] = sum(values) / len(values)
+        if info_metrics:
+            self._recent_infos.extend(info_metrics)
+            means = infos.means(self._recent_infos)
+            self.info_means = {f"rollout/{name}": mean for name, mean in means.items()}
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "steps": self.steps,
+            "episodes": self.episodes,
+            "recent_episodes": list(self._recent),
+            # These are pairs, because a checkpoint gives some dict keys a meaning of their own.
+            "recent_figures": [list(episode.items()) for episode in self._recent_infos],
+            "counts_games": self._uses_recorded,
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        episodes = [Episode(*pair) for pair in state["recent_episodes"]]
+        self.add(state["steps"], episodes, (), list(map(dict, state.get("recent_figures", ()))))
+        self.episodes, self._uses_recorded = state["episodes"], state.get("counts_games", False)

@@ -1,131 +1,165 @@
-"""A rollout: the transitions of all slots, one slot after the other, with no padding."""
+"""The transitions that `Agent.collect` returns, and the buffer in which they are collected."""
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Mapping
 
 import numpy as np
 
 from caffepg.data.samples import Codecs, Samples
-from caffepg.envs.slots import EpisodeEnds, Rewards
+from caffepg.envs.slots import EpisodeEnds
 from caffepg.spaces.observations import Inputs
 
-
-class Step(NamedTuple):
-    """One step of all slots. Each array has a row for each slot."""
-
-    raw_inputs: Inputs
-    inputs: Inputs
-    action_mask: np.ndarray | None
-    idle: list[int]  # the slots for which this step is no transition
-    raw_actions: np.ndarray
-    rewards: Rewards
-    ends: EpisodeEnds | None
-    extras: Inputs = {}  # anything else that each row is to have
+# These keys of a step in the buffer are numbers, so that no input of a net can have their names.
+ACTIONS, REWARDS, MASK, RAW, INFO = range(5)
 
 
 @dataclass(eq=False, repr=False)
 class Rollout(Samples):
-    """The rows fall into pieces, each all or part of one episode. A piece that the rollout's end
-    cuts short counts as truncated, which is just what an estimator should do with it.
+    """The transitions of all slots, one slot after the other, with no padding.
 
-    Row i of `inputs` leads to row `next_row[i]`. That is i + 1 inside a piece; the pieces' last
-    observations follow after the rows of all transitions.
+    The rows fall into pieces, each of which is all or part of one episode. A piece that the end of
+    the rollout cuts short counts as truncated, so that an estimator bootstraps from it.
+
+    Attributes:
+        rewards: The rewards to learn from, after any clipping and scaling. They may be changed.
+        terminated: Whether each step ended its episode in a terminal state.
+        truncated: Whether each step ended its piece in any other way.
+        starts: The first row of each piece.
+        lengths: The number of rows in each piece.
+        episode_returns: The env's own return of each episode that ended, from its first step.
+        part_rewards: With that option, the (rows, parts) rewards of each part of the action.
+        infos: For each key in the `info_keys` of `collect`, its value in each step's `info`.
     """
 
-    rewards: np.ndarray  # to learn from: after any clipping and scaling
+    rewards: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
+    starts: np.ndarray
+    lengths: np.ndarray
+    infos: Inputs
+    # Row i of the inputs leads to row next_row[i], which is i + 1 inside a piece. The last
+    # observation of each piece has a row after those of all transitions.
     next_row: np.ndarray
-    starts: np.ndarray  # each piece's first row,
-    lengths: np.ndarray  # its number of rows,
-    slots: np.ndarray  # its slot,
-    finished: np.ndarray  # and whether its episode ended
-    # The env's own return of each episode that ended, from its start.
+    slots: np.ndarray  # the slot of each piece
+    finished: np.ndarray  # whether each piece has its episode's last step
+    from_start: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))  # or its first step
     episode_returns: np.ndarray = field(default_factory=lambda: np.zeros(0))
-    from_start: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))  # for each piece
-    part_rewards: np.ndarray | None = None  # (rows, parts of the action), with that option
-    extras: Inputs = field(default_factory=dict)
-    version: int = -1  # of the weights that acted
+    part_rewards: np.ndarray | None = None
+    version: int = -1  # of the parameters that acted
+    # The critic's estimates under the parameters that acted, once a forward pass has found them.
+    old_values: np.ndarray | None = field(default=None, init=False)
 
     @property
     def ended(self) -> np.ndarray:
+        """Whether each step is the last of its piece."""
         return self.terminated | self.truncated
 
+    @functools.cached_property
+    def next_obs(self) -> Any:
+        """The observation that each step led to. At an episode's end, it is the final one."""
+        return self._obs_at(self.next_row)
+
     @property
-    def first_of_slot(self) -> np.ndarray:
-        """For each piece."""
-        first = np.empty(len(self.slots), bool)
-        first[:1], first[1:] = True, self.slots[1:] != self.slots[:-1]
-        return first
+    def next_inputs(self) -> Inputs:
+        """`next_obs` in the form of `inputs`."""
+        return self._inputs_at(self.next_row)
 
 
-def assemble(
-    codecs: Codecs, steps: Sequence[Step], last_inputs: Inputs, last_mask: np.ndarray | None
-) -> Rollout:
-    """The pieces' last observations are left raw, in `inputs` too."""
-    raws, seen, legals, idles, actions, rewards, all_ends, extras = zip(*steps)
-    n_slots, ends = len(actions[0]), [end for end in all_ends if end]
+class RolloutBuffer:
+    """Preallocated (steps, slots, ...) arrays, which grow if more than `steps` steps are added."""
 
-    # A cell is one slot in one step, and the cells are numbered step by step. A piece's last cell
-    # has a tail, its last observation. The ended episodes' come first, and then those cut off.
-    firsts = range(0, len(steps) * n_slots, n_slots)
-    ended = [first + slot for first, end in zip(firsts, all_ends) if end for slot in end.slots]
-    at_rest = {*idles[-1], *(all_ends[-1].slots if all_ends[-1] else ())}
-    cut = [slot for slot in range(n_slots) if slot not in at_rest]
-    last_cells = ended + [firsts[-1] + slot for slot in cut]
-    is_terminal = [flag for end in ends for flag in end.terminated] + [False] * len(cut)
-    n_cells, tails = firsts.stop, np.arange(len(last_cells))
+    def __init__(self, slots: int, steps: int) -> None:
+        self._slots, self._capacity, self._steps = slots, steps, 0
+        self._columns: dict[Any, np.ndarray] = {}
+        # A cell is one slot in one step. The cells are numbered step by step.
+        self._idle_cells: list[int] = []
+        self._last_cells: list[int] = []  # of the episodes that ended
+        self._ends: list[EpisodeEnds] = []
 
-    # The rows are the cells that are not idle, slot by slot.
-    cells = np.arange(n_cells).reshape(-1, n_slots).T.ravel()
-    if any(idles):
-        is_idle = np.zeros(n_cells, bool)
-        is_idle[[first + slot for first, idle in zip(firsts, idles) for slot in idle]] = True
-        cells = cells[~is_idle[cells]]
-    tail_of_cell = np.full(n_cells, -1)
-    tail_of_cell[last_cells] = tails
-    tail_of_row = tail_of_cell[cells]
-    is_last = tail_of_row >= 0
-    last_rows = is_last.nonzero()[0]
-    tail_of_piece, stops = tail_of_row[last_rows], last_rows + 1
-    starts = np.zeros(len(stops), np.intp)
-    starts[1:] = stops[:-1]
-    next_row = np.arange(1, len(cells) + 1)
-    next_row[last_rows] = len(cells) + tail_of_piece
-    terminated = np.zeros(len(cells), bool)
-    terminated[last_rows] = np.array(is_terminal, bool)[tail_of_piece]
-    with_tails = np.concatenate([cells, n_cells + tails])
+    def add(self, row: Mapping[Any, Any], idle: list[int], ends: EpisodeEnds | None) -> None:
+        """Store one step of all slots.
 
-    def joined(arrays: list[Any], last: np.ndarray) -> np.ndarray:
-        return np.concatenate([*arrays, last.take(cut, 0)]).take(with_tails, 0)
+        Args:
+            row: A value for each slot under each of the net's inputs, under ACTIONS and REWARDS,
+                and perhaps under MASK, (RAW, input) and (INFO, key).
+            idle: The slots for which this step is no transition.
+            ends: The episodes that ended in this step.
+        """
+        step, columns = self._steps, self._columns
+        if step == self._capacity:
+            self._capacity *= 2
+            for key, column in columns.items():
+                columns[key] = np.concatenate([column, np.empty_like(column)])
+        for key, values in row.items():
+            if key not in columns:
+                first = np.asarray(values)
+                columns[key] = np.empty((self._capacity, *first.shape), first.dtype)
+            columns[key][step] = values
+        if idle:
+            self._idle_cells += [step * self._slots + slot for slot in idle]
+        if ends:
+            self._last_cells += [step * self._slots + slot for slot in ends.slots]
+            self._ends.append(ends)
+        self._steps += 1
 
-    def joined_inputs(of_steps: Sequence[Inputs]) -> Inputs:
-        parts = [*of_steps, *(end.obs for end in ends)]
-        return {
-            name: joined([part[name] for part in parts], last) for name, last in last_inputs.items()
-        }
+    def finish(self, codecs: Codecs, inputs: Inputs, action_mask: np.ndarray | None) -> Rollout:
+        """Return the rollout. `inputs` and `action_mask` are what the slots see after it.
 
-    inputs, action_mask = joined_inputs(seen), None
-    if last_mask is not None:
-        action_mask = joined([*legals, *(end.action_mask for end in ends)], last_mask)
-    return Rollout(
-        codecs=codecs,
-        inputs=inputs,
-        raw_inputs=inputs if raws[0] is seen[0] else joined_inputs(raws),
-        action_mask=action_mask,
-        raw_actions=np.concatenate(actions).take(cells, 0),
-        rewards=np.array(rewards).take(cells),
-        terminated=terminated,
-        truncated=is_last ^ terminated,
-        next_row=next_row,
-        starts=starts,
-        lengths=stops - starts,
-        slots=cells[starts] % n_slots,
-        finished=tail_of_piece < len(ended),
-        extras={
-            name: np.concatenate([step[name] for step in extras]).take(cells, 0)
-            for name in extras[0]
-        },
-    )
+        The last observation of each piece is left as the env gave it, in `net_inputs` too.
+        """
+        n_slots, n_cells = self._slots, self._steps * self._slots
+        cells = np.arange(n_cells).reshape(-1, n_slots).T.ravel()  # They go slot by slot.
+        if self._idle_cells:
+            cells = cells[~np.isin(cells, self._idle_cells)]
+        at_rest = {*self._idle_cells[-n_slots:], *self._last_cells[-n_slots:]}
+        cut = [slot for slot in range(n_slots) if n_cells - n_slots + slot not in at_rest]
+        # The last observations of the episodes that ended come first, and then the cut-off ones.
+        last_cells = self._last_cells + [n_cells - n_slots + slot for slot in cut]
+        is_terminal = [flag for end in self._ends for flag in end.terminated] + [False] * len(cut)
+
+        tail_of_cell = np.full(n_cells, -1)
+        tail_of_cell[last_cells] = np.arange(len(last_cells))
+        tail_of_row = tail_of_cell[cells]
+        is_last = tail_of_row >= 0
+        last_rows = is_last.nonzero()[0]
+        tail_of_piece, stops = tail_of_row[last_rows], last_rows + 1
+        starts = np.zeros(len(stops), np.intp)
+        starts[1:] = stops[:-1]
+        next_row = np.arange(1, len(cells) + 1)
+        next_row[last_rows] = len(cells) + tail_of_piece
+        terminated = np.zeros(len(cells), bool)
+        terminated[last_rows] = np.array(is_terminal, bool)[tail_of_piece]
+
+        def rows(key: Any, *tails: Any) -> np.ndarray:
+            column = self._columns.pop(key)
+            column = column.reshape(-1, *column.shape[2:])
+            if not tails:
+                return column.take(cells, 0)
+            result = np.empty((len(cells) + len(last_cells), *column.shape[1:]), column.dtype)
+            column.take(cells, 0, result[: len(cells)], "clip")  # This mode needs no buffer.
+            np.concatenate(tails, out=result[len(cells) :])
+            return result
+
+        net_inputs, raw_inputs = {}, {}
+        for name, latest in inputs.items():
+            tails = [*(end.obs[name] for end in self._ends), latest.take(cut, 0)]
+            net_inputs[name] = rows(name, *tails)
+            if name in codecs.observations.shapes:
+                is_normalized = (RAW, name) in self._columns
+                raw_inputs[name] = rows((RAW, name), *tails) if is_normalized else net_inputs[name]
+        if action_mask is not None:
+            action_mask = rows(MASK, *(end.action_mask for end in self._ends), action_mask[cut])
+        return Rollout(
+            *(codecs, net_inputs, raw_inputs, action_mask, rows(ACTIONS), rows(REWARDS)),
+            terminated=terminated,
+            truncated=is_last ^ terminated,
+            starts=starts,
+            lengths=stops - starts,
+            infos={key[1]: rows(key) for key in list(self._columns)},
+            next_row=next_row,
+            slots=cells[starts] % n_slots,
+            finished=tail_of_piece < len(self._last_cells),
+        )

@@ -1,4 +1,4 @@
-"""Observations with the actions taken in them: what a training batch is drawn from."""
+"""Observations with the actions taken in them, from which training batches are drawn."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from caffepg.spaces.observations import Inputs, Observations
 
 
 class Codecs(NamedTuple):
-    """Between the env's observations and actions, and the net's."""
+    """The converters between the env's observations and actions and the net's arrays."""
 
     observations: Observations
     actions: Actions
@@ -21,11 +21,14 @@ class Codecs(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class Samples:
-    """`len`, `obs` and `actions` are public. The fields are the same data as the net takes it, and
-    those of observations may have more rows than there are samples."""
+    """Observations and actions, one row for each step.
+
+    `len(samples)` and the properties are public, and their arrays are read-only. The fields are
+    private. They hold the same data as the net takes it, and may have more rows than `len`.
+    """
 
     codecs: Codecs
-    inputs: Inputs  # as the net sees them
+    net_inputs: Inputs  # after normalisation, and with a recurrent net's states
     raw_inputs: Inputs  # before normalisation
     action_mask: np.ndarray | None  # (rows, choices)
     raw_actions: np.ndarray  # (samples, entries)
@@ -39,17 +42,28 @@ class Samples:
     @functools.cached_property
     def obs(self) -> Any:
         """The observations as the env gave them, in a batch that `policy.act` takes."""
-        real = {name: array[: len(self)] for name, array in self.raw_inputs.items()}
-        return _read_only(self.codecs.observations.decode(real))
+        return self._obs_at(slice(len(self)))
 
     @functools.cached_property
     def actions(self) -> Any:
-        """The actions as the env got them, except that those in a Box are not clipped."""
+        """The actions as the env got them, except that an action in a Box is not clipped."""
         return _read_only(self.codecs.actions.unclipped(self.raw_actions))
+
+    @property
+    def inputs(self) -> Inputs:
+        """The encoded and normalised observations, as the mapping that `Network.forward` takes."""
+        return self._inputs_at(slice(len(self)))
+
+    def _obs_at(self, rows: Any) -> Any:
+        raw = {name: array[rows] for name, array in self.raw_inputs.items()}
+        return _read_only(self.codecs.observations.decode(raw))
+
+    def _inputs_at(self, rows: Any) -> Inputs:
+        return _read_only({name: self.net_inputs[name][rows] for name in self.raw_inputs})
 
 
 def _read_only(value: Any) -> Any:
-    """The net is fed from the fields, so an edit of these arrays could go unseen."""
+    """Return read-only views. The net is fed from the fields, so an edit could go unnoticed."""
     if isinstance(value, dict):
         return {key: _read_only(part) for key, part in value.items()}
     if isinstance(value, tuple):

@@ -52,6 +52,7 @@ class Slots:
         self.action_mask: np.ndarray | None = None
         self.idle: list[int] = []
         self._finished: set[int] = set()
+        self._info_shapes: dict[str, tuple[int, ...]] = {}
         self._once = False  # whether each slot plays one episode, and then waits
 
     @property
@@ -123,16 +124,23 @@ class Slots:
         elif not self._once:
             self.idle = slots
 
-    def info_numbers(self, keys: Sequence[str], idle: list[int]) -> np.ndarray:
-        """(slots, keys): from the infos of the latest step, and zeros for the `idle` slots."""
-        numbers = np.zeros((self.size, len(keys)))
+    def info_arrays(self, keys: Sequence[str], idle: list[int]) -> Inputs:
+        """Return each key's value in the latest step's infos, with a row for each slot.
+
+        The rows of the `idle` slots are zeros. If all slots are idle, there are no arrays.
+        """
+        arrays: Inputs = {}
         slots = [slot for slot in self._all if slot not in idle]
         for slot, info in zip(slots, self.vec_env.infos(slots, keys)):
-            for column, key in enumerate(keys):
-                numbers[slot, column] = as_number(info.get(key))
-                if not math.isfinite(numbers[slot, column]):
+            for key in keys:
+                value = np.asarray(info.get(key))
+                if value.dtype.kind not in "biuf" or not np.isfinite(value).all():
                     raise self._error(slot, f"no finite number as info[{key!r}]")
-        return numbers
+                shape = self._info_shapes.setdefault(key, value.shape)
+                if value.shape != shape:
+                    raise self._error(slot, f"info[{key!r}] the shape {value.shape}, not {shape}")
+                arrays.setdefault(key, np.zeros((self.size, *shape)))[slot] = value
+        return arrays
 
     def replay(self, slot: int, seed: int, raw_actions: np.ndarray) -> float | None:
         """Play the start of an episode again. Returns its rewards' sum, or None if it ended."""

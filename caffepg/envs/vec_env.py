@@ -116,7 +116,7 @@ class SerialVecEnv:
             obs.append(seen)
             rewards.append(reward)
             if info:
-                infos[slot] = info
+                infos[slot] = dict(info)  # The env may use its dict again, as in a reset.
             if terminated or truncated:
                 ended[slot] = bool(terminated)
                 if info and (score := episode_scores.recorded(slot, info)):

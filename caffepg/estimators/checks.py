@@ -28,8 +28,9 @@ def shaped(
         array = np.asarray(values, dtype)
     except (TypeError, ValueError):
         raise CaffePGError(f"{name} must be an array of numbers") from None
-    if array.ndim == 0 or (shape is not None and array.shape != shape):
-        raise CaffePGError(f"{name} has shape {array.shape}, not {shape or 'that of a sequence'}")
+    if array.shape != shape and (shape is not None or array.ndim == 0):
+        wanted = "that of a sequence" if shape is None else shape
+        raise CaffePGError(f"{name} has shape {array.shape}, not {wanted}")
     return array
 
 

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
-from caffepg.agent.parts import Parts
+from caffepg.agent.components import Components
 from caffepg.backend.prototxt import spec
 from caffepg.report import formatting
 
@@ -69,9 +69,13 @@ def say(text: str) -> None:
 # The lines that a run starts with.
 
 
-def banner(algorithm: str, parts: Parts, sources: Sequence[str]) -> str:
+def banner(algorithm: str, components: Components, sources: Sequence[str]) -> str:
     """`sources` say where the settings come from, beside the defaults and the arguments."""
-    model, settings, env_factory = parts.model, parts.settings, parts.policy.env_factory
+    model, settings, env_factory = (
+        components.model,
+        components.settings,
+        components.policy.env_factory,
+    )
     env = [
         env_factory.id or "an env of this program",
         f"{settings.n_envs} slots",
@@ -79,13 +83,13 @@ def banner(algorithm: str, parts: Parts, sources: Sequence[str]) -> str:
     ]
     origin = Path(model.graph.origin)
     net = origin.stem if spec.SHIPPED in origin.parents else model.graph.origin
-    weights = sum(array.size for array in parts.learner.solver.params)
+    weights = sum(array.size for array in model.parameters.unique.values())
     lines = {
         "training": f"{algorithm} for {settings.steps:,} steps, seed {settings.seed}",
         "env": ", ".join(env),
         "observes": _short(model.observations.space),
         "acts in": _short(model.actions.space),
-        "net": f"{net}, {weights:,} weights, predicts {', '.join(model.outputs.sizes)}",
+        "net": f"{net}, {weights:,} weights, predicts {', '.join(model.outputs.blobs)}",
         "settings": ", ".join(sources),
     }
     return "\n".join(f"{name:9}{line}" for name, line in lines.items())

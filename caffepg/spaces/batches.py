@@ -7,9 +7,7 @@ from typing import Any, Mapping, Sequence
 import numpy as np
 from gymnasium import spaces
 
-from caffepg.spaces.structure import children
-
-_NESTED = (spaces.Dict, spaces.Tuple)
+from caffepg.spaces.structure import NESTED, children
 
 
 class Columns:
@@ -29,7 +27,7 @@ class Columns:
 
 def of_vector_env(space: Any, values: Any, size: int) -> Any:
     """`space` is that of one env."""
-    is_nested = isinstance(values, (dict, tuple)) and isinstance(space, _NESTED)
+    is_nested = isinstance(values, (dict, tuple)) and isinstance(space, NESTED)
     return Columns(space, values, size) if is_nested else values
 
 

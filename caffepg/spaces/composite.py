@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, Collection, Iterator, Mapping, Sequence, Union
+from typing import Any, Iterator, Mapping, Sequence, Union
 
 import numpy as np
 from gymnasium import spaces
 
 from caffepg.errors import CaffePGError
-from caffepg.spaces.actions import AngleActions, BoxActions, DiscreteActions
+from caffepg.spaces.actions import BoxActions, DiscreteActions
 from caffepg.spaces.batches import Columns, column
-from caffepg.spaces.structure import children
+from caffepg.spaces.structure import NESTED, children
 
-_NESTED = (spaces.Dict, spaces.Tuple)
 Simple = Union[DiscreteActions, BoxActions]
 
 
@@ -129,7 +128,7 @@ def spans(widths: Sequence[int]) -> list[slice]:
 
 def parts_of(space: Any, name: str = "") -> list[tuple[str, Any]]:
     """Each part's name and space. Nested keys are joined by "/", and a plain space is named ""."""
-    if not (isinstance(space, _NESTED) and len(space)):
+    if not (isinstance(space, NESTED) and len(space)):
         return [(name, space)]
     names = [f"{name}/{key}" if name else str(key) for key, _ in children(space)]
     if "" in names or len(set(names)) < len(names):
@@ -139,22 +138,6 @@ def parts_of(space: Any, name: str = "") -> list[tuple[str, Any]]:
     ]
 
 
-def for_space(space: Any, squash: bool = False, angles: Collection[str] = ()) -> Actions:
-    """`angles` names the parts that are."""
-    parts: dict[str, Simple] = {}
-    for name, part in parts_of(space):
-        if isinstance(part, (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)):
-            parts[name] = DiscreteActions(part)
-        elif isinstance(part, spaces.Box) and part.dtype is not None and part.dtype.kind == "f":
-            parts[name] = AngleActions(part) if name in angles else BoxActions(part, squash)
-        else:
-            raise CaffePGError(
-                f"the action space {part} is not supported; use a Discrete, MultiDiscrete or "
-                "MultiBinary, a Box of floats, or a Dict or Tuple of those"
-            )
-    return parts[""] if "" in parts else CompositeActions(space, parts)
-
-
 def masks_in_observations(
     batch: Sequence[Any], space: Any, actions: Actions
 ) -> Sequence[Any] | None:
@@ -162,7 +145,7 @@ def masks_in_observations(
     if not (isinstance(space, spaces.Dict) and "action_mask" in space.spaces):
         return None
     carried = space["action_mask"]
-    is_nested = isinstance(actions, CompositeActions) and isinstance(carried, _NESTED)
+    is_nested = isinstance(actions, CompositeActions) and isinstance(carried, NESTED)
     if not (is_nested or carried.shape == (actions.mask_width,)):
         return None
     if isinstance(batch, Columns) and "action_mask" in batch.parts:
@@ -171,14 +154,14 @@ def masks_in_observations(
 
 
 def _nested(space: Any, leaves: Iterator[Any]) -> Any:
-    if not isinstance(space, _NESTED):
+    if not isinstance(space, NESTED):
         return next(leaves)
     parts = {key: _nested(child, leaves) for key, child in children(space)}
     return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
 
 
 def _leaves(space: Any, value: Any) -> Iterator[Any]:
-    if isinstance(space, _NESTED):
+    if isinstance(space, NESTED):
         for key, child in children(space):
             yield from _leaves(child, value[key])
     else:
@@ -186,7 +169,7 @@ def _leaves(space: Any, value: Any) -> Iterator[Any]:
 
 
 def _masks(space: Any, mask: Any) -> Iterator[Any]:
-    if not isinstance(space, _NESTED):
+    if not isinstance(space, NESTED):
         yield mask
         return
     by_key = mask if isinstance(mask, Mapping) else dict(enumerate(() if mask is None else mask))

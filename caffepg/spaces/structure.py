@@ -10,9 +10,9 @@ from gymnasium import spaces
 
 from caffepg.errors import CaffePGError
 
-_DISCRETE = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
-_LEAVES = (spaces.Box, *_DISCRETE)
-_NESTED = (spaces.Dict, spaces.Tuple)
+DISCRETE = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_LEAVES = (spaces.Box, *DISCRETE)
+NESTED = (spaces.Dict, spaces.Tuple)
 
 
 def children(space: Any) -> list[tuple[Any, Any]]:
@@ -23,9 +23,9 @@ def children(space: Any) -> list[tuple[Any, Any]]:
 def leaves(space: Any) -> Iterator[Any]:
     if isinstance(space, _LEAVES):
         yield space
-    elif isinstance(space, _NESTED) and len(space):
+    elif isinstance(space, NESTED) and len(space):
         for key, child in children(space):
-            if isinstance(space, spaces.Dict) and not isinstance(child, (*_LEAVES, *_NESTED)):
+            if isinstance(space, spaces.Dict) and not isinstance(child, (*_LEAVES, *NESTED)):
                 raise CaffePGError(
                     f"the observation's key {key!r} is a {type(child).__name__}, which is not "
                     "supported; use a FilterObservation wrapper to drop it, or a net with an "
@@ -45,7 +45,7 @@ def entries(space: Any) -> int:
 
 
 def is_supported(space: Any) -> bool:
-    if isinstance(space, _NESTED):
+    if isinstance(space, NESTED):
         return len(space) > 0 and all(is_supported(child) for _, child in children(space))
     return isinstance(space, _LEAVES)
 
@@ -60,7 +60,7 @@ def choices(space: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def describe(space: Any) -> dict[str, Any]:
-    if isinstance(space, _NESTED):
+    if isinstance(space, NESTED):
         kind = "Dict" if isinstance(space, spaces.Dict) else "Tuple"
         return {"kind": kind, "spaces": [[key, describe(part)] for key, part in children(space)]}
     if isinstance(space, spaces.Discrete):
@@ -105,10 +105,10 @@ def same_layout(one: Any, other: Any) -> bool:
     """Whether a net for one space fits the other. Dtypes and a Box's bounds do not matter."""
     if isinstance(one, spaces.Box) and isinstance(other, spaces.Box):
         return one.shape == other.shape
-    if isinstance(one, _NESTED) and type(one) is type(other):
+    if isinstance(one, NESTED) and type(one) is type(other):
         ours, theirs = dict(children(one)), dict(children(other))
         return set(ours) == set(theirs) and all(same_layout(ours[k], theirs[k]) for k in ours)
-    for kind in _DISCRETE:
+    for kind in DISCRETE:
         if isinstance(one, kind) and isinstance(other, kind):
             return one.shape == other.shape and np.array_equal(choices(one), choices(other))
     return False

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Mapping
 
 from caffepg import algorithms, comm, process
-from caffepg.agent.parts import settings_for
+from caffepg.agent.components import settings_for
 from caffepg.agent.policy import Policy
 from caffepg.algorithms.base import Algorithm
 from caffepg.config import sources, zoo
@@ -84,9 +84,9 @@ def train(
             path = base / path if path else directory.fresh_path(*words, base=base)
             writer = stack.enter_context(open_writer(path))
             writer.start()
-            settings = directory.keep_sources(writer, settings, trainer.parts.model.graph)
+            settings = directory.keep_sources(writer, settings, trainer.components.model.graph)
         if verbose and writer:
-            progress.say(progress.banner(name, trainer.parts, origins))
+            progress.say(progress.banner(name, trainer.components, origins))
         text = sources.dump(name, env_factory.id, settings)
         stopped_by = TrainingLoop(trainer, writer, text, verbose, stack).run(
             callback, received, new=True
@@ -168,7 +168,9 @@ def resume(
             # Or the run could not be extended.
             settings.target_score = trainer.settings.target_score = None
         if verbose and writer:
-            progress.say(progress.banner(name, trainer.parts, [f"those of step {trainer.steps:,}"]))
+            progress.say(
+                progress.banner(name, trainer.components, [f"those of step {trainer.steps:,}"])
+            )
         text = sources.dump(name, env_factory.id, settings)
         stopped_by = TrainingLoop(trainer, writer, text, verbose, stack).run(
             callback, received, new=False
@@ -187,4 +189,4 @@ def _finish(trainer: Trainer, path: Path, stopped_by: int) -> Run:
         if trainer.comm.rank == 0:
             log.warning("saved at step %d; continue with: %s", trainer.steps, resume_command(path))
         process.exit_for_signal(stopped_by)
-    return Run(trainer.parts.policy, path)
+    return Run(trainer.components.policy, path)

@@ -135,9 +135,13 @@ class TrainingLoop:
     def _open(self, writer: RunWriter, new: bool) -> None:
         trainer, settings = self.trainer, self.trainer.settings
         if new:
-            solver = solver_spec.text(trainer.parts.learner.solver.param, net="train.prototxt")
-            writer.write("net.prototxt", as_written(trainer.parts.model.graph).text())
-            writer.write("train.prototxt", as_written(trainer.parts.learner.graph).text())
+            solver = solver_spec.text(
+                trainer.components.learner.optimizer.solver.param, net="train.prototxt"
+            )
+            writer.write("net.prototxt", as_written(trainer.components.model.graph).text())
+            writer.write(
+                "train.prototxt", as_written(trainer.components.learner.network.graph).text()
+            )
             writer.write("solver.prototxt", solver)
         shown = (settings.tensorboard, self.verbose)
         self.recorder = Recorder(writer, trainer.steps, settings.steps, *shown)

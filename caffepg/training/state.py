@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from caffepg.agent.components import Components
 from caffepg.agent.model import Model
-from caffepg.agent.parts import Parts
 from caffepg.agent.policy import Policy
 from caffepg.config.sources import Config
 from caffepg.data.replay import ReplayBuffer
 from caffepg.envs.make import EnvFactory
 from caffepg.errors import CaffePGError
+from caffepg.nn.network import Network
 
 _PLAIN = (type(None), bool, int, float, str, bytes)
 
@@ -42,32 +43,36 @@ def flatten(value: Any) -> Any:
         return {"$generator": flatten(value.bit_generator.state)}
     if kind is Policy:
         return {"$policy": value.model.to_files()}
+    if kind is Network:
+        return {"$network": flatten(value.to_state())}
     if kind is ReplayBuffer:
         return {"$replay": value.state()}
     raise CaffePGError(
         f"state() holds a {kind.__name__}, which a checkpoint cannot keep: nothing is pickled. It "
-        "keeps numbers, text, arrays, policies, replay buffers and numpy generators, in dicts, "
-        "lists, tuples and deques"
+        "keeps numbers, text, arrays, policies, networks, replay buffers and numpy generators, "
+        "in dicts, lists, tuples and deques"
     )
 
 
-def rebuild(value: Any, parts: Parts) -> Any:
+def rebuild(value: Any, components: Components) -> Any:
     if isinstance(value, list):
-        return [rebuild(item, parts) for item in value]
+        return [rebuild(item, components) for item in value]
     if not isinstance(value, dict):
         return value
     tag = next(iter(value), "")
     if not tag.startswith("$"):
-        return {key: rebuild(item, parts) for key, item in value.items()}
+        return {key: rebuild(item, components) for key, item in value.items()}
 
     if tag == "$policy":
         model = Model.from_files(value[tag], "the algorithm's state")
-        return Policy(model, EnvFactory(), parts.settings.seed)
+        return Policy(model, EnvFactory(), components.settings.seed)
     if tag == "$replay":
-        replay = parts.replay_buffer(value[tag]["capacity"])
+        replay = components.replay_buffer(value[tag]["capacity"])
         replay.restore(value[tag])
         return replay
-    content = rebuild(value[tag], parts)
+    content = rebuild(value[tag], components)
+    if tag == "$network":
+        return Network.from_state(content, components.run_context)
     if tag == "$generator":
         bits = getattr(np.random, content["bit_generator"])()
         bits.state = content

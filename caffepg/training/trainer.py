@@ -10,8 +10,8 @@ from typing import Any, Iterator, Sequence
 
 from caffepg import algorithms
 from caffepg.agent.agent import Agent
+from caffepg.agent.components import Components, settings_for
 from caffepg.agent.evaluation import EvalSettings, play
-from caffepg.agent.parts import assemble, settings_for
 from caffepg.algorithms.base import Algorithm
 from caffepg.backend.prototxt import solver_spec
 from caffepg.comm import Comm, world
@@ -67,17 +67,17 @@ class Trainer:
             raise CaffePGError(
                 "evaluation makes envs of its own, so it needs an env id or a function"
             )
-        self.parts = assemble(
+        self.components = Components(
             settings, self.algorithm.outputs, env, env_factory, comm, stack, checkpoint
         )
-        self.agent = Agent.around(self.parts)
+        self.agent = Agent(self.components)
         self._eval_env = None
         if settings.evaluates_every() and comm.rank == 0:
             self._eval_env = stack.enter_context(
                 contextlib.closing(env_factory.make_vec_env(env, 1))
             )
             spaces = (self._eval_env.observation_space, self._eval_env.action_space)
-            self.parts.model.check_fits(*spaces, "the env for evaluation")
+            self.components.model.check_fits(*spaces, "the env for evaluation")
 
         self.updates, self.seconds = 0, 0.0
         self.best_score: float | None = None
@@ -91,7 +91,7 @@ class Trainer:
 
     @property
     def steps(self) -> int:
-        return self.parts.stats.steps
+        return self.components.stats.steps
 
     @property
     def reached_target(self) -> bool:
@@ -107,16 +107,16 @@ class Trainer:
 
         A long evaluation is given up once there is something in `signals`.
         """
-        parts, before, began = self.parts, self.steps, self._clock or time.perf_counter()
-        parts.stats.read_schedules()
+        components, before, began = self.components, self.steps, self._clock or time.perf_counter()
+        components.stats.read_schedules()
         own = checks.checked(self.algorithm.update(self.agent), type(self.algorithm).__name__)
         if self.steps == before:
             raise CaffePGError("an update must call agent.collect, or the run would never end")
         if _fixed_options(vars(self.settings)) != _fixed_options(self._first_values):
             names = ", ".join(self._changed_options().keys() & _FIXED)
             raise CaffePGError(f"an update has changed {names}, which the agent reads only once")
-        parts.learner.check_finite()
-        by_rank = self.comm.allgather({**parts.learner.take_metrics(), **own}, "metrics")
+        components.model.parameters.check_finite()
+        by_rank = self.comm.allgather({**components.learner.take_metrics(), **own}, "metrics")
         learnt = checks.mean_over_ranks(by_rank)
 
         self.updates += 1
@@ -129,11 +129,12 @@ class Trainer:
         return {
             "time/total_timesteps": self.steps,
             "time/iterations": self.updates,
-            "time/episodes": parts.stats.episodes,
+            "time/episodes": components.stats.episodes,
             "time/time_elapsed": round(self.seconds, 4),
             "time/fps": int(self.steps / self.seconds),
-            **parts.stats.recent_means,
-            "train/learning_rate": parts.learner.solver.rate(parts.rate_factor),
+            **components.stats.episode_means,
+            **components.stats.info_means,
+            "train/learning_rate": components.learner.optimizer.learning_rate(),
             **learnt,
         }
 
@@ -144,7 +145,7 @@ class Trainer:
 
     def _evaluate(self, signals: Sequence[int]) -> dict[str, float]:
         """Always from the same start states, so that scores can be compared."""
-        result, model = None, self.parts.model
+        result, model = None, self.components.model
         deadline = time.monotonic() + _SECONDS_TO_FINISH
 
         def give_way() -> None:
@@ -170,13 +171,14 @@ class Trainer:
 
     def to_files(self) -> dict[str, bytes]:
         """A checkpoint's files, on rank 0. Every rank must call this."""
-        parts, solver = self.parts, self.parts.learner.solver
+        components, solver = self.components, self.components.learner.optimizer.solver
         own = {
-            "rng": parts.rng.bit_generator.state,
-            "policy_rng": parts.policy.rng.bit_generator.state,
+            "rng": components.rng.bit_generator.state,
+            "policy_rng": components.policy.rng.bit_generator.state,
+            "networks_made": components.networks_made,
             "changed_options": state.flatten(self._changed_options()),
-            "collector": parts.collector.state(),
-            "gradients": parts.learner.unapplied(),
+            "collector": components.collector.state(),
+            "gradients": components.learner.optimizer.unapplied(),
             "algorithm": state.flatten(self.algorithm.state()),
         }
         ranks = self.comm.allgather(own, "state")
@@ -184,27 +186,32 @@ class Trainer:
             return {}
         progress = {"updates": self.updates, "seconds": self.seconds, "best_score": self.best_score}
         return {
-            **parts.model.to_files(),
+            **components.model.to_files(),
             **{BEST + name: data for name, data in self._best_files.items()},
-            **checkpoints.pack({**parts.stats.state(), **progress, "ranks": ranks}),
+            **checkpoints.pack({**components.stats.state(), **progress, "ranks": ranks}),
             "solver.prototxt": solver_spec.text(solver.param).encode(),
             "solver.solverstate": solver.state(),
         }
 
     def restore(self, checkpoint: checkpoints.Checkpoint, config: Config) -> None:
-        parts, saved = self.parts, state.upgraded(checkpoints.unpack(checkpoint.files), config)
-        parts.stats.restore(saved)
+        components, saved = (
+            self.components,
+            state.upgraded(checkpoints.unpack(checkpoint.files), config),
+        )
+        components.stats.restore(saved)
         self.updates, self.seconds = saved["updates"], saved["seconds"]
         self.best_score, self._best_files = saved["best_score"], checkpoint.under(BEST)
-        parts.learner.solver.restore(checkpoint.files["solver.solverstate"], str(checkpoint.path))
+        components.learner.optimizer.solver.restore(
+            checkpoint.files["solver.solverstate"], str(checkpoint.path)
+        )
 
         ranks = saved["ranks"]
         if len(ranks) == self.comm.size:
             own = ranks[self.comm.rank]
-            parts.rng.bit_generator.state = own["rng"]
+            components.rng.bit_generator.state = own["rng"]
             if "policy_rng" in own:
-                parts.policy.rng.bit_generator.state = own["policy_rng"]
-            parts.collector.restore(own["collector"])
+                components.policy.rng.bit_generator.state = own["policy_rng"]
+            components.collector.restore(own["collector"])
         else:
             if self.comm.rank == 0:
                 log.warning(
@@ -213,14 +220,15 @@ class Trainer:
                     *(len(ranks), self.comm.size),
                 )
             own = ranks[0]
-            parts.collector.restart([rank["collector"] for rank in ranks])
+            components.collector.restart([rank["collector"] for rank in ranks])
         for rank in ranks[self.comm.rank :: self.comm.size]:  # the next step adds them all up
-            parts.learner.add_unapplied(rank["gradients"])
-        parts.learner.has_gradients = ranks[0]["gradients"] is not None
+            components.learner.optimizer.add_unapplied(rank["gradients"])
+        components.learner.optimizer.has_gradients = ranks[0]["gradients"] is not None
         if type(self.algorithm).restore is Algorithm.restore:
             self.algorithm.begin(self.agent)
-        self.algorithm.restore(state.rebuild(own["algorithm"], parts))
-        vars(self.settings).update(state.rebuild(own.get("changed_options", {}), parts))
+        components.networks_made = own.get("networks_made", 0)
+        self.algorithm.restore(state.rebuild(own["algorithm"], components))
+        vars(self.settings).update(state.rebuild(own.get("changed_options", {}), components))
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ import gymnasium as gym
 import numpy as np
 import report
 
-from caffepg.data.rollout import Rollout, Step, assemble
+from caffepg.data.rollout import ACTIONS, REWARDS, Rollout, RolloutBuffer
 from caffepg.data.samples import Codecs
 from caffepg.envs.slots import EpisodeEnds
 from caffepg.training.trainer import Trainer, in_memory
@@ -54,32 +54,34 @@ class _Spaces(gym.Env):
 
 
 def _rollout(codecs: Codecs, case: Arrays) -> Rollout:
-    steps = []
+    buffer = RolloutBuffer(*case["real"].shape[::-1])
     for t, obs in enumerate(case["obs"]):
         over = np.flatnonzero(case["terminated"][t] | case["truncated"][t]).tolist()
         final = {"obs": case["next_obs"][t][over]}
         ends = (
             EpisodeEnds(over, case["terminated"][t][over].tolist(), final, None) if over else None
         )
-        inputs, idle = {"obs": obs}, np.flatnonzero(~case["real"][t]).tolist()
+        idle = np.flatnonzero(~case["real"][t]).tolist()
         actions = case["actions"][t].reshape(len(obs), -1)
-        steps.append(Step(inputs, inputs, None, idle, actions, case["rewards"][t], ends))
-    return assemble(codecs, steps, {"obs": case["next_obs"][-1]}, None)
+        buffer.add({"obs": obs, ACTIONS: actions, REWARDS: case["rewards"][t]}, idle, ends)
+    return buffer.finish(codecs, {"obs": case["next_obs"][-1]}, None)
 
 
 def _start_as(trainer: Trainer, case: Arrays) -> None:
     """Give the update the weights, the rollout and the random choices that PyTorch had."""
-    agent, model = trainer.agent, trainer.parts.model
+    agent, model = trainer.agent, trainer.components.model
     rollout, real = _rollout(model.codecs, case), case["real"].T
     vars(agent)["collect"] = mock.Mock(return_value=rollout)
 
     shuffles = mock.Mock(side_effect=list(case.get("orders", [])))
-    trainer.parts.rng = mock.Mock(permutation=shuffles, integers=lambda rows, size: np.arange(rows))
+    trainer.components.rng = mock.Mock(
+        permutation=shuffles, integers=lambda rows, size: np.arange(rows)
+    )
     # An algorithm's reference policy or target net is a copy of the weights that it begins with.
     others = _under(case, "other/")
-    model.set_params({name: others[name] for name in model.params if name in others})
+    model.parameters.assign({name: others[name] for name in model.params if name in others})
     trainer.begin()
-    model.set_params({name: case[f"before/{name}"] for name in model.params})
+    model.parameters.assign({name: case[f"before/{name}"] for name in model.params})
 
     if "old_log_probs" in case:
         old, computed = case["old_log_probs"].T[real], agent.log_probs
@@ -87,7 +89,8 @@ def _start_as(trainer: Trainer, case: Arrays) -> None:
     if "next_actions" in case:
         last_rows = rollout.starts + rollout.lengths - 1
         drawn = case["next_actions"].T[real][last_rows][np.argsort(rollout.next_row[last_rows])]
-        vars(model)["choose"] = mock.Mock(return_value=drawn[:, None])
+        vars(model)["noise"] = mock.Mock(return_value=iter([None]))
+        vars(model)["act"] = mock.Mock(return_value=(drawn[:, None], []))
 
 
 def error(name: str, **options: Any) -> float:

@@ -67,8 +67,8 @@ def ranks() -> None:
 
     # Each rank keeps the work of one process, and adds one allreduce to each solver step.
     with in_memory("ppo", env, **options) as trainer:
-        size = sum(array.nbytes for array in trainer.parts.model.params.values())
-        compute = trainer.parts.learner.size / trainer.settings.n_epochs / speed  # type: ignore[attr-defined]
+        size = sum(array.nbytes for array in trainer.components.model.params.values())
+        compute = trainer.components.learner.sampler.capacity / trainer.settings.n_epochs / speed  # type: ignore[attr-defined]
     rows = []
     for link, (latency, bandwidth) in LINKS.items():
         waits = {

@@ -32,7 +32,7 @@ def flops_in_a_step(trainer: Any) -> int:
     """One forward pass to act or to value. Then in each epoch a forward pass, the weights'
     gradients, and the inputs' gradients, which the first layers do not need."""
     epochs, total = getattr(trainer.settings, "n_epochs", 1), 0
-    for name, weights in trainer.parts.model.params.items():
+    for name, weights in trainer.components.model.params.items():
         if weights.ndim == 2:
             total += 2 * weights.size * (1 + epochs * (2 if "fc1" in name else 3))
     return total
@@ -67,12 +67,12 @@ def _measure(task: Task) -> tuple[list[float], int]:
     samples = []
     with in_memory(task.algorithm, task.env, threads=1, **task.options) as trainer:
         spent = dict.fromkeys(("envs", "collect", "learner"), 0.0)
-        collector = trainer.parts.collector
+        collector = trainer.components.collector
         for method in ("step", "restart"):
             _time_calls(collector.slots.vec_env, method, spent, "envs")
         _time_calls(collector, "collect", spent, "collect")
         for method in ("forward", "backward", "step"):
-            _time_calls(trainer.parts.learner, method, spent, "learner")
+            _time_calls(trainer.components.learner, method, spent, "learner")
         trainer.update()
         for _ in range(TURNS):
             spent.update(dict.fromkeys(spent, 0.0))

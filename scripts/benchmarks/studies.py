@@ -43,13 +43,13 @@ def _with_errors(groups: list[Any]) -> tuple[np.ndarray, np.ndarray]:
 def _acting_speed(trajectories: int, seed: int, fast: bool) -> float:
     """Steps per second of a batch-20 net whose first slots hold trajectories."""
     with caffepg.Agent(ENV, outputs=("policy",), seed=seed, fast=fast) as agent:
-        net, (logits,) = agent.policy.model.net(("logits",), 20)
+        net, outputs = agent.policy.model.network.make_net(["logits"], 20)
         envs, rng = [gym.make(ENV) for _ in range(trajectories)], np.random.default_rng(seed)
-        obs = net.inputs["obs"]
+        obs, logits = np.zeros((20, 4), np.float32), outputs["logits"]
         obs[:trajectories] = [env.reset(seed=seed + slot)[0] for slot, env in enumerate(envs)]
         began = time.perf_counter()
         for noise in rng.gumbel(size=(4000 // trajectories, trajectories, 2)):
-            net.forward()
+            net.forward({"obs": obs})
             for slot, action in enumerate((logits[:trajectories] + noise).argmax(1).tolist()):
                 seen, _, terminated, truncated, _ = envs[slot].step(action)
                 obs[slot] = envs[slot].reset()[0] if terminated or truncated else seen

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import caffepg
-from caffepg.agent.seating import cut
+from caffepg.data.samplers import sequence_starts
 from tests import toys
 from tests.helpers import (
     INPUT,
@@ -114,7 +114,9 @@ def test_padding_and_the_batch_size_change_no_gradient():
 def test_sequences_hold_short_episodes_whole_and_never_skip_a_stored_state(pieces, steps):
     lengths, from_start = map(np.array, zip(*pieces))
     starts = lengths.cumsum() - lengths
-    firsts = cut(SimpleNamespace(starts=starts, lengths=lengths, from_start=from_start), steps)
+    firsts = sequence_starts(
+        SimpleNamespace(starts=starts, lengths=lengths, from_start=from_start), steps
+    )
     sizes = np.diff(firsts, append=lengths.sum())
     assert firsts[0] == 0 and sizes.min() >= 1 and sizes.max() <= steps
     assert set(starts[~from_start]) <= set(firsts)

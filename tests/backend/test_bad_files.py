@@ -127,7 +127,7 @@ def test_a_path_that_is_no_file(train, option):
 
 def test_a_damaged_solverstate():
     with in_memory("a2c", toys.Sign) as trainer:
-        solver = trainer.parts.learner.solver
+        solver = trainer.components.learner.optimizer.solver
         for data in (b"", solver.state()[:500], b"junk"):
             with refused("somewhere"):
                 solver.restore(data, "somewhere")

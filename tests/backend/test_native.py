@@ -27,6 +27,13 @@ from tests.helpers import (
 )
 
 
+def both_passes(net):
+    """On the values that the inputs hold, with the losses of the file and of any heads."""
+    last = len(net.handle.layer_names) - 1
+    net.handle.forward(0, last)
+    net.handle.backward(last, 0)
+
+
 def test_it_compiles_here_and_replaces_the_layers():
     assert native.available()
     graph = spec.read_net(spec.shipped("nets")["policy"])
@@ -41,7 +48,7 @@ def test_tanh_is_accurate_to_1e_6():
     graph = spec.parse_net(INPUT + layer("y", "TanH", "obs"), "test").bind(len(x))
     net = Net.load(graph, fast=True)
     net.inputs["obs"][:, 0] = x
-    net.forward()
+    net.forward(net.inputs)
     assert_allclose(net.view("y")[:, 0], np.tanh(net.inputs["obs"][:, 0].astype(float)), atol=1e-6)
 
 
@@ -52,8 +59,7 @@ def test_relu_in_place_and_not(top):
     tuned, stock = (Net.load(spec.parse_net(text, "test"), fast) for fast in (True, False))
     for net in (tuned, stock):
         net.inputs["obs"][:, 0] = np.linspace(-1, 2, 20)
-        net.forward()
-        net.backward()
+        both_passes(net)
     assert_allclose(tuned.view(top), stock.view(top))
     assert distance(tuned.blobs["h.0"].diff, stock.blobs["h.0"].diff) < 1e-6
 
@@ -71,8 +77,7 @@ def test_inner_products_of_any_shape(rows, inputs, hidden, outputs):
     for array in (x, dy, *net.params.values()):
         array[...] = rng.normal(size=array.shape)
     for _ in range(2):  # gradients must add up
-        net.forward()
-        net.backward()
+        both_passes(net)
     w1, b1, w2, b2 = (array.astype(float) for array in net.params.values())
     h, dh = x @ w1.T + b1, dy @ w2
     assert distance(net.view("y"), h @ w2.T + b2) < 1e-5
@@ -110,8 +115,7 @@ def convolution_passes(fields, rows, image, fast, frozen=""):
     for array in (net.inputs["obs"], net.handle.blob("out").diff, *net.params.values()):
         array[...] = rng.normal(size=array.shape)
     for _ in range(2):
-        net.forward()
-        net.backward()
+        both_passes(net)
     gradients = [blob.diff for name, blob in net.blobs.items() if name.startswith("y.")]
     return [array.copy() for array in (net.view("y"), net.handle.blob("x").diff, *gradients)]
 
@@ -138,8 +142,7 @@ def test_an_inner_product_rounds_alike_on_any_number_of_threads():
         net = Net.load(spec.parse_net(text, "test").bind(307, {"obs": (5,)}), fast=True)
         net.inputs["obs"][...] = np.random.default_rng(0).normal(size=(307, 5))
         with threadpool_limits(threads, "blas"):
-            net.forward()
-            net.backward()
+            both_passes(net)
         results.append([net.view("y"), *(blob.diff for blob in net.blobs.values())])
     assert all(map(np.array_equal, *results))
 
@@ -159,11 +162,10 @@ def check_against_stock(graph, blobs, scale=1.0):
     results = []
     for fast in (True, False):
         net, rng = Net.load(graph, fast), np.random.default_rng(0)
-        for array in (*net.inputs.values(), *net.params.values()):
+        for array in (*net.inputs.values(), *net.loss_inputs.values(), *net.params.values()):
             array[...] = scale * rng.normal(size=array.shape)
         for _ in range(2):
-            net.forward()
-            net.backward()
+            both_passes(net)
         results.append([*map(net.view, blobs), flat({n: b.diff for n, b in net.blobs.items()})])
     for tuned, stock in zip(*results):
         assert distance(tuned, stock) < 1e-5
@@ -176,13 +178,12 @@ def test_the_heads_for_any_shape(rows, sizes, is_gaussian):
     text = INPUT + "".join(dense(name, "obs", width) for name in ("a", "b", "q"))
     graph = spec.parse_net(text, "test").bind(rows, {"obs": (3,)})
     if is_gaussian:
-        heads.density(graph, "gaussian", "a", "b", width, "")
+        heads.density(graph, "gaussian", width, "", mean="a", log_std="b")
     else:
         heads.categorical(graph, "a", sizes)
-        heads.entropy(graph)
-    heads.policy_loss(graph, "mask", 1 if is_gaussian else width, 1)
-    heads.critic_loss(graph, "q", width)
-    heads.entropy_bonus(graph)
+    heads.mask_loss(graph, heads.LOG_PROBS, (rows, 1 if is_gaussian else width))
+    heads.mask_loss(graph, "q", (rows, width))
+    heads.mask_loss(graph, heads.ENTROPY, (rows,))
     assert not {"Eltwise", "Reduction"} & {x.type for x in rewriting.tuned(graph).layers}
     check_against_stock(graph, [heads.LOG_PROBS, heads.ENTROPY], scale=0.5)
 
@@ -195,7 +196,7 @@ def test_the_log_softmax_is_accurate_at_any_gap_and_keeps_nan():
     net.inputs["obs"][...] = logits
     expected = special.log_softmax(net.inputs["obs"].astype(float), axis=1)
     net.inputs["obs"][0, 1] = expected[0] = np.nan
-    net.forward()
+    net.forward(net.inputs)
     assert_allclose(net.view(heads.LOG_PROBS), expected, rtol=3e-7, atol=3e-7)
 
 

@@ -16,6 +16,7 @@ from tests.helpers import (
     CAFFEPG,
     INPUT,
     dense,
+    flat,
     layer,
     needs_pycaffe,
     net_text,
@@ -225,9 +226,9 @@ def test_the_reported_rate_is_the_one_that_caffe_applied(policy):
         "a2c", toys.Sign, solver=written(text, "s.prototxt"), max_grad_norm=1e-2
     ) as trainer:
         for _ in range(5):
-            before = np.concatenate(trainer.parts.learner.solver.params)
+            before = flat(trainer.agent.policy.params())
             rate = trainer.update()["train/learning_rate"]
-            moved = np.linalg.norm(np.concatenate(trainer.parts.learner.solver.params) - before)
+            moved = np.linalg.norm(flat(trainer.agent.policy.params()) - before)
             assert moved == pytest.approx(rate * 1e-2, rel=0.01)
 
 
@@ -243,7 +244,7 @@ def test_every_solver_type_resumes_exactly(train, kind):
 def test_shipped_nets_start_orthogonal():
     with in_memory("ppo", "CartPole-v1") as trainer:
         for name, gain in [("pi_fc2.0", 2**0.5), ("logits.0", 0.01), ("value.0", 1)]:
-            matrix = trainer.parts.model.params[name] / gain
+            matrix = trainer.components.model.params[name] / gain
             assert_allclose(matrix @ matrix.T, np.eye(len(matrix)), atol=1e-5)
 
 
@@ -251,7 +252,7 @@ def test_pytorch_init_is_uniform_within_the_root_of_each_layers_inputs():
     with in_memory("ppo", "CartPole-v1", pytorch_init=True, net_arch=[400, 900]) as trainer:
         for name, bound in [("pi_fc1", 1 / 2), ("pi_fc2", 1 / 20)]:
             for index in (0, 1):
-                values = trainer.parts.model.params[f"{name}.{index}"]
+                values = trainer.components.model.params[f"{name}.{index}"]
                 quartiles = np.quantile(values / bound, [0, 0.25, 0.5, 0.75, 1])
                 assert_allclose(quartiles, [-1, -0.5, 0, 0.5, 1], atol=0.12)
     with pytest.raises(caffepg.CaffePGError, match="pytorch_init and ortho_init"):

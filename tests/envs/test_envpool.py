@@ -31,7 +31,7 @@ STATES = {
 def test_each_row_is_a_transition_of_the_gymnasium_env(name):
     with caffepg.Agent(name, envpool=True, n_envs=3, env_kwargs={"max_episode_steps": 20}) as agent:
         rollout = agent.collect(90)
-    env, next_obs = gym.make(name).unwrapped, rollout.inputs["obs"][rollout.next_row]
+    env, next_obs = gym.make(name).unwrapped, rollout.net_inputs["obs"][rollout.next_row]
     for row, (obs, action) in enumerate(zip(rollout.obs, rollout.actions)):
         env.reset()
         env.state = STATES[name](obs)

@@ -39,7 +39,7 @@ def test_every_autoreset_mode_gives_transitions_only(form, mode):
         ]
         seen = [r.obs[row, 0] for r, row in rows]
         assert len(seen) >= 10 and seen == [t % length for t in range(len(seen))]
-        assert [r.inputs["obs"][r.next_row[row], 0] - 1 for r, row in rows] == seen
+        assert [r.net_inputs["obs"][r.next_row[row], 0] - 1 for r, row in rows] == seen
         assert [r.terminated[row] for r, row in rows] == [t == 2 for t in seen]
         assert all(r.rewards[row] == 1 for r, row in rows)
 
@@ -75,7 +75,7 @@ def test_a_vector_envs_nested_arrays_are_read_as_its_envs_values(mode):
         with caffepg.Agent(env) as agent:
             rollouts.append(agent.collect())
     one_by_one, at_once = rollouts
-    assert_array_equal(at_once.inputs["obs"], one_by_one.inputs["obs"])
+    assert_array_equal(at_once.net_inputs["obs"], one_by_one.net_inputs["obs"])
     assert_array_equal(at_once.action_mask, one_by_one.action_mask)
     assert at_once.rewards.tolist() == [0, 1, 2, 0, 1]
 
@@ -144,7 +144,7 @@ def test_the_observation_normalizer_matches_numpy_far_from_zero():
         seen = np.concatenate([rollout.obs for rollout in rollouts]).astype(float)
         mean, scale = agent.policy.model.normalizer.affine["obs"]
     assert_allclose([mean[0], 1 / scale[0]], [seen.mean(), seen.std()], rtol=1e-6)
-    assert np.abs(rollouts[1].inputs["obs"]).max() < 3
+    assert np.abs(rollouts[1].net_inputs["obs"]).max() < 3
 
 
 def test_the_reward_normalizer_divides_by_the_deviation_of_the_running_return():

@@ -5,7 +5,7 @@ import importlib.util
 import pytest
 
 from caffepg import cli
-from caffepg.outputs.gaussian import Gaussian
+from caffepg.distributions.gaussian import Gaussian
 from tests.helpers import ROOT, layer, needs_pycaffe, net_text, recurrent_text, written
 
 REFERENCES = [name for name in ("torch", "jax") if importlib.util.find_spec(name)] + ["differences"]

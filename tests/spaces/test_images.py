@@ -65,7 +65,7 @@ def test_a_users_net_gets_the_channels_of_a_float_image_first(train):
         env, net=written(text + dense("logits", "c")), outputs="policy", ortho_init=True
     ) as agent:
         rollout = agent.collect(1)
-    assert_allclose(rollout.inputs["obs"][:8], np.moveaxis(rollout.obs, -1, 1))
+    assert_allclose(rollout.net_inputs["obs"][:8], np.moveaxis(rollout.obs, -1, 1))
     assert rollout.obs[..., 0].any() and not rollout.obs[..., 1:].any()
 
 

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import caffepg
 from caffepg.interop.export import export
-from caffepg.spaces.composite import for_space
+from caffepg.spaces.actions import BoxActions
 from caffepg.spaces.observations import Observations, input_shape
 from caffepg.spaces.structure import describe, rebuild
 from caffepg.training.trainer import in_memory
@@ -75,7 +75,7 @@ def test_images_stay_uint8_and_go_channels_first(shape, axes):
 def test_large_images_get_the_nature_trunk_and_uint8_buffers():
     env = lambda: toys.Random(observation_space=spaces.Box(0, 255, (40, 36, 3), np.uint8))  # noqa: E731
     with in_memory("a2c", env, n_envs=2, frame_stack=2, normalize_obs=True) as trainer:
-        assert trainer.parts.model.params["conv1.0"].shape == (32, 6, 8, 8)
+        assert trainer.components.model.params["conv1.0"].shape == (32, 6, 8, 8)
         assert trainer.agent.collect(5).inputs["obs"].dtype == np.uint8
 
 
@@ -97,11 +97,11 @@ def test_every_action_space_trains_and_acts_inside_itself(train, space):
 
 
 def test_squashing_reaches_for_asymmetric_bounds():
-    actions = for_space(spaces.Box(np.float32([1, -8]), np.float32([3, 0])), squash=True)
+    actions = BoxActions(spaces.Box(np.float32([1, -8]), np.float32([3, 0])), squash=True)
     decoded = actions.decode(np.array([[0, 0], [50, -50], [np.arctanh(0.5)] * 2]))
     assert_allclose(decoded, [[2, -4], [3, -8], [2.5, -2]])
     with refused("finite bounds"):
-        for_space(spaces.Box(0, np.inf), squash=True)
+        BoxActions(spaces.Box(0, np.inf), squash=True)
 
 
 @pytest.mark.parametrize(

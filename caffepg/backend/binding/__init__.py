@@ -53,6 +53,13 @@ class Binding(Protocol):
     def libcaffe(self) -> Path: ...
     def layer_types(self) -> list[str]: ...
     def set_random_seed(self, seed: int) -> None: ...
+    def set_data(self, blob: Any, array: np.ndarray) -> bool:
+        """Make a blob hold the values of a contiguous float32 array of its shape.
+
+        Returns whether the blob now reads the array's own memory, and so sees later changes. The
+        caller must then keep the array alive, and must drop its views of the blob's old data.
+        """
+
     def net(self, path: str) -> NetHandle:
         """In the TRAIN phase."""
 

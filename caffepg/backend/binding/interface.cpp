@@ -76,6 +76,7 @@ int caffepg_blob_dim(Blob* blob, int axis) {
 }
 float* caffepg_blob_data(Blob* blob) { return blob->mutable_cpu_data(); }
 float* caffepg_blob_diff(Blob* blob) { return blob->mutable_cpu_diff(); }
+void caffepg_blob_set_data(Blob* blob, float* data) { blob->set_cpu_data(data); }
 
 Solver* caffepg_solver_new(const char* path) {
   caffe::SolverParameter param;

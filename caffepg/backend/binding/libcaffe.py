@@ -36,6 +36,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "blob_dim": (c_int, c_void_p, c_int),
     "blob_data": (c_void_p, c_void_p),
     "blob_diff": (c_void_p, c_void_p),
+    "blob_set_data": (None, c_void_p, c_void_p),
     "solver_new": (c_void_p, c_char_p),
     "solver_delete": (None, c_void_p),
     "solver_net": (c_void_p, c_void_p),
@@ -99,6 +100,10 @@ class Libcaffe:
     def set_random_seed(self, seed: int) -> None:
         self._c.set_random_seed(seed)
 
+    def set_data(self, blob: Any, array: np.ndarray) -> bool:
+        self._c.blob_set_data(blob.address, array.ctypes.data)
+        return True
+
     def net(self, path: str) -> _Net:
         address = self._c.net_new(os.fsencode(path))
         return _Net(self._c, address, _Owner(self._c.net_delete, address))
@@ -116,18 +121,18 @@ class _Owner:
 
 class _Blob:
     def __init__(self, c: Any, address: int, owner: _Owner) -> None:
-        self._c, self._address, self._owner = c, address, owner
+        self._c, self.address, self._owner = c, address, owner
         self.shape: list[int] = []
         while (dim := c.blob_dim(address, len(self.shape))) >= 0:
             self.shape.append(dim)
 
     @property
     def data(self) -> np.ndarray:
-        return self._view(self._c.blob_data(self._address))
+        return self._view(self._c.blob_data(self.address))
 
     @property
     def diff(self) -> np.ndarray:
-        return self._view(self._c.blob_diff(self._address))
+        return self._view(self._c.blob_diff(self.address))
 
     def _view(self, address: int) -> np.ndarray:
         memory = types.SimpleNamespace(owner=self._owner)  # the array keeps it as its base

@@ -10,6 +10,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from caffepg.backend.binding import Blob
 from caffepg.errors import CaffePGError, log
 
@@ -72,6 +74,10 @@ class Pycaffe:
 
     def set_random_seed(self, seed: int) -> None:
         self.module.set_random_seed(seed)
+
+    def set_data(self, blob: Any, array: np.ndarray) -> bool:
+        blob.data[...] = array  # pycaffe cannot point a blob at other memory.
+        return False
 
     def net(self, path: str) -> _Net:
         return _Net(self.module.Net(path, self.module.TRAIN))

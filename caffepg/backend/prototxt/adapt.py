@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator
+from typing import Any, Collection, Iterator
 
 from caffepg.backend.prototxt.graph import Graph, rename_in
 from caffepg.backend.runtime import proto
@@ -161,4 +161,26 @@ def with_whole_gradients(source: Graph) -> Graph:
         if layer.type in ("Reshape", "Concat", "Slice") and is_one_to_one:
             borrowers.add(layer.top[0])
         graph.add(layer, source.places[layer.name])
+    return graph
+
+
+def for_input_gradients(source: Graph, inputs: Collection[str], params: Collection[str]) -> Graph:
+    """Return a copy whose backward pass computes the gradients of `inputs`, and of no parameter.
+
+    Caffe backpropagates only as far as there is something to learn, and `force_backward` would
+    override the net's stop-gradients. So a zero bias follows each input, and is never updated.
+    `params` holds the names of the net's parameters.
+    """
+    graph, source = source.emptied(), source.copy()
+    for index, layer in enumerate(source.layers):
+        while f"{layer.name}.{len(layer.param)}" in params:
+            layer.param.add()
+        for spec in layer.param:
+            spec.lr_mult = 0
+        graph.add(layer, source.places[layer.name])
+        if layer.type == "Input" and layer.top[0] in inputs:
+            biased = f"pg/biased/{layer.top[0]}"
+            rename_in(source.layers[index + 1 :], {layer.top[0]: biased})
+            settings = {"bias_param": {"num_axes": 0}, "propagate_down": [True]}
+            graph.append("Bias", layer.top, [biased], **settings)
     return graph

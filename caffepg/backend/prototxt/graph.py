@@ -25,6 +25,11 @@ def rename_in(layers: Iterable[Any], names: Mapping[str, str]) -> None:
         layer.top[:] = [names.get(name, name) for name in layer.top]
 
 
+def uses_batch_statistics(layer: Any) -> bool:
+    """Return whether a layer is a BatchNorm that normalises with the rows of each batch."""
+    return layer.type == "BatchNorm" and not layer.batch_norm_param.use_global_stats
+
+
 @dataclass
 class Graph:
     net: Any  # a NetParameter

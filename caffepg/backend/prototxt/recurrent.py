@@ -6,7 +6,7 @@ Only the training net is `unrolled`, so that gradients go through time.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Mapping, Sequence
 
 from caffepg.backend.prototxt.graph import Graph
 from caffepg.backend.runtime import proto
@@ -59,6 +59,10 @@ def _add_wired(graph: Graph, layer: Any, place: str) -> None:
     graph.add(proto().LayerParameter(name=f"{own}copy", type="Power", bottom=[rows], top=[result]))
 
 
+def has_recurrence(graph: Graph) -> bool:
+    return any(layer.type in STATES for layer in graph.layers)
+
+
 def is_cont(layer: Any) -> bool:
     return layer.top[0] in (CONT, CONT_STEPS)
 
@@ -88,4 +92,27 @@ def unrolled(source: Graph, steps: int, sequences: int) -> Graph:
             layer.phase = proto().TEST
         if not top.startswith(_NEXT):
             graph.add(layer, source.places[layer.name])
+    return graph
+
+
+def with_zero_state(source: Graph, shapes: Mapping[str, Sequence[int]]) -> Graph:
+    """Return a copy in which each recurrent layer starts every pass from a known state.
+
+    Without `expose_hidden`, Caffe starts a pass from the state that the pass before has left, so a
+    pass could not be repeated. Such a layer gets zeros as its first state.
+    `shapes` has the shape of each blob.
+    """
+    graph = source.emptied()
+    for layer in source.copy().layers:
+        if layer.type in STATES:
+            layer.phase = proto().TEST  # `unrolled` says why.
+        if layer.type in STATES and not layer.recurrent_param.expose_hidden:
+            layer.recurrent_param.expose_hidden = True
+            shape = {"shape": [{"dim": [1, *shapes[layer.top[0]][1:]]}]}
+            for kind in STATES[layer.type]:
+                layer.bottom.append(f"pg/first/{layer.name}/{kind}")
+                layer.top.append(f"pg/last/{layer.name}/{kind}")
+                graph.append("DummyData", [], layer.bottom[-1:], dummy_data_param=shape)
+            layer.ClearField("propagate_down")  # adapt.py has put a stop in front of the layer.
+        graph.add(layer, source.places[layer.name])
     return graph

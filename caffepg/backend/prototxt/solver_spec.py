@@ -10,6 +10,7 @@ from typing import Any, Iterable, Iterator
 
 from google.protobuf import text_format
 
+from caffepg import files
 from caffepg.backend.prototxt import spec, validate
 from caffepg.backend.runtime import as_file, caffe, proto
 from caffepg.backend.sandbox import isolated
@@ -43,6 +44,12 @@ _OPTIONS = {
     "max_iter": "steps",
     "random_seed": "seed",
 }
+
+
+def read(name: str, base_lr: float | None, max_grad_norm: float | None) -> Any:
+    """Do what `parse` does, for a shipped solver's name or for a path."""
+    path = spec.locate("solvers", name)
+    return parse(files.read_text(path), str(path), base_lr, max_grad_norm)
 
 
 def parse(

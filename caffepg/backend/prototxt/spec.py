@@ -123,11 +123,11 @@ def _parse_failure(error: Exception, origin: str, last_line: int, message: Any) 
     return f"{origin}, line {line}: {cause}"
 
 
-def read_net(path: Path) -> Graph:
-    return parse_net(files.read_text(path), str(path))
+def read_net(path: Path, test_phase: bool = False) -> Graph:
+    return parse_net(files.read_text(path), str(path), test_phase)
 
 
-def parse_net(text: str, origin: str) -> Graph:
+def parse_net(text: str, origin: str, test_phase: bool = False) -> Graph:
     """A net in today's syntax, as a solver would have it, with one named layer for each input."""
     net, spans, faults = _parse_with_forks(text, origin)
     layers = legacy.layers_of(net, origin)
@@ -136,6 +136,8 @@ def parse_net(text: str, origin: str) -> Graph:
     places = [f"{origin}, line {span.line}" for span in spans]
     if len(places) != len(layers):  # written as one list, `layer: [...]`
         places = [origin] * len(layers)
+    if test_phase:
+        net.state.phase = proto().TEST
     if net.debug_info:
         log.info("%s: debug_info is ignored", origin)
 

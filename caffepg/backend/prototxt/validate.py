@@ -7,11 +7,10 @@ from typing import Any, Iterator
 
 from caffepg import limits
 from caffepg.backend.prototxt import heads
-from caffepg.backend.prototxt.graph import Graph
+from caffepg.backend.prototxt.graph import Graph, uses_batch_statistics
 from caffepg.backend.prototxt.legacy import is_repeated
 
 _REFUSED = {
-    "Dropout": "Dropout makes the update see another policy than the one that acted. Remove it",
     "Parameter": "Parameter overwrites its gradient where it should add to it. Use a Bias layer "
     "on zeros, as in the shipped nets",
     "BatchReindex": "it takes its input as indices, and a wrong one aborts Caffe",
@@ -25,12 +24,26 @@ _REFUSED_TRANSFORMS = {
 }
 
 
-def problems(graph: Graph) -> Iterator[str]:
+def problems(graph: Graph, is_policy: bool = True) -> Iterator[str]:
+    """Yield each reason to refuse the net. An agent's net has more rules than any other."""
     for layer in graph.layers:
         if layer.name in graph.faults:
             yield graph.faults[layer.name]
-        for cause in _causes(layer):
+        for cause in (*(_policy_causes(layer) if is_policy else ()), *_causes(layer)):
             yield f"{graph.where(layer.name)}: {cause}"
+
+
+def _policy_causes(layer: Any) -> Iterator[str]:
+    if layer.type == "Dropout":
+        yield "Dropout makes the update see another policy than the one that acted. Remove it"
+    if uses_batch_statistics(layer):
+        yield (
+            "BatchNorm on batch statistics makes one slot's action depend on the other slots. "
+            "Remove it, or set use_global_stats: true and load its statistics with `weights`"
+        )
+    has_logits = any(top.rpartition("/")[2] in ("logits", "atom_logits") for top in layer.top)
+    if layer.type == "Softmax" and has_logits:
+        yield "logits must be the scores before the Softmax; the loss head takes their softmax"
 
 
 def _causes(layer: Any) -> Iterator[str]:
@@ -39,14 +52,6 @@ def _causes(layer: Any) -> Iterator[str]:
     for field, cause in _REFUSED_TRANSFORMS.items():
         if layer.type == "Input" and getattr(layer.transform_param, field):
             yield f"the {field} of its transform_param {cause}"
-    if layer.type == "BatchNorm" and not layer.batch_norm_param.use_global_stats:
-        yield (
-            "BatchNorm on batch statistics makes one slot's action depend on the other slots. "
-            "Remove it, or set use_global_stats: true and load its statistics with `weights`"
-        )
-    has_logits = any(top.rpartition("/")[2] in ("logits", "atom_logits") for top in layer.top)
-    if layer.type == "Softmax" and has_logits:
-        yield "logits must be the scores before the Softmax; the loss head takes their softmax"
     if layer.type in ("LSTM", "RNN") and not layer.recurrent_param.num_output:
         yield "its recurrent_param needs a num_output"
     if layer.type.endswith("Loss") or any(layer.loss_weight):

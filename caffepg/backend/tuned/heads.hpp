@@ -160,19 +160,14 @@ class GaussianHead : public Head {
   Floats precisions_, z_, terms_, spread_;
 };
 
-// A loss. Its top's diff is its weight, and only its first bottom gets a gradient.
-class LossHead : public Head {
+// The top's diff is the loss weight. Only the first bottom gets a gradient.
+class MaskHead : public Head {
  public:
   using Head::Head;
   void LayerSetUp(const Blobs& bottom, const Blobs& top) override {
     for (const auto* blob : bottom) CHECK(blob->count() == bottom[0]->count()) << "the sizes differ";
     top[0]->Reshape(std::vector<int>());
   }
-};
-
-class MaskHead : public LossHead {
- public:
-  using LossHead::LossHead;
 
  protected:
   void Forward_cpu(const Blobs& bottom, const Blobs& top) override {
@@ -184,29 +179,6 @@ class MaskHead : public LossHead {
     if (!down[0]) return;
     const auto gradient = [weight = *top[0]->cpu_diff()](Vector mask) { return -weight * mask; };
     Map(bottom[0]->count(), bottom[0]->mutable_cpu_diff(), gradient, bottom[1]->cpu_data());
-  }
-};
-
-class SquaredErrorHead : public LossHead {
- public:
-  using LossHead::LossHead;
-
- protected:
-  void Forward_cpu(const Blobs& bottom, const Blobs& top) override {
-    const auto loss = [](Vector estimate, Vector target, Vector mask) {
-      return mask * (estimate - target) * (estimate - target);
-    };
-    *top[0]->mutable_cpu_data() = Total(bottom[0]->count(), loss, bottom[0]->cpu_data(),
-                                        bottom[1]->cpu_data(), bottom[2]->cpu_data());
-  }
-  void Backward_cpu(const Blobs& top, const std::vector<bool>& down, const Blobs& bottom) override {
-    if (!down[0]) return;
-    const float weight = *top[0]->cpu_diff();
-    const auto gradient = [weight](Vector estimate, Vector target, Vector mask) {
-      return 2 * weight * mask * (estimate - target);
-    };
-    Map(bottom[0]->count(), bottom[0]->mutable_cpu_diff(), gradient, bottom[0]->cpu_data(),
-        bottom[1]->cpu_data(), bottom[2]->cpu_data());
   }
 };
 

@@ -48,7 +48,6 @@ extern "C" void register_with_caffe() {
   AddLayer<EntropyHead>("TunedEntropy");
   AddLayer<GaussianHead>("TunedGaussian");
   AddLayer<MaskHead>("TunedMask");
-  AddLayer<SquaredErrorHead>("TunedSquaredError");
   AddSolver<AdamSolver>("TunedAdam");
   AddSolver<RMSPropSolver>("TunedRMSProp");
 }

@@ -7,6 +7,7 @@ import functools
 from pathlib import Path
 from typing import Callable
 
+from caffepg import process
 from caffepg.backend.install import compiler
 from caffepg.backend.runtime import caffe
 from caffepg.backend.sandbox import isolated
@@ -54,6 +55,12 @@ def newest_updater() -> Callable[[float], None]:
 
 @functools.lru_cache(maxsize=None)
 def _library() -> ctypes.PyDLL | None:
+    with process.global_lock():  # Caffe aborts if two threads both register the layers.
+        return _loaded()
+
+
+@functools.lru_cache(maxsize=None)
+def _loaded() -> ctypes.PyDLL | None:
     binding = caffe()
     try:
         what = f"the tuned layers for {instruction_sets()[0]}"

@@ -16,7 +16,6 @@ _HEADS = {
     "entropy": ("TunedEntropy", ["entropy"]),
     "gaussian": ("TunedGaussian", ["log_probs", "entropy"]),
     "mask": ("TunedMask", ["loss"]),
-    "squared_error": ("TunedSquaredError", ["loss"]),
 }
 
 
@@ -30,7 +29,8 @@ def tuned(graph: Graph) -> Graph:
             _add_as_one(result, head, scope, list(layers))
             continue
         for layer in map(result.add, layers):
-            if layer.type in _LAYERS:
+            # The tuned LSTM has no static input.
+            if layer.type in _LAYERS and (layer.type != "LSTM" or len(layer.bottom) == 4):
                 layer.type = f"Tuned{layer.type}"
     return result
 
@@ -39,7 +39,8 @@ def _head_and_scope(layer: Any) -> tuple[str, str]:
     """Those that `heads.attach` has named a layer after, if its head is one of _HEADS."""
     scope, _, name = layer.name.rpartition("/")
     for head in _HEADS:
-        if scope.startswith(heads.SCOPE + head) and name in _layers_of(head):
+        is_in_head = scope.startswith(heads.SCOPE + head) and name in _layers_of(head)
+        if is_in_head and layer.type != "Input":
             return head, f"{scope}/"
     return "", ""
 

@@ -80,8 +80,11 @@ def _search(
             signal.alarm(limits.PROBE_SECONDS)
             parts = []
             for row in rows:
-                caffe.feed(trials.inputs, slice(row, row + 1))
-                caffe.forward_until(graph.layers[count].name)()
+                for name, target in caffe.inputs.items():
+                    target[...] = trials.inputs[name][row]
+                caffe.handle.forward(
+                    0, caffe.handle.layer_names.index(graph.layers[count].name) - 1
+                )
                 parts.append(caffe.view(top).flatten())
             expected, flat = np.concatenate(parts), [*shapes[top][:1], math.prod(shapes[top][1:])]
             try:

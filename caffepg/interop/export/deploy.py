@@ -18,9 +18,9 @@ def outputs_of(deployed: Graph) -> list[str]:
 
 def build(model: Model) -> Builder:
     """A net with a batch of 1, which a caller may reshape, and its weights."""
-    output = model.outputs.policy
+    output = model.distribution
     try:
-        net, blobs = trunk.build(model, output.deployed_blobs, model.params)
+        net, blobs = trunk.build(model, output.export_blobs, model.params)
     except UnsupportedLayer as error:
         cause = "cannot be exported, since a deployed net has stock layers only"
         raise CaffePGError(f"{error} {cause}") from None

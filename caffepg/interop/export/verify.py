@@ -74,8 +74,7 @@ def verified(policy: Policy, caffe: Net) -> TestCases:
 
 
 def _forward(net: Net, inputs: Inputs, row: int) -> np.ndarray:
-    net.feed(inputs, slice(row, row + 1))
-    net.forward()
+    net.forward(inputs, slice(row, row + 1))
     return np.concatenate([net.view(name)[0] for name in outputs_of(net.graph)])
 
 
@@ -113,13 +112,13 @@ def _trial(policy: Policy, rng: np.random.Generator) -> tuple[Inputs, np.ndarray
         inputs[name] = values.reshape(1, *raw_shape(space))
     seen, next_states = model.normalized(encode(model, obs, to_act=False).raw_inputs), []
     if model.recurrent_state:
-        states = states_for(model, model.outputs.policy.deployed_blobs)
+        states = states_for(model, model.distribution.export_blobs)
         seen.update(model.recurrent_state.split(rng.uniform(-1, 1, model.recurrent_state.size), ()))
         if states:  # or the critic alone is recurrent
             inputs[STATE_IN] = np.hstack([seen[name] for name in states])
-            next_states = model.read(tuple(states.values()), seen, 1)
-    output = model.outputs.policy
-    scores = output.exported(model.read(output.acts_on, seen, 1))
+            next_states = model.network.predict(tuple(states.values()), seen, 1)
+    output = model.distribution
+    scores = output.exported(model.network.predict(output.sample_blobs, seen, 1))
     return inputs, np.hstack([scores, *next_states])[0]
 
 

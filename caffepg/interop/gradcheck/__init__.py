@@ -9,19 +9,19 @@ from typing import Any, Dict, Iterator, Mapping, NamedTuple, Sequence, Tuple
 import numpy as np
 from gymnasium import spaces
 
-from caffepg.agent import net_file
 from caffepg.agent.agent import Agent
 from caffepg.backend.params import Params
 from caffepg.backend.prototxt import recurrent
 from caffepg.config import sources
 from caffepg.config.settings import AgentSettings
 from caffepg.data.rollout import Rollout
+from caffepg.distributions.greedy import Atoms
 from caffepg.envs.make import EnvFactory
 from caffepg.errors import log, quiet
 from caffepg.interop.gradcheck import losses
 from caffepg.interop.gradcheck.references import REFERENCES, Differences
 from caffepg.interop.portable.operators import UnsupportedLayer
-from caffepg.outputs.atoms import Atoms
+from caffepg.nn import net_file
 from caffepg.report.formatting import aligned
 
 _SLOTS, _STEPS = 4, 8
@@ -70,7 +70,7 @@ def _outputs_of(env: str, options: Mapping[str, Any]) -> list[tuple[Any, ...]]:
     with quiet():
         graphs = [net_file.read(name, settings.blobs, [], {}) for name in files]
     blobs = {blob for graph in graphs for blob in graph.blobs}
-    is_recurrent = any(layer.type in recurrent.STATES for layer in graphs[0].layers)
+    is_recurrent = recurrent.has_recurrence(graphs[0])
 
     found: list[tuple[Any, ...]] = [("policy", "value")] * ("value" in blobs)
     if "q" in blobs and (is_discrete or "action" in blobs) and not is_recurrent:

@@ -169,15 +169,14 @@ class Differences(Reference):
         model, rollout = self.model, self.rollout
         start = {name: model.params[name].copy() for name in self.layers[layer]}
         parts = np.split(shift, np.cumsum([array.size for array in start.values()])[:-1])
-        model.set_params(
+        model.parameters.assign(
             {n: w + part.reshape(w.shape) for (n, w), part in zip(start.items(), parts)}
         )
         if model.recurrent_state:
-            rollout = model.recurrent_state.replayed(model, rollout, from_stored=False)
-        critic, names = model.outputs.critic, tuple(model.outputs.sizes)
-        inputs = {**rollout.inputs, **(critic.net_inputs(rollout.raw_actions) if critic else {})}
-        outputs = map(self.floats, model.read(names, inputs, len(rollout)))
-        model.set_params(start)
+            rollout = model.recurrent_state.recomputed(model.network, rollout, from_stored=False)
+        names = model.outputs.blobs
+        outputs = map(self.floats, model.predict(names, rollout.net_inputs, rollout.raw_actions))
+        model.parameters.assign(start)
         return float(self.value_of(loss, dict(zip(names, outputs))))
 
 

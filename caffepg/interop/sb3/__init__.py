@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from caffepg.agent import blueprint, saving
+from caffepg.agent import saving
+from caffepg.agent.components import build_model
 from caffepg.agent.policy import Policy, encode
 from caffepg.config import sources
 from caffepg.config.settings import AgentSettings
@@ -56,8 +57,8 @@ def from_sb3(
         given = {**setting.options, **translated.options, "net": file, "gamma": model.gamma}
         settings = sources.resolve(AgentSettings, {}, None, given)
         spaces = (setting.observation_space, model.action_space)
-        ours = blueprint.build(settings, ("policy", "value"), *spaces)
-        ours.set_params(translated.params)
+        ours = build_model(settings, ("policy", "value"), *spaces)
+        ours.parameters.assign(translated.params)
         ours.normalizer = envs.normalizer(setting.vec_normalize, ours.observations)
         policy = Policy(ours, EnvFactory.of(setting.id, vars(settings)))
         _check_alike(policy, theirs, setting.vec_normalize)
@@ -82,9 +83,9 @@ def _check_alike(policy: Policy, theirs: Any, vec_normalize: Any) -> None:
             distribution, value = theirs.get_distribution(seen), theirs.predict_values(seen)
         expected = np.hstack([*_parameters(distribution.distribution), value.cpu()])[0]
         inputs = model.normalized(encode(model, obs, to_act=False).raw_inputs)
-        found = model.read(tuple(model.outputs.sizes), inputs, 1)
+        found = model.network.predict(tuple(model.outputs.sizes), inputs, 1)
         if "logits" in model.outputs.sizes:
-            found[0] = model.outputs.policy.probs(model, inputs, None, 1)
+            found[0] = model.probs(inputs, None)
         if not np.allclose(np.hstack(found)[0], expected, rtol=1e-3, atol=1e-3):
             raise CaffePGError(
                 f"the {type(theirs).__name__} computes something that its layers do not show, as "

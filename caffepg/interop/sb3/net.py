@@ -10,12 +10,12 @@ from gymnasium import spaces
 from caffepg.backend.params import Params
 from caffepg.backend.prototxt.graph import Graph
 from caffepg.backend.runtime import proto
+from caffepg.config.settings import ACTIVATION_OF_TORCH, ACTIVATIONS
 from caffepg.errors import CaffePGError
 from caffepg.spaces.images import is_byte_image
 from caffepg.spaces.observations import input_shape
 
 _FILLER = {"weight_filler": {"type": "xavier"}}
-_PLAIN = {"Tanh": "TanH", "ReLU": "ReLU", "Sigmoid": "Sigmoid"}
 
 
 class Translated(NamedTuple):
@@ -114,8 +114,6 @@ class _Net:
 
 def _as_layer(module: Any) -> tuple[str, dict[str, Any]]:
     kind = type(module).__name__
-    if kind in _PLAIN:
-        return _PLAIN[kind], {}
     if kind == "Linear":
         return "InnerProduct", {
             "inner_product_param": {"num_output": module.out_features, **_FILLER}
@@ -125,15 +123,10 @@ def _as_layer(module: Any) -> tuple[str, dict[str, Any]]:
         return "Convolution", {
             "convolution_param": {"num_output": module.out_channels, **window, **_FILLER}
         }
-    if kind == "LeakyReLU":
-        return "ReLU", {"relu_param": {"negative_slope": module.negative_slope}}
-    if kind == "ELU":
-        return "ELU", {"elu_param": {"alpha": module.alpha}}
-    if kind == "PReLU":
-        return "PReLU", {"prelu_param": {"channel_shared": module.num_parameters == 1}}
-    if kind == "Softplus" and module.beta == 1:
-        return "BNLL", {}
-    raise CaffePGError(
-        f"{module} cannot be carried over. Caffe has the activations Tanh, ReLU, LeakyReLU, ELU, "
-        "PReLU, Sigmoid and Softplus"
-    )
+    if kind not in ACTIVATION_OF_TORCH or getattr(module, "beta", 1) != 1:  # Softplus has a beta.
+        known = ", ".join(ACTIVATION_OF_TORCH)
+        raise CaffePGError(f"{module} cannot be carried over. Caffe has the activations {known}")
+    activation = ACTIVATIONS[ACTIVATION_OF_TORCH[kind]]
+    given = {**vars(module), "channel_shared": getattr(module, "num_parameters", 1) == 1}
+    groups = activation.settings.items()
+    return activation.layer_type, {x: {name: given[name] for name in own} for x, own in groups}

@@ -1,0 +1,44 @@
+"""Computes (values − mean) / (std + 1e-8), with the mean and the std of all ranks' values."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from caffepg.comm import Comm
+from caffepg.errors import CaffePGError
+from caffepg.estimators import checks
+
+
+def standardized(values: ArrayLike, comm: Comm) -> np.ndarray:
+    values = checks.shaped("values", values, dtype=np.float32)
+    wide = values.ravel().astype(float)  # The difference of the sums needs the extra digits.
+    own_sums = (len(wide), np.add.reduce(wide), wide.dot(wide))
+    count, total, squares = comm.allreduce_scalars(*own_sums)
+    if not math.isfinite(squares):
+        raise CaffePGError("the values to standardise hold NaN or infinity")
+    if count < 2:
+        return values
+    centre = total / count
+    deviation = math.sqrt(max(squares - total * centre, 0) / (count - 1))
+    return (values - centre) * (1 / (deviation + 1e-8))
+
+
+def standardized_within(values: ArrayLike, groups: ArrayLike, comm: Comm) -> np.ndarray:
+    values = checks.floats("values", values, (np.size(values),))
+    groups = checks.floats("within", groups, values.shape)
+    if ((groups < 0) | (groups % 1 != 0)).any():
+        raise CaffePGError("within must hold whole numbers from 0 up")
+    groups = groups.astype(np.intp)
+    size = max(comm.allgather(int(groups.max(initial=0)) + 1, "groups"))
+
+    def sums(terms: np.ndarray) -> np.ndarray:
+        """Return, for each row, the sum of `terms` over its group."""
+        return comm.allreduce(np.bincount(groups, terms, size))[groups]
+
+    counts = sums(np.ones(len(values)))
+    offsets = values - sums(values) / counts
+    deviations = np.sqrt(sums(offsets * offsets) / np.maximum(counts - 1, 1))
+    return (offsets / (deviations + 1e-8)).astype(np.float32)

@@ -1,0 +1,70 @@
+"""State-dependent noise for a Box action, as in Stable-Baselines3 (Raffin et al., 2021).
+
+Each step's action is Gaussian. But the noise is a linear function of the net's last features, and
+each slot keeps that function for many steps, so that it explores smoothly.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Iterator
+
+import numpy as np
+
+from caffepg.backend.prototxt import heads
+from caffepg.backend.prototxt.graph import Graph
+from caffepg.config.settings import AgentSettings
+from caffepg.distributions.base import Blobs, Distribution, Mask, Sampling, blob_of
+from caffepg.distributions.gaussian import Gaussian
+from caffepg.errors import CaffePGError
+from caffepg.spaces.actions import BoxActions
+
+
+class StateDependent(Gaussian):
+    name = "sde"
+
+    def __init__(self, actions: BoxActions, part: str = "") -> None:
+        super().__init__(actions, part)
+        self._scope = blob_of(part, "sde/")
+        self.sample_blobs = (self.mean, f"{self._scope}scales")
+
+    def adapt(self, graph: Graph, settings: AgentSettings) -> Distribution:
+        """Replace the net's log_std with one that depends on the features."""
+        is_adapted = self.sample_blobs[1] in graph.blobs  # A run's saved net is.
+        if self.mean not in graph.blobs or is_adapted:
+            return self
+        graph.rename({self.log_std: f"{self._scope}replaced"})
+        last = graph.producer(self.mean)
+        if last.type != "InnerProduct":
+            raise CaffePGError(
+                f"{graph.where(last.name)}: sde takes its features from the InnerProduct layer "
+                f"that makes {self.mean!r}, and this is a {last.type}"
+            )
+        blobs = {"features": last.bottom[0], "log_std": self.log_std}
+        layers = heads.extend(graph, "sde", self._scope, **blobs)
+        layers["rows"].tile_param.tiles = self.actions.width
+        return self
+
+    def _bias(self, graph: Graph, option: str) -> Any:
+        return graph.last_writer(f"{self._scope}log_stds")
+
+    def noise(self, sampling: Sampling) -> Iterator[Any]:
+        """Yield a function from a shape to standard normal numbers, which remembers its result.
+
+        The shape depends on the number of features, which only a forward pass shows.
+        """
+
+        def draw(shape: tuple[int, ...]) -> np.ndarray:
+            return sampling.rng.standard_normal(shape, np.float32)
+
+        for step in sampling.each_step():
+            if step == 0 or (sampling.hold > 0 and step % sampling.hold == 0):
+                held = functools.lru_cache(maxsize=None)(draw)
+            yield held
+
+    def sample(self, blobs: Blobs, action_mask: Mask, noise: Any) -> np.ndarray:
+        centre, scales = blobs
+        if noise is None:
+            return centre.copy()
+        terms = scales * noise(scales.shape)
+        return centre + terms.reshape(*centre.shape, scales.shape[1] // centre.shape[1]).sum(2)

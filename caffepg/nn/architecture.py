@@ -1,0 +1,147 @@
+"""Edits a shipped net: other hidden layers for net_arch and activation, and CNNs for images."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from caffepg.backend.prototxt import spec
+from caffepg.backend.prototxt.graph import Graph
+from caffepg.backend.runtime import proto
+from caffepg.config.settings import ACTIVATIONS, AgentSettings
+from caffepg.errors import CaffePGError, log
+from caffepg.nn.outputs import CRITICS, known_blobs
+from caffepg.spaces.images import image_shape, is_image
+from caffepg.spaces.structure import children, leaves
+
+CNNS = ("nature_cnn", "small_cnn")
+_NATURE_FROM = 36  # the height and width that the Nature DQN's kernels need
+
+
+def is_asked_for(settings: AgentSettings) -> bool:
+    return settings.net_arch is not None or settings.activation is not None
+
+
+def reshaped(source: Graph, settings: AgentSettings) -> Graph:
+    """With new layers in place of each trunk: the InnerProducts and activations that lead to the
+    outputs' own layers."""
+    source = source.copy()
+    readers: dict[str, list[Any]] = {}  # the outputs' layers, by the trunk's last blob
+    for layer in source.layers:
+        if layer.type == "InnerProduct" and layer.top[0] in known_blobs():
+            readers.setdefault(layer.bottom[0], []).append(layer)
+
+    replacements: dict[str, list[Any]] = {}  # by the name of an old layer
+    for last, outputs in readers.items():
+        old = _trunk(source, last)
+        widths = _widths(old, {layer.top[0] for layer in outputs}, settings)
+        new = _layers(old, widths, settings.activation or old[-1].type.lower())
+        replacements.update({layer.name: [] for layer in old})
+        replacements[old[0].name] = new
+        for layer in outputs:
+            layer.bottom[0] = new[-1].top[0] if new else old[0].bottom[0]
+
+    graph = source.emptied()
+    for layer in source.layers:
+        for kept in replacements.get(layer.name, [layer]):
+            graph.add(kept, source.places[layer.name])
+    return graph
+
+
+def _trunk(graph: Graph, blob: str) -> list[Any]:
+    layers: list[Any] = []
+    for layer in reversed(graph.layers):
+        if blob in layer.top:
+            if layer.type not in ("InnerProduct", "TanH", "ReLU"):
+                break
+            layers.insert(0, layer)
+            blob = layer.bottom[0]
+    return layers
+
+
+def _widths(old: list[Any], outputs: set[str], settings: AgentSettings) -> list[int]:
+    arch = settings.net_arch
+    if arch is None:
+        return [x.inner_product_param.num_output for x in old if x.type == "InnerProduct"]
+    if not isinstance(arch, dict):
+        return arch
+    if outputs & set(CRITICS) and outputs - set(CRITICS) and arch["pi"] != arch["vf"]:
+        raise CaffePGError(f"the net {settings.net} has one trunk, so net_arch takes one list")
+    return arch["vf" if outputs <= set(CRITICS) else "pi"]
+
+
+def _layers(old: list[Any], widths: list[int], activation: str) -> list[Any]:
+    layers, blob, prefix = [], old[0].bottom[0], old[0].name.rpartition("fc")[0]
+    kind = ACTIVATIONS[activation]
+    for number, width in enumerate(widths, 1):
+        product = copy.deepcopy(old[0])
+        product.name = product.top[0] = f"{prefix}fc{number}"
+        product.bottom[0], product.inner_product_param.num_output = blob, width
+        name = f"{prefix}{activation}{number}"
+        blob = product.name if kind.in_place else name
+        wiring = {"name": name, "bottom": [product.name], "top": [blob]}
+        layers += [product, proto().LayerParameter(type=kind.layer_type, **wiring, **kind.settings)]
+    return layers
+
+
+def cnn_for(space: Any) -> str:
+    return "nature_cnn" if min(image_shape(space)[1:]) >= _NATURE_FROM else "small_cnn"
+
+
+def scale_to_one(cnn: Graph, space: Any) -> None:
+    """Make a shipped CNN's first layer take this space's range to 0 to 1, in place of bytes'."""
+    if not isinstance(space, spaces.Box) or (space.dtype == np.uint8 and is_image(space)):
+        return
+    low, high = (float(space.low.min()), float(space.high.max())) if space.is_bounded() else (0, 1)
+    power = next(layer for layer in cnn.layers if layer.name == "scaled").power_param
+    power.scale, power.shift = 1 / (high - low or 1), -low / (high - low or 1)
+
+
+def needs_trunks(space: Any, net: str | None) -> bool:
+    """Whether a shipped net gets a CNN in front of it."""
+    return _has_inner_image(space) or (net == "lstm" and is_image(space))
+
+
+def _has_inner_image(space: Any) -> bool:
+    return isinstance(space, (spaces.Dict, spaces.Tuple)) and any(map(is_image, leaves(space)))
+
+
+def with_trunks(mlp: Graph, space: Any, cnn: str | None) -> Graph:
+    """`mlp` behind an image, or an input for each key of a Dict. Each image goes through a CNN's
+    trunk, and those features and the other keys, side by side, take the place of its `obs`."""
+    parts = [("obs", space)] if is_image(space) else children(space)
+    taken = {*mlp.blobs, "features", "action"} - {"obs"}
+    keys_are_free = all(isinstance(key, str) and key not in taken for key, _ in parts)
+    if not keys_are_free or any(_has_inner_image(part) for _, part in parts):
+        log.warning(
+            "an image in this observation reaches the net flat and unscaled. For a CNN it must be "
+            "a key of the top Dict, whose keys are text and none of %s. Or set normalize_obs",
+            sorted(taken),
+        )
+        return mlp
+
+    graph, features = Graph(proto().NetParameter(name=mlp.net.name), mlp.origin), []
+    for key, part in parts:
+        graph.add_input(key, (mlp.batch, *(image_shape(part) if is_image(part) else [1])))
+        if is_image(part):
+            trunk = spec.read_net(spec.shipped("nets")[cnn or cnn_for(part)]).pruned(["fc"])
+            scale_to_one(trunk, part)
+            trunk.rename({**{blob: f"{key}/{blob}" for blob in trunk.blobs}, "obs": key})
+            for layer in trunk.layers[1:]:
+                layer.name = f"{key}/{layer.name}"
+                graph.add(layer)
+            features.append(f"{key}/fc")
+        else:
+            features.append(f"{key}/flat")
+            graph.append("Flatten", [key], features[-1:])
+    graph.append("Concat", features, ["features"])
+
+    mlp = mlp.copy()
+    mlp.rename({"obs": "features"})
+    for layer in mlp.layers:
+        if layer.top != ["features"]:
+            graph.add(layer, mlp.places[layer.name])
+    return graph
