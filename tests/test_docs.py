@@ -13,7 +13,16 @@ import caffepg
 from caffepg import algorithms
 from caffepg.config import options
 from caffepg.runs import metrics
-from tests.helpers import CAFFEPG, ENVIRON, ROOT, needs_pycaffe, shell, written
+from tests.helpers import (
+    CAFFEPG,
+    ENVIRON,
+    ROOT,
+    needs_pycaffe,
+    same_weights,
+    shell,
+    untimed,
+    written,
+)
 
 BENCHMARKS = ROOT / "scripts" / "benchmarks"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -79,9 +88,32 @@ def test_the_cloning_example_scores_as_its_teacher():
     assert caffepg.load("runs/clone").params()
 
 
-@pytest.mark.parametrize("name", ["kl_ppo.py", "cloning.py"])
-def test_an_example_is_under_60_lines(name):
-    assert len((ROOT / "examples" / name).read_text().splitlines()) < 60
+def test_the_auxiliary_loss_example_learns_to_act_and_to_predict():
+    runs = [
+        caffepg.train("examples.aux_ppo:AuxiliaryPPO", "CartPole-v1", 15_000, aux_coef=coef)
+        for coef in (1, 0)
+    ]
+    assert caffepg.evaluate(runs[0].policy, "CartPole-v1", 5).mean() > 100  # random: 22
+    with_loss, without = (run.metrics[-1]["train/prediction_loss"] for run in runs)
+    assert with_loss < without / 20
+
+
+@pytest.mark.parametrize("options", [{"learning_rate": "lin_1e-3"}, {"net": "lstm"}], ids=str)
+def test_the_distillation_example_learns_its_target_and_resumes_exactly(options):
+    task = ("examples.rnd_ppo:RNDPPO", "MountainCar-v0", 3072)
+    whole = caffepg.train(*task, n_steps=64, **options)
+    caffepg.train(*task, n_steps=64, out="run", callback=lambda _: False, **options)
+    resumed = caffepg.resume("run")
+    assert same_weights(resumed.policy, whole.policy)
+    assert untimed(resumed.metrics) == untimed(whole.metrics)
+    assert whole.metrics[-1]["train/novelty"] < whole.metrics[0]["train/novelty"] / 2
+
+
+@pytest.mark.parametrize(
+    "name, limit", [("kl_ppo", 60), ("cloning", 60), ("aux_ppo", 70), ("rnd_ppo", 70)]
+)
+def test_an_example_is_short(name, limit):
+    assert len((ROOT / "examples" / f"{name}.py").read_text().splitlines()) < limit
 
 
 def test_the_page_on_policies_and_its_examples_run():

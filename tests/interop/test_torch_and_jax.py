@@ -64,7 +64,6 @@ def assert_twins_match(agent):
         assert distance(flat(grads), ours) < 1e-5
 
 
-@pytest.mark.twins
 @settings(max_examples=20, phases=[Phase.generate])
 @given(st.integers(0, 10**6))
 def test_a_random_net_has_caffes_outputs_and_gradients(seed):

@@ -32,6 +32,7 @@ ALGORITHMS = {
     "qac": {},
     "caffepg.algorithms.ppo:PPO": {"net": "lstm", "n_steps": 9, "batch_size": 8, "n_epochs": 2},
     "tests.training.test_own_algorithm:Forgetful": {"n_steps": 10, "batch_size": 16},
+    "examples.rnd_ppo:RNDPPO": {"n_steps": 10, "batch_size": 16, "n_epochs": 1},
     "a2c": {"advantage": "monte_carlo", "batch_size": 6},
     "ppo": {"n_steps": 10, "batch_size": 16, "target_kl": 1e-4, "normalize_value_loss": True},
     "rloo": {"group_size": 2, "n_envs": 6},

@@ -152,7 +152,7 @@ def test_a_runs_own_config_repeats_it_without_the_original_files(train):
         ({"algorithm": "rloo", "group_size": 1}, "at least 2"),
         ({"algorithm": "grpo", "group_size": 3}, "multiple of group_size"),
     ],
-    ids=str,
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_bad_input_leaves_nothing_behind(train, tmp_path, options, cause):
     with refused(cause):
