@@ -1,6 +1,7 @@
 """What imports what."""
 
 import ast
+import inspect
 import sys
 from pathlib import Path
 
@@ -8,6 +9,10 @@ import pytest
 
 import caffepg
 from caffepg import algorithms
+from caffepg.agent.batch import Batch
+from caffepg.agent.policy import Policy
+from caffepg.data.replay import ReplayBuffer
+from caffepg.training import Run
 from tests.helpers import ROOT, needs_pycaffe, shell
 
 
@@ -31,6 +36,22 @@ def test_an_algorithm_uses_public_names_alone(name):
 
 def test_every_public_name_can_be_reached_from_a_bare_import():
     shell(sys.executable, "-c", "import caffepg; [getattr(caffepg, n) for n in caffepg.__all__]")
+
+
+def public_functions():
+    found = [getattr(caffepg, name) for name in caffepg.__all__]
+    found += [getattr(caffepg.estimators, name) for name in caffepg.estimators.__all__]
+    for owner in filter(inspect.isclass, [*found, Batch, Policy, ReplayBuffer, Run]):
+        found += [member for name, member in vars(owner).items() if not name.startswith("_")]
+    return [function for function in found if inspect.isfunction(function)]
+
+
+@pytest.mark.parametrize("function", public_functions(), ids=lambda function: function.__qualname__)
+def test_a_public_function_documents_its_arguments_and_its_result(function):
+    """Ruff checks the sections that a docstring has, but it lets a docstring leave them out."""
+    text, signature = inspect.getdoc(function), inspect.signature(function)
+    assert [name for name in signature.parameters if f"{name}: " not in text] in ([], ["self"])
+    assert signature.return_annotation == "None" or "Returns:" in text or "Yields:" in text
 
 
 @pytest.mark.parametrize(
