@@ -16,40 +16,40 @@ import numpy as np
 from caffepg.errors import CaffePGError, optional_import
 
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")  # MPICH and Slurm's PMI; Open MPI
-_OTHER_SIGNS = ("PMI_PORT",)  # of a launcher that does not tell the size
+_OTHER_SIGNS = ("PMI_PORT",)  # A launcher that does not tell the size sets these.
 
 
 class Comm:
-    """One process. Every rank must make the same calls in the same order."""
+    """The communicator of a single process. All ranks must make the same calls in one order."""
 
     rank, size = 0, 1
 
     def allreduce(self, array: np.ndarray) -> np.ndarray:
-        """The sum over ranks, the same to the bit on each."""
+        """Return the sum over all ranks, which has the same bits on each of them."""
         return array
 
     def allreduce_scalars(self, *numbers: float) -> Sequence[float]:
-        """`total` for a few plain numbers."""
-        return list(map(float, numbers))
+        """Return the sum over all ranks of each of a few floats."""
+        return numbers
 
     def allgather(self, value: Any, topic: str) -> list[Any]:
-        """Each rank's value, on every rank. `topic` tells this call from other ones."""
+        """Return the value of each rank. `topic` tells this call apart from other calls."""
         return [value]
 
     def guard(self) -> contextlib.AbstractContextManager[Any]:
-        """Ends all ranks if this one raises, since they would wait for it forever."""
+        """Return a context in which an exception ends all ranks, so that none waits forever."""
         return contextlib.nullcontext()
 
     def in_place_allreduce(self, arrays: Sequence[np.ndarray], scale: float) -> Callable[[], None]:
-        """A function that replaces these flat arrays with their sums over ranks, in one message."""
+        """Return a function that sets each flat array to `scale` times its sum over the ranks."""
         return lambda: None
 
     def mean(self, values: np.ndarray) -> float:
-        count, total = self.allreduce_scalars(values.size, values.sum())
+        count, total = self.allreduce_scalars(values.size, float(values.sum()))
         return total / count if count else math.nan
 
     def own_part(self, count: int, what: str) -> range:
-        """This rank's part of `count` things."""
+        """Return this rank's part of `count` things. `what` names the things in an error."""
         if count < self.size:
             raise CaffePGError(f"{self.size} MPI ranks cannot share {count} {what}; raise n_envs")
         return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
@@ -63,13 +63,15 @@ class _MPI(Comm):
         self.rank, self.size = self._world.rank, self._world.size
 
     def _check_in_step(self, mark: int) -> None:
-        """Ranks that make different calls would wait for each other forever, or mix their numbers.
-        So each call first compares a `mark`: its topic, or how many values it sends."""
+        """Abort unless all ranks give the same `mark`, which is a call's topic or size.
+
+        Ranks that make different calls would wait for each other forever, or mix their numbers.
+        """
         extremes = np.array([mark, -mark])
         self._world.Allreduce(self._in_place, extremes, self._largest)
         if extremes[0] != -extremes[1]:
             self._abort(
-                "the MPI ranks have taken different paths. Decide on figures that are the same on "
+                "the MPI ranks have taken different paths. Decide on numbers that are the same on "
                 "every rank, such as those of agent.mean",
                 status=2,
             )
@@ -84,9 +86,7 @@ class _MPI(Comm):
         return self.allreduce(np.array(numbers, float)).tolist()
 
     def in_place_allreduce(self, arrays: Sequence[np.ndarray], scale: float) -> Callable[[], None]:
-        flat = np.zeros(
-            sum(map(len, arrays)), np.float32
-        )  # the message, which every update uses again
+        flat = np.zeros(sum(map(len, arrays)), np.float32)  # All arrays go in this one message.
         parts = np.split(flat, np.cumsum([len(array) for array in arrays[:-1]], dtype=int))
 
         def add_up() -> None:
@@ -103,27 +103,24 @@ class _MPI(Comm):
         return self._world.allgather(value)
 
     @contextlib.contextmanager
-    def _aborting(self) -> Iterator[None]:
+    def guard(self) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
             known = isinstance(error, CaffePGError)
             self._abort(str(error) if known else traceback.format_exc(), 2 if known else 1)
+            raise  # MPICH's Abort can return before this rank is killed.
 
     def _abort(self, message: str, status: int) -> None:
         print(f"caffepg: error on rank {self.rank}: {message}", file=sys.stderr, flush=True)
-        time.sleep(0.2)  # for mpiexec to pass the message on
+        time.sleep(0.2)  # This gives mpiexec time to pass the message on.
         self._world.Abort(status)
-
-    def guard(self) -> contextlib.AbstractContextManager[Any]:
-        return self._aborting()
 
 
 def world() -> Comm:
-    sizes = [
-        int(os.environ[name]) for name in _SIZE_VARIABLES if os.environ.get(name, "").isdigit()
-    ]
-    promised = max(sizes, default=1)
+    """Return the communicator of all ranks that the launcher has started."""
+    sizes = [os.environ.get(name, "") for name in _SIZE_VARIABLES]
+    promised = max((int(size) for size in sizes if size.isdigit()), default=1)
     if promised == 1 and not any(name in os.environ for name in _OTHER_SIGNS):
         return Comm()
     joined = _MPI()

@@ -37,12 +37,12 @@ def test_an_installed_package_trains_outside_the_checkout(route):
     shutil.rmtree(project)
 
     environ = {**ENVIRON, "PYTHONPATH": str(Path("site").resolve())}
-    where = "from caffepg.backend import spec; print(spec.SHIPPED)"
+    where = "from caffepg.backend.prototxt import spec; print(spec.SHIPPED)"
     assert shell(sys.executable, "-c", where, env=environ).stdout.startswith(environ["PYTHONPATH"])
     command = "site/bin/caffepg train ppo CartPole-v1 --steps 1 --out run"
     result = shell(*command.split(), env=environ)
     assert "n_epochs: 20" in Path("run/config.yaml").read_text()
-    assert "stock layers" not in result.stderr
+    assert "slower" not in result.stderr
 
 
 # A conda that builds an empty environment, and logs what it was asked.

@@ -12,7 +12,7 @@ from typing import Any, Iterator, Mapping, Sequence, Union
 import numpy as np
 from numpy.typing import ArrayLike
 
-from caffepg import comm, estimators
+from caffepg import comm, estimators, kernels
 from caffepg.agent import saving
 from caffepg.agent.batch import Batch, batches
 from caffepg.agent.components import Components, settings_for
@@ -311,7 +311,7 @@ class Agent:
             estimates = model.outputs.critic_estimates(blob, actions)
             if has_acted and critic == "value":
                 rollout.old_values = estimates
-        if not checks.all_finite(estimates):
+        if not kernels.all_finite(estimates):
             raise CaffePGError("the critic gives NaN or infinity; try normalize_obs")
         return estimates[: len(rollout)].copy(), estimates[rollout.next_row]
 
@@ -488,7 +488,7 @@ class Agent:
 
 
 def _finite(array: np.ndarray) -> np.ndarray:
-    if not checks.all_finite(array):
+    if not kernels.all_finite(array):
         raise CaffePGError(
             "the net gives NaN or infinity; try normalize_obs or a lower learning_rate"
         )

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, Iterator, Mapping, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from caffepg import kernels
 from caffepg.agent.learner import Learner, LossRecord
 from caffepg.backend.prototxt import heads
 from caffepg.data.samplers import Minibatch
 from caffepg.data.samples import Samples
 from caffepg.errors import CaffePGError, unknown
-from caffepg.estimators.checks import all_finite, floats, number
+from caffepg.estimators.checks import floats, number
 from caffepg.nn.parameters import DIVERGED
 from caffepg.spaces.observations import Inputs
 
@@ -26,6 +26,7 @@ class _Epoch(NamedTuple):
     samples: Samples
     inputs: Inputs
     columns: np.ndarray  # (samples, picks): the terms that each row's action selects
+    critic_columns: np.ndarray  # (samples, 1): the same for the critic's output
     records: list[LossRecord]
 
 
@@ -33,15 +34,13 @@ def batches(
     learner: Learner, samples: Samples, size: int | None, rng: np.random.Generator
 ) -> Iterator[Batch]:
     """Yield batches of `size` rows on each rank, or without a size one batch of all rows."""
-    columns = learner.model.distribution.columns(samples.raw_actions)
-    epoch = _Epoch(samples, learner.inputs(samples), columns, [])
+    model, actions = learner.model, samples.raw_actions
+    is_table = model.outputs.critic_width > 1  # The critic then has a Q value for each action.
+    critic_columns = actions if is_table else np.zeros((len(actions), 1), np.intp)
+    columns = model.distribution.columns(actions)
+    epoch = _Epoch(samples, learner.inputs(samples), columns, critic_columns, [])
     for minibatch in learner.sampler.sample(samples, size, rng):
         yield Batch(learner, epoch, minibatch)
-
-
-@functools.lru_cache(maxsize=16)
-def _row_starts(rows: int, width: int) -> np.ndarray:
-    return np.arange(0, rows * width, width)[:, None]
 
 
 class Batch:
@@ -62,21 +61,17 @@ class Batch:
         self._pass = learner.latest = learner.network.run(epoch.inputs, chunks)
         outputs, distribution, critic = self._pass.outputs, model.distribution, model.outputs.critic
 
-        self._picked = outputs[distribution.terms]
-        if distribution.width > 1:
-            self._cells = epoch.columns.take(rows, 0) + _row_starts(len(rows), distribution.width)
-            self._picked = self._picked.take(self._cells)
+        self._picked = kernels.pick(outputs[distribution.terms], epoch.columns, rows)
         self._terms = distribution.combine(self._picked)
-        if not all_finite(self._terms):
+        if not kernels.all_finite(self._terms):
             raise CaffePGError(DIVERGED.format("weights, or the log-probabilities,"))
         self.rows: np.ndarray = rows
         self.log_probs: Any = None if distribution.terms == critic else self._terms
-        self.entropies: Any = outputs[heads.ENTROPY][:, 0] if heads.ENTROPY in outputs else None
+        self.entropies: Any = outputs[heads.ENTROPY].ravel() if heads.ENTROPY in outputs else None
         self.values: Any = None
         if critic:
-            blob = outputs[critic]
-            self.values = blob[:, 0] if blob.shape[1] == 1 else blob[self._q_cells()]
-        self._pick_weights: np.ndarray | None = None
+            self.values = kernels.pick(outputs[critic], epoch.critic_columns, rows).ravel()
+        self._masks: Inputs = {}
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -102,10 +97,8 @@ class Batch:
         distribution = self._learner.model.distribution
         if not distribution.parts:
             raise CaffePGError("part_log_probs needs a Dict or Tuple action")
-        return (
-            self._picked
-            @ np.eye(len(distribution.parts), dtype=_FLOAT32)[distribution.part_of_pick]
-        )
+        is_of_part = np.eye(len(distribution.parts), dtype=_FLOAT32)[distribution.part_of_pick]
+        return self._picked @ is_of_part
 
     @property
     def mask(self) -> np.ndarray:
@@ -114,9 +107,11 @@ class Batch:
         Raises:
             CaffePGError: There has been no `backward` with weights.
         """
-        if self._pick_weights is None:
+        chunks, dense, start = self._pass.chunks, self._masks.get(heads.MASK), 0
+        if heads.WEIGHTS in self._masks:
+            dense = self._dense_mask(self._masks[heads.WEIGHTS], 1.0)
+        if dense is None:
             raise CaffePGError("a batch has no mask before its backward with weights")
-        chunks, dense, start = self._pass.chunks, self._dense_mask(self._pick_weights), 0
         mask = np.zeros((len(chunks), self._learner.sampler.capacity, dense.shape[1]), _FLOAT32)
         for padded, chunk in zip(mask, chunks):
             padded[chunk.places] = dense[start : (start := start + chunk.size)]
@@ -155,25 +150,26 @@ class Batch:
         scale = 1 / (self._total if divisor is None else self._summed(divisor))
         # Each loss head takes the negated gradient of its output.
         masks: Inputs = {}
-        terms = errors = pick_weights = None
+        terms = errors = None
         if weights is not None:
             terms, weights, pick_weights = self._checked_weights(weights)
-            pick_weights = pick_weights * scale
             if learner.settings.select == "mask":
-                masks[heads.MASK] = self._dense_mask(pick_weights)
+                masks[heads.MASK] = self._dense_mask(pick_weights, scale)
             else:
-                masks[heads.COLUMNS] = self._epoch.columns.take(self.rows, 0)
-                masks[heads.WEIGHTS] = pick_weights
+                columns = masks[heads.COLUMNS] = self._epoch.columns.take(self.rows, 0)
+                scaled = masks[heads.WEIGHTS] = np.empty(columns.shape, _FLOAT32)
+                scaled.T[...] = pick_weights.T * scale  # A row's one weight goes to all its picks.
         if targets is not None:
             critic = model.outputs.critic
             if critic is None:
                 raise CaffePGError("targets need a critic; add 'value' to the outputs")
             errors = floats("targets", targets, self.values.shape, _FLOAT32) - self.values
-            mask = (errors * self._coefficient("vf_coef", vf_coef, 2 * scale))[:, None]
-            if model.outputs.critic_width > 1:
-                table = np.zeros_like(self._pass.outputs[critic])
-                table[self._q_cells()], mask = mask[:, 0], table
-            masks[heads.mask_of(critic)] = mask
+            factor, values = self._coefficient("vf_coef", vf_coef, 2 * scale), errors
+            if not isinstance(factor, float):
+                factor, values = 1.0, errors * factor
+            masks[heads.mask_of(critic)] = kernels.scatter(
+                values, factor, self._epoch.critic_columns, self.rows, model.outputs.critic_width
+            )
         if isinstance(ent_coef, np.ndarray) or ent_coef != 0:
             if self.entropies is None:
                 raise CaffePGError(
@@ -187,7 +183,7 @@ class Batch:
             raise CaffePGError("backward needs weights, targets, ent_coef or grads")
 
         learner.network.backpropagate(self._pass, masks)
-        self._pick_weights, learner.records = pick_weights, self._epoch.records
+        self._masks, learner.records = masks, self._epoch.records
         learner.records.append(LossRecord(terms, weights, self.entropies, errors))
 
     def _checked_weights(self, given: ArrayLike) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -202,18 +198,11 @@ class Batch:
                 "reinforce and rloo do"
             )
         weights = floats("weights", given, self._terms.shape, _FLOAT32)
-        return self._terms, weights, weights[:, None] if weights.ndim == 1 else weights
+        return self._terms, weights, weights
 
-    def _dense_mask(self, pick_weights: np.ndarray) -> np.ndarray:
+    def _dense_mask(self, pick_weights: np.ndarray, scale: float) -> np.ndarray:
         width = self._learner.model.distribution.width
-        if width == 1:
-            return pick_weights
-        mask = np.zeros(len(self.rows) * width, _FLOAT32)
-        mask[self._cells] = pick_weights
-        return mask.reshape(-1, width)
-
-    def _q_cells(self) -> tuple[np.ndarray, np.ndarray]:
-        return np.arange(len(self.rows)), self._epoch.samples.raw_actions[self.rows, 0]
+        return kernels.scatter(pick_weights, scale, self._epoch.columns, self.rows, width)
 
     def _add_grads(self, masks: Inputs, grads: Mapping[str, ArrayLike], scale: float) -> None:
         if not isinstance(grads, Mapping):

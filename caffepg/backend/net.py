@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import functools
-from typing import Callable, Mapping, Union
+from typing import Callable, Mapping
 
 import numpy as np
 
+from caffepg import kernels
 from caffepg.backend import probe
 from caffepg.backend.binding import Blob, NetHandle
 from caffepg.backend.prototxt import heads
 from caffepg.backend.prototxt.graph import Graph, uses_batch_statistics
 from caffepg.backend.runtime import caffe
 from caffepg.backend.tuned import rewriting
+from caffepg.kernels import Rows
 
-Rows = Union[np.ndarray, slice]
 ALL_ROWS = slice(None)
 
 
@@ -79,16 +80,9 @@ class Net:
     def forward(self, inputs: Mapping[str, np.ndarray], rows: Rows = ALL_ROWS) -> None:
         """Copy `rows` of each input into the net, and run the layers in front of the loss heads.
 
-        Copies of the first row pad a short batch. Zeros could make a layer such as Log give NaN,
-        which a zero in the mask would not cancel.
+        Copies of the first row pad a short batch.
         """
-        for name, target in self.inputs.items():
-            size = len(target)
-            part = inputs[name][rows] if type(rows) is slice else inputs[name].take(rows[:size], 0)
-            if len(part) == size:
-                target[...] = part
-            elif len(part):
-                target[: len(part)], target[len(part) :] = part, part[0]
+        kernels.feed(self.inputs, inputs, rows)
         self._forward()
 
     def backward(self, loss_inputs: Mapping[str, np.ndarray], places: Rows = ALL_ROWS) -> None:
@@ -101,12 +95,7 @@ class Net:
         if not loss_inputs.keys() <= used.keys():
             used.update({name: self.loss_inputs[name] for name in loss_inputs})
             self._backward = self._backward_from(max(map(self._head_ends.__getitem__, used)))
-        for name, target in used.items():
-            values = loss_inputs.get(name)
-            if values is None or places is not ALL_ROWS:
-                target.fill(0)
-            if values is not None:
-                target[places] = values
+        kernels.write(used, loss_inputs, places)
         self._backward()
 
     def _backward_from(self, last: int) -> Callable[[], None]:

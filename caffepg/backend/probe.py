@@ -1,4 +1,4 @@
-"""Trying a net in a child process before this process loads it."""
+"""Tries a net in a child process before this process loads it, since Caffe aborts on errors."""
 
 from __future__ import annotations
 
@@ -19,18 +19,20 @@ from caffepg.errors import CaffePGError
 
 class Shapes(NamedTuple):
     blobs: dict[str, list[int]]
-    params: dict[str, list[list[int]]]  # by layer
+    params: dict[str, list[list[int]]]  # It has the shapes of each layer's parameters.
 
 
 def build(graph: Graph) -> NetHandle:
-    """Caffe's net. This aborts the process if anything is wrong with `graph`."""
+    """Return Caffe's net. This aborts the process if anything is wrong with `graph`."""
     with as_file(graph.text()) as path:
         return caffe().net(path)
 
 
 def shapes(graph: Graph, running: Graph | None = None) -> Shapes:
-    """The shapes in `graph`, or an error that names the layer which Caffe cannot set up.
-    `running` is the form in which this process will load it, if that is another."""
+    """Return the shapes in `graph`, or raise an error that names a layer that Caffe cannot set up.
+
+    `running` is the tuned form of the graph, if that is what this process will load.
+    """
     running = running or graph
     key = running.net.SerializeToString()
     if key not in _tried:
@@ -44,8 +46,8 @@ _tried: dict[bytes, Shapes] = {}
 
 
 def _set_up(graph: Graph, running: Graph, mark: Mark) -> Shapes:
-    # One layer at a time: Caffe's own errors do not say which layer they are about, and a size
-    # can be checked before the next layer allocates for it.
+    # The layers are set up one at a time, because Caffe's own errors do not name their layer. A
+    # size can then also be checked before the next layer allocates memory for it.
     found, values, weights = Shapes({}, {}), 0, 0
     for layer in graph.layers:
         where = graph.where(layer.name)
@@ -61,9 +63,8 @@ def _set_up(graph: Graph, running: Graph, mark: Mark) -> Shapes:
             alone.add(layer)
             net = build(alone)
             found.blobs.update({name: list(net.blob(name).shape) for name in layer.top})
-            found.params[layer.name] = [
-                list(blob.shape) for blob in net.params(len(net.layer_names) - 1)
-            ]
+            params = net.params(len(net.layer_names) - 1)
+            found.params[layer.name] = [list(blob.shape) for blob in params]
             weights += sum(map(math.prod, found.params[layer.name]))
         for name in layer.top:
             size, advice = math.prod(found.blobs[name]), "use a smaller batch_size or n_envs"
@@ -84,7 +85,7 @@ def _weights_needed(layer: Any, found: Shapes) -> int:
         return int(product.num_output * math.prod(bottom[product.axis :]))
     if layer.type == "Embed":
         return int(layer.embed_param.input_dim * layer.embed_param.num_output)
-    if layer.type in ("LSTM", "RNN"):  # an RNN has fewer
+    if layer.type in ("LSTM", "RNN"):  # An RNN has fewer parameters than this.
         units = layer.recurrent_param.num_output
         return int(4 * units * (math.prod(bottom[2:]) + units))
     if layer.type in ("Convolution", "Deconvolution"):

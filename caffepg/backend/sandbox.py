@@ -1,4 +1,4 @@
-"""Calling Caffe in a forked child, where its abort becomes an error and not the end."""
+"""Calls Caffe in a forked child process, so that an abort becomes an error for the caller."""
 
 from __future__ import annotations
 
@@ -19,14 +19,15 @@ from typing import Any, Callable, NoReturn
 from caffepg import limits, process
 from caffepg.errors import CaffePGError
 
-Mark = Callable[[str], None]  # says what the child is about to try, for the error if it dies
+# The child calls a mark with what it is about to try. If the child dies, the error names that.
+Mark = Callable[[str], None]
 
-_RECORD = "\x1e"  # starts our own lines among those that Caffe prints
+_RECORD = "\x1e"  # This character starts our own lines among those that Caffe prints.
 _FATAL = re.compile(r"^F\d{4} [^\]]*\] *(.*)|^ *what\(\): *(.*)", re.MULTILINE)
 
 
 def isolated(work: Callable[[Mark], Any], where: str) -> Any:
-    """The result of `work`, which must be JSON data. Its side effects stay in the child."""
+    """Run `work` in a child and return its result as JSON data. `where` starts any error."""
     source, sink = os.pipe()
     status: int | None
     deadline = time.monotonic() + limits.PROBE_SECONDS
@@ -49,7 +50,7 @@ def isolated(work: Callable[[Mark], Any], where: str) -> Any:
     finally:
         try:
             status = os.waitpid(child, 0)[1]
-        except ChildProcessError:  # the program ignores SIGCHLD, or reaps every child itself
+        except ChildProcessError:  # The program ignores SIGCHLD, or reaps every child itself.
             status = signal.SIGALRM if time.monotonic() >= deadline else None
 
     records = dict(json.loads(line) for line in re.findall(f"{_RECORD}(.*)\n", output))
@@ -79,15 +80,15 @@ def _serve(work: Callable[[Mark], Any], sink: int) -> NoReturn:
             stream.write(f"{_RECORD}{json.dumps([kind, value])}\n")
 
     try:
-        gc.disable()  # freeing a framework's object can wait for a thread that is not here
+        gc.disable()  # Freeing a framework's object could wait for a thread that is not here.
         os.dup2(sink, 2)
         faulthandler.disable()
-        for number in (signal.SIGINT, signal.SIGTERM):  # the parent decides what these mean
+        for number in (signal.SIGINT, signal.SIGTERM):  # The parent decides what these mean.
             signal.signal(number, signal.SIG_IGN)
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(limits.PROBE_SECONDS)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        with contextlib.suppress(OSError, ValueError):  # a tighter limit may be in force
+        with contextlib.suppress(OSError, ValueError):  # A tighter limit may be in force.
             used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
             resource.setrlimit(resource.RLIMIT_AS, (used + 10 * limits.NET_VALUES,) * 2)
         send("result", work(lambda where: send("where", where)))

@@ -8,6 +8,7 @@ from typing import Any, Mapping
 
 import numpy as np
 
+from caffepg import kernels
 from caffepg.data.samples import Codecs, Samples
 from caffepg.envs.slots import EpisodeEnds
 from caffepg.spaces.observations import Inputs
@@ -93,11 +94,10 @@ class RolloutBuffer:
             self._capacity *= 2
             for key, column in columns.items():
                 columns[key] = np.concatenate([column, np.empty_like(column)])
-        for key, values in row.items():
-            if key not in columns:
-                first = np.asarray(values)
-                columns[key] = np.empty((self._capacity, *first.shape), first.dtype)
-            columns[key][step] = values
+        for key in row.keys() - columns.keys() if len(row) > len(columns) else ():
+            first = np.asarray(row[key])
+            columns[key] = np.empty((self._capacity, *first.shape), first.dtype)
+        kernels.store(columns, row, step)
         if idle:
             self._idle_cells += [step * self._slots + slot for slot in idle]
         if ends:
@@ -113,7 +113,9 @@ class RolloutBuffer:
         n_slots, n_cells = self._slots, self._steps * self._slots
         cells = np.arange(n_cells).reshape(-1, n_slots).T.ravel()  # They go slot by slot.
         if self._idle_cells:
-            cells = cells[~np.isin(cells, self._idle_cells)]
+            is_transition = np.ones(n_cells, bool)
+            is_transition[self._idle_cells] = False
+            cells = cells[is_transition[cells]]
         at_rest = {*self._idle_cells[-n_slots:], *self._last_cells[-n_slots:]}
         cut = [slot for slot in range(n_slots) if n_cells - n_slots + slot not in at_rest]
         # The last observations of the episodes that ended come first, and then the cut-off ones.

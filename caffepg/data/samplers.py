@@ -11,10 +11,10 @@ from typing import Iterator, List, NamedTuple, Tuple
 
 import numpy as np
 
-from caffepg.backend.net import ALL_ROWS, Rows
 from caffepg.comm import Comm
 from caffepg.data.rollout import Rollout
 from caffepg.data.samples import Samples
+from caffepg.kernels import Rows
 
 
 class Chunk(NamedTuple):
@@ -32,13 +32,12 @@ Minibatch = Tuple[np.ndarray, List[Chunk], int]
 
 def chunks_of(rows: np.ndarray | range, capacity: int) -> list[Chunk]:
     """Divide rows into at least one chunk for a net that holds `capacity` of them."""
-    chunks = []
-    for start in range(0, len(rows) or 1, capacity):
-        part = rows[start : start + capacity]
-        sources = slice(part.start, part.stop) if isinstance(part, range) else part
-        size = len(part)
-        chunks.append(Chunk(sources, ALL_ROWS if size == capacity else slice(size), size))
-    return chunks
+    size = len(rows)
+    if size > capacity:
+        parts = [rows[start : start + capacity] for start in range(0, size, capacity)]
+        return [chunk for part in parts for chunk in chunks_of(part, capacity)]
+    sources = slice(rows.start, rows.stop) if isinstance(rows, range) else rows
+    return [Chunk(sources, slice(size), size)]
 
 
 class MinibatchSampler:
@@ -54,10 +53,10 @@ class MinibatchSampler:
         counts = self._comm.allgather(len(samples), "epoch")
         size = size or max(counts)
         order = rng.permutation(len(samples)) if max(counts) > size else np.arange(len(samples))
-        starts = np.arange(0, max(counts), size)
-        totals = sum(np.minimum(np.maximum(count - starts, 0), size) for count in counts)
-        for start, total in zip(starts.tolist(), totals.tolist()):
-            rows = order[start : start + size]
+        for start in range(0, max(counts), size):
+            total = len(rows := order[start : start + size])
+            if len(counts) > 1:
+                total = sum(min(max(count - start, 0), size) for count in counts)
             yield rows, chunks_of(rows, self.capacity), total
 
 

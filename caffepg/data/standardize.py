@@ -7,6 +7,7 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
+from caffepg import kernels
 from caffepg.comm import Comm
 from caffepg.errors import CaffePGError
 from caffepg.estimators import checks
@@ -14,16 +15,14 @@ from caffepg.estimators import checks
 
 def standardized(values: ArrayLike, comm: Comm) -> np.ndarray:
     values = checks.shaped("values", values, dtype=np.float32)
-    wide = values.ravel().astype(float)  # The difference of the sums needs the extra digits.
-    own_sums = (len(wide), np.add.reduce(wide), wide.dot(wide))
-    count, total, squares = comm.allreduce_scalars(*own_sums)
+    count, total, squares = comm.allreduce_scalars(*kernels.moments(values))
     if not math.isfinite(squares):
         raise CaffePGError("the values to standardise hold NaN or infinity")
     if count < 2:
         return values
     centre = total / count
     deviation = math.sqrt(max(squares - total * centre, 0) / (count - 1))
-    return (values - centre) * (1 / (deviation + 1e-8))
+    return kernels.rescale(values, centre, 1 / (deviation + 1e-8))
 
 
 def standardized_within(values: ArrayLike, groups: ArrayLike, comm: Comm) -> np.ndarray:

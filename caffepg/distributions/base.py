@@ -107,7 +107,7 @@ class Distribution(abc.ABC):
 
     def combine(self, picked: np.ndarray) -> np.ndarray:
         """Return what an algorithm weighs, from the (rows, picks) terms that were selected."""
-        return picked[:, 0] if self.picks == 1 else picked.sum(1)
+        return picked.ravel() if self.picks == 1 else picked.sum(1)
 
     def metrics(self, outputs: Mapping[str, np.ndarray]) -> dict[str, float]:
         """Return the metrics that describe the distribution, from the outputs of a batch."""

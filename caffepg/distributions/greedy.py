@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
+from caffepg import kernels
 from caffepg.backend.prototxt import heads
 from caffepg.backend.prototxt.builder import Builder
 from caffepg.backend.prototxt.graph import Graph
@@ -41,8 +42,8 @@ class Greedy(Distribution):
 
     def __init__(self, actions: Any) -> None:
         if not isinstance(actions.space, spaces.Discrete):
-            cause = f"needs Discrete actions, not {actions.space}; ppo takes those"
-            raise CaffePGError(f"a greedy policy, such as that of c51, {cause}")
+            cause = f"as every greedy policy does, not {actions.space}; ppo takes those"
+            raise CaffePGError(f"c51 needs Discrete actions, {cause}")
         super().__init__(actions)
         self.width = actions.width
 
@@ -67,8 +68,7 @@ class Greedy(Distribution):
         return sampling.in_blocks(self.actions.width, draw)
 
     def sample(self, blobs: Blobs, action_mask: Mask, noise: Any) -> np.ndarray:
-        values = self.exported(blobs)
-        return self.actions.best(values if noise is None else values + noise, action_mask)
+        return kernels.best(self.exported(blobs), noise, action_mask, self.actions.sizes)
 
     def probs(self, blobs: Blobs, action_mask: Mask) -> np.ndarray:
         """Return each action's probability of being sampled outside training."""
@@ -116,7 +116,7 @@ class GreedyAtoms(Greedy):
     def best_atoms(self, blobs: Blobs, action_mask: Mask) -> np.ndarray:
         """Return the (rows, atoms) distribution of the return of each row's best legal action."""
         probs = self._atom_probs(blobs)
-        best = self.actions.best(probs @ self.support, action_mask)
+        best = kernels.best(probs @ self.support, None, action_mask, self.actions.sizes)
         return probs[np.arange(len(probs)), best[:, 0]]
 
     def deploy(self, net: Builder, blobs: Mapping[str, str]) -> str:

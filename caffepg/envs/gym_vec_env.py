@@ -1,4 +1,4 @@
-"""A Gymnasium VectorEnv as a pool, in any autoreset mode. All of its envs step together."""
+"""Adapts a Gymnasium VectorEnv in any autoreset mode to `VecEnv`. All its envs step together."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from caffepg.envs.vec_env import TIME_LIMIT, Masks, Result, Start, unless_empty
 from caffepg.errors import CaffePGError, log
 from caffepg.spaces import batches
 
-_FINAL_OBS = ("final_obs", "terminal_observation")  # Gymnasium's name, and SuperSuit's
+_FINAL_OBS = ("final_obs", "terminal_observation")  # These are Gymnasium's and SuperSuit's names.
 _NEXT_STEP, _SAME_STEP = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP
 
 
@@ -31,10 +31,10 @@ class GymVecEnv:
         core = env.unwrapped
         # The metadata is shared between instances, so it comes second.
         mode = getattr(core, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
-        self._mode = AutoresetMode(mode) if mode else None  # else its first ending will show
+        self._mode = AutoresetMode(mode) if mode else None  # Otherwise the first end tells.
         self.seeds_each = isinstance(core, (gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv))
-        self.has_time_limit = self.seeds_each and all(self._call("has_wrapper_attr", TIME_LIMIT))
-        self._asks = False  # whether the envs have `action_masks`
+        self.has_time_limit = self._all_have(TIME_LIMIT)
+        self._has_action_masks = False
         self._latest: Start = ([], None)
         self._latest_info: Any = {}
         self._awaits_reset = False
@@ -48,20 +48,21 @@ class GymVecEnv:
         else:
             with contract.first_call(contract.RESET):
                 obs, info = self.env.reset(seed=seed)
-            self._asks = self.seeds_each and all(self._call("has_wrapper_attr", "action_masks"))
+            self._has_action_masks = self._all_have("action_masks")
         self._latest, self._awaits_reset = self._read(obs, info), False
         return self._latest
 
     def _drop_pending_resets(self, seed: Any) -> None:
-        """Without shared memory, AsyncVectorEnv's reset forgets to cancel an autoreset that is
-        due, and the next step would be no transition. So a step is spent on it first."""
+        """Spend a step on the autoresets that are due.
+
+        Without shared memory, AsyncVectorEnv's reset does not cancel them, so the first step of the
+        new episodes would be no transition.
+        """
         space, masks = self.action_space, self._read(*self.env.reset(seed=seed))[1]
         actions = [space.sample() for _ in range(self.size)]
         if masks is not None and isinstance(space, gym.spaces.Discrete):
-            first_legal = [
-                None if mask is None else space.start + np.argmax(mask) for mask in masks
-            ]
-            actions = [a if legal is None else legal for a, legal in zip(actions, first_legal)]
+            pairs = zip(actions, masks)
+            actions = [a if mask is None else space.start + np.argmax(mask) for a, mask in pairs]
         batch = concatenate(space, actions, create_empty_array(space, self.size))
         _, _, terminated, truncated, _ = self.env.step(batch)
         if np.any(terminated) or np.any(truncated):
@@ -109,7 +110,9 @@ class GymVecEnv:
         if isinstance(latest, dict) and latest.keys().isdisjoint(("final_info", *keys)):
             return [{}] * len(slots)
         for slot in slots:
-            info = _entry(latest, slot, "final_info")  # the others are then the reset's
+            info = _entry(
+                latest, slot, "final_info"
+            )  # If there is one, the rest is from the reset.
             if info is None:
                 info = {key: _entry(latest, slot, key) for key in keys}
             found.append({key: info[key] for key in keys if info.get(key) is not None})
@@ -134,8 +137,8 @@ class GymVecEnv:
         return batches.of_vector_env(self.observation_space, obs, self.size), self._masks(info)
 
     def _masks(self, info: Any) -> Masks:
-        if self._asks:
-            return self._call("action_masks")
+        if self._has_action_masks:
+            return self.env.unwrapped.call("action_masks")
         if isinstance(info, dict):
             if "action_mask" not in info:
                 return None
@@ -145,11 +148,11 @@ class GymVecEnv:
                 return masks
         return unless_empty([_entry(info, slot, "action_mask") for slot in range(self.size)])
 
-    def _call(self, name: str, *arguments: Any) -> Sequence[Any]:
-        return self.env.unwrapped.call(name, *arguments)
+    def _all_have(self, attribute: str) -> bool:
+        return self.seeds_each and all(self.env.unwrapped.call("has_wrapper_attr", attribute))
 
     def take_episode_scores(self) -> list[EpisodeScore]:
-        """Gymnasium's recorder for vector envs miscounts in some modes, so it is not asked."""
+        """Return none, because Gymnasium's recorder for vector envs miscounts in some modes."""
         return []
 
     def close(self) -> None:
@@ -158,17 +161,17 @@ class GymVecEnv:
 
 
 def _final_mask(info: Any, slot: int, mask_before: Any) -> Any:
-    """After the reset, `action_masks` cannot be asked for it, so the one before stands in."""
+    """Return the mask of a final observation, or the mask before it if the reset has lost it."""
     final = (_entry(info, slot, "final_info") or {}).get("action_mask")
     return mask_before if final is None else final
 
 
 def _entry(info: Any, slot: int, key: str) -> Any:
-    """One env's value, or None. `info` is a list with a dict for each env, or a dict of arrays."""
+    """Return one env's value or None, from a list of dicts or from a dict of arrays."""
     if isinstance(info, (list, tuple)):
         return info[slot].get(key)
     if key not in info or not info.get(f"_{key}", {slot: True})[slot]:
         return None
-    if isinstance(info[key], dict):  # such as final_info, which has arrays of its own
+    if isinstance(info[key], dict):  # An entry such as final_info has arrays of its own.
         return {name: _entry(info[key], slot, name) for name in info[key] if name[:1] != "_"}
     return info[key][slot]

@@ -1,4 +1,7 @@
-"""The batch slots: one trajectory in each row of the acting net."""
+"""Steps the envs in the batch slots, and checks and encodes what they return.
+
+Each slot plays one trajectory, and has one row in the net that acts.
+"""
 
 from __future__ import annotations
 
@@ -7,29 +10,40 @@ from typing import Any, Callable, NamedTuple, Sequence, Union
 
 import numpy as np
 
+from caffepg import kernels
 from caffepg.envs.vec_env import Ended, Masks, VecEnv
 from caffepg.errors import CaffePGError
-from caffepg.estimators.checks import all_finite
 from caffepg.spaces.composite import Actions, masks_in_observations
 from caffepg.spaces.observations import Inputs, Observations, first_bad_row
 
-Rewards = Union[Sequence[float], np.ndarray]  # one for each slot
+Rewards = Union[Sequence[float], np.ndarray]  # It has a reward for each slot.
 
 
 class EpisodeEnds(NamedTuple):
     """The episodes that ended in one step, and their final observations."""
 
     slots: list[int]
-    terminated: list[bool]  # otherwise truncated
+    terminated: list[bool]  # An episode that was not terminated was truncated.
     obs: Inputs
     action_mask: np.ndarray | None
 
 
 class Slots:
-    """`obs` and `legal` are what each slot sees now; a step replaces them with new arrays.
+    """The envs of one rank, seen as the arrays that a net takes and gives.
 
-    The next step of a slot in `idle` is no transition. Either it has played its one episode, or
-    its vector env spends that step on a reset.
+    Args:
+        vec_env: The envs.
+        observations: Encodes their observations.
+        actions: Decodes the policy's raw actions.
+        next_seed: Returns the seed for a slot's next episode. It is called once for each episode.
+        first: The number of the first slot among those of all ranks, for errors.
+
+    Attributes:
+        obs: What each slot sees. A step replaces the arrays with new ones.
+        action_mask: The actions that each slot may take, or None if the envs give no masks.
+        idle: The slots whose next step is no transition. Such a slot has played its one episode, or
+            its vector env spends that step on a reset.
+        clock: The number of steps so far.
     """
 
     def __init__(
@@ -40,7 +54,6 @@ class Slots:
         next_seed: Callable[[int], int],
         first: int = 0,
     ) -> None:
-        """`next_seed(slot)` is asked once for each episode. `first` numbers slots in errors."""
         self.vec_env, self.size, self.clock = vec_env, vec_env.size, 0
         self._encode, self._actions = observations.encode, actions
         self._commands = actions.commands if vec_env.independent else actions.decode
@@ -60,7 +73,7 @@ class Slots:
         return len(self._finished) < self.size
 
     def start(self, once: bool = False) -> None:
-        """Start an episode in every slot. With `once`, no other follows it."""
+        """Start an episode in every slot. With `once`, no other episode follows it."""
         obs, masks = self.vec_env.start([self._next_seed(slot) for slot in self._all])
         self._once, self._finished, self.idle = once, set(), []
         if (masks is not None or self._may_carry_masks) and not self.obs:
@@ -70,6 +83,7 @@ class Slots:
             self._check_masks(self.action_mask)
 
     def step(self, raw_actions: np.ndarray) -> tuple[Rewards, EpisodeEnds | None]:
+        """Take each slot's action, and start a new episode where one has ended."""
         slots, commands = self._all, self._commands(raw_actions)
         if self._finished and self.vec_env.independent:
             slots = [slot for slot in slots if slot not in self._finished]
@@ -88,16 +102,9 @@ class Slots:
 
     def _end(self, ended: Ended) -> EpisodeEnds | None:
         over = list(ended)
-        if (
-            self.action_mask is not None
-        ):  # nothing is chosen in a final state, so it may allow nothing
-            self.action_mask[
-                [
-                    slot
-                    for slot in self._actions.rows_without_action(self.action_mask)
-                    if slot in ended
-                ]
-            ] = 1
+        if self.action_mask is not None:  # A final state may allow no action, as none is taken.
+            blocked = self._actions.rows_without_action(self.action_mask)
+            self.action_mask[[slot for slot in blocked if slot in ended]] = True
         if not self._once:
             ends = self._ends(ended)
             self._restart(over, list(map(self._next_seed, over)))
@@ -107,7 +114,7 @@ class Slots:
         first_ends = self._ends(counted) if counted else None
         self._finished.update(counted)
         self.idle = list(self._finished)
-        if not self.vec_env.independent:  # it cannot leave these envs alone
+        if not self.vec_env.independent:  # A vector env cannot let these envs rest.
             self._restart(over, [0] * len(over))
         return first_ends
 
@@ -143,7 +150,7 @@ class Slots:
         return arrays
 
     def replay(self, slot: int, seed: int, raw_actions: np.ndarray) -> float | None:
-        """Play the start of an episode again. Returns its rewards' sum, or None if it ended."""
+        """Play the start of an episode again, and return its rewards' sum, or None if it ended."""
         start = self.vec_env.restart([slot], [seed])
         assert start is not None
         (obs, masks), total = start, 0.0
@@ -157,7 +164,7 @@ class Slots:
         return total
 
     def _see(self, slots: list[int], obs: Sequence[Any], masks: Masks) -> None:
-        """The observations of fewer than all slots are written into `obs` in place."""
+        """Take in the slots' observations and masks. For fewer than all, `obs` changes in place."""
         inputs = self._encode(obs)
         bad = first_bad_row(inputs)
         if bad is not None:
@@ -165,7 +172,7 @@ class Slots:
         if len(slots) == self.size:
             self.obs = inputs
         else:
-            rows = slots[0] if len(slots) == 1 else slots  # a list is a slow index
+            rows = slots[0] if len(slots) == 1 else slots  # A list is a slow index.
             for name, array in inputs.items():
                 self.obs[name][rows] = array
         if self.action_mask is not None:
@@ -177,10 +184,11 @@ class Slots:
             raise self._error(slots[0], "an action mask, although its first reset gave none")
 
     def _checked(self, slots: list[int], given: Any) -> Rewards:
-        if type(given) is np.ndarray:  # of a vector env
+        """Return a finite reward for every slot, given the rewards of `slots`."""
+        if type(given) is np.ndarray:  # This comes from a vector env.
             if given.ndim == 1 and given.dtype.kind in "iuf":
                 array = given.astype(float)
-                if all_finite(array):
+                if kernels.all_finite(array):
                     return array
             given = given.tolist()
         try:
@@ -207,8 +215,8 @@ class Slots:
 
 
 def as_number(value: Any) -> float:
-    """NaN for what is none."""
+    """Return a value as a float, or NaN if it is no number."""
     try:
-        return float(np.asarray(value).item())  # numpy 2.5 has no float() of an array of one
+        return float(np.asarray(value).item())  # In numpy 2.5, float() takes only 0-d arrays.
     except (TypeError, ValueError):
         return math.nan

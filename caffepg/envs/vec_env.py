@@ -11,36 +11,45 @@ from caffepg.envs import contract, episode_scores
 from caffepg.envs.episode_scores import EpisodeScore
 from caffepg.errors import CaffePGError
 
-TIME_LIMIT = "_max_episode_steps"  # the attribute of Gymnasium's TimeLimit
-Masks = Optional[Sequence[Any]]  # None where no env gave one
-Start = Tuple[Sequence[Any], Masks]  # observations first
-Ended = Dict[int, bool]  # the slots whose episodes ended, in order: whether each was terminated
-# Observations and rewards first. At an episode's end, the observation is its last.
+TIME_LIMIT = "_max_episode_steps"  # This is the attribute of Gymnasium's TimeLimit.
+Masks = Optional[Sequence[Any]]  # It is None if no env gave an action mask.
+Start = Tuple[Sequence[Any], Masks]  # It has the first observations and their masks.
+Ended = Dict[int, bool]  # For each slot whose episode has ended, it says if that was terminated.
+# A result has the observations, the rewards, the ends and the masks. At the end of an episode, the
+# observation is that episode's final one.
 Result = Tuple[Sequence[Any], Any, Ended, Masks]
 
 
 class VecEnv(Protocol):
+    """Several envs with the same spaces, which never reset by themselves if that can be avoided.
+
+    Attributes:
+        independent: Whether some of the envs can be stepped and seeded without the others.
+        has_time_limit: Whether the envs are known to have a time limit.
+        seeds_each: Whether `start` gives each env its own seed.
+    """
+
     size: int
     observation_space: Any
     action_space: Any
-    independent: bool  # whether some envs can be stepped and seeded without the others
-    has_time_limit: bool  # as far as can be seen
-    seeds_each: bool  # whether `start` gives each env its own seed
+    independent: bool
+    has_time_limit: bool
+    seeds_each: bool
 
     def start(self, seeds: Sequence[int]) -> Start:
         """Reset every env."""
 
     def restart(self, slots: Sequence[int], seeds: Sequence[int]) -> Start | None:
-        """Reset envs whose episodes have just ended. None: their next step will do it instead."""
+        """Reset the envs whose episodes have just ended, or return None if their next step does."""
 
     def step(self, slots: Sequence[int], actions: Any) -> Result:
-        """Independent envs take a list of actions, and others a batch as a vector env does."""
+        """Take a step. Independent envs get a sequence of actions, and others get a batch."""
 
     def infos(self, slots: Sequence[int], keys: Sequence[str]) -> Sequence[dict[str, Any]]:
-        """What these slots' infos had of `keys`, in the latest step."""
+        """Return those of `keys` that each slot's info had in the latest step."""
 
     def take_episode_scores(self) -> list[EpisodeScore]:
-        """Those that the envs have recorded since the last call."""
+        """Return the scores that the envs have recorded since the last call."""
 
     def close(self) -> None: ...
 
@@ -55,16 +64,13 @@ class SerialVecEnv:
         self.observation_space, self.action_space = contract.spaces_of(envs[0])
         self.has_time_limit = envs[0].has_wrapper_attr(TIME_LIMIT)
         self._steps = [self._first_step, *(env.step for env in envs[1:])]
-        self._resets: list[Callable[..., Any]] = [
-            self._first_reset,
-            *(env.reset for env in envs[1:]),
-        ]
-        self._has_action_masks = False  # an attribute may appear only in the first reset
+        self._resets: list[Any] = [self._first_reset, *(env.reset for env in envs[1:])]
+        self._has_action_masks = False  # The attribute may appear only in the first reset.
         self._episode_scores: list[EpisodeScore] = []
-        self._latest_infos: dict[int, Any] = {}  # by slot, without the empty ones
+        self._latest_infos: dict[int, Any] = {}  # It leaves out the slots with empty infos.
 
     def wrapped(self, wrap: Callable[[gym.Env], gym.Env]) -> SerialVecEnv:
-        """The same envs, which this pool still owns."""
+        """Return the same envs in wrappers. This object still has to close them."""
         envs = [wrap(env) for env in self.envs]
         return self if envs[0] is self.envs[0] else SerialVecEnv(envs, owned=False)
 
@@ -136,7 +142,7 @@ class SerialVecEnv:
         return sorted(taken, key=lambda score: score.slot)
 
     def _masks(self, slots: Sequence[int], infos: Iterable[Any]) -> Masks:
-        if self._has_action_masks:  # a method, a property or a plain attribute
+        if self._has_action_masks:  # It may be a method, a property or a plain attribute.
             found = [self.envs[slot].get_wrapper_attr("action_masks") for slot in slots]
             return [mask() if callable(mask) else mask for mask in found]
         return unless_empty([info.get("action_mask") if info else None for info in infos])
@@ -148,6 +154,7 @@ class SerialVecEnv:
 
 
 def unless_empty(masks: Sequence[Any]) -> Masks:
+    """Return the masks, or None if all of them are None."""
     for mask in masks:
         if mask is not None:
             return masks

@@ -1,4 +1,7 @@
-"""Checks of the arrays that users pass in. Broadcasting would hide a wrong shape."""
+"""Checks of the arrays and numbers that users pass in.
+
+Shapes must match exactly, because broadcasting would hide a mistake.
+"""
 
 from __future__ import annotations
 
@@ -9,21 +12,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from caffepg import kernels
 from caffepg.errors import CaffePGError
 
 _SINGLE = np.dtype(np.float32)
 
 
-def all_finite(array: np.ndarray) -> bool:
-    # The dot product is the quick test. It can overflow, so it does not decide alone.
-    flat = array.ravel()
-    return math.isfinite(flat.dot(flat)) or bool(np.isfinite(array).all())
-
-
 def shaped(
     name: str, values: ArrayLike, shape: tuple[int, ...] | None = None, dtype: Any = np.float64
 ) -> np.ndarray:
-    """`values` as an array with at least one axis, and of `shape` if that is given."""
+    """Return `values` as an array with at least one axis, and of `shape` if that is given."""
     try:
         array = np.asarray(values, dtype)
     except (TypeError, ValueError):
@@ -37,15 +35,15 @@ def shaped(
 def floats(
     name: str, values: ArrayLike, shape: tuple[int, ...] | None = None, dtype: Any = np.float64
 ) -> np.ndarray:
-    """`shaped`, and finite too."""
+    """Return what `shaped` returns, and refuse NaN and infinity too."""
     array = shaped(name, values, shape, dtype)
-    if not all_finite(array):
+    if not kernels.all_finite(array):
         raise CaffePGError(f"{name} holds NaN or infinity")
     return array
 
 
 def precision(values: ArrayLike) -> Any:
-    """float32 for what a net has computed, and float64 for anything else."""
+    """Return float32 for what a net has computed, and float64 for anything else."""
     return _SINGLE if getattr(values, "dtype", None) is _SINGLE else np.float64
 
 

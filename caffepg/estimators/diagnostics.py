@@ -1,4 +1,4 @@
-"""Figures that show how an update went."""
+"""Metrics that show how an update went."""
 
 from __future__ import annotations
 
@@ -13,27 +13,45 @@ from caffepg.estimators.weights import is_clipped
 
 
 def mean(values: np.ndarray) -> float:
-    """`np.mean` at a fifth of its overhead, which counts when an update takes 300 µs."""
+    """Return `np.mean` at a fifth of its overhead, which counts when an update takes 300 µs."""
     return float(values.sum()) / values.size if values.size else math.nan
 
 
 def kl_terms(ratio: ArrayLike) -> np.ndarray:
-    """ρ − 1 − log ρ for each ρ = π / π_old. None is negative, and over actions that π_old took,
-    their mean estimates KL(π_old ‖ π) without bias."""
+    """Compute the terms ρ − 1 − log ρ, none of which is negative.
+
+    Args:
+        ratio: ρ = π / π_old for each row.
+
+    Returns:
+        The terms. Over actions that π_old took, their mean estimates KL(π_old ‖ π) without bias.
+
+    Raises:
+        CaffePGError: A ratio is NaN or negative.
+    """
     ratio = shaped("ratio", ratio)
     if not (ratio >= 0).all():
         raise CaffePGError("ratio holds NaN or a negative number; it is π / π_old, not its log")
-    ratio = ratio.clip(1e-300, 1e300)  # a float32 exp gives 0 or infinity
+    ratio = ratio.clip(1e-300, 1e300)  # An exp in float32 can give 0 or infinity.
     return ratio - 1 - np.log(ratio)
 
 
 def ppo_diagnostics(
     ratio: ArrayLike, advantages: ArrayLike, *, clip_range: float
 ) -> dict[str, float]:
-    """The metrics of a clipped update, under their names in a run.
+    """Compute the metrics of a clipped update.
 
-    `clip_fraction` is the share of ratios outside the clip range, and `zeroed_fraction` the share
-    whose gradient the clip really removes.
+    Args:
+        ratio: π / π_old for each row.
+        advantages: The advantages, in the shape of `ratio`.
+        clip_range: How far the ratio may move from 1.
+
+    Returns:
+        The metrics, under their names in a run. `train/clip_fraction` is the share of ratios
+        outside the clip range. `train/zeroed_fraction` is the share whose gradient is removed.
+
+    Raises:
+        CaffePGError: The shapes differ, or a value is out of range.
     """
     ratio, clip_range = shaped("ratio", ratio), number("clip_range", clip_range, 0)
     advantages = floats("advantages", advantages, ratio.shape)
@@ -48,7 +66,18 @@ def ppo_diagnostics(
 
 
 def explained_variance(values: ArrayLike, targets: ArrayLike) -> float:
-    """1 − Var(target − value) / Var(target); NaN where the targets do not vary."""
+    """Measure how well a critic predicts its targets.
+
+    Args:
+        values: The critic's estimates.
+        targets: The returns that it should have predicted, in the same shape.
+
+    Returns:
+        1 − Var(target − value) / Var(target), or NaN if the targets do not vary.
+
+    Raises:
+        CaffePGError: The shapes differ, or a value is not finite.
+    """
     targets = floats("targets", targets)
     errors = targets - floats("values", values, targets.shape)
     spread, residual = targets - mean(targets), errors - mean(errors)

@@ -10,7 +10,17 @@ from caffepg.estimators.checks import floats
 
 
 def group_centred(returns: ArrayLike) -> np.ndarray:
-    """R − mean(group). As an advantage it scales the gradient by (G−1)/G."""
+    """Subtract each group's mean return.
+
+    Args:
+        returns: The return R of each episode, with the shape (..., G) for groups of G episodes.
+
+    Returns:
+        R − mean(group). As an advantage, this scales the expected gradient by (G − 1) / G.
+
+    Raises:
+        CaffePGError: A group has fewer than 2 episodes, or a return is not finite.
+    """
     returns = floats("returns", returns)
     if returns.shape[-1] < 2:
         raise CaffePGError(f"a group needs at least 2 episodes, not {returns.shape[-1]}")
@@ -20,13 +30,33 @@ def group_centred(returns: ArrayLike) -> np.ndarray:
 
 
 def leave_one_out(returns: ArrayLike) -> np.ndarray:
-    """R − mean(the rest of the group), which leaves the gradient unbiased."""
+    """Subtract the mean return of the other episodes in the group.
+
+    Args:
+        returns: The return R of each episode, with the shape (..., G) for groups of G episodes.
+
+    Returns:
+        R − mean(the rest of the group), which leaves the gradient unbiased.
+
+    Raises:
+        CaffePGError: A group has fewer than 2 episodes, or a return is not finite.
+    """
     centred = group_centred(returns)
     size = centred.shape[-1]
     return centred * size / (size - 1)
 
 
 def group_normalized(returns: ArrayLike) -> np.ndarray:
-    """(R − mean(group)) / (std(group) + 1e-8), with the population standard deviation."""
+    """Standardise the returns within each group.
+
+    Args:
+        returns: The return R of each episode, with the shape (..., G) for groups of G episodes.
+
+    Returns:
+        (R − mean(group)) / (std(group) + 1e-8), with the population standard deviation.
+
+    Raises:
+        CaffePGError: A group has fewer than 2 episodes, or a return is not finite.
+    """
     centred = group_centred(returns)
     return centred / (centred.std(axis=-1, keepdims=True) + 1e-8)

@@ -12,6 +12,7 @@ from typing import Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
+from caffepg import kernels
 from caffepg.backend.net import Net
 from caffepg.backend.prototxt.graph import Graph
 from caffepg.backend.runtime import caffe
@@ -88,7 +89,7 @@ class BaseNetwork:
             if seed is not None:
                 caffe().set_random_seed(seed)
             self._net.forward(inputs, sources)
-            parts.append({name: view[places].copy() for name, view in self._views.items()})
+            parts.append(kernels.read(self._views, places))
         outputs = parts[0]
         if len(parts) > 1:
             outputs = {name: np.concatenate([part[name] for part in parts]) for name in outputs}

@@ -13,6 +13,7 @@ from typing import Any, Callable, Mapping, NamedTuple, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
+from caffepg import kernels
 from caffepg.backend import blas, probe
 from caffepg.backend.net import ALL_ROWS, Net
 from caffepg.backend.prototxt import adapt, embeddings, heads, recurrent, solver_spec
@@ -24,7 +25,7 @@ from caffepg.config.settings import AgentSettings
 from caffepg.config.sources import converted
 from caffepg.data.samplers import chunks_of
 from caffepg.errors import CaffePGError, log, unknown
-from caffepg.estimators.checks import all_finite, floats, fraction
+from caffepg.estimators.checks import floats, fraction
 from caffepg.nn import initialization, net_file
 from caffepg.nn.base_network import BaseNetwork, ForwardPass
 from caffepg.nn.network_spec import NetworkSpec, names_in, read_graph
@@ -158,7 +159,7 @@ class Network(BaseNetwork):
             else:
                 latest = self.run(arrays, chunks)
         for name, array in latest.outputs.items():
-            if not all_finite(array):
+            if not kernels.all_finite(array):
                 self.parameters.check_finite()
                 raise CaffePGError(f"the output {name!r} holds NaN or infinity for these inputs")
         self._thread.latest = latest
@@ -283,17 +284,18 @@ class Network(BaseNetwork):
         given = source.parameters.arrays if isinstance(source, Network) else source
         theirs = self.parameters.checked(given, complete=True)
         with self._lock:
-            for name, array in self.parameters.unique.items():
-                share = tau * theirs[name]
-                array *= 1 - tau
-                array += share
+            kernels.interpolate(self.parameters.unique, theirs, tau)
             self.parameters.version += 1
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Network.from_state, (self.to_state(),)
 
     def to_state(self) -> dict[str, Any]:
-        """Return all of the network as plain data. Only checkpoints and pickles use this."""
+        """Describe the network for a checkpoint or a pickle. This is not public.
+
+        Returns:
+            All of the network's state, as plain data.
+        """
         self.parameters.check_finite()
         solver = self.optimizer.solver
         return {

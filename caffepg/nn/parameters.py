@@ -7,12 +7,13 @@ from typing import Any, Mapping
 
 import numpy as np
 
+from caffepg import kernels
 from caffepg.backend.net import Net
 from caffepg.backend.params import Params
 from caffepg.backend.prototxt.graph import Graph
 from caffepg.backend.runtime import caffe
 from caffepg.errors import CaffePGError, unknown
-from caffepg.estimators.checks import all_finite, floats
+from caffepg.estimators.checks import floats
 
 DIVERGED = (
     "an update made the {} NaN or infinite. Lower learning_rate, or set max_grad_norm, "
@@ -83,6 +84,6 @@ class Parameters:
 
     def check_finite(self) -> None:
         if self._finite_version != self.version:
-            if not all(map(all_finite, self.unique.values())):
+            if not all(map(kernels.all_finite, self.unique.values())):
                 raise CaffePGError(DIVERGED.format("weights"))
             self._finite_version = self.version

@@ -1,7 +1,12 @@
-"""From the policy's raw samples, one row for each slot, to what `env.step` takes.
+"""Converts between the policy's raw actions, one row for each slot, and the env's actions.
 
-A raw sample has `entries` values. A net predicts `width` values for it, and an action mask has
-`mask_width`.
+A raw action has `entries` values. A net predicts `width` values for it, and an action mask has
+`mask_width` values. Each class has these methods:
+
+- `decode` returns the actions as a vector env takes them, and `commands` as a sequence with one
+  action for each plain env.
+- `unclipped` is like `decode` but loses no information, and `encode` is its inverse.
+- `features` returns the actions as the input of a critic.
 """
 
 from __future__ import annotations
@@ -12,19 +17,19 @@ from typing import Any, Sequence
 import numpy as np
 from gymnasium import spaces
 
-from caffepg import limits
+from caffepg import kernels, limits
 from caffepg.errors import CaffePGError
 from caffepg.estimators.checks import floats
 from caffepg.spaces.structure import choices
 
-_NEARLY_ONE = 1 - 1e-12  # tanh never reaches a bound
+_NEARLY_ONE = 1 - 1e-12  # The tanh of a finite number never reaches a bound.
 TURN = np.float32(2 * np.pi)
-# Just under 1 / TURN, so that a net whose angle ends at exactly ±π is not wrapped by rounding.
+# This is just under 1 / TURN, so that a net whose angle ends at exactly ±π is not wrapped by rounding.
 TURNS_PER_RADIAN = np.float32((1 - 1e-6) / (2 * np.pi))
 
 
 class DiscreteActions:
-    """Discrete, MultiDiscrete or MultiBinary. A raw sample is one index for each entry."""
+    """Actions in a Discrete, MultiDiscrete or MultiBinary. A raw action has an index per entry."""
 
     squash = False
 
@@ -46,7 +51,6 @@ class DiscreteActions:
         return self.decode(raw)
 
     def encode(self, actions: Any, rows: int) -> np.ndarray:
-        """The inverse of `unclipped`."""
         raw = _as_rows(self.space, actions, rows) - self.starts
         wrong = (raw < 0) | (raw >= self.sizes) | (raw % 1 != 0)
         if wrong.any():
@@ -58,29 +62,19 @@ class DiscreteActions:
         if not allowed.all():
             raise CaffePGError(f"action {allowed.argmin()} is one that its action mask forbids")
 
-    def best(self, scores: np.ndarray, action_mask: np.ndarray | None) -> np.ndarray:
-        """The raw sample with each entry's highest legal score. `scores` is (rows, width)."""
-        if action_mask is not None:
-            scores = np.where(action_mask, scores, -np.inf)
-        if len(self.sizes) == 1:
-            return scores.argmax(1, keepdims=True)
-        spans = zip(self.offsets, self.sizes)
-        return np.stack([scores[:, at : at + size].argmax(1) for at, size in spans], axis=1)
-
     def commands(self, raw: np.ndarray) -> Sequence[Any]:
-        """Like `decode`, but with Discrete actions as ints, which envs check faster."""
+        """Return Discrete actions as ints, which envs check faster than numpy's scalars."""
         if self._plain:
             return raw.ravel().tolist()
         return list(self.decode(raw)) if self.space.shape else self.decode(raw).tolist()
 
     def features(self, raw: np.ndarray) -> np.ndarray:
-        """The action as a critic's input."""
         one_hot = np.zeros((len(raw), self.width), np.float32)
         np.put_along_axis(one_hot, raw + self.offsets, 1, axis=1)
         return one_hot
 
     def encode_masks(self, masks: Sequence[Any]) -> np.ndarray:
-        """(rows, width) booleans. None allows everything; a tuple has a mask for each entry."""
+        """Return (rows, width) booleans. None allows all, and a tuple has a mask per entry."""
         is_table = isinstance(masks, np.ndarray) and masks.shape[1:] == (self.width,)
         if is_table and _are_bits(masks):
             return np.array(masks, bool)
@@ -101,14 +95,13 @@ class DiscreteActions:
         return action_mask
 
     def rows_without_action(self, action_mask: np.ndarray) -> np.ndarray:
-        """The rows in which some entry has no legal choice."""
-        return np.flatnonzero(
-            ~np.logical_or.reduceat(action_mask, self.offsets, axis=1).all(axis=1)
-        )
+        """Return the rows in which the mask allows no choice for some entry."""
+        has_choice = np.logical_or.reduceat(action_mask, self.offsets, axis=1)
+        return np.flatnonzero(~has_choice.all(axis=1))
 
 
 class BoxActions:
-    """A Box. A raw sample is unbounded, and is clipped or squashed on its way to the env."""
+    """Actions in a Box. A raw action is unbounded, and the env gets it clipped or squashed."""
 
     mask_width = 0
 
@@ -117,9 +110,6 @@ class BoxActions:
         self.width = self.entries = math.prod(space.shape)
         self.low, self.high = space.low.ravel(), space.high.ravel()
         self._shape, self._dtype = space.shape, space.dtype
-        self._limits = (self.low, self.high)
-        if space.dtype == np.float32 and len({*self.low}) == len({*self.high}) == 1:
-            self._limits = (np.array(self.low[0]), np.array(self.high[0]))  # quicker to broadcast
         if squash and not space.is_bounded():
             raise CaffePGError(f"squash needs finite bounds, and the action space is {space}")
         if squash:
@@ -129,20 +119,17 @@ class BoxActions:
     def decode(self, raw: np.ndarray) -> np.ndarray:
         if self.squash:
             raw = self.low + (np.tanh(raw) + 1) * (self.high / 2 - self.low / 2)
-        low, high = self._limits
-        bounded = np.minimum(np.maximum(raw, low), high)
-        if bounded.shape[1:] != self._shape:
+        bounded = kernels.clip(raw, self.low, self.high)
+        if len(self._shape) != 1:
             bounded = bounded.reshape(len(raw), *self._shape)
         return np.asarray(bounded, self._dtype)
 
     def unclipped(self, raw: np.ndarray) -> np.ndarray:
-        """In the env's shape and units, but not clipped, which would lose the sample."""
-        if self.squash:  # in float64, since float32 would round many samples onto a bound
+        if self.squash:  # This is in float64, since float32 would round many actions onto a bound.
             raw = self._centre + np.tanh(raw, dtype=float) * self._radius
         return raw.reshape(len(raw), *self.space.shape)
 
     def encode(self, actions: Any, rows: int) -> np.ndarray:
-        """The inverse of `unclipped`."""
         raw = _as_rows(self.space, actions, rows)
         if self.squash:
             squashed = (raw - self._centre) / np.maximum(self._radius, 1e-300)
@@ -151,8 +138,8 @@ class BoxActions:
             raw = np.arctanh(squashed.clip(-_NEARLY_ONE, _NEARLY_ONE))
         return raw.astype(np.float32)
 
-    def commands(self, raw: np.ndarray) -> Sequence[Any]:
-        return list(self.decode(raw))
+    def commands(self, raw: np.ndarray) -> Any:
+        return self.decode(raw)
 
     def features(self, raw: np.ndarray) -> np.ndarray:
         return np.tanh(raw) if self.squash else raw.clip(self.low, self.high)
@@ -161,15 +148,18 @@ class BoxActions:
         raise CaffePGError(f"an action mask needs discrete actions, and these are {self.space}")
 
     def check_legal(self, raw: np.ndarray, action_mask: np.ndarray) -> None:
-        """`legal` refuses every mask."""
+        """Do nothing, because `encode_masks` refuses every mask."""
 
     def rows_without_action(self, action_mask: np.ndarray) -> np.ndarray:
         return np.zeros(0, int)
 
 
 class AngleActions(BoxActions):
-    """A Box of radians. A raw sample is wrapped to within π of the Box's centre, and then clipped
-    if the Box is less than a turn."""
+    """Actions in a Box of radians.
+
+    A raw action is wrapped to within π of the Box's centre, and is then clipped if the Box covers
+    less than a whole turn.
+    """
 
     def __init__(self, space: Any) -> None:
         super().__init__(space, squash=False)
@@ -199,7 +189,7 @@ def _are_bits(array: Any) -> bool:
 
 
 def _as_rows(space: Any, actions: Any, rows: int) -> np.ndarray:
-    """(rows, entries). Axes of length 1 may be there or not."""
+    """Return the actions as a (rows, entries) array. Axes of length 1 are optional in `actions`."""
     array, wanted = floats("actions", actions), (rows, *space.shape)
     if [n for n in array.shape if n != 1] != [n for n in wanted if n != 1]:
         raise CaffePGError(

@@ -1,4 +1,4 @@
-"""Batches with a value for each env: a list, an array, or a vector env's nest of arrays."""
+"""Handles batches that have a value for each env: lists, arrays, and dicts or tuples of arrays."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from caffepg.spaces.structure import NESTED, children
 
 
 class Columns:
-    """A dict or tuple of arrays. It reads as a list of values, and `column` needs no loop."""
+    """A vector env's dict or tuple of arrays, which reads like a list with a value per env."""
 
     def __init__(self, space: Any, parts: Any, size: int) -> None:
         self.space, self.parts, self._size = space, parts, size
@@ -26,13 +26,13 @@ class Columns:
 
 
 def of_vector_env(space: Any, values: Any, size: int) -> Any:
-    """`space` is that of one env."""
+    """Return a vector env's values as a batch. `space` is the space of one env."""
     is_nested = isinstance(values, (dict, tuple)) and isinstance(space, NESTED)
     return Columns(space, values, size) if is_nested else values
 
 
 def column(batch: Any, key: Any) -> Sequence[Any]:
-    """The batch of one part of a Dict or a Tuple."""
+    """Return the batch of one part of a Dict or a Tuple."""
     if isinstance(batch, Columns):
         values = batch.parts[key]
         return of_vector_env(batch.space[key], values, len(batch))
@@ -44,7 +44,7 @@ def rows(batch: Any, slots: Sequence[int]) -> Any:
 
 
 def replaced(batch: Any, new: Mapping[int, Any]) -> Any:
-    """A copy with other values in some rows. An array stays one, unless it would change them."""
+    """Return a copy with new values in some rows. It is a list if an array would alter them."""
     stays_array = isinstance(batch, np.ndarray) and all(
         isinstance(value, np.ndarray)
         and (value.dtype, value.shape) == (batch.dtype, batch.shape[1:])
@@ -57,7 +57,7 @@ def replaced(batch: Any, new: Mapping[int, Any]) -> Any:
 
 
 def cast(space: Any, arrays: Any) -> Any:
-    """An array or a nest of arrays, with the dtypes of `space` and its order of keys."""
+    """Return an array or a nest of arrays with the dtypes of `space`, and its order of keys."""
     if isinstance(arrays, (dict, tuple)):
         return _like(space, {key: cast(part, arrays[key]) for key, part in children(space)})
     return np.asarray(arrays, space.dtype)

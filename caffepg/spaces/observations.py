@@ -1,4 +1,4 @@
-"""Observations as the arrays that a net's inputs take."""
+"""Converts between an env's observations and the arrays that a net's inputs take."""
 
 from __future__ import annotations
 
@@ -8,18 +8,21 @@ from typing import Any, Dict, Iterable, Mapping, Sequence, Tuple
 import numpy as np
 from gymnasium import spaces
 
-from caffepg import limits
+from caffepg import kernels, limits
 from caffepg.errors import CaffePGError
-from caffepg.estimators.checks import all_finite
 from caffepg.spaces.batches import column
 from caffepg.spaces.images import channels_last, image_shape, is_byte_image
 from caffepg.spaces.structure import children, choices, entries, is_supported, leaves, same_layout
 
-# Observations as the indices that an Embed layer takes.
+Inputs = Dict[str, np.ndarray]  # It has an array for each input of a net, with the rows first.
+Shape = Tuple[int, ...]
 
 
 class Indices:
-    """A discrete value counts from its space's `start`, and one in a Box from 0."""
+    """Converts observations to the indices that an Embed layer takes.
+
+    A discrete value counts from its space's `start`, and a value in a Box counts from 0.
+    """
 
     def __init__(self, space: Any) -> None:
         starts, highest = [], []
@@ -28,9 +31,7 @@ class Indices:
                 sizes, own_starts = choices(leaf)
                 starts.append(own_starts)
                 highest.append(sizes - 1)
-            elif (
-                np.issubdtype(leaf.dtype, np.integer) and leaf.is_bounded() and leaf.low.min() >= 0
-            ):
+            elif leaf.dtype.kind in "iu" and leaf.is_bounded() and leaf.low.min() >= 0:
                 starts.append(np.zeros(leaf.high.size))
                 highest.append(leaf.high.ravel())
             else:
@@ -41,7 +42,7 @@ class Indices:
         self.starts, self.highest = np.concatenate(starts), np.concatenate(highest)
 
     def encode(self, values: np.ndarray) -> np.ndarray:
-        """From (rows, entries) values."""
+        """Return the indices of (rows, entries) values."""
         indices = values - self.starts
         wrong = ~((indices >= 0) & (indices <= self.highest) & (indices % 1 == 0))
         if wrong.any():
@@ -49,16 +50,12 @@ class Indices:
         return indices.astype(np.float32)
 
 
-Inputs = Dict[str, np.ndarray]  # by the name of the net's input; the first axis is the row
-Shape = Tuple[int, ...]
-
-
 class ObservationError(CaffePGError):
-    """An observation that is not of its space."""
+    """An observation does not belong to its space."""
 
 
 def width(space: Any) -> int:
-    """The length of one flattened observation, with discrete values one-hot."""
+    """Return the length of one flattened observation, in which discrete values are one-hot."""
     return sum(
         math.prod(leaf.shape) if is_numeric(leaf) else int(choices(leaf)[0].sum())
         for leaf in leaves(space)
@@ -72,7 +69,7 @@ def is_numeric(space: Any) -> bool:
 def input_shape(
     space: Any, declared: Shape = (), as_image: bool = False, as_indices: bool = False
 ) -> Shape:
-    """The shape of one row of the input for `space`, where the prototxt says `declared`."""
+    """Return the shape of one row of the input for `space`, where the prototxt says `declared`."""
     size = len(Indices(space).highest) if as_indices else width(space)
     if size == 0:
         raise CaffePGError(f"the observation space {space} is empty")
@@ -87,7 +84,16 @@ def input_shape(
 
 
 class Observations:
-    """With `per_key`, each input is named after a key of a Dict. Otherwise `obs` takes it all."""
+    """The converter between the observations of one space and the inputs of one net.
+
+    Args:
+        space: The observation space.
+        shapes: The shape of one row of each input.
+        per_key: Whether each input takes the key of a Dict that it is named after. Otherwise the
+            input `obs` takes the whole observation.
+        float_images: The inputs that are images although their values are not bytes.
+        indexed: The inputs that take whole numbers as indices. Other inputs of bytes are images.
+    """
 
     def __init__(
         self,
@@ -97,12 +103,9 @@ class Observations:
         float_images: Iterable[str] = (),
         indexed: Iterable[str] = (),
     ) -> None:
-        """Those of `indexed` take whole numbers as indices. Any other input of bytes is an image,
-        and those of `float_images` are too."""
-        if per_key:  # a key that no input takes may hold anything, such as text
-            space = spaces.Dict(
-                [(key, part) for key, part in children(space) if is_supported(part)]
-            )
+        if per_key:  # A key that no input takes may hold anything, such as text.
+            supported = [(key, part) for key, part in children(space) if is_supported(part)]
+            space = spaces.Dict(supported)
         self.space, self.shapes, self.per_key = space, dict(shapes), per_key
         self.spaces = {name: space[name] if per_key else space for name in shapes}
         self.float_images = sorted(float_images)
@@ -115,7 +118,7 @@ class Observations:
             math.prod(shape) * (1 if name in self._of_bytes else 4)
             for name, shape in shapes.items()
         )
-        # The usual case, which needs no more than one conversion.
+        # In the usual case, the observations only need to be stacked.
         is_special = self.images or self.indices
         plain = is_numeric(space) and not is_special and space.shape == self.shapes["obs"]
         self._plain_shape = space.shape if plain else None
@@ -129,10 +132,10 @@ class Observations:
         return same_layout(self.space, space)
 
     def encode(self, batch: Sequence[Any]) -> Inputs:
-        """New arrays with one row for each observation: float32, but for images of bytes."""
+        """Return new arrays with a row for each observation: float32, except for byte images."""
         try:
             if self._plain_shape:
-                array = np.array(batch, np.float32)
+                array = kernels.stack(batch)
                 if array.shape[1:] == self._plain_shape:
                     return {"obs": array}
             return {
@@ -161,7 +164,7 @@ class Observations:
         return array.reshape(len(batch), *self.shapes[name])
 
     def decode(self, inputs: Inputs) -> Any:
-        """The inverse of `encode`: an array, or as from a vector env a dict or tuple of arrays."""
+        """Undo `encode`, and return an array, or a dict or tuple of them as a vector env does."""
         parts = {}
         for name, space in self.spaces.items():
             array = inputs[name]
@@ -177,12 +180,12 @@ class Observations:
         return parts if self.per_key else parts["obs"]
 
     def unbatch(self, obs: Any) -> tuple[Sequence[Any], bool]:
-        """The observations in `obs`, and whether it was a single one.
+        """Return the observations in `obs`, and whether it was a single one.
 
         A batch is an array or a list of observations, or a vector env's dict or tuple of arrays.
         """
         space = self.space
-        if self.per_key and isinstance(obs, dict):  # it need have only the keys of the inputs
+        if self.per_key and isinstance(obs, dict):  # It needs only the keys of the inputs.
             space = spaces.Dict([(key, part) for key, part in children(space) if key in obs])
         try:
             if _extra_axes(space, obs) <= 0:
@@ -221,7 +224,7 @@ def _stacked(space: Any, batch: Sequence[Any], dtype: Any) -> np.ndarray:
 
 
 def _flattened(space: Any, batch: Sequence[Any], one_hot: bool = True) -> np.ndarray:
-    """gymnasium.spaces.flatten, for a whole batch at once, and with checks."""
+    """Do what gymnasium.spaces.flatten does, but for a whole batch at once, and with checks."""
     if isinstance(space, (spaces.Dict, spaces.Tuple)):
         parts = [_flattened(part, column(batch, key), one_hot) for key, part in children(space)]
         return np.concatenate(parts, axis=1)
@@ -240,7 +243,7 @@ def _flattened(space: Any, batch: Sequence[Any], one_hot: bool = True) -> np.nda
 
 
 def _unflattened(space: Any, array: np.ndarray, one_hot: bool = True) -> Any:
-    """The inverse of `_flattened`."""
+    """Undo `_flattened`."""
     if isinstance(space, (spaces.Dict, spaces.Tuple)):
         parts, start = {}, 0
         for key, part in children(space):
@@ -260,8 +263,8 @@ def count_rows(inputs: Inputs) -> int:
 
 
 def first_bad_row(inputs: Inputs) -> int | None:
-    """The first row that holds NaN or infinity."""
+    """Return the first row that holds NaN or infinity, if there is one."""
     for array in inputs.values():
-        if array.itemsize > 1 and not all_finite(array):
+        if array.itemsize > 1 and not kernels.all_finite(array):
             return int(np.nonzero(~np.isfinite(array))[0][0])
     return None

@@ -39,7 +39,7 @@ def test_it_compiles_here_and_replaces_the_layers():
     graph = spec.read_net(spec.shipped("nets")["policy"])
     heads.categorical(graph, "logits", [2])
     types = {layer.type for layer in rewriting.tuned(graph).layers}
-    assert {"TunedTanH", "TunedInnerProduct", "TunedLogSoftmax"} <= types
+    assert {"TunedInnerProductTanH", "TunedInnerProduct", "TunedLogSoftmax"} <= types
     assert not {"TanH", "InnerProduct", "Pooling"} & types
 
 

@@ -1,4 +1,4 @@
-"""The seam: all that caffepg asks of Caffe. pycaffe.py and libcaffe.py each provide it.
+"""The interface through which caffepg calls Caffe. pycaffe.py and libcaffe.py both implement it.
 
 Nothing here checks its arguments, and Caffe aborts the process on a bad one.
 """
@@ -23,17 +23,17 @@ class Blob(Protocol):
 
 
 class NetHandle(Protocol):
-    layer_names: list[str]  # with the Split layers that Caffe adds
+    layer_names: list[str]  # They include the Split layers that Caffe adds.
 
     def forward(self, start: int, end: int, /) -> Any:
-        """From one layer's index to another's, both included."""
+        """Run the layers from the index `start` to the index `end`, which is included."""
 
     def backward(self, start: int, end: int, /) -> Any: ...
     def clear_param_diffs(self) -> Any: ...
     def blob(self, name: str) -> Blob: ...
     def params(self, layer: int) -> list[Blob]: ...
     def share_with(self, owner: Any) -> None:
-        """Take the weights of `owner`'s layers, by name, in place of its own."""
+        """Use the parameters of those layers of `owner` that have the same names."""
 
 
 class SolverHandle(Protocol):
@@ -47,8 +47,8 @@ class SolverHandle(Protocol):
 
 
 class Binding(Protocol):
-    proto: Any  # the messages of caffe.proto, by name
-    home: Path  # the environment that this Caffe is in
+    proto: Any  # It has the messages of caffe.proto as attributes.
+    home: Path  # This is the environment that holds this Caffe.
 
     def libcaffe(self) -> Path: ...
     def layer_types(self) -> list[str]: ...
@@ -61,6 +61,6 @@ class Binding(Protocol):
         """
 
     def net(self, path: str) -> NetHandle:
-        """In the TRAIN phase."""
+        """Load a net in the TRAIN phase."""
 
     def solver(self, path: str) -> SolverHandle: ...

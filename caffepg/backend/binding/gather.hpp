@@ -1,4 +1,4 @@
-// layers.py's GatherLoss, for a process that cannot run Caffe's Python layers:
+// Implements GatherLoss of layers.py, for a process that cannot run Caffe's Python layers:
 // loss = -sum of weights[i, k] * terms[i, columns[i, k]].
 #pragma once
 

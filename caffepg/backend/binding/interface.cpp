@@ -37,7 +37,7 @@ extern "C" {
 // libcaffe's own Python layer would call into a second interpreter, Python 3.8.
 void caffepg_prepare() { Layers::Registry()["Python"] = InPlaceOfPython; }
 
-// caffe.proto, as a serialised FileDescriptorProto.
+// Returns caffe.proto as a serialised FileDescriptorProto.
 const char* caffepg_schema(int* size) {
   static std::string bytes;
   google::protobuf::FileDescriptorProto file;

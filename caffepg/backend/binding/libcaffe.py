@@ -1,4 +1,4 @@
-"""The same Caffe in any Python, through the C functions of interface.cpp."""
+"""Calls Caffe from any version of Python, through the C functions of interface.cpp."""
 
 from __future__ import annotations
 
@@ -13,12 +13,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from google.protobuf import descriptor_pb2, message_factory
+from google.protobuf import message_factory
+from google.protobuf.descriptor_pb2 import FileDescriptorProto
 
 from caffepg.backend.install import compiler
 from caffepg.errors import CaffePGError
 
-# Each function's result, and then its arguments.
+# Each signature has the type of the result, and then the types of the arguments.
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "prepare": (None,),
     "schema": (c_void_p, ctypes.POINTER(c_int)),
@@ -29,7 +30,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "net_layer_name": (c_char_p, c_void_p, c_int),
     "net_param": (c_void_p, c_void_p, c_int, c_int),
     "net_blob": (c_void_p, c_void_p, c_char_p),
-    "net_forward": (None,),  # a pointer and two ints; converting by `argtypes` doubles the cost
+    "net_forward": (None,),  # It takes a pointer and two ints. `argtypes` would double its cost.
     "net_backward": (None,),
     "net_clear_param_diffs": (None, c_void_p),
     "net_share_with": (None, c_void_p, c_void_p),
@@ -49,7 +50,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 
 class Libcaffe:
     def __init__(self, home: Path) -> None:
-        """`home` has conda-forge's Caffe, with what it links against and a compiler."""
+        """Load the Caffe in `home`, which also has the libraries that it needs and a compiler."""
         self.home = home
         self._open(self.libcaffe())
         source = Path(__file__).with_name("interface.cpp")
@@ -65,7 +66,7 @@ class Libcaffe:
         self.proto = self._messages()
 
     def _open(self, path: Path) -> ctypes.PyDLL:
-        """Its calls keep the GIL, as pycaffe's do, so no thread is inside Caffe at a fork."""
+        """Load a library whose calls keep the GIL, so that no thread is inside Caffe at a fork."""
         try:
             return ctypes.PyDLL(str(path))
         except OSError as error:
@@ -80,16 +81,13 @@ class Libcaffe:
             ) from None
 
     def _messages(self) -> Any:
-        """libcaffe carries caffe.proto, so classes can be made for any version of protobuf."""
+        """Make classes for this Python's protobuf from the copy of caffe.proto in libcaffe."""
         size = c_int()
         address = self._c.schema(ctypes.byref(size))
-        schema = descriptor_pb2.FileDescriptorProto.FromString(
-            ctypes.string_at(address, size.value)
-        )
-        classes = message_factory.GetMessages([schema])
+        schema = ctypes.string_at(address, size.value)
+        classes = message_factory.GetMessages([FileDescriptorProto.FromString(schema)])
         names = {name.rpartition(".")[2]: message for name, message in classes.items()}
-        phases = {"TRAIN": 0, "TEST": 1}
-        return types.SimpleNamespace(**names, **phases)
+        return types.SimpleNamespace(**names, TRAIN=0, TEST=1)
 
     def libcaffe(self) -> Path:
         return self.home / "lib" / "libcaffe.so"
@@ -135,7 +133,7 @@ class _Blob:
         return self._view(self._c.blob_diff(self.address))
 
     def _view(self, address: int) -> np.ndarray:
-        memory = types.SimpleNamespace(owner=self._owner)  # the array keeps it as its base
+        memory = types.SimpleNamespace(owner=self._owner)  # The array keeps this as its base.
         memory.__array_interface__ = {
             "version": 3,
             "data": (address, False),
@@ -152,7 +150,7 @@ class _Net:
         self.backward = functools.partial(c.net_backward, c_void_p(address))
         self.clear_param_diffs = functools.partial(c.net_clear_param_diffs, address)
         for function in (self.forward, self.backward, self.clear_param_diffs):
-            vars(function)["owner"] = owner  # it may outlive this handle
+            vars(function)["owner"] = owner  # The function may outlive this handle.
         self.layer_names: list[str] = []
         while (name := c.net_layer_name(address, len(self.layer_names))) is not None:
             self.layer_names.append(name.decode())

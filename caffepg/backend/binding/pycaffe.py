@@ -1,4 +1,4 @@
-"""Caffe through its own Python module. This is the reference, and it alone runs Python layers."""
+"""Calls Caffe through its own Python module, which is the only way to run Python layers."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from caffepg.errors import CaffePGError, log
 
 
 def imported() -> Pycaffe | None:
-    """None where there is no pycaffe that works."""
+    """Import pycaffe and return its binding, or None if there is no pycaffe that works."""
     stand_in = None
     if "caffe" not in sys.modules:
         stand_in = sys.modules["caffe.io"] = _deferred("caffe.io")
@@ -27,7 +27,7 @@ def imported() -> Pycaffe | None:
             module = importlib.import_module("caffe")
             importlib.import_module("caffe.proto.caffe_pb2")
         return Pycaffe(module)
-    except Exception as error:  # a protobuf that is too new for it gives a TypeError
+    except Exception as error:  # A protobuf that is too new for pycaffe gives a TypeError.
         if stand_in:
             sys.modules.pop("caffe.io", None)
         if getattr(error, "name", None) not in ("caffe", "caffe.proto"):
@@ -36,7 +36,7 @@ def imported() -> Pycaffe | None:
 
 
 def _deferred(name: str) -> types.ModuleType:
-    """A module that is imported when first used: caffe.io loads scikit-image, for 0.6 s."""
+    """Return a module that is imported at its first use. caffe.io takes 0.6 s to import."""
 
     def attribute(key: str) -> Any:
         if key.startswith("__"):
@@ -56,7 +56,7 @@ class Pycaffe:
         self.module, self.proto, self.home = module, module.proto.caffe_pb2, Path(sys.prefix)
 
     def build(self) -> str:
-        """conda's name for it, or else its version and its place."""
+        """Return conda's name for this build of Caffe, or else its version and its folder."""
         place = Path(self.module.__file__).parent
         record = next(self.home.glob("conda-meta/caffe-[0-9]*.json"), None)
         if record and self.home in place.parents:
@@ -89,7 +89,7 @@ class Pycaffe:
 class _Net:
     def __init__(self, net: Any) -> None:
         self.inner, self.layer_names = net, list(net._layer_names)
-        self.forward, self.backward = net._forward, net._backward  # without pycaffe's dicts
+        self.forward, self.backward = net._forward, net._backward  # These build no dicts.
         self.clear_param_diffs = net.clear_param_diffs
 
     def blob(self, name: str) -> Blob:

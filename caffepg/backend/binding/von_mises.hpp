@@ -1,4 +1,4 @@
-// layers.py's VonMises, which has the formulas, for a process that cannot run Python layers.
+// Implements VonMises of layers.py, which has the formulas, for a process without Python layers.
 #pragma once
 
 #include "../tuned/common.hpp"
@@ -24,7 +24,7 @@ class VonMises : public caffe::Layer<float> {
     float *log_density = top[0]->mutable_cpu_data(), *entropy = top[1]->mutable_cpu_data();
     const int width = bottom[0]->count(1);
     for (int i = 0; i < bottom[0]->count(); ++i) {
-      const bool as_above = i >= width && k[i] == k[i - width];  // usually, all rows are alike
+      const bool as_above = i >= width && k[i] == k[i - width];  // Usually all rows are alike.
       const Moments& m = moments_[i] = as_above ? moments_[i - width] : Integrate(k[i]);
       log_density[i] = -k[i] * Versine(offset[i]) - m.log_z;
       entropy[i] = m.log_z + k[i] * m.mean;

@@ -1,4 +1,4 @@
-"""Compiling our C++ against a libcaffe, once."""
+"""Compiles caffepg's C++ against a libcaffe, and keeps the result for later processes."""
 
 from __future__ import annotations
 
@@ -22,8 +22,11 @@ _FLAGS += ["-shared", "-fPIC", "-pthread", "-DCPU_ONLY", "-DNDEBUG", "-w"]
 def compiled(
     source: Path, what: str, libcaffe: Path, home: Path, flags: Sequence[str] = ()
 ) -> Path:
-    """The library that `source` makes. It is kept in `home`, so that it goes with that Caffe, or
-    in the user's cache if that cannot be written to."""
+    """Return the path of the library that `source` compiles to. `what` names it in a notice.
+
+    The library is kept in `home`, so that it is deleted together with that Caffe. If `home` cannot
+    be written to, it is kept in the user's cache.
+    """
     texts = [path.read_bytes() for path in sorted(_BACKEND.glob("*/*.?pp"))]
     flags = [*_FLAGS, *flags]
     key = repr((texts, flags, libcaffe, libcaffe.stat().st_size))
@@ -34,7 +37,7 @@ def compiled(
             return path
     path = at_home if os.access(home, os.W_OK) else in_cache
     with cache.locked(path.parent), files.writing(path):
-        if not path.is_file():  # another process may have done it meanwhile
+        if not path.is_file():  # Another process may have compiled it in the meantime.
             log.info("compiling %s (once)", what)
             _compile(source, flags, libcaffe, path)
     return path

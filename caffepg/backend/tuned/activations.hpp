@@ -1,4 +1,4 @@
-// TanH, ReLU and Bias, a vector at a time.
+// The layers TanH, ReLU and Bias, which work on a vector at a time.
 #pragma once
 
 #include "common.hpp"
@@ -10,49 +10,27 @@ namespace {
 
 using namespace products;
 
-class TanHLayer : public FixedShape<caffe::NeuronLayer<float>> {
+template <Activation::Kind KIND>
+class ActivationLayer : public FixedShape<caffe::NeuronLayer<float>> {
  public:
   using FixedShape::FixedShape;
-  const char* type() const override { return "TunedTanH"; }
 
  protected:
   void Forward_cpu(const Blobs& bottom, const Blobs& top) override {
-    const auto tanh = [](Vector x) { return Tanh(x); };
-    Map(top[0]->count(), top[0]->mutable_cpu_data(), tanh, bottom[0]->cpu_data());
+    activation_.Forward(top[0]->count(), bottom[0]->cpu_data(), top[0]->mutable_cpu_data());
   }
   void Backward_cpu(const Blobs& top, const std::vector<bool>& down, const Blobs& bottom) override {
     if (!down[0]) return;
-    const auto gradient = [](Vector y, Vector dy) { return dy * (1.f - y * y); };
-    Map(top[0]->count(), bottom[0]->mutable_cpu_diff(), gradient, top[0]->cpu_data(),
-        top[0]->cpu_diff());
-  }
-};
-
-class ReLULayer : public FixedShape<caffe::NeuronLayer<float>> {
- public:
-  using FixedShape::FixedShape;
-  const char* type() const override { return "TunedReLU"; }
-
- protected:
-  void Forward_cpu(const Blobs& bottom, const Blobs& top) override {
-    const float* x = bottom[0]->cpu_data();
-    Gate(top[0]->count(), x, x, top[0]->mutable_cpu_data());
-  }
-  void Backward_cpu(const Blobs& top, const std::vector<bool>& down, const Blobs& bottom) override {
-    if (!down[0]) return;
-    Gate(top[0]->count(), bottom[0]->cpu_data(), top[0]->cpu_diff(), bottom[0]->mutable_cpu_diff());
+    activation_.Backward(top[0]->count(), bottom[0]->cpu_data(), top[0]->cpu_data(),
+                         top[0]->cpu_diff(), bottom[0]->mutable_cpu_diff());
   }
 
  private:
-  // y = v where x > 0, and slope v elsewhere. Both passes are this.
-  void Gate(int n, const float* x, const float* v, float* y) const {
-    const float slope = layer_param_.relu_param().negative_slope();
-    Map(n, y, [slope](Vector x, Vector v) { return x > 0.f ? v : slope * v; }, x, v);
-  }
+  const Activation activation_ = {KIND, layer_param_.relu_param().negative_slope()};
 };
 
-// A learned row that is added to each of the batch's, as log_std is. The stock layer calls the BLAS
-// for each row.
+// Speeds up the Bias that adds one learned row to each row of the batch, as log_std does. The stock
+// layer calls the BLAS for each row.
 class BiasLayer : public FixedShape<caffe::BiasLayer<float>> {
  public:
   using FixedShape::FixedShape;
@@ -80,7 +58,7 @@ class BiasLayer : public FixedShape<caffe::BiasLayer<float>> {
   }
 
  private:
-  int width_ = 0;  // 0 for any other kind of Bias
+  int width_ = 0;  // It stays 0 for any other kind of Bias.
 };
 
 }  // namespace

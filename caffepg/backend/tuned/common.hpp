@@ -1,4 +1,4 @@
-// What every tuned layer needs. It has to come before Caffe's own headers.
+// Declares what every tuned layer needs. This file has to come before Caffe's own headers.
 #pragma once
 
 // Caffe's headers include cblas.h for one enum, and its packages do not bring that file.

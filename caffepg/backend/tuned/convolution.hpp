@@ -76,18 +76,18 @@ class ConvolutionLayer : public FixedShape<caffe::ConvolutionLayer<float>> {
   }
 
  private:
-  // A run of the batch's images, with its own working memory. The shares do not depend on the
+  // A share is a part of the batch's images with its own buffers. The shares do not depend on the
   // number of threads, so the rounding does not either.
   struct Share {
     long first, end;
-    Floats padded;               // one image inside a border of zeros
-    Floats rows;                 // its outputs or their gradient, places x outputs
-    Floats gradient;             // the weights', transposed, and then the bias's
-    Floats tap, pixels, planes;  // for ToImage
+    Floats padded;               // This is one image inside a border of zeros.
+    Floats rows;                 // These are its outputs or their gradient, places x outputs.
+    Floats gradient;             // This is the weights' gradient, transposed, and then the bias's.
+    Floats tap, pixels, planes;  // ToImage works in these.
   };
   static constexpr int kShares = 8;
 
-  // Lays out the offsets in a padded image. False if the shapes are better left to the stock layer.
+  // Computes the offsets in a padded image. Returns false for shapes that the stock layer suits.
   bool LayOut() {
     const int *kernel = kernel_shape_.cpu_data(), *stride = stride_.cpu_data();
     const int *pad = pad_.cpu_data(), *dilation = dilation_.cpu_data();
@@ -132,7 +132,7 @@ class ConvolutionLayer : public FixedShape<caffe::ConvolutionLayer<float>> {
     });
   }
 
-  // Where line i of channel c starts in a padded image.
+  // Returns where line i of channel c starts in a padded image.
   long Inside(int c, int i) const { return long(c) * plane_ + (i + top_) * line_ + left_; }
 
   const float* Padded(const float* images, long n, Share& share) const {
@@ -146,7 +146,7 @@ class ConvolutionLayer : public FixedShape<caffe::ConvolutionLayer<float>> {
     return share.padded.data();
   }
 
-  // From share.rows to the gradient of one image. It is added up with the channels last, where
+  // Computes the gradient of one image from share.rows. It is added up with the channels last, where
   // each tap of the kernel adds whole vectors.
   void ToImage(Share& share, float* dx) const {
     const int outputs = num_output_, places = places_.size(), kernel = taps_.size() / channels_;
@@ -178,9 +178,9 @@ class ConvolutionLayer : public FixedShape<caffe::ConvolutionLayer<float>> {
 
   bool tuned_ = false;
   int height_, width_, top_, left_, line_, plane_;
-  std::vector<int> places_;  // the offset of each patch's corner,
-  std::vector<int> taps_;    // and of each weight of a filter from that corner
-  Floats weights_;           // rearranged for the pass at hand
+  std::vector<int> places_;  // These are the offsets of the patches' corners.
+  std::vector<int> taps_;    // These are the offsets of a filter's weights from such a corner.
+  Floats weights_;           // The weights are rearranged for the current pass.
   std::vector<Share> shares_;
 };
 

@@ -1,5 +1,5 @@
-// The heads of prototxt/heads, each as one layer. Its bottoms are the head's inputs and its tops the
-// head's results, in the order of the file.
+// Each class here computes one of the files in prototxt/heads as a single layer. The layer's bottoms
+// are the head's inputs and its tops are the head's results, in the order of the file.
 #pragma once
 
 #include "common.hpp"
@@ -14,10 +14,10 @@ using Floats = std::vector<float>;
 class Head : public caffe::Layer<float> {
  public:
   using Layer::Layer;
-  void Reshape(const Blobs&, const Blobs&) override {}  // the batch size is fixed
+  void Reshape(const Blobs&, const Blobs&) override {}  // The batch size is fixed.
 
  protected:
-  // sums[i] = the sum of row i of `terms`, which has `width` columns.
+  // Sets sums[i] to the sum of row i of `terms`, which has `width` columns.
   static void SumRows(const Floats& terms, int width, float* sums) {
     const int rows = terms.size() / width;
     if (width > kLanes) {

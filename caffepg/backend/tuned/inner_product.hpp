@@ -1,4 +1,5 @@
-// The stock InnerProduct, with products.hpp in place of the BLAS.
+// The stock InnerProduct with products.hpp in place of the BLAS. It can also do the work of an
+// activation that follows it in place, while the sums are still in registers.
 #pragma once
 
 #include "common.hpp"
@@ -9,20 +10,20 @@ namespace {
 
 using namespace products;
 
+template <Activation::Kind KIND>
 class InnerProductLayer : public FixedShape<caffe::InnerProductLayer<float>> {
  public:
   using FixedShape::FixedShape;
 
  protected:
   void Forward_cpu(const Blobs& bottom, const Blobs& top) override {
-    if (transpose_) return Stock::Forward_cpu(bottom, top);
     const Strided bias = bias_term_ ? EachRow(blobs_[1]->cpu_data()) : kZeros;
     Dense(M_, N_, K_, bottom[0]->cpu_data(), blobs_[0]->cpu_data(), bias,
-          top[0]->mutable_cpu_data());
+          top[0]->mutable_cpu_data(), activation_);
   }
   void Backward_cpu(const Blobs& top, const std::vector<bool>& down, const Blobs& bottom) override {
-    if (transpose_) return Stock::Backward_cpu(top, down, bottom);
-    const float* dy = top[0]->cpu_diff();
+    float* dy = top[0]->mutable_cpu_diff();
+    activation_.Backward(top[0]->count(), top[0]->cpu_data(), top[0]->cpu_data(), dy, dy);
     if (param_propagate_down_[0]) {
       AddToWeights(M_, N_, K_, bottom[0]->cpu_data(), dy, blobs_[0]->mutable_cpu_diff());
     }
@@ -32,6 +33,9 @@ class InnerProductLayer : public FixedShape<caffe::InnerProductLayer<float>> {
                      bottom[0]->mutable_cpu_diff());
     }
   }
+
+ private:
+  const Activation activation_ = {KIND, layer_param_.relu_param().negative_slope()};
 };
 
 }  // namespace

@@ -17,7 +17,7 @@ void AddLayer(const char* type) {
   });
 }
 
-thread_local Updater* newest = nullptr;  // not every binding gives a solver's address away
+thread_local Updater* newest = nullptr;  // pycaffe does not tell a solver's address.
 
 template <class T>
 void AddSolver(const char* type) {
@@ -38,10 +38,12 @@ extern "C" void apply_update(void* solver, float rate_factor) {
 }
 
 extern "C" void register_with_caffe() {
-  AddLayer<TanHLayer>("TunedTanH");
-  AddLayer<InnerProductLayer>("TunedInnerProduct");
+  AddLayer<ActivationLayer<Activation::kTanh>>("TunedTanH");
+  AddLayer<ActivationLayer<Activation::kRelu>>("TunedReLU");
+  AddLayer<InnerProductLayer<Activation::kNone>>("TunedInnerProduct");
+  AddLayer<InnerProductLayer<Activation::kTanh>>("TunedInnerProductTanH");
+  AddLayer<InnerProductLayer<Activation::kRelu>>("TunedInnerProductReLU");
   AddLayer<ConvolutionLayer>("TunedConvolution");
-  AddLayer<ReLULayer>("TunedReLU");
   AddLayer<LSTMLayer>("TunedLSTM");
   AddLayer<BiasLayer>("TunedBias");
   AddLayer<LogSoftmaxHead>("TunedLogSoftmax");

@@ -11,7 +11,8 @@ namespace {
 
 using namespace products;
 
-// One step of one stream. `gates` has the input, forget, output and cell gates, and is activated.
+// Computes one step of one stream. `gates` has the input, forget, output and cell gates, and this
+// applies their activations in place.
 void CellForward(int n, float* gates, const float* c_before, float* c, float* tanh_c, float* h) {
   const auto tanh = [](Vector x) { return Tanh(x); };
   float *i = gates, *f = i + n, *o = f + n, *g = o + n;
@@ -56,7 +57,7 @@ class LSTMLayer : public caffe::Layer<float> {
     const caffe::RecurrentParameter& param = layer_param_.recurrent_param();
     T_ = bottom[0]->shape(0), N_ = bottom[0]->shape(1), D_ = bottom[0]->count(2);
     H_ = param.num_output(), G_ = 4 * H_;
-    AddBlob({G_, D_}, param.weight_filler());  // in the stock order, for the same random numbers
+    AddBlob({G_, D_}, param.weight_filler());  // The stock order gives the same random numbers.
     AddBlob({G_}, param.bias_filler());
     AddBlob({G_, H_}, param.weight_filler());
     param_propagate_down_.assign(blobs_.size(), true);
@@ -108,7 +109,7 @@ class LSTMLayer : public caffe::Layer<float> {
         CellBackward(H_, &gates_[row * G_], &c_before_[row * H_], &tanh_c_[row * H_],
                      dhs + row * H_, kept, &dh[n * H_], &dc[n * H_], &d_gates_[row * G_]);
       }
-      if (first == 0) break;  // as in the stock layer, the first state gets no gradient
+      if (first == 0) break;  // As in the stock layer, the first state gets no gradient.
       SharedMultiply(N_, H_, G_, Rows(&d_gates_[first * G_], G_), Rows(w_h, H_), kZeros, dh.data());
     }
 
@@ -133,7 +134,7 @@ class LSTMLayer : public caffe::Layer<float> {
     filler->Fill(blobs_.back().get());
   }
 
-  // gates += h transpose(w_h), for one step. Several steps share one transposed copy.
+  // Adds h transpose(w_h) to the gates of one step. Several steps share one transposed copy.
   void AddRecurrence(const float* h, const float* w_h, float* gates) const {
     if (T_ == 1) return Dense(N_, G_, H_, h, w_h, Rows(gates, G_), gates);
     SharedMultiply(N_, G_, H_, Rows(h, H_), Rows(transposed_.data(), G_), Rows(gates, G_), gates);

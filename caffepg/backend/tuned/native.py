@@ -1,21 +1,23 @@
-"""The tuned path: compiling tuned/ for this CPU, and registering it with Caffe."""
+"""Compiles the C++ in this folder, and makes its layers, solvers and kernels available."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
+import sysconfig
 from pathlib import Path
 from typing import Callable
 
-from caffepg import process
+import numpy as np
+
+from caffepg import kernels, process
 from caffepg.backend.install import compiler
 from caffepg.backend.runtime import caffe
 from caffepg.backend.sandbox import isolated
 from caffepg.errors import CaffePGError, log
 
-_SOURCE = Path(__file__).with_name("library.cpp")
 _SOLVERS = {"Adam": "TunedAdam", "RMSProp": "TunedRMSProp"}
-# The CPU flags that each needs, the widest first.
+# These are the CPU flags that each instruction set needs. The widest set comes first.
 _INSTRUCTION_SETS = {
     "AVX-512": ["avx512f", "avx512dq", "avx512vl", "avx2", "fma"],
     "AVX2": ["avx2", "fma"],
@@ -24,11 +26,12 @@ _INSTRUCTION_SETS = {
 
 
 def available() -> bool:
+    """Load the tuned path if that has not been tried, and return whether it has loaded."""
     return _library() is not None
 
 
 def instruction_sets() -> list[str]:
-    """Those that this CPU can run. The first is used."""
+    """Return the instruction sets that this CPU can run. The layers use the first of them."""
     found = set(Path("/proc/cpuinfo").read_text().split())
     names = [name for name, flags in _INSTRUCTION_SETS.items() if found.issuperset(flags)]
     if not names:
@@ -36,18 +39,39 @@ def instruction_sets() -> list[str]:
     return names
 
 
-def compiler_flags() -> list[str]:
-    return [f"-m{flag}" for flag in _INSTRUCTION_SETS[instruction_sets()[0]]]
+def compiled_layers(home: Path) -> Path:
+    """Return the library with the layers and the solvers, which is compiled once into `home`."""
+    name = instruction_sets()[0]
+    flags = [f"-m{flag}" for flag in _INSTRUCTION_SETS[name]]
+    source = Path(__file__).with_name("library.cpp")
+    return compiler.compiled(
+        source, f"the tuned layers for {name}", caffe().libcaffe(), home, flags
+    )
+
+
+def compiled_kernels(home: Path) -> Path:
+    """Return the library with the kernels, which is compiled once for each Python and numpy."""
+    headers = Path(sysconfig.get_path("include"))
+    if not (headers / "Python.h").is_file():
+        raise CaffePGError(f"{headers} has no Python.h, which Debian's python3-dev brings")
+    # Debian keeps one of Python's headers under the parent folder. The version only names the file.
+    flags = [f"-I{headers}", f"-I{np.get_include()}", f"-idirafter{headers.parent}"]
+    flags += ["-ffp-contract=off", f"-DFOR_NUMPY={np.__version__}"]
+    source = Path(__file__).with_name("kernels.cpp")
+    return compiler.compiled(source, "the array kernels", caffe().libcaffe(), home, flags)
 
 
 def tuned_solver(kind: str) -> str | None:
-    """The solver type that takes the place of this one, if there is one."""
+    """Return the solver type that takes the place of the stock type `kind`, if there is one."""
     return _SOLVERS.get(kind) if available() else None
 
 
 def newest_updater() -> Callable[[float], None]:
-    """For the tuned solver that this thread made last: a function that applies the gradients in
-    its net, at a factor of its learning rate, and clears them."""
+    """Return the update of the tuned solver that this thread has made last.
+
+    The function applies the gradients in the solver's net, at a given factor of the solver's
+    learning rate, and clears them.
+    """
     library = _library()
     assert library is not None
     return functools.partial(library.apply_update, library.newest_solver())
@@ -61,15 +85,19 @@ def _library() -> ctypes.PyDLL | None:
 
 @functools.lru_cache(maxsize=None)
 def _loaded() -> ctypes.PyDLL | None:
-    binding = caffe()
+    home = caffe().home
     try:
-        what = f"the tuned layers for {instruction_sets()[0]}"
-        path = compiler.compiled(_SOURCE, what, binding.libcaffe(), binding.home, compiler_flags())
+        path = compiled_layers(home)
         isolated(lambda _: bool(_registered(path)), str(path))
-        return _registered(path)
+        library = _registered(path)
     except (OSError, CaffePGError) as error:
         log.warning("using stock layers, which are slower (fast=False hides this): %s", error)
         return None
+    try:
+        ctypes.PyDLL(str(compiled_kernels(home))).replace_kernels(ctypes.py_object(kernels))
+    except (OSError, ImportError, CaffePGError) as error:
+        log.warning("using numpy around each pass, which is slower for small nets: %s", error)
+    return library
 
 
 def _registered(path: Path) -> ctypes.PyDLL:

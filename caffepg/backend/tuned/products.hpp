@@ -1,7 +1,9 @@
 // Matrix products. A BLAS first copies both operands into panels, and then adds to its result. These
-// read the left operand in place, and start from the bias. Each entry is summed in one order, however
-// the work is split.
+// products read the left operand in place, and start from the bias. Each entry is summed in the same
+// order, however the work is split among threads.
 #pragma once
+
+#include <type_traits>
 
 #include "threads.hpp"
 #include "vectors.hpp"
@@ -33,7 +35,7 @@ struct Gathered {
   Gathered From(long i, long j) const { return {data, rows + i, columns + j}; }
 };
 
-// to (n x m) = transpose(from (m x n)). Their rows are `to_down` and `from_down` apart.
+// Sets to (n x m) = transpose(from (m x n)). Their rows are `to_down` and `from_down` apart.
 inline void Transpose(int m, int n, const float* from, long from_down, float* to, long to_down) {
   ForEach(m, [&](long i, int rows) __attribute__((always_inline)) {
     ForEach(n, [&](long j, int columns) __attribute__((always_inline)) {
@@ -55,15 +57,15 @@ inline void Transpose(int m, int n, const float* from, float* to) {
   Transpose(m, n, from, n, to, m);
 }
 
-// A part of the right operand that fits the first cache, in rows of whole vectors. With 6 rows of
-// the left operand, its width fills the registers.
+// A part of the right operand that fits the L1 cache, in rows of whole vectors. It is so wide that
+// its products with 6 rows of the left operand fill the registers.
 struct Panel {
   static constexpr int kVectors = kLanes == 16 ? 4 : 2, kWidth = kVectors * kLanes, kDepth = 128;
   int depth, width;
   Strided rows;
   Vector copy[kDepth][kVectors];
 
-  // `readers` rows of the left operand will use it. A few do not repay a copy that is aligned.
+  // `readers` rows of the left operand will use the panel. For a few, an aligned copy does not pay.
   Panel(Strided b, int depth, int width, int readers) : depth(depth), width(width), rows(b) {
     if (b.across == 1 && width % kLanes == 0 && readers < 16) return;
     float* to = reinterpret_cast<float*>(copy);
@@ -79,9 +81,11 @@ struct Panel {
   }
 };
 
-// c = start + a b, for ROWS rows whose sums stay in registers. The rows of c are n apart.
+// Sets c = activation(start + a b) for ROWS rows, whose sums stay in registers. The rows of c are n
+// apart.
 template <int ROWS, int VECTORS, class A>
-__attribute__((always_inline)) inline void Tile(A a, const Panel& b, Strided start, float* c, long n) {
+__attribute__((always_inline)) inline void Tile(A a, const Panel& b, Strided start, float* c, long n,
+                                                Activation activation) {
   const int last = b.width - (VECTORS - 1) * kLanes;
   const auto lanes = [last](int v) { return v + 1 < VECTORS ? kLanes : last; };
   Vector sums[ROWS][VECTORS];
@@ -103,45 +107,55 @@ __attribute__((always_inline)) inline void Tile(A a, const Panel& b, Strided sta
       }
     }
   }
+  const auto store = [&](auto function) __attribute__((always_inline)) {
 #pragma GCC unroll 6
-  for (int r = 0; r < ROWS; ++r) {
+    for (int r = 0; r < ROWS; ++r) {
 #pragma GCC unroll 4
-    for (int v = 0; v < VECTORS; ++v) Store(c + r * n + v * kLanes, sums[r][v], lanes(v));
+      for (int v = 0; v < VECTORS; ++v) Store(c + r * n + v * kLanes, function(sums[r][v]), lanes(v));
+    }
+  };
+  if constexpr (std::is_same_v<A, Strided>) {  // Only dense layers have an activation.
+    if (activation.kind == Activation::kTanh) return store(Tanh);
+    const auto relu = [&](Vector x) { return activation.Relu(x, x); };
+    if (activation.kind == Activation::kRelu) return store(relu);
   }
+  store([](Vector x) { return x; });
 }
 
-// The same for m rows, with no more vectors than the panel fills.
+// Does the same for m rows, with no more vectors than the panel fills.
 template <int VECTORS, class A>
-void Tiles(int m, A a, const Panel& b, Strided start, float* c, long n) {
+void Tiles(int m, A a, const Panel& b, Strided start, float* c, long n, Activation f) {
   if constexpr (VECTORS > 1) {
-    if (b.width <= (VECTORS - 1) * kLanes) return Tiles<VECTORS - 1>(m, a, b, start, c, n);
+    if (b.width <= (VECTORS - 1) * kLanes) return Tiles<VECTORS - 1>(m, a, b, start, c, n, f);
   }
   long i = 0;
-  for (; i + 6 <= m; i += 6) Tile<6, VECTORS>(a.From(i, 0), b, start.From(i, 0), c + i * n, n);
-  for (; i + 2 <= m; i += 2) Tile<2, VECTORS>(a.From(i, 0), b, start.From(i, 0), c + i * n, n);
-  if (i < m) Tile<1, VECTORS>(a.From(i, 0), b, start.From(i, 0), c + i * n, n);
+  for (; i + 6 <= m; i += 6) Tile<6, VECTORS>(a.From(i, 0), b, start.From(i, 0), c + i * n, n, f);
+  for (; i + 2 <= m; i += 2) Tile<2, VECTORS>(a.From(i, 0), b, start.From(i, 0), c + i * n, n, f);
+  if (i < m) Tile<1, VECTORS>(a.From(i, 0), b, start.From(i, 0), c + i * n, n, f);
 }
 
-// c (m x n) = start + a (m x depth) b (depth x n). `start` may be c.
+// Sets c (m x n) = f(start + a (m x depth) b (depth x n)). `start` may be c.
 template <class A>
-void Multiply(int m, int n, int depth, A a, Strided b, Strided start, float* c) {
+void Multiply(int m, int n, int depth, A a, Strided b, Strided start, float* c, Activation f = {}) {
   for (int k = 0; k < depth; k += Panel::kDepth, start = Rows(c, n)) {
+    const Activation last = k + Panel::kDepth >= depth ? f : Activation();
     for (int j = 0; j < n; j += Panel::kWidth) {
       const Panel panel(b.From(k, j), std::min(depth - k, Panel::kDepth),
                         std::min(n - j, Panel::kWidth), m);
-      Tiles<Panel::kVectors>(m, a.From(0, k), panel, start.From(0, j), c + j, n);
+      Tiles<Panel::kVectors>(m, a.From(0, k), panel, start.From(0, j), c + j, n, last);
     }
   }
 }
 
-// Multiply, on several threads if it is large.
-inline void SharedMultiply(int m, int n, int depth, Strided a, Strided b, Strided start, float* c) {
+// Does what Multiply does, on several threads if the product is large.
+inline void SharedMultiply(int m, int n, int depth, Strided a, Strided b, Strided start, float* c,
+                           Activation f = {}) {
   threads::Share(m, double(m) * n * depth, [&](long first, long end) {
-    Multiply(end - first, n, depth, a.From(first, 0), b, start.From(first, 0), c + first * n);
+    Multiply(end - first, n, depth, a.From(first, 0), b, start.From(first, 0), c + first * n, f);
   });
 }
 
-// The dot products of `one` with `count` rows of `others`, at most a vector of them.
+// Returns the dot products of `one` with `count` rows of `others`. They must fit into a vector.
 __attribute__((always_inline)) inline Vector Dots(long depth, const float* one, const float* others,
                                                   int count) {
   Vector sums[kLanes] = {};
@@ -155,9 +169,11 @@ __attribute__((always_inline)) inline Vector Dots(long depth, const float* one, 
   return Sums(sums);
 }
 
-// y (m x n) = start + x (m x depth) transpose(w (n x depth)): a dense layer. Few outputs would leave
-// most of a panel empty, and few rows would not repay making it.
-inline void Dense(int m, int n, int depth, const float* x, const float* w, Strided start, float* y) {
+// Sets y (m x n) = f(start + x (m x depth) transpose(w (n x depth))), as a dense layer does. Few
+// outputs would leave most of a panel empty, and for few rows making a panel does not pay. Those two
+// cases use dot products.
+inline void Dense(int m, int n, int depth, const float* x, const float* w, Strided start, float* y,
+                  Activation f = {}) {
   if (n <= kLanes / 4 && depth >= kLanes && m >= n) {
     ForEach(m, [&](long i, int count) __attribute__((always_inline)) {
       for (long j = 0; j < n; ++j) {
@@ -175,25 +191,27 @@ inline void Dense(int m, int n, int depth, const float* x, const float* w, Strid
       }
     });
   } else {
-    SharedMultiply(m, n, depth, Rows(x, depth), Transposed(w, depth), start, y);
+    return SharedMultiply(m, n, depth, Rows(x, depth), Transposed(w, depth), start, y, f);
   }
+  f.Forward(long(m) * n, y, y);
 }
 
-// dw (n x depth) += transpose(dy (m x n)) x (m x depth): the gradient of its weights.
+// Adds transpose(dy (m x n)) x (m x depth) to dw (n x depth), the gradient of a layer's weights.
 inline void AddToWeights(int m, int n, int depth, const float* x, const float* dy, float* dw) {
   if (depth >= n || depth >= 2 * kLanes) {
     return SharedMultiply(n, depth, m, Transposed(dy, n), Rows(x, depth), Rows(dw, depth), dw);
   }
-  std::vector<float> flipped(long(n) * depth);  // few inputs would leave the vectors part empty
+  // Few inputs would leave the vectors partly empty, so the product is made transposed.
+  std::vector<float> flipped(long(n) * depth);
   Transpose(n, depth, dw, flipped.data());
   Multiply(depth, n, m, Transposed(x, depth), Rows(dy, n), Rows(flipped.data(), n), flipped.data());
   Transpose(depth, n, flipped.data(), dw);
 }
 
-// total (n) += the sum of the m rows.
+// Adds the sum of m rows of n values to `total`.
 inline void AddRows(int m, long n, const float* rows, float* total) {
   ForEach(n, [&](long j, int count) {
-    Vector sums[4] = {};  // which need not wait for each other
+    Vector sums[4] = {};  // These four sums need not wait for each other.
     long i = 0;
     for (; i + 4 <= m; i += 4) {
       for (int r = 0; r < 4; ++r) sums[r] += Load(rows + (i + r) * n + j, count);

@@ -1,4 +1,4 @@
-"""A graph with the tuned layers in place of stock ones. It exists in memory only."""
+"""Rewrites a graph to use the tuned layers in place of stock ones. The result is never saved."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from caffepg.backend.prototxt.graph import Graph
 from caffepg.backend.tuned import native
 
 _LAYERS = ("TanH", "ReLU", "Bias", "InnerProduct", "Convolution", "LSTM")
-# The heads that one layer stands for, with its type and its tops.
+# One layer replaces each of these heads. The table has the type and the tops of that layer.
 _HEADS = {
     "log_softmax": ("TunedLogSoftmax", ["log_probs"]),
     "entropy": ("TunedEntropy", ["entropy"]),
@@ -20,7 +20,7 @@ _HEADS = {
 
 
 def tuned(graph: Graph) -> Graph:
-    """It has the same inputs, outputs and parameters."""
+    """Return a graph with the same inputs, outputs and parameters that uses the tuned layers."""
     if not native.available():
         return graph
     result = graph.emptied()
@@ -28,15 +28,31 @@ def tuned(graph: Graph) -> Graph:
         if head:
             _add_as_one(result, head, scope, list(layers))
             continue
-        for layer in map(result.add, layers):
-            # The tuned LSTM has no static input.
-            if layer.type in _LAYERS and (layer.type != "LSTM" or len(layer.bottom) == 4):
-                layer.type = f"Tuned{layer.type}"
+        for layer in layers:
+            if result.layers and _can_fuse(product := result.layers[-1], layer):
+                product.type += layer.type
+                product.relu_param.CopyFrom(layer.relu_param)
+            elif _has_tuned_form(layer):
+                result.add(layer).type = f"Tuned{layer.type}"
+            else:
+                result.add(layer)
     return result
 
 
+def _has_tuned_form(layer: Any) -> bool:
+    has_static_input = layer.type == "LSTM" and len(layer.bottom) != 4
+    return layer.type in _LAYERS and not (has_static_input or layer.inner_product_param.transpose)
+
+
+def _can_fuse(product: Any, activation: Any) -> bool:
+    """Return whether a layer can also do the work of the activation that follows it."""
+    is_pair = product.type == "TunedInnerProduct" and activation.type in ("TanH", "ReLU")
+    is_special = product.loss_weight or activation.loss_weight or activation.propagate_down
+    return is_pair and not is_special and product.top == activation.bottom == activation.top
+
+
 def _head_and_scope(layer: Any) -> tuple[str, str]:
-    """Those that `heads.attach` has named a layer after, if its head is one of _HEADS."""
+    """Return the head that a layer is part of and the prefix of its name, for one of _HEADS."""
     scope, _, name = layer.name.rpartition("/")
     for head in _HEADS:
         is_in_head = scope.startswith(heads.SCOPE + head) and name in _layers_of(head)
@@ -50,14 +66,14 @@ def _layers_of(head: str) -> dict[str, Any]:
 
 
 def _add_as_one(graph: Graph, head: str, scope: str, layers: list[Any]) -> None:
-    """The head's first layer becomes all of it, and keeps its name and its settings."""
+    """Add one layer for all of a head. It has the name and the settings of the head's first."""
     in_file = _layers_of(head)
-    blobs: dict[str, str] = {}  # the graph's name for each of the file's
+    blobs: dict[str, str] = {}  # This maps the file's names of blobs to the graph's.
     for layer in layers:
         source = in_file[layer.name[len(scope) :]]
         blobs.update(zip([*source.bottom, *source.top], [*layer.bottom, *layer.top]))
     whole = graph.add(layers[0])
     whole.type, tops = _HEADS[head]
     whole.bottom[:] = [blobs[x.name] for x in spec.head(head).layer if x.type == "Input"]
-    whole.top[:] = [blobs.get(name, scope + name) for name in tops]  # pruning may have dropped one
+    whole.top[:] = [blobs.get(name, scope + name) for name in tops]  # Pruning may have dropped one.
     whole.loss_weight[:] = layers[-1].loss_weight

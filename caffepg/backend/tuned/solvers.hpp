@@ -1,6 +1,6 @@
 // A stock solver makes some ten passes over each blob to clip its gradient, update it and clear it,
-// one or two of them with a scalar pow. These make two, and keep the same history, so their
-// snapshots are stock snapshots.
+// one or two of them with a scalar pow. These solvers make two passes. They keep the same history,
+// so their snapshots are stock snapshots.
 #pragma once
 
 #include "common.hpp"
@@ -22,7 +22,11 @@ class Tuned : public Stock, public Updater {
   using Stock::Stock;
   void Update(float rate_factor) override {
     rate_factor_ = rate_factor;
+    // A history that decays into the denormal numbers makes many CPUs a hundred times slower.
+    const unsigned mode = _mm_getcsr();
+    _mm_setcsr(mode | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON);
     ApplyUpdate();
+    _mm_setcsr(mode);
     ++this->iter_;
   }
 
@@ -33,7 +37,7 @@ class Tuned : public Stock, public Updater {
   void ApplyUpdate() override {
     const float rate = rate_factor_ * this->GetLearningRate();
     const bool decays = this->param_.weight_decay() != 0;
-    if (decays) this->ClipGradients();  // the decay is added after the clip
+    if (decays) this->ClipGradients();  // The decay is added after the clip.
     const float scale = decays ? 1.f : ClipScale();
     for (int id = 0; id < this->net_->learnable_params().size(); ++id) {
       if (decays) this->Regularize(id);
@@ -54,11 +58,8 @@ class Tuned : public Stock, public Updater {
     return norm > limit ? limit / norm : 1.f;
   }
 
-  float rate_factor_ = 1.f;  // the driver's learning-rate schedule
+  float rate_factor_ = 1.f;  // This comes from the driver's learning-rate schedule.
 };
-
-// A history that decays into the denormal numbers makes many CPUs a hundred times slower.
-inline float Flushed(float x) { return std::fabs(x) < 1e-35f ? 0.f : x; }
 
 class AdamSolver : public Tuned<caffe::AdamSolver<float>> {
  public:
@@ -79,8 +80,8 @@ class AdamSolver : public Tuned<caffe::AdamSolver<float>> {
 #pragma omp simd
     for (int i = 0; i < n; ++i) {
       const float g = scale * dw[i];
-      m[i] = Flushed(beta1 * m[i] + (1.f - beta1) * g);
-      v[i] = Flushed(beta2 * v[i] + (1.f - beta2) * g * g);
+      m[i] = beta1 * m[i] + (1.f - beta1) * g;
+      v[i] = beta2 * v[i] + (1.f - beta2) * g * g;
       w[i] -= rate * m[i] / (std::sqrt(v[i]) + delta);
       dw[i] = 0;
     }
@@ -104,7 +105,7 @@ class RMSPropSolver : public Tuned<caffe::RMSPropSolver<float>> {
 #pragma omp simd
     for (int i = 0; i < n; ++i) {
       const float g = scale * dw[i];
-      v[i] = Flushed(decay * v[i] + (1.f - decay) * g * g);
+      v[i] = decay * v[i] + (1.f - decay) * g * g;
       w[i] -= rate * g / (std::sqrt(v[i]) + delta);
       dw[i] = 0;
     }

@@ -9,7 +9,7 @@
 
 namespace vectors {
 
-// Load and Store take the first `count` lanes alone. Min and Max give `b` if either is NaN.
+// Load and Store move only the first `count` lanes. Min and Max give `b` if either is NaN.
 #if defined(__AVX512F__)
 
 using Vector = __m512;
@@ -59,7 +59,7 @@ using Integers = decltype(Vector{} < Vector{});
 
 inline Vector Filled(float x) { return x - Vector{}; }
 
-// work(i, count) for each vector of n floats. All but the last have a constant count.
+// Calls work(i, count) for each vector among n floats. In all but the last call, count is a constant.
 template <class Work>
 __attribute__((always_inline)) inline void ForEach(long n, Work work) {
   long i = 0;
@@ -67,14 +67,14 @@ __attribute__((always_inline)) inline void ForEach(long n, Work work) {
   if (i < n) work(i, n - i);
 }
 
-// to[i] = function(from[i]...), a vector at a time. `to` may be one of `from`.
+// Sets to[i] = function(from[i]...), a vector at a time. `to` may be one of `from`.
 template <class Function, class... Floats>
 inline void Map(long n, float* to, Function function, const Floats*... from) {
   ForEach(n, [&](long i, int count) { Store(to + i, function(Load(from + i, count)...), count); });
 }
 
-// The sum of function(from[i]...), which must be 0 for zeros. It is added up in the same order with
-// any width, so that MPI ranks on different CPUs clip their gradients alike.
+// Returns the sum of function(from[i]...), which must be 0 for zeros. The order of the additions is
+// the same for any width of vector, so that MPI ranks on different CPUs clip their gradients alike.
 template <class Function, class... Floats>
 inline float Total(long n, Function function, const Floats*... from) {
   constexpr int kSums = 64;
@@ -95,45 +95,70 @@ inline float Total(long n, Function function, const Floats*... from) {
   return lanes[0];
 }
 
-// The even lanes (ODD = 0) or the odd ones of `a`, and then those of `b`.
-template <int ODD, int... LANE>
+// The lanes form groups of COUNT units, and a unit has UNIT lanes. In each group, the result has the
+// even units (ODD = 0) or the odd units of `a`, and then those of `b`. This is one instruction for
+// single lanes within a block of four lanes, and for whole blocks.
+template <int ODD, int UNIT, int COUNT, int... LANE>
 inline Vector Alternate(Vector a, Vector b, std::integer_sequence<int, LANE...>) {
-  return __builtin_shuffle(a, b, Integers{2 * LANE + ODD...});
+  constexpr auto source = [](int lane) {
+    const int unit = 2 * (lane / UNIT % COUNT) + ODD, group = lane - lane % (UNIT * COUNT);
+    return unit / COUNT * kLanes + group + unit % COUNT * UNIT + lane % UNIT;
+  };
+  return __builtin_shuffle(a, b, Integers{source(LANE)...});
 }
 constexpr std::make_integer_sequence<int, kLanes> kEachLane;
+constexpr int kBlocks = kLanes / 4;
+
+// Turns `count` vectors into count / COUNT vectors, by adding up the units within each group.
+template <int UNIT, int COUNT>
+__attribute__((always_inline)) inline void AddUnits(Vector* vectors, int count) {
+#pragma GCC unroll 2
+  for (int left = count / 2; left >= count / COUNT; left /= 2) {
+#pragma GCC unroll 8
+    for (int i = 0; i < left; ++i) {
+      const Vector a = vectors[2 * i], b = vectors[2 * i + 1];
+      vectors[i] =
+          Alternate<0, UNIT, COUNT>(a, b, kEachLane) + Alternate<1, UNIT, COUNT>(a, b, kEachLane);
+    }
+  }
+}
 
 // Lane i of the result is the sum of the lanes of square[i].
 __attribute__((always_inline)) inline Vector Sums(Vector* square) {
-#pragma GCC unroll 4
-  for (int left = kLanes / 2; left > 0; left /= 2) {
-#pragma GCC unroll 8
-    for (int i = 0; i < left; ++i) {
-      const Vector a = square[2 * i], b = square[2 * i + 1];
-      square[i] = Alternate<0>(a, b, kEachLane) + Alternate<1>(a, b, kEachLane);
-    }
-  }
+  AddUnits<1, 4>(square, kLanes);
+  AddUnits<4, kBlocks>(square, kBlocks);
   return square[0];
+}
+
+// Transposes the units within each group of COUNT vectors, which are UNIT vectors apart.
+template <int UNIT, int COUNT>
+__attribute__((always_inline)) inline void TransposeUnits(Vector* vectors) {
+#pragma GCC unroll 2
+  for (int round = 1; round < COUNT; round *= 2) {
+    Vector next[COUNT];
+#pragma GCC unroll 2
+    for (int i = 0; i < COUNT / 2; ++i) {
+      const Vector a = vectors[2 * i * UNIT], b = vectors[(2 * i + 1) * UNIT];
+      next[i] = Alternate<0, UNIT, COUNT>(a, b, kEachLane);
+      next[i + COUNT / 2] = Alternate<1, UNIT, COUNT>(a, b, kEachLane);
+    }
+#pragma GCC unroll 4
+    for (int i = 0; i < COUNT; ++i) vectors[i * UNIT] = next[i];
+  }
 }
 
 __attribute__((always_inline)) inline void Transpose(Vector* square) {
 #pragma GCC unroll 4
-  for (int round = 1; round < kLanes; round *= 2) {
-    Vector next[kLanes];
-#pragma GCC unroll 8
-    for (int i = 0; i < kLanes / 2; ++i) {
-      next[i] = Alternate<0>(square[2 * i], square[2 * i + 1], kEachLane);
-      next[i + kLanes / 2] = Alternate<1>(square[2 * i], square[2 * i + 1], kEachLane);
-    }
-#pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) square[i] = next[i];
-  }
+  for (int block = 0; block < kBlocks; ++block) TransposeUnits<1, 4>(square + 4 * block);
+#pragma GCC unroll 4
+  for (int lane = 0; lane < 4; ++lane) TransposeUnits<4, kBlocks>(square + lane);
 }
 
 inline Vector Clamped(Vector x, float low, float high) {
   return Min(Filled(high), Max(Filled(low), x));  // NaN passes through
 }
 
-// A rational fit on [-9, 9], beyond which tanh is 1 in float32. Its error is below 5e-7.
+// This is a rational fit on [-9, 9], beyond which tanh is 1 in float32. Its error is below 5e-7.
 inline Vector Tanh(Vector x) {
   x = Clamped(x, -9, 9);
   const Vector u = x * x;
@@ -144,8 +169,25 @@ inline Vector Tanh(Vector x) {
   return Clamped(x * p / q, -1, 1);
 }
 
-// 2^n exp(r) with |r| <= ln(2) / 2, and a Taylor series for exp(r). It is 0 below -87, and
-// infinite above 88.4.
+// The function that follows a product.
+struct Activation {
+  enum Kind { kNone, kTanh, kRelu } kind = kNone;
+  float slope = 0;  // of a ReLU below zero
+
+  Vector Relu(Vector x, Vector value) const { return x > 0.f ? value : slope * value; }
+
+  void Forward(long n, const float* x, float* y) const {
+    if (kind == kTanh) Map(n, y, [](Vector x) { return Tanh(x); }, x);
+    if (kind == kRelu) Map(n, y, [*this](Vector x) { return Relu(x, x); }, x);
+  }
+  void Backward(long n, const float* x, const float* y, const float* dy, float* dx) const {
+    if (kind == kTanh) Map(n, dx, [](Vector y, Vector dy) { return dy * (1.f - y * y); }, y, dy);
+    if (kind == kRelu) Map(n, dx, [*this](Vector x, Vector dy) { return Relu(x, dy); }, x, dy);
+  }
+};
+
+// Computes exp(x) as 2^n exp(r) with |r| <= ln(2) / 2, and with a Taylor series for exp(r). The
+// result is 0 below -87, and infinite above 88.4.
 inline Vector Exp(Vector x) {
   const Vector bounded = Clamped(x, -87, 89);
   const Integers biased = __builtin_convertvector(bounded * 1.44269504f + 127.5f, Integers);
@@ -156,7 +198,7 @@ inline Vector Exp(Vector x) {
   return x < -87.f ? Vector{} : series * Vector(biased << 23);
 }
 
-// log(x) for finite x >= 1, as n ln(2) + 2 artanh((m - 1) / (m + 1)) with m = x / 2^n near 1.
+// For finite x >= 1, computes log(x) as n ln(2) + 2 artanh((m - 1) / (m + 1)) with m = x / 2^n.
 inline Vector Log(Vector x) {
   const Integers n = (Integers(x) - Integers(Filled(0.70710678f))) >> 23;
   const Vector m = Vector(Integers(x) - (n << 23)), s = (m - 1.f) / (m + 1.f), u = s * s;

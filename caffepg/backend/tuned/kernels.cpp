@@ -1,0 +1,336 @@
+// The functions of caffepg/kernels.py, which says what each of them computes. They must give the
+// same bits as numpy does, so this file is compiled without fused multiply-adds.
+
+#include "arrays.hpp"
+
+#include <cmath>
+#include <cstring>
+
+namespace {
+
+using namespace arrays;
+using Arguments = PyObject* const*;
+
+Owned None() {
+  Py_INCREF(Py_None);
+  return Owned(Py_None);
+}
+
+// x - x is zero for a finite x, and NaN otherwise. The compiler vectorises this form.
+template <class T>
+bool IsFinite(Table<T> table) {
+  T sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (npy_intp i = 0; i < table.size(); ++i) sum += table.data[i] - table.data[i];
+  return sum == 0;
+}
+
+Owned AllFinite(Arguments given) {
+  if (Holds<float>(given[0])) return Own(PyBool_FromLong(IsFinite(Table<float>(given[0]))));
+  if (Holds<double>(given[0])) return Own(PyBool_FromLong(IsFinite(Table<double>(given[0]))));
+  return nullptr;
+}
+
+// Copies the first `count` of `rows` from a table to consecutive rows.
+template <class T>
+void Gather(Table<T> from, const Rows& rows, npy_intp count, float* to) {
+  if (rows.IsOneBlock()) {
+    std::copy_n(from[rows[0]], count * from.width, to);
+  } else if (from.width < 8) {  // A call to memmove would cost more than such a row.
+    for (npy_intp j = 0; j < from.width; ++j) {
+      for (npy_intp i = 0; i < count; ++i) to[i * from.width + j] = from[rows[i]][j];
+    }
+  } else {
+    for (npy_intp i = 0; i < count; ++i) std::copy_n(from[rows[i]], from.width, to + i * from.width);
+  }
+}
+
+template <class T>
+void FeedOne(Table<float> target, Table<T> source, PyObject* selection) {
+  Require(target.HasRowsLike(source));
+  const Rows rows(selection, source.rows);
+  const npy_intp count = std::min<npy_intp>(rows.size, target.rows);
+  if (count == 0) return;
+  Gather(source, rows, count, target.data);
+  for (npy_intp i = count; i < target.rows; ++i) std::copy_n(target[0], target.width, target[i]);
+}
+
+Owned Feed(Arguments given) {
+  bool is_done = true;
+  ForItems(given[0], [&](PyObject* name, PyObject* array) {
+    const auto target = Target<float>(array);
+    PyObject* source = Item(given[1], name);
+    if (Holds<npy_uint8>(source)) return FeedOne(target, Table<npy_uint8>(source), given[2]);
+    if (Holds<float>(source)) return FeedOne(target, Table<float>(source), given[2]);
+    is_done = false;
+  });
+  return is_done ? None() : nullptr;
+}
+
+Owned Read(Arguments given) {
+  Owned result = Own(PyDict_New());
+  ForItems(given[0], [&](PyObject* name, PyObject* array) {
+    const Table<float> source(array);
+    const Rows rows(given[1], source.rows);
+    const Owned copy = NewLike<float>(source, rows.size);
+    if (rows.size) Gather(source, rows, rows.size, Table<float>(copy.get()).data);
+    Require(PyDict_SetItem(result.get(), name, copy.get()) == 0);
+  });
+  return result;
+}
+
+Owned Write(Arguments given) {
+  ForItems(given[0], [&](PyObject* name, PyObject* array) {
+    const auto target = Target<float>(array);
+    std::fill_n(target.data, target.size(), 0.f);
+    if (!Item(given[1], name)) return;
+    const Table<float> source(Item(given[1], name));
+    const Rows rows(given[2], target.rows);
+    Require(source.rows == rows.size && target.HasRowsLike(source));
+    if (rows.IsOneBlock()) return void(std::copy_n(source.data, source.size(), target[rows[0]]));
+    for (npy_intp i = 0; i < rows.size; ++i) std::copy_n(source[i], source.width, target[rows[i]]);
+  });
+  return None();
+}
+
+// Calls work(i, j, column) for the j-th selected column of each row i of a minibatch.
+template <class Work>
+void ForSelected(Table<npy_intp> columns, const Rows& rows, npy_intp width, Work work) {
+  Require(columns.axes == 2);
+  for (npy_intp j = 0; j < columns.width; ++j) {
+    for (npy_intp i = 0; i < rows.size; ++i) {
+      const npy_intp column = columns[rows[i]][j];
+      Require(0 <= column && column < width);
+      work(i, j, column);
+    }
+  }
+}
+
+Owned Pick(Arguments given) {
+  const Table<float> table(given[0]);
+  const Table<npy_intp> columns(given[1]);
+  const Rows rows(given[2], columns.rows);
+  Require(table.axes == 2 && table.rows == rows.size);
+  Owned result = NewLike<float>(columns, rows.size);
+  const Table<float> picked(result.get());
+  ForSelected(columns, rows, table.width,
+              [&](npy_intp i, npy_intp j, npy_intp column) { picked[i][j] = table[i][column]; });
+  return result;
+}
+
+Owned Scatter(Arguments given) {
+  if (!Holds<float>(given[0])) return nullptr;
+  const Table<float> weights(given[0]);
+  const float scale = Number(given[1]);
+  const Table<npy_intp> columns(given[2]);
+  const Rows rows(given[3], columns.rows);
+  const npy_intp width = Count(given[4]);
+  const bool is_per_row = weights.axes == 1;
+  Require(weights.rows == rows.size && (is_per_row || weights.HasRowsLike(columns)));
+  Owned result = New<float>(rows.size, &width, 1);
+  const Table<float> mask(result.get());
+  std::fill_n(mask.data, mask.size(), 0.f);
+  ForSelected(columns, rows, width, [&](npy_intp i, npy_intp j, npy_intp column) {
+    mask[i][column] = weights[i][is_per_row ? 0 : j] * scale;
+  });
+  return result;
+}
+
+Owned Moments(Arguments given) {
+  if (!Holds<float>(given[0])) return nullptr;
+  const Table<float> values(given[0]);
+  double total = 0, squares = 0;
+  for (npy_intp i = 0; i < values.size(); ++i) {
+    const double value = values.data[i];
+    total += value;
+    squares += value * value;
+  }
+  return Own(Py_BuildValue("ddd", double(values.size()), total, squares));
+}
+
+Owned Rescale(Arguments given) {
+  if (!Holds<float>(given[0])) return nullptr;
+  const Table<float> values(given[0]);
+  const float centre = Number(given[1]), factor = Number(given[2]);
+  Owned result = NewLike<float>(values, values.rows);
+  std::transform(values.data, values.data + values.size(), Table<float>(result.get()).data,
+                 [=](float value) { return (value - centre) * factor; });
+  return result;
+}
+
+Owned Interpolate(Arguments given) {
+  const double tau = Number(given[2]);
+  const float kept = 1 - tau, taken = tau;
+  // All pairs are checked before any changes, because this work must not be done twice.
+  for (const bool is_checked : {false, true}) {
+    ForItems(given[0], [&](PyObject* name, PyObject* array) {
+      const auto target = Target<float>(array);
+      const Table<float> source(Item(given[1], name));
+      Require(target.rows == source.rows && target.HasRowsLike(source));
+      if (!is_checked) return;
+      std::transform(target.data, target.data + target.size(), source.data, target.data,
+                     [=](float ours, float theirs) { return kept * ours + taken * theirs; });
+    });
+  }
+  return None();
+}
+
+template <class T>
+Owned StackOf(PyObject* list) {
+  const Table<T> first(PyList_GET_ITEM(list, 0));
+  Owned result = New<float>(PyList_GET_SIZE(list), first.shape, first.axes);
+  const Table<float> stacked(result.get());
+  for (npy_intp i = 0; i < stacked.rows; ++i) {
+    if (!Holds<T>(PyList_GET_ITEM(list, i))) return nullptr;
+    const Table<T> row(PyList_GET_ITEM(list, i));
+    Require(row.rows == first.rows && row.HasRowsLike(first));
+    std::copy_n(row.data, stacked.width, stacked[i]);
+  }
+  return result;
+}
+
+Owned Stack(Arguments given) {
+  PyObject* batch = given[0];
+  if (Holds<float>(batch)) return Own(PyArray_NewCopy(AsArray(batch), NPY_CORDER));
+  if (!PyList_CheckExact(batch) || PyList_GET_SIZE(batch) == 0) return nullptr;
+  if (Holds<float>(PyList_GET_ITEM(batch, 0))) return StackOf<float>(batch);
+  if (Holds<double>(PyList_GET_ITEM(batch, 0))) return StackOf<double>(batch);
+  return nullptr;
+}
+
+// Returns the values of an optional table that is shaped like `scores`, or null for None.
+template <class T>
+const T* Optional(PyObject* object, Table<float> scores) {
+  if (object == Py_None) return nullptr;
+  const Table<T> table(object);
+  Require(table.rows == scores.rows && table.HasRowsLike(scores));
+  return table.data;
+}
+
+Owned Best(Arguments given) {
+  if (!Holds<float>(given[0]) || !(given[1] == Py_None || Holds<double>(given[1]))) return nullptr;
+  if (given[2] != Py_None && !Holds<bool>(given[2])) return nullptr;
+  const Table<float> scores(given[0]);
+  const double* noise = Optional<double>(given[1], scores);
+  const bool* mask = Optional<bool>(given[2], scores);
+  const Table<npy_intp> sizes(given[3]);
+  Owned result = New<npy_intp>(scores.rows, &sizes.rows, 1);
+  const Table<npy_intp> chosen(result.get());
+  const auto score = [&](npy_intp at) {
+    return mask && !mask[at] ? -INFINITY : scores.data[at] + (noise ? noise[at] : 0.0);
+  };
+  npy_intp first = 0;
+  for (npy_intp entry = 0; entry < sizes.rows; first += sizes.data[entry++]) {
+    const npy_intp size = sizes.data[entry];
+    Require(scores.axes == 2 && size > 0 && first + size <= scores.width);
+    for (npy_intp i = 0; i < scores.rows; ++i) {
+      npy_intp best = 0;
+      double highest = -INFINITY;
+      for (npy_intp j = 0; j < size; ++j) {
+        const double value = score(i * scores.width + first + j);
+        Require(!std::isnan(value));
+        if (value > highest) best = j, highest = value;
+      }
+      chosen[i][entry] = best;
+    }
+  }
+  Require(first == scores.width);
+  return result;
+}
+
+Owned Clip(Arguments given) {
+  if (!std::all_of(given, given + 3, Holds<float>)) return nullptr;
+  const Table<float> values(given[0]), low(given[1]), high(given[2]);
+  Require(values.axes == 2 && low.axes == 1 && high.axes == 1);
+  Require(low.rows == values.width && high.rows == values.width);
+  Owned result = NewLike<float>(values, values.rows);
+  const Table<float> clipped(result.get());
+  for (npy_intp i = 0; i < values.rows; ++i) {
+    for (npy_intp j = 0; j < values.width; ++j) {  // In this order of arguments, NaN passes.
+      clipped[i][j] = std::min(std::max(values[i][j], low.data[j]), high.data[j]);
+    }
+  }
+  return result;
+}
+
+// Copies an array of the column's own type and shape, or a list of floats, and returns whether the
+// values were one of those.
+bool StoreOne(PyObject* column, PyObject* values, npy_intp step) {
+  if (PyList_CheckExact(values) && Holds<double>(column)) {
+    const auto table = Target<double>(column);
+    if (table.axes != 2 || table.width != PyList_GET_SIZE(values)) return false;
+    for (npy_intp i = 0; i < table.width; ++i) table[step][i] = Number(PyList_GET_ITEM(values, i));
+    return true;
+  }
+  if (!IsPlain(values)) return false;
+  PyArrayObject *to = AsArray(column), *from = AsArray(values);
+  const npy_intp *outer = PyArray_DIMS(to), *inner = PyArray_DIMS(from);
+  if (PyArray_TYPE(from) != PyArray_TYPE(to) || !PyArray_ISNUMBER(to) ||
+      !std::equal(outer + 1, outer + PyArray_NDIM(to), inner, inner + PyArray_NDIM(from))) {
+    return false;
+  }
+  const npy_intp bytes = PyArray_NBYTES(from);
+  std::memcpy(PyArray_BYTES(to) + step * bytes, PyArray_BYTES(from), bytes);
+  return true;
+}
+
+Owned Store(Arguments given) {
+  const npy_intp step = Count(given[2]);
+  ForItems(given[1], [&](PyObject* key, PyObject* values) {
+    PyObject* column = Item(given[0], key);
+    Require(IsPlain(column) && PyArray_ISWRITEABLE(AsArray(column)));
+    Require(step < PyArray_DIM(AsArray(column), 0));
+    Require(StoreOne(column, values, step) || PySequence_SetItem(column, step, values) == 0);
+  });
+  return None();
+}
+
+// The function that Python calls. `in_numpy` is the kernel's version in kernels.py.
+template <Owned Kernel(Arguments), int kArguments>
+PyObject* Call(PyObject* in_numpy, Arguments given, Py_ssize_t count) {
+  try {
+    Require(count == kArguments);
+    if (Owned result = Kernel(given)) return result.release();
+  } catch (Unsupported) {
+    PyErr_Clear();
+  }
+  const Owned tuple(PyTuple_New(count));
+  for (Py_ssize_t i = 0; tuple && i < count; ++i) {
+    Py_INCREF(given[i]);
+    PyTuple_SET_ITEM(tuple.get(), i, given[i]);
+  }
+  return tuple ? PyObject_Call(in_numpy, tuple.get(), nullptr) : nullptr;
+}
+
+template <Owned Kernel(Arguments), int kArguments>
+PyMethodDef Define(const char* name) {
+  return {name, reinterpret_cast<PyCFunction>(Call<Kernel, kArguments>), METH_FASTCALL, nullptr};
+}
+
+PyMethodDef definitions[] = {
+    Define<AllFinite, 1>("all_finite"),
+    Define<Feed, 3>("feed"),
+    Define<Read, 2>("read"),
+    Define<Write, 3>("write"),
+    Define<Pick, 3>("pick"),
+    Define<Scatter, 5>("scatter"),
+    Define<Moments, 1>("moments"),
+    Define<Rescale, 3>("rescale"),
+    Define<Interpolate, 3>("interpolate"),
+    Define<Stack, 1>("stack"),
+    Define<Best, 4>("best"),
+    Define<Clip, 3>("clip"),
+    Define<Store, 3>("store"),
+};
+
+}  // namespace
+
+// Replaces the functions of the module `kernels`. A failure leaves a Python exception set.
+extern "C" void replace_kernels(PyObject* kernels) {
+  if (_import_array() < 0) return;
+  for (PyMethodDef& definition : definitions) {
+    const Owned in_numpy(PyObject_GetAttrString(kernels, definition.ml_name));
+    const Owned function(in_numpy ? PyCFunction_New(&definition, in_numpy.get()) : nullptr);
+    if (!function || PyObject_SetAttrString(kernels, definition.ml_name, function.get()) < 0) return;
+  }
+}

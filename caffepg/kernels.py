@@ -1,0 +1,122 @@
+"""The small array operations that surround each pass through a net.
+
+On a few rows, numpy's cost for each call is far above the work itself. So when the tuned path
+loads, it replaces each function here with its C++ version from backend/tuned/kernels.cpp. That
+version gives the same bits, and it hands any arguments that it does not know to the function here.
+Callers must write `kernels.NAME`, because a name that they import would miss the replacement.
+
+Nothing here checks its arguments.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Mapping, Sequence, Union
+
+import numpy as np
+
+Arrays = Mapping[Any, np.ndarray]
+Rows = Union[np.ndarray, slice]  # The array holds indices.
+
+
+def all_finite(array: np.ndarray) -> bool:
+    """Return whether an array holds neither NaN nor infinity."""
+    return bool(np.isfinite(array).all())
+
+
+# These move rows into and out of a net's blobs.
+
+
+def feed(targets: Arrays, sources: Arrays, rows: Rows) -> None:
+    """Fill each target with `rows` of its source, and any rest with copies of the first of them.
+
+    Padding with zeros could make a layer such as Log give NaN, which a zero in the mask would not
+    cancel.
+    """
+    for name, target in targets.items():
+        part = sources[name][rows][: len(target)]
+        if len(part):
+            target[: len(part)], target[len(part) :] = part, part[0]
+
+
+def read(sources: Arrays, rows: Rows) -> dict[Any, np.ndarray]:
+    """Return a copy of `rows` of each source."""
+    return {name: source[rows].copy() for name, source in sources.items()}
+
+
+def write(targets: Arrays, sources: Arrays, rows: Rows) -> None:
+    """Set `rows` of each target to its source, if it has one, and all else to zero."""
+    for name, target in targets.items():
+        target.fill(0)
+        if name in sources:
+            target[rows] = sources[name]
+
+
+# These serve a minibatch. `columns[rows]` has the columns that each row's action selects.
+
+
+def pick(table: np.ndarray, columns: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Return the selected entries of each row of a table."""
+    return table[np.arange(len(rows))[:, None], columns[rows]]
+
+
+def scatter(
+    weights: np.ndarray, scale: float, columns: np.ndarray, rows: np.ndarray, width: int
+) -> np.ndarray:
+    """Return a (rows, width) mask, which is `scale * weights` at the selected entries.
+
+    The weights are one for each row, or one for each selected entry.
+    """
+    mask = np.zeros((len(rows), width), np.float32)
+    values = weights * np.float32(scale)
+    selected = np.arange(len(rows))[:, None], columns[rows]
+    mask[selected] = values[:, None] if values.ndim == 1 else values
+    return mask
+
+
+def moments(values: np.ndarray) -> tuple[float, float, float]:
+    """Return the count, the sum and the sum of squares, added up in order and in float64."""
+    wide = np.append(0.0, values.astype(float))
+    return float(values.size), float(wide.cumsum()[-1]), float(np.square(wide).cumsum()[-1])
+
+
+def rescale(values: np.ndarray, centre: float, factor: float) -> np.ndarray:
+    """Return (values − centre) × factor in float32."""
+    return (values - np.float32(centre)) * np.float32(factor)
+
+
+def interpolate(targets: Arrays, sources: Arrays, tau: float) -> None:
+    """Set each target to (1 − tau) times itself plus tau times its source."""
+    for name, target in targets.items():
+        target[...] = np.float32(1 - tau) * target + np.float32(tau) * sources[name]
+
+
+# These serve one step of all slots.
+
+
+def stack(observations: Sequence[Any]) -> np.ndarray:
+    """Return a new float32 array with a row for each observation."""
+    return np.array(observations, np.float32, order="C")
+
+
+def best(
+    scores: np.ndarray, noise: np.ndarray | None, mask: np.ndarray | None, sizes: np.ndarray
+) -> np.ndarray:
+    """Return the argmax of scores + noise within each run of `sizes` columns, where `mask` is."""
+    if noise is not None:
+        scores = scores + noise
+    if mask is not None:
+        scores = np.where(mask, scores, -np.inf)
+    if len(sizes) == 1:
+        return scores.argmax(1, keepdims=True)
+    return np.stack([part.argmax(1) for part in np.split(scores, sizes.cumsum()[:-1], 1)], 1)
+
+
+def clip(values: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Return the rows of `values`, with each column within its bounds."""
+    return np.minimum(np.maximum(values, low), high)
+
+
+def store(columns: Arrays, row: Mapping[Any, Any], step: int) -> None:
+    """Write each value of `row` to entry `step` of its column."""
+    for key, values in row.items():
+        columns[key][step] = values
