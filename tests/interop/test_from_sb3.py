@@ -1,4 +1,4 @@
-"""from_sb3, beside the model that it was given."""
+"""Tests that `from_sb3` gives a policy that acts as the Stable-Baselines3 model does."""
 
 import importlib.util
 import json
@@ -32,7 +32,7 @@ def named_env(name):
     return vec.DummyVecEnv([lambda: gym.make(name)])
 
 
-def shaken(model):
+def perturbed(model):
     with torch.no_grad():
         for param in model.policy.parameters():
             param += 0.5 * torch.randn_like(param) / np.sqrt(np.prod(param.shape[1:]))
@@ -40,7 +40,7 @@ def shaken(model):
 
 
 def played(model, steps=40):
-    """Raw observations as caffepg takes them, and the model's actions and values."""
+    """Return raw observations in caffepg's form, with the model's actions and values for them."""
     env, found = model.get_env(), []
     normalizer, seen = model.get_vec_normalize_env(), env.reset()
     for _ in range(steps):
@@ -65,7 +65,7 @@ def played(model, steps=40):
 
 def model_of(env, algorithm="PPO", policy="MlpPolicy", use_sde=False, **more):
     model = getattr(sb3, algorithm)(policy, env, seed=0, use_sde=use_sde, policy_kwargs=more)
-    return shaken(model)
+    return perturbed(model)
 
 
 MODELS = {
@@ -95,7 +95,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_it_takes_the_originals_actions_here_and_in_each_export(name):
+def test_the_run_and_its_exports_take_the_models_actions(name):
     model = MODELS[name]()
     obs, actions, values = played(model)
     policy = caffepg.load(caffepg.from_sb3(model, out="run").path)

@@ -1,4 +1,4 @@
-"""`caffepg gradcheck`."""
+"""Tests that `caffepg gradcheck` passes sound nets, and names the layers with wrong gradients."""
 
 import importlib.util
 
@@ -22,7 +22,7 @@ class Square(caffe.Layer):
 
 @pytest.fixture
 def gradcheck(capsys):
-    """The exit status, and the layers that the table marks."""
+    """Return a function that runs the command and returns its status and the layers that differ."""
 
     def run(net, env="tests.toys:Sign-v0", *flags):
         status = cli.main(["gradcheck", str(net), "--env", env, *flags])
@@ -48,7 +48,7 @@ def gradcheck(capsys):
     ],
     ids=["shared", "c51", "sde", "sphere", "recurrent"],
 )
-def test_a_sound_net_agrees_with_every_judge(gradcheck, net, env, flags, losses):
+def test_a_sound_net_agrees_with_every_reference(gradcheck, net, env, flags, losses):
     net = net or written(recurrent_text())
     assert gradcheck(net, env, *flags.split(), "--with", *REFERENCES) == (0, [])
     assert losses in gradcheck.out
@@ -61,10 +61,8 @@ def test_a_sound_net_agrees_with_every_judge(gradcheck, net, env, flags, losses)
 def test_a_stock_layer_with_a_wrong_backward_pass_fails(gradcheck, reference):
     """Caffe's MVN leaves its eps out of the backward pass."""
     mvn = layer("mvn", "MVN", "fc", more="mvn_param { across_channels: true eps: 1 }")
-    assert gradcheck(written(net_text(mvn, "mvn")), "CartPole-v1", "--with", reference) == (
-        1,
-        ["fc"],
-    )
+    net = written(net_text(mvn, "mvn"))
+    assert gradcheck(net, "CartPole-v1", "--with", reference) == (1, ["fc"])
 
 
 def test_a_wrong_head_fails(gradcheck, monkeypatch):
@@ -78,7 +76,7 @@ def test_a_wrong_head_fails(gradcheck, monkeypatch):
 
 @needs_pycaffe
 @pytest.mark.parametrize("slope, result", [(2, (0, [])), (1, (1, ["fc"]))])
-def test_finite_differences_judge_a_python_layer(gradcheck, slope, result):
+def test_finite_differences_check_a_python_layer(gradcheck, slope, result):
     written(SQUARE % slope, "square.py")
     square = layer(
         "square", "Python", "fc", more='python_param { module: "square" layer: "Square" }'
@@ -87,14 +85,10 @@ def test_finite_differences_judge_a_python_layer(gradcheck, slope, result):
 
 
 @pytest.mark.skipif("torch" not in REFERENCES, reason="this Python has no PyTorch")
-def test_a_layer_without_a_twin_is_named(gradcheck):
-    net = written(
-        net_text(
-            layer("step", "Threshold", "obs")
-            + layer("both", "Concat", "fc", more='bottom: "step"'),
-            "both",
-        )
-    )
+def test_a_layer_that_pytorch_lacks_is_named(gradcheck):
+    middle = layer("step", "Threshold", "obs")
+    middle += layer("both", "Concat", "fc", more='bottom: "step"')
+    net = written(net_text(middle, "both"))
     assert gradcheck(net, "CartPole-v1", "--with", "torch") == (2, [])
-    assert "layer 'step': a Threshold layer has no twin" in gradcheck.err
+    assert "layer 'step': a Threshold layer has no counterpart" in gradcheck.err
     assert gradcheck(net, "CartPole-v1") == (0, []) and "finite differences" in gradcheck.err

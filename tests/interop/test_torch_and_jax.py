@@ -1,4 +1,4 @@
-"""to_torch and to_jax."""
+"""Tests that the copies from `to_torch` and `to_jax` have Caffe's outputs and gradients."""
 
 import numpy as np
 import pytest
@@ -26,6 +26,14 @@ from tests.interop.export import nets
 torch, jax = pytest.importorskip("torch"), pytest.importorskip("jax")
 
 
+@pytest.fixture
+def quick_compilation():
+    """Turn off XLA's optimisations, which take far longer than one pass through a small net."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
 def in_torch(policy, obs, loss):
     module = policy.to_torch()
     outputs = module(obs)
@@ -46,11 +54,11 @@ def in_jax(policy, obs, loss):
     return outputs, {name: np.array(grads[name]) for name in policy.params()}
 
 
-def assert_twins_match(agent):
-    """The critic's estimates, and the gradient of their squared errors."""
+def assert_copies_match(agent):
+    """Compare the critic's estimates, and the gradient of their squared errors, with Caffe's."""
     randomize(agent.policy)
     played = agent.collect(4)
-    rollout = agent.samples(played.obs, played.actions)  # as the normaliser has them now
+    rollout = agent.samples(played.obs, played.actions)  # with the latest normaliser
     targets = np.random.default_rng(0).normal(size=len(rollout)).astype(np.float32)
     ours = gradient(agent, rollout, 0 * targets, targets, vf_coef=1.0)
     values = agent.policy.value(rollout.obs)
@@ -64,6 +72,7 @@ def assert_twins_match(agent):
         assert distance(flat(grads), ours) < 1e-5
 
 
+@pytest.mark.usefixtures("quick_compilation")
 @settings(max_examples=20, phases=[Phase.generate])
 @given(st.integers(0, 10**6))
 def test_a_random_net_has_caffes_outputs_and_gradients(seed):
@@ -71,7 +80,7 @@ def test_a_random_net_has_caffes_outputs_and_gradients(seed):
     env = toys.Random(observation_space=spaces.Box(-3, 3, nets.SHAPE))
     try:
         with caffepg.Agent(env, net=written(text), batch_size=4) as agent:
-            assert_twins_match(agent)
+            assert_copies_match(agent)
     except caffepg.CaffePGError as error:
         assert "layer '" in str(error)
         event("refused")
@@ -89,13 +98,13 @@ def test_a_random_net_has_caffes_outputs_and_gradients(seed):
 )
 def test_raw_observations_go_in_and_the_normaliser_is_inside(space):
     with caffepg.Agent(toys.Random(observation_space=space), normalize_obs=True) as agent:
-        assert_twins_match(agent)
+        assert_copies_match(agent)
     one = space.sample()
     logits = agent.policy.to_torch()(one)["logits"]
     assert np.allclose(logits.softmax(0).detach(), agent.policy.probs(one), atol=1e-5)
 
 
-def test_shared_frozen_and_stopped_weights_are_so_in_the_twins():
+def test_the_copies_keep_shared_and_frozen_parameters_and_stop_gradients():
     shared = 'param { name: "w" }'
     middle = dense("float", "fc", more=shared) + dense("a.b", "float", more=shared)
     middle += dense("still", "a.b", more="param { lr_mult: 0 }")
@@ -114,22 +123,22 @@ def test_shared_frozen_and_stopped_weights_are_so_in_the_twins():
     assert all(np.allclose(theirs[name], ours[name], atol=1e-6) for name in theirs)
 
 
-def test_weights_that_were_trained_elsewhere_come_back(train):
+def test_parameters_that_were_trained_elsewhere_come_back(train):
     policy, obs = train().policy, np.float32([[0.5], [-1]])
     module = policy.to_torch()
     optimizer = torch.optim.SGD(module.parameters(), 0.1)
     (module(obs)["value"] - 3).square().mean().backward()
     optimizer.step()
     assert not np.allclose(policy.value(obs), module(obs)["value"][:, 0].detach(), atol=0.1)
-    for weights in (module.state_dict(), dict(module.named_parameters())):
-        policy.set_params(weights)
+    for params in (module.state_dict(), dict(module.named_parameters())):
+        policy.set_params(params)
         assert np.allclose(policy.value(obs), module(obs)["value"][:, 0].detach(), atol=1e-5)
     other = train(seed=1).policy
     other.set_params(policy.to_jax()[1])
     assert same_weights(other, policy)
 
 
-def test_a_recurrent_twin_takes_and_gives_the_policys_state(train):
+def test_a_recurrent_copy_takes_and_gives_the_policys_state(train):
     policy = train(env=toys.Aim, net="lstm", use_sde=True).policy
     module, (apply, params) = policy.to_torch().double(), policy.to_jax()
     state = in_module = in_function = None
@@ -144,7 +153,7 @@ def test_a_recurrent_twin_takes_and_gives_the_policys_state(train):
 
 def test_what_is_refused(train):
     text = INPUT + layer("step", "Threshold", "obs") + dense("logits", "step")
-    with refused("line 2, layer 'step': a Threshold layer has no twin"):
+    with refused("line 2, layer 'step': a Threshold layer has no counterpart"):
         train("reinforce", net=written(text)).policy.to_torch()
     with refused(r"shape \(3, 2\) does not fit"):
         train().policy.to_torch()(np.zeros((3, 2)))

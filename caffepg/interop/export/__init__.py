@@ -1,4 +1,4 @@
-"""Shipping a policy: raw observations in, actions out, in stock Caffe layers or in ONNX."""
+"""Exports a policy as a net of stock Caffe layers or as ONNX, with its preprocessing inside."""
 
 from __future__ import annotations
 
@@ -6,37 +6,40 @@ from pathlib import Path
 
 from caffepg import files
 from caffepg.agent.policy import Policy
-from caffepg.backend import probe
 from caffepg.backend.params import to_caffemodel
 from caffepg.errors import CaffePGError, log
-from caffepg.interop.export import compare, deploy, manifest, runtimes, to_onnx, verify
+from caffepg.interop.export import deploy, manifest, runtimes, verify
 
 
 def export(policy: Policy, out: Path, onnx: bool = False) -> list[Path]:
-    """Write the files, once each has been seen to give `policy`'s scores. Returns their paths."""
+    """Write the export's files into `out`, and return their paths.
+
+    Nothing is written unless Caffe, and onnxruntime for an ONNX file, reproduce the policy's
+    scores. A difference in OpenCV is only a warning, and so is a runtime that is not installed.
+    """
     deployed = deploy.build(policy.model)
     graph, params = deployed.graph, deployed.params
     text, caffemodel = graph.text().encode(), to_caffemodel(graph, params)
     contents = {"deploy.prototxt": text, "deploy.caffemodel": caffemodel}
-    caffe = runtimes.in_caffe(text, caffemodel)
-    trials = verify.verified(policy, caffe)
-    described = manifest.text(policy, graph, trials)
-    contents["manifest.json"] = described.encode()
+    caffe = runtimes.load_in_caffe(text, caffemodel)
+    cases = verify.verified_cases(policy, caffe)
+    manifest_text = manifest.text(policy, graph, cases)
+    contents["manifest.json"] = manifest_text.encode()
+    comparison = runtimes.Comparison(deployed, caffe, cases)
 
     if onnx:
-        shapes = probe.shapes(graph).blobs
-        metadata = {"caffepg.manifest": described}
-        contents["policy.onnx"] = to_onnx.convert(graph, params, shapes, deployed.sources, metadata)
+        shapes, metadata = comparison.shapes, {"caffepg.manifest": manifest_text}
+        contents["policy.onnx"] = deploy.to_onnx(graph, params, shapes, deployed.sources, metadata)
         onnxruntime = runtimes.OnnxRuntime()
         if onnxruntime.missing:
             log.warning("policy.onnx was not checked in onnxruntime: %s", onnxruntime.missing)
-        elif cause := compare.difference(onnxruntime, deployed, caffe, trials):
-            raise CaffePGError(f"{cause}, {to_onnx.ADVICE}")
+        elif cause := comparison.difference(onnxruntime):
+            raise CaffePGError(f"{cause}, {deploy.ONNX_ADVICE}")
 
     opencv = runtimes.OpenCV()
     if opencv.missing:
         log.warning("the Caffe model was not checked in OpenCV: %s", opencv.missing)
-    elif cause := compare.difference(opencv, deployed, caffe, trials):
+    elif cause := comparison.difference(opencv):
         log.warning("%s. The model is right in Caffe; do not use it in OpenCV", cause)
 
     for name, data in contents.items():

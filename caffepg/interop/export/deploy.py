@@ -1,30 +1,80 @@
-"""The deploy net: raw observations in, and the action or its scores out."""
+"""Builds the deploy net, which maps raw observations to an action or to the actions' scores."""
 
 from __future__ import annotations
 
+from typing import Any, Mapping
+
+import numpy as np
+
 from caffepg.agent.model import Model
+from caffepg.backend.params import Params
 from caffepg.backend.prototxt.builder import Builder
 from caffepg.backend.prototxt.graph import Graph
-from caffepg.errors import CaffePGError
-from caffepg.interop.portable import trunk
-from caffepg.interop.portable.operators import UnsupportedLayer
+from caffepg.errors import CaffePGError, optional_import
+from caffepg.interop.portable import operators, trunk
 
 ACTION = "action"
+ONNX_ADVICE = "so nothing was written. The Caffe model alone can be exported, without --onnx"
+_OPSET = 13
 
 
 def outputs_of(deployed: Graph) -> list[str]:
+    """Return the names of a deploy net's output blobs."""
     return [ACTION, trunk.STATE_OUT] if trunk.STATE_OUT in deployed.blobs else [ACTION]
 
 
 def build(model: Model) -> Builder:
-    """A net with a batch of 1, which a caller may reshape, and its weights."""
-    output = model.distribution
+    """Return the deploy net with its parameters. Its batch size is 1, which a user may change."""
+    distribution = model.distribution
     try:
-        net, blobs = trunk.build(model, output.export_blobs, model.params)
-    except UnsupportedLayer as error:
+        net, blobs = trunk.build(model, distribution.export_blobs, model.params)
+    except operators.UnsupportedLayer as error:
         cause = "cannot be exported, since a deployed net has stock layers only"
         raise CaffePGError(f"{error} {cause}") from None
-    output.deploy(net, blobs)
+    distribution.deploy(net, blobs)
     net.name_last(ACTION)
     net.graph.check_wiring()
     return net
+
+
+def to_onnx(
+    graph: Graph,
+    params: Params,
+    shapes: dict[str, list[int]],
+    sources: Mapping[str, str] | None = None,
+    metadata: Mapping[str, str] | None = None,
+) -> bytes:
+    """Return the contents of an ONNX file that computes what the deploy net `graph` does.
+
+    `shapes` has the shape of each blob. `sources` has the place of each layer in the user's file,
+    for error messages.
+    """
+    helper, onnx = optional_import("onnx.helper", "onnx"), optional_import("onnx", "onnx")
+    from_array = optional_import("onnx.numpy_helper", "onnx").from_array
+    try:
+        program = operators.convert(graph, params, shapes, outputs_of(graph), sources or {})
+    except operators.UnsupportedLayer as error:
+        raise CaffePGError(f"{error} cannot be written as ONNX, {ONNX_ADVICE}") from None
+
+    def value_info(name: str) -> Any:
+        shape = ["batch", *shapes[name][1:]]
+        return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)
+
+    # Each node needs a name, because onnxruntime names a fused node after its parts.
+    nodes = [
+        helper.make_node(kind, inputs, [output], output, **attributes)
+        for kind, inputs, output, attributes in program.nodes
+    ]
+    for name, node in program.outputs.items():
+        nodes.append(helper.make_node("Identity", [node], [name]))
+    constants = [
+        from_array(array.astype(np.float32 if array.dtype.kind == "f" else np.int64), name)
+        for name, array in program.constants.items()
+    ]
+    inputs, outputs = list(map(value_info, graph.inputs)), list(map(value_info, program.outputs))
+    body = helper.make_graph(nodes, "policy", inputs, outputs, constants)
+    opsets = [helper.make_opsetid("", _OPSET)]
+    model = helper.make_model(body, producer_name="caffepg", opset_imports=opsets)
+    model.ir_version = 7  # the IR version that goes with this opset
+    helper.set_model_props(model, dict(metadata or {}))
+    return model.SerializeToString()

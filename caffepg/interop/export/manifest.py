@@ -1,4 +1,4 @@
-"""What a program needs to know to use an export, as plain data. docs/runs.md describes it."""
+"""Writes manifest.json, which tells a program how to use an export. docs/runs.md describes it."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import math
 from typing import Any, Iterator
 
 import numpy as np
-from gymnasium import spaces
 
 from caffepg.agent.policy import Policy
 from caffepg.backend.prototxt.graph import Graph
@@ -17,14 +16,15 @@ from caffepg.interop.export.verify import TestCases
 from caffepg.interop.portable.trunk import STATE_IN, STATE_OUT
 from caffepg.spaces.actions import DiscreteActions
 from caffepg.spaces.composite import CompositeActions, spans
-from caffepg.spaces.structure import children, describe, entries
+from caffepg.spaces.structure import NESTED, children, describe, entries
 
 FORMAT_VERSION = 1
-_EXAMPLES, _EXAMPLE_VALUES = 3, 30_000  # there are fewer examples if their inputs are larger
+_EXAMPLES, _EXAMPLE_VALUES = 3, 30_000  # Inputs with many values get fewer examples.
 _PADDINGS = {"reset": "copies of the episode's first frame", "zero": "zeros"}
 
 
-def text(policy: Policy, deployed: Graph, trials: TestCases) -> str:
+def text(policy: Policy, deployed: Graph, cases: TestCases) -> str:
+    """Return the manifest as JSON, with one line for each top-level key."""
     model, env_factory = policy.model, policy.env_factory
     inputs = [_input(policy, name, shape) for name, shape in deployed.inputs.items()]
     state_size = deployed.inputs[STATE_IN][1] if STATE_IN in deployed.inputs else 0
@@ -37,11 +37,11 @@ def text(policy: Policy, deployed: Graph, trials: TestCases) -> str:
         "env": env_factory.id,
         "env_kwargs": env_factory.kwargs,
         "wrappers_not_inside": env_factory.wrappers,
-        "frame_stack": _frames(env_factory),
+        "frame_stack": _frame_stack(env_factory),
         "normalization_inside": model.normalizer is not None,
         "inputs": inputs,
         "outputs": outputs,
-        "examples": list(_examples(trials, state_size)),
+        "examples": list(_examples(cases, state_size)),
     }
     if env_factory.id is None:
         manifest["note"] = "the env was no id, so wrappers that it had of its own are not listed"
@@ -50,16 +50,17 @@ def text(policy: Policy, deployed: Graph, trials: TestCases) -> str:
 
 
 def _as_json(value: Any) -> str:
-    """Strict JSON has no infinity, so an open bound is null."""
+    """Return `value` as strict JSON. That has no infinity, so an open bound becomes null."""
     finite = json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
     return json.dumps(finite, ensure_ascii=False)
 
 
 def _input(policy: Policy, name: str, shape: tuple[int, ...]) -> dict[str, Any]:
+    """Describe one input of the deploy net, and the columns of each part of the observation."""
     entry: dict[str, Any] = {"name": name, "shape": list(shape), "dtype": "float32"}
     if name == STATE_IN and name not in policy.model.observations.spaces:
         return {**entry, "meaning": f"zeros at an episode's start, and then the last {STATE_OUT}"}
-    leaves = list(_leaves(policy.model.observations.spaces[name], []))
+    leaves = list(_leaf_paths(policy.model.observations.spaces[name], []))
     columns = spans([entries(leaf) for _, leaf in leaves])
     parts = [
         {"key": key, "columns": [span.start, span.stop], "space": describe(leaf)}
@@ -69,20 +70,22 @@ def _input(policy: Policy, name: str, shape: tuple[int, ...]) -> dict[str, Any]:
     return {**entry, "meaning": meaning, "parts": parts}
 
 
-def _leaves(space: Any, path: list[Any]) -> Iterator[tuple[list[Any], Any]]:
-    if isinstance(space, (spaces.Dict, spaces.Tuple)):
+def _leaf_paths(space: Any, path: list[Any]) -> Iterator[tuple[list[Any], Any]]:
+    """Yield each leaf of a nested space, after the list of keys that leads to the leaf."""
+    if isinstance(space, NESTED):
         for key, child in children(space):
-            yield from _leaves(child, [*path, key])
+            yield from _leaf_paths(child, [*path, key])
     else:
         yield path, space
 
 
 def _action(policy: Policy) -> dict[str, Any]:
+    """Describe the output `action`, and the columns of each part of the action."""
     actions = policy.model.actions
-    own = list(actions.parts.values()) if isinstance(actions, CompositeActions) else [actions]
+    codecs = list(actions.parts.values()) if isinstance(actions, CompositeActions) else [actions]
     parts = []
-    keys = [key for key, _ in _leaves(actions.space, [])]
-    for key, part, span in zip(keys, own, spans([part.width for part in own])):
+    keys = [key for key, _ in _leaf_paths(actions.space, [])]
+    for key, part, span in zip(keys, codecs, spans([part.width for part in codecs])):
         entry = {"key": key, "columns": [span.start, span.stop], "space": describe(part.space)}
         entry["meaning"] = "the action itself, within its bounds"
         if isinstance(part, DiscreteActions):
@@ -92,15 +95,13 @@ def _action(policy: Policy) -> dict[str, Any]:
             )
             entry.update(sizes=part.sizes.tolist(), starts=part.starts.tolist())
         parts.append(entry)
-    is_shaped = (
-        not isinstance(actions, CompositeActions) and not actions.mask_width and actions.space.shape
-    )
-    shape = [1, *actions.space.shape] if is_shaped else [1, actions.width]
+    is_flat = isinstance(actions, CompositeActions) or actions.mask_width or not actions.space.shape
+    shape = [1, actions.width] if is_flat else [1, *actions.space.shape]
     return {"name": ACTION, "shape": shape, "parts": parts}
 
 
-def _frames(env_factory: EnvFactory) -> dict[str, Any] | None:
-    """How the last stack of frames in the env is made."""
+def _frame_stack(env_factory: EnvFactory) -> dict[str, Any] | None:
+    """Describe the env's outermost frame stack, or return None if the env has no frame stack."""
     wrappers = [parsed_wrapper(entry)[1:] for entry in env_factory.wrappers]
     if env_factory.frame_stack > 1:
         wrappers.append(("FrameStackObservation", {"stack_size": env_factory.frame_stack}))
@@ -119,16 +120,18 @@ def _frames(env_factory: EnvFactory) -> dict[str, Any] | None:
     return None
 
 
-def _examples(trials: TestCases, state_size: int) -> Iterator[dict[str, Any]]:
-    def shown(array: np.ndarray) -> list[Any]:
-        """With the fewest digits that give the same float32."""
+def _examples(cases: TestCases, state_size: int) -> Iterator[dict[str, Any]]:
+    """Yield the first few test cases, with which a user can check a port of the net."""
+
+    def shortest(array: np.ndarray) -> list[Any]:
+        """Return `array` as a list, with the fewest digits that give the same float32 values."""
         return array.astype(np.float32).astype(str).astype(float).tolist()
 
-    size = sum(math.prod(array.shape[1:]) for array in trials.inputs.values())
-    scores = trials.scores.shape[1] - state_size
-    for row in range(min(_EXAMPLES, max(_EXAMPLE_VALUES // size, 1), len(trials))):
-        outputs = {ACTION: shown(trials.scores[[row], :scores])}
+    size = sum(math.prod(array.shape[1:]) for array in cases.inputs.values())
+    scores = cases.scores.shape[1] - state_size
+    for row in range(min(_EXAMPLES, max(_EXAMPLE_VALUES // size, 1), len(cases))):
+        outputs = {ACTION: shortest(cases.scores[[row], :scores])}
         if state_size:
-            outputs[STATE_OUT] = shown(trials.scores[[row], scores:])
-        inputs = {name: shown(array) for name, array in trials.batch([row]).items()}
-        yield {"inputs": inputs, "outputs": outputs, "tolerance": float(trials.tolerance.max())}
+            outputs[STATE_OUT] = shortest(cases.scores[[row], scores:])
+        inputs = {name: shortest(array) for name, array in cases.batch([row]).items()}
+        yield {"inputs": inputs, "outputs": outputs, "tolerance": float(cases.tolerance.max())}

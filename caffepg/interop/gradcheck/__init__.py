@@ -1,4 +1,4 @@
-"""`caffepg gradcheck`: Caffe's gradients for a user's net, beside those of autodiff."""
+"""`caffepg gradcheck` compares Caffe's gradients for a user's net with independent references."""
 
 from __future__ import annotations
 
@@ -19,37 +19,44 @@ from caffepg.distributions.greedy import Atoms
 from caffepg.envs.make import EnvFactory
 from caffepg.errors import log, quiet
 from caffepg.interop.gradcheck import losses
-from caffepg.interop.gradcheck.references import REFERENCES, Differences
+from caffepg.interop.gradcheck.references import REFERENCES, FiniteDifferences
 from caffepg.interop.portable.operators import UnsupportedLayer
 from caffepg.nn import net_file
 from caffepg.report.formatting import aligned
 
 _SLOTS, _STEPS = 4, 8
-_ATTEMPTS = 3  # a sample on a kink, as of a ReLU, makes one attempt differ, and a fault all of them
-_PATHS = {"tuned": True, "stock": False}
+# A sample on a kink, such as a ReLU's, spoils one attempt, whereas a fault spoils every attempt.
+_ATTEMPTS = 3
+_PATHS = {"tuned": True, "stock": False}  # the option `fast` for each path through Caffe
 
 
 class Cell(NamedTuple):
+    """The result for one layer, one reference and one path."""
+
     difference: float  # the largest over the losses
-    loss: str  # that has it
+    loss: str  # the loss with that difference
     is_wrong: bool
 
 
-Table = Dict[Tuple[str, str, str], Cell]  # by layer, judge and path
+Key = Tuple[str, str, str]  # the layer, the reference and the path
+Table = Dict[Key, Cell]
 
 
 def check(
     env: str, options: Mapping[str, Any], references: Sequence[str] = ()
 ) -> tuple[Table, list[str]]:
-    """Also returns the names of the losses. Without `judges`, the frameworks that are installed
-    judge, or finite differences where those cannot."""
+    """Return the table of differences, and the names of the losses that were checked.
+
+    Without `references`, the installed frameworks are the references. Finite differences take their
+    place if no framework is installed, or if the frameworks cannot run the net.
+    """
     if not references:
         installed = [name for name in ("torch", "jax") if importlib.util.find_spec(name)]
         try:
-            return check(env, options, installed or [Differences.name])
+            return check(env, options, installed or [FiniteDifferences.name])
         except UnsupportedLayer as error:
-            log.warning("%s, so finite differences judge this net", error)
-            return check(env, options, [Differences.name])
+            log.warning("%s, so this net is checked with finite differences", error)
+            return check(env, options, [FiniteDifferences.name])
 
     table: Table = {}
     names: dict[str, None] = {}
@@ -62,10 +69,10 @@ def check(
 
 
 def _outputs_of(env: str, options: Mapping[str, Any]) -> list[tuple[Any, ...]]:
-    """Each agent's `outputs` that the net can serve on this env."""
+    """Return each value of an agent's `outputs` that the net supports on this env."""
     settings = sources.resolve(AgentSettings, {}, None, options)
-    with contextlib.closing(EnvFactory.of(env, vars(settings)).make(env)) as one:
-        is_discrete = isinstance(one.action_space, spaces.Discrete)
+    with contextlib.closing(EnvFactory.of(env, vars(settings)).make(env)) as instance:
+        is_discrete = isinstance(instance.action_space, spaces.Discrete)
     files = filter(None, (settings.net, settings.critic_net))
     with quiet():
         graphs = [net_file.read(name, settings.blobs, [], {}) for name in files]
@@ -83,8 +90,9 @@ def _outputs_of(env: str, options: Mapping[str, Any]) -> list[tuple[Any, ...]]:
 
 def _best_attempts(
     env: str, options: Mapping[str, Any], outputs: tuple[Any, ...], references: Sequence[str]
-) -> Iterator[tuple[tuple[str, str, str], Cell]]:
-    best: dict[tuple[tuple[str, str, str], str], Cell] = {}
+) -> Iterator[tuple[Key, Cell]]:
+    """Try new seeds until the gradients agree, and return the best result for each key and loss."""
+    best: dict[tuple[Key, str], Cell] = {}
     for seed in range(_ATTEMPTS):
         for key, cell in _attempt(env, {**options, "seed": seed}, outputs, references):
             if (key, cell.loss) not in best or cell.difference < best[key, cell.loss].difference:
@@ -96,16 +104,16 @@ def _best_attempts(
 
 def _attempt(
     env: str, options: Mapping[str, Any], outputs: tuple[Any, ...], references: Sequence[str]
-) -> Iterator[tuple[tuple[str, str, str], Cell]]:
+) -> Iterator[tuple[Key, Cell]]:
+    """Compare the gradients of every loss on one random rollout, and yield each result."""
     rng = np.random.default_rng(options["seed"])
     options = {**options, "n_envs": _SLOTS, "batch_size": _SLOTS * _STEPS, "update": "accumulate"}
     with contextlib.ExitStack() as stack:
         agents = {}
         for path, fast in _PATHS.items():
-            with quiet(options["seed"] > 0 or not fast):  # the first has said it all
-                agents[path] = stack.enter_context(
-                    Agent(env, outputs=outputs, fast=fast, **options)
-                )
+            with quiet(options["seed"] > 0 or not fast):  # Only the first agent logs notices.
+                agent = Agent(env, outputs=outputs, fast=fast, **options)
+                agents[path] = stack.enter_context(agent)
         first = agents["tuned"]
         _perturb_params(first, rng)
         agents["stock"].policy.set_params(first.policy.params())
@@ -120,14 +128,13 @@ def _attempt(
         for name, loss in _losses_for(outputs).items():
             ours = {path: _gradients(agent, rollout, loss, data) for path, agent in agents.items()}
             for reference in instances:
-                for path, by_layer in reference.differences(loss, ours).items():
-                    for layer, difference in by_layer.items():
-                        is_wrong = not difference <= reference.tolerance
-                        yield (layer, reference.name, path), Cell(difference, name, is_wrong)
+                for path, layer, difference in reference.differences(loss, ours):
+                    is_wrong = not difference <= reference.tolerance
+                    yield (layer, reference.name, path), Cell(difference, name, is_wrong)
 
 
 def _perturb_params(agent: Agent, rng: np.random.Generator) -> None:
-    """At the start biases are zero and outputs nearly so, which would hide some faults."""
+    """Add noise to the parameters. Initial biases and outputs are near zero, which hides faults."""
     graph, params = agent.policy.model.graph, agent.policy.params()
     statistics = [layer.name for layer in graph.layers if layer.type == "BatchNorm"]
     for name, array in params.items():
@@ -138,8 +145,8 @@ def _perturb_params(agent: Agent, rng: np.random.Generator) -> None:
 
 def _losses_for(outputs: tuple[Any, ...]) -> dict[str, losses.Loss]:
     if outputs[0] != "policy":
-        return {"c51": losses.OF_ATOMS}
-    return {**losses.OF_POLICY, **dict.fromkeys(outputs[1:], losses.OF_CRITIC)}
+        return {"c51": losses.ATOMS_LOSS}
+    return {**losses.POLICY_LOSSES, **dict.fromkeys(outputs[1:], losses.CRITIC_LOSS)}
 
 
 def _gradients(agent: Agent, rollout: Rollout, loss: losses.Loss, data: losses.Data) -> Params:
@@ -149,33 +156,25 @@ def _gradients(agent: Agent, rollout: Rollout, loss: losses.Loss, data: losses.D
     return agent.gradients()
 
 
-# What `caffepg gradcheck` prints.
-
-
 def report(table: Table, losses: list[str]) -> int:
-    """Returns the exit status."""
+    """Print the table and the conclusion, and return the exit status."""
     layers = list(dict.fromkeys(layer for layer, _, _ in table))
     columns = list(dict.fromkeys((reference, path) for _, reference, path in table))
     rows, wrong = [["layer", *(f"{reference}, {path}" for reference, path in columns), ""]], []
     for layer in layers:
         cells = [table.get((layer, *column)) for column in columns]
         failing = dict.fromkeys(cell.loss for cell in cells if cell and cell.is_wrong)
-        figures = [f"{cell.difference:.0e}" if cell else "-" for cell in cells]
-        rows.append([layer, *figures, f"DIFFERS in {', '.join(failing)}" if failing else ""])
+        numbers = [f"{cell.difference:.0e}" if cell else "-" for cell in cells]
+        rows.append([layer, *numbers, f"DIFFERS in {', '.join(failing)}" if failing else ""])
         if failing:
             wrong.append(layer)
-    limits = {
-        reference: f"{REFERENCES[reference].tolerance:.0e} for {reference}"
-        for reference, _ in columns
-    }
+    limits = {name: f"{REFERENCES[name].tolerance:.0e} for {name}" for name, _ in columns}
     print(aligned(rows))
-    print(f"Each figure is the largest relative difference over the losses {', '.join(losses)}.")
+    print(f"Each number is the largest relative difference over the losses {', '.join(losses)}.")
     print(f"The limit is {', '.join(limits.values())}.")
     if wrong:
-        print(
-            f"The gradients differ. Look at the backward pass of {wrong[-1]!r}, and of the layers"
-        )
-        print("without weights that follow it.")
+        print(f"The gradients differ. Look at the backward pass of {wrong[-1]!r}, and of the")
+        print("layers without parameters that follow it.")
     else:
         print("The gradients agree.")
     return 1 if wrong else 0

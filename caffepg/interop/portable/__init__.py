@@ -1,2 +1,6 @@
-"""What a net means outside Caffe, said once. layers.py brings each layer into one spelling, and
-operators.py turns those into ONNX's operators, which an ONNX file stores and a twin runs."""
+"""Translates a net for use outside Caffe. Exports and the PyTorch and JAX copies share this code.
+
+trunk.py puts the preprocessing in front of a policy's layers, and layers.py rewrites each layer in
+a canonical form. operators.py turns the canonical layers into ONNX operators. An ONNX file stores
+those operators, and program.py runs them in PyTorch or JAX.
+"""

@@ -1,7 +1,4 @@
-"""ONNX's operators on a framework's arrays: one method for each, under its name in lower case.
-
-Those that PyTorch and JAX spell alike are here. Constants of integers arrive as lists.
-"""
+"""Implements the ONNX operators on the arrays of an autodiff framework."""
 
 from __future__ import annotations
 
@@ -15,13 +12,19 @@ Sizes = Sequence[int]
 
 
 class Framework(abc.ABC):
-    xp: Any  # the module whose functions are numpy's
+    """Each ONNX operator is a method here, under the operator's name in lower case.
+
+    The abstract methods are the parts that differ between PyTorch and JAX. Integer constants are
+    passed as lists.
+    """
+
+    xp: Any  # the framework's module with numpy's functions
     add, sub, mul = map(staticmethod, (operator.add, operator.sub, operator.mul))
     div, pow = map(staticmethod, (operator.truediv, operator.pow))
 
     @abc.abstractmethod
     def floats(self, values: Any) -> Array:
-        """As an array of the weights' type."""
+        """Return `values` as an array of the parameters' type."""
 
     @abc.abstractmethod
     def stopgradient(self, x: Array) -> Array: ...
@@ -34,7 +37,7 @@ class Framework(abc.ABC):
 
     @abc.abstractmethod
     def padded(self, x: Array, pads: Sizes, value: float) -> Array:
-        """`pads` are those above, left of, below and right of the last two axes."""
+        """Pad the last two axes with `value`. The order of `pads` is top, left, bottom, right."""
 
     @abc.abstractmethod
     def window_max(self, x: Array, kernel: Sizes, strides: Sizes) -> Array: ...
@@ -44,11 +47,11 @@ class Framework(abc.ABC):
 
     @abc.abstractmethod
     def convolved(self, x: Array, w: Array, group: int, strides: Sizes, dilations: Sizes) -> Array:
-        """Without padding."""
+        """Return the convolution of `x` with the kernel `w`, without padding."""
 
     @abc.abstractmethod
     def deconvolved(self, x: Array, w: Array, group: int, strides: Sizes) -> Array:
-        """Without cropping."""
+        """Return the transposed convolution of `x` with the kernel `w`, without cropping."""
 
     def tanh(self, x: Array) -> Array:
         return self.xp.tanh(x)
@@ -62,7 +65,7 @@ class Framework(abc.ABC):
     def softplus(self, x: Array) -> Array:
         return self.xp.logaddexp(x, self.xp.zeros_like(x))
 
-    # At a kink, these five have the slope that Caffe takes.
+    # At a kink, the next five operators have the same slope as in Caffe.
 
     def abs(self, x: Array) -> Array:
         return x * self.xp.sign(x)
@@ -104,7 +107,7 @@ class Framework(abc.ABC):
     def convtranspose(
         self, x: Array, w: Array, bias: Array = None, *, pads: Sizes, dilations: Sizes, **more: Any
     ) -> Array:
-        """layers.py has spread a dilated kernel out."""
+        """Ignore `dilations`, because layers.py has already spread out a dilated kernel."""
         y = self.deconvolved(x, w, **more)
         y = y[..., pads[0] : y.shape[2] - pads[2], pads[1] : y.shape[3] - pads[3]]
         return y if bias is None else y + bias.reshape(-1, 1, 1)

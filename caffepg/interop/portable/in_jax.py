@@ -1,4 +1,4 @@
-"""A twin as a JAX function. Importing this file imports JAX."""
+"""Runs a policy's net as a JAX function. Importing this module imports JAX."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Jax(Framework):
         return lax.conv_general_dilated(x, w, strides, "VALID", **more)
 
     def deconvolved(self, x: Array, w: Array, group: int, strides: Sizes) -> Array:
-        """It is the transpose of the convolution that leads from its result to `x`."""
+        """Transpose the convolution that would map the result to `x`."""
         sizes = [(n - 1) * s + k for n, s, k in zip(x.shape[2:], strides, w.shape[2:])]
         result = jax.ShapeDtypeStruct((len(x), w.shape[1] * group, *sizes), x.dtype)
         back = jax.linear_transpose(lambda y: self.convolved(y, w, group, strides, (1, 1)), result)
@@ -57,14 +57,15 @@ class Jax(Framework):
 def function(
     policy: PortablePolicy, params: Params
 ) -> tuple[Callable[..., dict[str, Array]], dict[str, Array]]:
+    """Return the pure function `apply`, and a copy of the parameters to call it with."""
+
     def apply(
         params: Mapping[str, Array], obs: Any, state: Any = None, action: Any = None
     ) -> dict[str, Array]:
         framework = Jax(like=jnp.asarray(next(iter(params.values()))))
-        arrays = {
-            name: framework.floats(array) for name, array in {**policy.constants, **params}.items()
-        }
+        given = {**policy.constants, **params}
+        arrays = {name: framework.floats(array) for name, array in given.items()}
         arrays.update({name: lax.stop_gradient(arrays[name]) for name in policy.frozen})
         return policy.run(framework, arrays, obs, state, action)
 
-    return apply, {name: jnp.array(params[name]) for name in policy.owners.values()}
+    return apply, {name: jnp.array(params[name]) for name in policy.first_names.values()}

@@ -1,4 +1,4 @@
-"""A twin as a PyTorch module. Importing this file imports PyTorch."""
+"""Runs a policy's net as a PyTorch module. Importing this module imports PyTorch."""
 
 from __future__ import annotations
 
@@ -50,31 +50,33 @@ class Torch(Framework):
 
 
 class TorchPolicy(torch.nn.Module):
-    """Its parameters, and so its `state_dict`, have the names of `policy.params()`."""
+    """A copy of a net. Its parameters and its `state_dict` have the names of `policy.params()`."""
 
     def __init__(self, policy: PortablePolicy, params: Params) -> None:
         super().__init__()
         self._policy = policy
-        made = {
+        unique = {
             name: torch.nn.Parameter(torch.tensor(params[name]), name not in policy.frozen)
-            for name in policy.owners.values()
+            for name in policy.first_names.values()
         }
-        for name, owner in policy.owners.items():
+        for name, first_name in policy.first_names.items():
             layer, _, index = name.rpartition(".")
-            _submodule(self, layer).register_parameter(index, made[owner])
+            _submodule(self, layer).register_parameter(index, unique[first_name])
         for name, constant in policy.constants.items():
             self.register_buffer(name, torch.tensor(constant), persistent=False)
 
     def forward(self, obs: Any, state: Any = None, action: Any = None) -> dict[str, torch.Tensor]:
         params = dict(self.named_parameters(remove_duplicate=False))
         framework = Torch(like=next(iter(params.values())))
-        return self._policy.run(
-            framework, {**params, **dict(self.named_buffers())}, obs, state, action
-        )
+        arrays = {**params, **dict(self.named_buffers())}
+        return self._policy.run(framework, arrays, obs, state, action)
 
 
 def _submodule(module: torch.nn.Module, name: str) -> torch.nn.Module:
-    """`add_module` would refuse a layer that is named as a method is, such as "float"."""
+    """Return the submodule with a dotted name, and create it if it is missing.
+
+    `add_module` would refuse a layer that has the name of a method, such as "float".
+    """
     for word in name.split("."):
         module = vars(module)["_modules"].setdefault(word, torch.nn.Module())
     return module

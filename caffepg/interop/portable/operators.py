@@ -1,5 +1,4 @@
-"""A net as ONNX's operators, with a free batch size. One method converts each layer type, in the
-spelling that layers.py gives it."""
+"""Converts a net from the canonical form of layers.py to ONNX operators, for any batch size."""
 
 from __future__ import annotations
 
@@ -11,7 +10,7 @@ from caffepg.backend.params import Params, of_layer
 from caffepg.backend.prototxt.graph import Graph
 from caffepg.errors import CaffePGError
 
-STOP = "StopGradient"  # the one operator that is not ONNX's; only twins have it
+STOP = "StopGradient"  # This operator is not ONNX's. Only the PyTorch and JAX copies use it.
 _PLAIN = {"TanH": "Tanh", "Sigmoid": "Sigmoid", "AbsVal": "Abs", "BNLL": "Softplus", "Log": "Log"}
 _SAME_AS = {"Deconvolution": "Convolution", "Bias": "Scale"}
 
@@ -24,13 +23,15 @@ class Node(NamedTuple):
 
 
 class Program(NamedTuple):
+    """A net as a list of operators in the order in which they run."""
+
     nodes: list[Node]
     constants: dict[str, np.ndarray]
-    outputs: dict[str, str]  # the node that makes each of the blobs that were asked for
+    outputs: dict[str, str]  # for each requested blob, the node that computes it
 
 
 class UnsupportedLayer(CaffePGError):
-    """Its message names a layer. The caller adds what follows from that."""
+    """A layer cannot be converted. The message names the layer; the caller adds the consequence."""
 
 
 def convert(
@@ -40,12 +41,16 @@ def convert(
     outputs: Sequence[str],
     sources: Mapping[str, str],
 ) -> Program:
-    """`shapes` has each blob's, and `sources` says where the layers come from, for an error."""
+    """Return the program that computes the blobs `outputs`.
+
+    `shapes` has the shape of each blob. `sources` has the place of each layer in the user's file,
+    for error messages.
+    """
     converter = _Converter(params, shapes)
     for layer in graph.layers:
         if layer.type != "Input":
             converter.add(layer, sources.get(layer.name) or graph.where(layer.name))
-    made_by = {name: converter.now[name] for name in outputs}
+    made_by = {name: converter.latest[name] for name in outputs}
     return Program(converter.nodes, converter.constants, made_by)
 
 
@@ -54,18 +59,23 @@ def _pair(param: Any, name: str) -> np.ndarray:
 
 
 class _Converter:
+    """Converts one layer at a time, with a method `_<type>` for each layer type.
+
+    Such a method takes the nodes of the layer's bottoms, and returns the node or nodes of its tops.
+    """
+
     def __init__(self, params: Params, shapes: dict[str, list[int]]) -> None:
         self.params, self.shapes = params, shapes
         self.nodes: list[Node] = []
         self.constants: dict[str, np.ndarray] = {}
-        self.now: dict[str, str] = {}  # each blob's latest value; ONNX has no in-place layers
+        self.latest: dict[str, str] = {}  # each blob's latest node, as ONNX has nothing in place
 
     def add(self, layer: Any, where: str) -> None:
         method = getattr(self, f"_{_SAME_AS.get(layer.type, layer.type).lower()}", None)
         if method is None and layer.type not in _PLAIN:
             raise UnsupportedLayer(f"{where}: a {layer.type} layer")
         self.layer, self.shape = layer, self.shapes[(layer.bottom or layer.top)[0]]
-        bottoms = [self.now.get(name, name) for name in layer.bottom]
+        bottoms = [self.latest.get(name, name) for name in layer.bottom]
         if layer.type in ("Convolution", "Deconvolution", "Pooling") and (
             len(self.shape) != 4 or len(layer.top) > 1 or layer.convolution_param.axis != 1
         ):
@@ -73,10 +83,10 @@ class _Converter:
         if not all(layer.propagate_down):
             bottoms = [self.op(STOP, *bottoms)]
         tops = method(*bottoms) if method else self.op(_PLAIN[layer.type], *bottoms)
-        self.now.update(zip(layer.top, [tops] if isinstance(tops, str) else tops))
+        self.latest.update(zip(layer.top, [tops] if isinstance(tops, str) else tops))
 
     def op(self, kind: str, *inputs: Any, **attributes: Any) -> str:
-        """An input that is not a name becomes a constant."""
+        """Append a node and return its output's name. Inputs other than names are constants."""
         names = [name if isinstance(name, str) else self.constant(name) for name in inputs]
         output = f"pg/node{len(self.nodes)}"
         self.nodes.append(Node(kind, names, output, attributes))
@@ -91,8 +101,8 @@ class _Converter:
     def blobs(self) -> list[np.ndarray]:
         return of_layer(self.params, self.layer.name)
 
-    def along(self, array: np.ndarray, axis: int) -> np.ndarray:
-        """Caffe broadcasts from `axis` on, and ONNX from the last axis back."""
+    def aligned(self, array: np.ndarray, axis: int) -> np.ndarray:
+        """Append axes to `array`. Caffe broadcasts from `axis` on, but ONNX from the last axis."""
         trailing = len(self.shape) - axis % len(self.shape) - array.ndim
         return array.reshape(array.shape + (1,) * trailing)
 
@@ -129,7 +139,7 @@ class _Converter:
         window["pads"] = [*pad.tolist(), *(pad + overhang).tolist()]
         if kind == "MaxPool":
             return self.op(kind, x, **window)
-        # Caffe's mean counts the padding, but not what is past it.
+        # Caffe's mean counts the padding, but not the overhang beyond the padding.
         mean = self.op(kind, x, count_include_pad=1, **window)
         counts = np.outer(*(np.minimum(k, n - at) for k, n, at in zip(kernel, padded, starts)))
         return self.op("Div", mean, counts / kernel.prod()) if overhang.any() else mean
@@ -143,7 +153,7 @@ class _Converter:
         return self.op("LeakyRelu", x, alpha=slope) if slope else self.op("Relu", x)
 
     def _prelu(self, x: str) -> str:
-        return self.op("PRelu", x, self.along(self.blobs[0], 1))
+        return self.op("PRelu", x, self.aligned(self.blobs[0], 1))
 
     def _elu(self, x: str) -> str:
         return self.op("Elu", x, alpha=float(self.layer.elu_param.alpha))
@@ -158,18 +168,16 @@ class _Converter:
 
     def _exp(self, x: str) -> str:
         param = self.layer.exp_param
-        power = self.scaled(x, param)
-        return (
-            self.op("Exp", power) if param.base == -1 else self.op("Pow", float(param.base), power)
-        )
+        x = self.scaled(x, param)
+        return self.op("Exp", x) if param.base == -1 else self.op("Pow", float(param.base), x)
 
     def _scale(self, x: str, other: str | None = None) -> str:
-        """Bias too. The first operand may be a second bottom in place of a blob."""
+        """Convert a Scale or a Bias. A second bottom may take the place of the first parameter."""
         scales = self.layer.type == "Scale"
         axis = (self.layer.scale_param if scales else self.layer.bias_param).axis
-        operands: list[Any] = [self.along(blob, axis) for blob in self.blobs]
+        operands: list[Any] = [self.aligned(blob, axis) for blob in self.blobs]
         if other:
-            like = self.along(np.empty(self.shapes[self.layer.bottom[1]]), axis)
+            like = self.aligned(np.empty(self.shapes[self.layer.bottom[1]]), axis)
             operands.insert(0, self.op("Reshape", other, [-1, *like.shape[1:]]))
         for kind, operand in zip(["Mul", "Add"] if scales else ["Add"], operands):
             x = self.op(kind, x, operand)
@@ -177,7 +185,7 @@ class _Converter:
 
     def _batchnorm(self, x: str) -> str:
         sums, count = self.blobs[:2], self.blobs[2]
-        mean, variance = (self.op("Div", self.along(total, 1), count) for total in sums)
+        mean, variance = (self.op("Div", self.aligned(total, 1), count) for total in sums)
         deviation = self.op("Pow", self.op("Add", variance, self.layer.batch_norm_param.eps), 0.5)
         return self.op("Div", self.op("Sub", x, mean), deviation)
 
@@ -196,7 +204,7 @@ class _Converter:
         param, shape = self.layer.crop_param, self.shapes[self.layer.top[0]]
         axes = np.arange(param.axis % len(shape), len(shape))
         starts = np.broadcast_to(list(param.offset) or [0], axes.shape)[axes > 0]
-        axes = axes[axes > 0]  # the batch is never cropped
+        axes = axes[axes > 0]  # The batch axis is never cropped.
         return self.op("Slice", x, starts, starts + np.array(shape)[axes], axes)
 
     def _slice(self, x: str) -> list[str]:

@@ -1,9 +1,13 @@
-"""A policy's layers, behind layers that do to raw observations what the driver does in numpy."""
+"""Builds a net that takes raw observations: preprocessing layers, and then the policy's layers.
+
+The preprocessing layers do what training does in numpy. They move an image's channels, encode
+discrete values and normalise.
+"""
 
 from __future__ import annotations
 
 import math
-from typing import Any, Protocol, Sequence
+from typing import TYPE_CHECKING, Any, Sequence
 
 import numpy as np
 from gymnasium import spaces
@@ -11,41 +15,43 @@ from gymnasium import spaces
 from caffepg.backend.params import Params
 from caffepg.backend.prototxt import recurrent
 from caffepg.backend.prototxt.builder import Builder
-from caffepg.backend.prototxt.graph import Graph
-from caffepg.envs.normalizers import ObservationNormalizer
 from caffepg.errors import CaffePGError
 from caffepg.interop.portable import layers
 from caffepg.interop.portable.operators import UnsupportedLayer
-from caffepg.spaces.observations import Observations, is_numeric
-from caffepg.spaces.structure import choices, entries, leaves
+from caffepg.spaces.observations import is_numeric
+from caffepg.spaces.structure import NESTED, children, choices, entries, leaves
+
+if TYPE_CHECKING:
+    from caffepg.agent.model import Model
 
 STATE_IN, STATE_OUT = "state_in", "state_out"
 
 
-class Source(Protocol):
-    """A model."""
-
-    graph: Graph
-    params: Params
-    observations: Observations
-    normalizer: ObservationNormalizer | None
+def leaf_values(space: Any, value: Any) -> list[tuple[Any, Any]]:
+    """Return each leaf of a nested space, paired with the leaf's part of `value`."""
+    if not isinstance(space, NESTED):
+        return [(space, value)]
+    return [pair for key, part in children(space) for pair in leaf_values(part, value[key])]
 
 
 def raw_shape(space: Any) -> tuple[int, ...]:
-    """One row of an input: a Box as it is, and anything else as its values side by side."""
+    """Return the shape of one row of a raw input. A Box keeps its shape; other spaces are flat."""
     return space.shape if isinstance(space, spaces.Box) and space.shape else (entries(space),)
 
 
-def states_for(model: Source, outputs: Sequence[str]) -> dict[str, str]:
-    """Those of `recurrent.states` that `outputs` depend on."""
+def states_for(model: Model, outputs: Sequence[str]) -> dict[str, str]:
+    """Return the entries of `recurrent.states` that `outputs` depend on."""
     return recurrent.states(model.graph.pruned(outputs))
 
 
 def build(
-    model: Source, outputs: Sequence[str], params: Params, with_stops: bool = False
+    model: Model, outputs: Sequence[str], params: Params, keep_stops: bool = False
 ) -> tuple[Builder, dict[str, str]]:
-    """A net with a batch of 1, and its name for each of `outputs`, made flat. A recurrent one has
-    STATE_IN and STATE_OUT. `with_stops` keeps each `propagate_down: false`."""
+    """Return a net with a batch size of 1, and the name of its flat blob for each of `outputs`.
+
+    A recurrent net gets the input STATE_IN and the output STATE_OUT. With `keep_stops`, the net
+    keeps each `propagate_down: false`.
+    """
     net, states = Builder(model.graph.net.name), states_for(model, outputs)
     trunk = model.graph.pruned([*outputs, *states.values()]).bind(1)
     observations = model.observations
@@ -59,48 +65,49 @@ def build(
     for name in names:
         net.graph.add_input(name, (1, *raw_shape(observations.spaces[name])))
     others = [name for name in trunk.inputs if name not in names and name not in states]
-    for name in others:  # a critic's action
+    for name in others:  # such as the action that a critic takes
         net.graph.add_input(name, trunk.inputs[name])
     blobs = dict(zip(others, others))
     if states:
         widths = [trunk.inputs[name][1] for name in states]
         net.graph.add_input(STATE_IN, (1, sum(widths)))
         blobs.update(zip(states, net.slices(STATE_IN, widths, 1)))
-    blobs.update({name: _prepared(net, observations, model.normalizer, name) for name in names})
+    blobs.update({name: _preprocessed(net, model, name) for name in names})
 
-    layers.adopt(net, trunk, params, blobs, with_stops)
+    layers.append_canonical(net, trunk, params, blobs, keep_stops)
     if states:
         net.reshape(net.joined([blobs[name] for name in states.values()], 1), (-1,))
         net.name_last(STATE_OUT)
     return net, {name: net.reshape(blobs[name], (-1,)) for name in outputs}
 
 
-def _prepared(
-    net: Builder, observations: Observations, normalizer: ObservationNormalizer | None, name: str
-) -> str:
-    """From a raw input to what the trained net saw."""
+def _preprocessed(net: Builder, model: Model, name: str) -> str:
+    """Append the layers that turn a raw input into the trained net's, and return their top."""
+    observations, normalizer = model.observations, model.normalizer
     space, shape = observations.spaces[name], observations.shapes[name]
-    blob, now = name, raw_shape(space)
-    if name in observations.transposed:  # stock Caffe has no transpose
-        frames, pixels, channels = math.prod(now[:-3]), now[-3] * now[-2], now[-1]
+    blob, blob_shape = name, raw_shape(space)
+    if name in observations.transposed:  # Stock Caffe has no layer that transposes.
+        *stack, height, width, channels = blob_shape
+        frames, pixels = math.prod(stack), height * width
         planes = net.slices(net.reshape(blob, (frames, pixels, channels)), [1] * channels, 3)
         blob = net.joined([net.reshape(plane, (frames, 1, pixels)) for plane in planes], 2)
-        now = (frames, channels, pixels)
+        blob_shape = (frames, channels, pixels)
     elif name in observations.indices:
         starts = observations.indices[name].starts
         if starts.any():
-            blob, now = net.affine(net.reshape(blob, (-1,)), 1, -starts), starts.shape
+            blob, blob_shape = net.affine(net.reshape(blob, (-1,)), 1, -starts), starts.shape
     elif not all(map(is_numeric, leaves(space))):
-        blob, now = _one_hot(net, blob, space), (math.prod(shape),)
+        blob, blob_shape = _one_hot(net, blob, space), (math.prod(shape),)
     if normalizer and name in normalizer.affine:
         (mean, scale), flat = normalizer.affine[name], (math.prod(shape),)
-        blob, now = blob if now == flat else net.reshape(blob, flat), flat
+        blob, blob_shape = blob if blob_shape == flat else net.reshape(blob, flat), flat
         limit = np.full(flat, normalizer.clip)
         blob = net.clip(net.affine(net.affine(blob, 1, -mean), scale, 0), -limit, limit)
-    return blob if now == shape else net.reshape(blob, shape)
+    return blob if blob_shape == shape else net.reshape(blob, shape)
 
 
 def _one_hot(net: Builder, blob: str, space: Any) -> str:
+    """Append the layers that encode the discrete leaves of `space`, and return their top."""
     parts = net.slices(blob, [math.prod(leaf.shape) for leaf in leaves(space)], 1)
     for index, leaf in enumerate(leaves(space)):
         if not is_numeric(leaf):

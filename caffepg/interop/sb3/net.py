@@ -1,4 +1,4 @@
-"""A policy's PyTorch modules as Caffe layers with their weights."""
+"""Translates the PyTorch modules of a Stable-Baselines3 policy to Caffe layers and parameters."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ _FILLER = {"weight_filler": {"type": "xavier"}}
 class Translated(NamedTuple):
     text: str
     params: Params
-    options: dict[str, Any]  # that say what the outputs mean
+    options: dict[str, Any]  # the options that choose the action distribution
 
 
 def translate(policy: Any, space: Any) -> Translated:
-    """`space` is the env's own, whose images may have their channels last."""
+    """Return the policy as a net. `space` is the env's, so its images may have channels last."""
     net = _Net(policy.normalize_images)
     for name, part in space.items() if isinstance(space, spaces.Dict) else [("obs", space)]:
         if not isinstance(name, str):
@@ -58,7 +58,7 @@ def _array(tensor: Any) -> np.ndarray:
 
 
 class _Net:
-    """Its methods append layers, and return the blob that they end in."""
+    """A net under construction. Each method appends layers, and returns the last layer's top."""
 
     def __init__(self, scales_images: bool) -> None:
         self.graph = Graph(proto().NetParameter(name="from_sb3"), "the model's net")
@@ -66,6 +66,7 @@ class _Net:
         self._scales_images = scales_images
 
     def features(self, extractor: Any, space: Any, name: str, blob: str = "obs") -> str:
+        """Append a features extractor that reads `blob`, which holds a value of `space`."""
         kind = type(extractor).__name__
         if kind == "CombinedExtractor":
             parts = extractor.extractors.items()
@@ -80,24 +81,24 @@ class _Net:
                 f"the features extractor {kind} cannot be carried over; those of MlpPolicy, "
                 "CnnPolicy and MultiInputPolicy can"
             )
-        return (
-            self._layer("Flatten", [blob], f"{name}_flat") if len(input_shape(space)) > 1 else blob
-        )
+        is_flat = len(input_shape(space)) <= 1
+        return blob if is_flat else self._layer("Flatten", [blob], f"{name}_flat")
 
     def add(self, module: Any, blob: str, name: str) -> str:
+        """Append a module that reads `blob`, and copy the module's parameters."""
         kind = type(module).__name__
         if kind == "Sequential":
-            count = 0  # of the layers with weights, whose number an activation shares
+            count = 0  # An activation gets the number of the layer with parameters before it.
             for part in module:
                 own_kind = type(part).__name__
                 count += own_kind in ("Linear", "Conv2d")
                 word = {"Linear": "fc", "Conv2d": "conv"}.get(own_kind, own_kind.lower())
                 blob = self.add(part, blob, f"{name}_{word}{count}")
             return blob
-        if kind in ("Identity", "Flatten"):  # an InnerProduct flattens its bottom itself
+        if kind in ("Identity", "Flatten"):  # An InnerProduct flattens its bottom itself.
             return blob
-        for index, weights in enumerate(module.parameters()):
-            self.params[f"{name}.{index}"] = _array(weights)
+        for index, param in enumerate(module.parameters()):
+            self.params[f"{name}.{index}"] = _array(param)
         layer_type, settings = _as_layer(module)
         if kind == "PReLU" and module.num_parameters == 1:
             self.params[f"{name}.0"] = self.params[f"{name}.0"].reshape(())
@@ -105,24 +106,21 @@ class _Net:
 
     def _layer(self, kind: str, bottoms: list[str], name: str, **settings: Any) -> str:
         if name in self.graph.blobs:
-            raise CaffePGError(
-                f"the observation's key {name!r} is the name of one of the net's blobs"
-            )
+            raise CaffePGError(f"the observation's key {name!r} is also a blob's name in the net")
         self.graph.append(kind, bottoms, [name], **settings)
         return name
 
 
 def _as_layer(module: Any) -> tuple[str, dict[str, Any]]:
+    """Return the type and the settings of the Caffe layer that does what `module` does."""
     kind = type(module).__name__
     if kind == "Linear":
-        return "InnerProduct", {
-            "inner_product_param": {"num_output": module.out_features, **_FILLER}
-        }
+        param = {"num_output": module.out_features, **_FILLER}
+        return "InnerProduct", {"inner_product_param": param}
     if kind == "Conv2d":
         window = {"kernel_size": module.kernel_size, "stride": module.stride}
-        return "Convolution", {
-            "convolution_param": {"num_output": module.out_channels, **window, **_FILLER}
-        }
+        param = {"num_output": module.out_channels, **window, **_FILLER}
+        return "Convolution", {"convolution_param": param}
     if kind not in ACTIVATION_OF_TORCH or getattr(module, "beta", 1) != 1:  # Softplus has a beta.
         known = ", ".join(ACTIVATION_OF_TORCH)
         raise CaffePGError(f"{module} cannot be carried over. Caffe has the activations {known}")

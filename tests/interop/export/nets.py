@@ -1,4 +1,4 @@
-"""Random nets of stock layers, in the many ways that Caffe lets one write them."""
+"""Makes random nets of stock layers, in the many forms that Caffe accepts."""
 
 import numpy as np
 
@@ -7,13 +7,14 @@ SHAPE = (4, 6, 7)
 
 
 def wired(name, kind, bottoms, more="", tops=None):
+    """Return a layer's text. `bottoms` and `tops` are names with spaces between them."""
     wires = [f'bottom: "{blob}"' for blob in bottoms.split()]
     wires += [f'top: "{blob}"' for blob in (tops or name).split()]
     return f'layer {{ name: "{name}" type: "{kind}" {" ".join(wires)} {more} }}\n'
 
 
 def around(middle, last="h"):
-    """obs, a convolution c that has the same shape, `middle`, and the mean from `last`."""
+    """Return a net of `obs`, a 1 × 1 convolution `c`, `middle`, and `mean` on top of `last`."""
     conv = f"convolution_param {{ num_output: 4 kernel_size: 1 {FILL} }}"
     dense = f"inner_product_param {{ num_output: 3 {FILL} }}"
     start = 'input: "obs"\n' + wired("c", "Convolution", "obs", conv)
@@ -21,7 +22,7 @@ def around(middle, last="h"):
 
 
 def block(pick, x, y):
-    """A few layers from the blob x to y. `pick` chooses one of its arguments."""
+    """Return a few layers that lead from the blob x to y. `pick` chooses one of its arguments."""
 
     def one(kind, settings="", bottoms=x, name=y, tops=None):
         field = {"InnerProduct": "inner_product", "Deconvolution": "convolution"}.get(kind, kind)

@@ -1,4 +1,4 @@
-"""Running exported files in runtimes that know nothing of caffepg."""
+"""Runs exported files in runtimes that know nothing of caffepg."""
 
 import cv2
 import onnxruntime
@@ -9,8 +9,8 @@ from tests.helpers import HAS_PYCAFFE
 def in_pycaffe(folder, batch):
     import caffe
 
-    text, weights = str(folder / "deploy.prototxt"), str(folder / "deploy.caffemodel")
-    net = caffe.Net(text, caffe.TEST, weights=weights)
+    text, caffemodel = str(folder / "deploy.prototxt"), str(folder / "deploy.caffemodel")
+    net = caffe.Net(text, caffe.TEST, weights=caffemodel)
     assert (net.inputs, net.outputs) == (list(batch), ["action"])
     for name, array in batch.items():
         net.blobs[name].reshape(*array.shape)
@@ -34,5 +34,5 @@ READERS = [*[in_pycaffe] * HAS_PYCAFFE, in_opencv, in_onnxruntime]
 
 
 def outputs(folder, batch):
-    """`action` from each."""
-    return [judge(folder, batch) for judge in READERS]
+    """Return the output `action` from each runtime."""
+    return [reader(folder, batch) for reader in READERS]

@@ -1,4 +1,4 @@
-"""Exported models, in runtimes that know nothing of caffepg."""
+"""Tests that exported models act as their policies do in other runtimes."""
 
 import sys
 
@@ -40,6 +40,7 @@ CASES = {
 }
 
 
+@pytest.mark.binding  # pycaffe is one of the three runtimes.
 @pytest.mark.parametrize("algorithm, obs_space, action_space, options", CASES.values(), ids=CASES)
 def test_three_runtimes_act_as_the_policy_does(
     train, tmp_path, algorithm, obs_space, action_space, options
@@ -83,6 +84,7 @@ def test_a_normaliser_near_1000_acts_the_same_trained_loaded_and_exported(train,
         assert_array_equal(actions, [0, 0, 1, 1, 1, 0])
 
 
+@pytest.mark.binding
 def test_a_net_of_many_layer_types_with_two_inputs(train, tmp_path):
     conv = "convolution_param { num_output: 4 kernel_h: 3 kernel_w: 2 pad: 1 "
     conv += 'weight_filler { type: "xavier" } }'
@@ -130,7 +132,7 @@ def test_bare_pycaffe_needs_nothing_of_ours(train, tmp_path):
 def test_an_export_that_disagrees_writes_nothing(train, tmp_path, monkeypatch):
     policy = train(env=lambda: toys.Aim(centre=50), normalize_obs=True, squash=True).policy
     randomize(policy)
-    monkeypatch.setattr(trunk, "_prepared", lambda net, observations, normalizer, name: name)
+    monkeypatch.setattr(trunk, "_preprocessed", lambda net, model, name: name)
     with refused("does not act as the policy does"):
         export(policy, tmp_path / "out")
     assert not (tmp_path / "out").exists()

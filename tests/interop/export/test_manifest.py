@@ -1,4 +1,4 @@
-"""An export can be used from what its manifest says, and from C++."""
+"""Tests that the manifest tells enough to use an export, and that the C++ example works."""
 
 import json
 import re
@@ -38,7 +38,7 @@ def manifest_of(policy):
     ],
     ids=["reset", "zero"],
 )
-def test_a_port_that_follows_it_scores_as_the_policy_does(train, options):
+def test_a_port_that_follows_the_manifest_scores_as_the_policy_does(train, options):
     policy = train("ppo", "CartPole-v1", normalize_obs=True, **options).policy
     manifest = manifest_of(policy)
     stack, (given,), (action,) = (manifest[key] for key in ("frame_stack", "inputs", "outputs"))
@@ -59,7 +59,8 @@ def test_a_port_that_follows_it_scores_as_the_policy_does(train, options):
     assert total == caffepg.evaluate(policy, "CartPole-v1", 1)[0]
 
 
-def test_it_has_the_order_of_keys_and_examples_that_hold_everywhere(train):
+@pytest.mark.binding
+def test_the_manifest_has_the_order_of_keys_and_examples_that_hold_everywhere(train):
     space = spaces.Dict([("z", spaces.Discrete(3)), ("a", spaces.Box(-np.inf, np.inf, (2,)))])
 
     def env():
@@ -80,6 +81,7 @@ def test_it_has_the_order_of_keys_and_examples_that_hold_everywhere(train):
     assert json.loads(entry.value) == manifest
 
 
+@pytest.mark.binding  # Each binding has its own installation of Caffe to link.
 def test_the_cpp_example_builds_as_the_docs_say_and_carries_the_state(train):
     policy = train("ppo", toys.Aim, net="lstm", squash=True).policy
     manifest = manifest_of(policy)

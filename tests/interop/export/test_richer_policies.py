@@ -1,4 +1,4 @@
-"""Exports of mixed actions, angles, memory and tokens, played beside the policy."""
+"""Tests the exports of policies with mixed actions, angles, recurrent state and tokens."""
 
 import logging
 
@@ -15,7 +15,7 @@ from tests.helpers import INPUT, ROOT, dense, layer, randomize, recurrent_text, 
 
 @pytest.fixture
 def exported(tmp_path, caplog):
-    """A policy with random weights, and its export, which every runtime has passed."""
+    """Return a function that exports a random policy, and checks that no runtime objects."""
 
     def make(env, scale=0.5, **options):
         with caffepg.Agent(env, outputs=options.pop("outputs", ("policy",)), **options) as agent:
@@ -54,7 +54,7 @@ def test_the_state_goes_in_and_out(exported, kind, size):
     net = kind if kind == "lstm" else written(recurrent_text(kind))
     options = {"net": net, "outputs": ("policy", "value"), "normalize_obs": True, "squash": True}
     policy, session = exported(toys.Aim, 0.2, **options)
-    ours, theirs = None, np.zeros((2, size), np.float32)  # without the critic's
+    ours, theirs = None, np.zeros((2, size), np.float32)  # The export omits the critic's state.
     for obs in np.random.default_rng(0).normal(size=(9, 2, 1)).astype(np.float32):
         expected, ours = policy.step(obs, ours)
         action, theirs = session.run(["action", "state_out"], {"obs": obs, "state_in": theirs})

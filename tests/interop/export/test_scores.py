@@ -1,4 +1,4 @@
-"""Any net has the same scores in every runtime, or the export names the layer and the runtime."""
+"""Tests that a net has the same scores in every runtime, or that the export names the layer."""
 
 import os
 import re
@@ -23,11 +23,11 @@ from tests.interop.export.nets import FILL, SHAPE, around, random_net, wired
 OUT = Path("out")
 OBS = np.random.default_rng(1).normal(size=(5, *SHAPE)).astype(np.float32)
 TANH = wired("h", "TanH", "c")
-UNKNOWN = wired("g", "Threshold", "obs") + wired("h", "Eltwise", "c g")  # to OpenCV and to ONNX
+UNKNOWN = wired("g", "Threshold", "obs") + wired("h", "Eltwise", "c g")  # OpenCV and ONNX lack it.
 
 
 def policy_of(text, scale=0.3):
-    """Its Box is so wide that `act` gives the last layer's values as they are."""
+    """Return a policy whose action space is so wide that `act` does not clip the net's outputs."""
     sizes = {
         "observation_space": spaces.Box(-3, 3, SHAPE),
         "action_space": spaces.Box(-1e9, 1e9, (3,)),
@@ -98,7 +98,7 @@ def test_a_random_net_has_the_same_scores_everywhere_or_its_layer_is_named(caplo
         caplog.clear()
         try:
             policy = policy_of(random_net(seed))
-        except caffepg.CaffePGError:  # it cannot be trained
+        except caffepg.CaffePGError:  # The net cannot be trained.
             continue
         try:
             export(policy, OUT, onnx=True)
@@ -111,6 +111,7 @@ def test_a_random_net_has_the_same_scores_everywhere_or_its_layer_is_named(caplo
     assert agreed >= 8
 
 
+@pytest.mark.binding  # Only pycaffe can run these files.
 def test_a_layer_that_only_caffe_has_is_named_and_caffe_gets_its_files(caplog):
     policy = policy_of(around(UNKNOWN))
     with refused("line 3, layer 'g'", "Threshold", "ONNX"):
