@@ -1,1 +1,1 @@
-"""Showing a run to a person: progress, plots and video."""
+"""Shows a run to a person, as progress lines, plots and video."""

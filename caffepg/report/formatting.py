@@ -1,4 +1,4 @@
-"""Scores as text."""
+"""Formats scores and tables as text."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Sequence
 
 
 def decimals(*scores: float) -> int:
-    """Enough for three digits of the largest, and at least one."""
+    """Return the number of decimals, from 1 to 9, that shows three digits of the largest score."""
     largest = max((abs(score) for score in scores if math.isfinite(score)), default=0)
     return min(max(2 - math.floor(math.log10(largest)), 1), 9) if largest else 1
 
@@ -21,10 +21,8 @@ def with_deviation(mean: float, deviation: float) -> str:
     return f"{mean:.{digits}f} +/- {deviation:.{digits}f}"
 
 
-# Tables for the terminal.
-
-
 def aligned(rows: Sequence[Sequence[str]]) -> str:
+    """Return a table as lines of text, with each column aligned to the left."""
     widths = [max(map(len, column)) for column in zip(*rows)]
     lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths)) for row in rows)
     return "\n".join(line.rstrip() for line in lines)

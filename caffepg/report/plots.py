@@ -1,4 +1,4 @@
-"""Learning curves with a band over seeds, and a panel of diagnostics."""
+"""Plots learning curves with a band over the seeds, and panels of diagnostics."""
 
 from __future__ import annotations
 
@@ -33,11 +33,13 @@ _POINTS = 200
 
 
 def figure(width: float, height: float) -> Any:
+    """Return an empty matplotlib figure, which needs no display. The sizes are in inches."""
     module = optional_import("matplotlib.figure", "plot")
     return module.Figure(figsize=(width, height), dpi=110, constrained_layout=True)
 
 
 def save(drawing: Any, path: Path) -> None:
+    """Write a figure in the format that the suffix of `path` names, or as PNG without a suffix."""
     kind, data = path.suffix[1:].lower() or "png", io.BytesIO()
     if kind not in drawing.canvas.get_supported_filetypes():
         raise CaffePGError(f"cannot write a picture as .{kind}; use .png, .svg or .pdf")
@@ -46,16 +48,20 @@ def save(drawing: Any, path: Path) -> None:
 
 
 def curve(rows: Rows, key: str, against: str = "time/total_timesteps") -> Curve:
+    """Return the metric `key` as a function of the metric `against`, in at most 200 points."""
     points = np.array([(row[against], row[key]) for row in rows if key in row]).reshape(-1, 2)
-    if len(points) > _POINTS:  # the mean of each stretch, or noise would hide the trend
+    if len(points) > _POINTS:  # Neighbouring points are averaged, or noise would hide the trend.
         points = np.array([part.mean(axis=0) for part in np.array_split(points, _POINTS)])
     return points[:, 0], points[:, 1]
 
 
 def band(axes: Any, curves: Sequence[Curve], label: str, color: str) -> None:
-    """The median of the curves, in a band from the lowest to the highest. It starts where all have
-    started, and one that ends early keeps its last value. Or it would be of other runs at each
-    point, and those whose first episodes are short would show a start that then collapses."""
+    """Draw the median of the curves, in a band from the lowest curve to the highest.
+
+    The band starts where all curves have started, and a curve that ends early keeps its last value.
+    Otherwise each point would describe different runs, and the runs whose first episodes are short
+    would show an early score that then seems to collapse.
+    """
     curves = [(x, y) for x, y in curves if len(x)]
     if curves:
         grid = np.unique(np.concatenate([x for x, _ in curves]))
@@ -63,9 +69,8 @@ def band(axes: Any, curves: Sequence[Curve], label: str, color: str) -> None:
         table = np.array([np.interp(grid, x, y) for x, y in curves])
         marker = "o" if len(grid) < 20 else None
         axes.plot(grid, np.nanmedian(table, 0), label=label, color=color, marker=marker, ms=3)
-        axes.fill_between(
-            grid, np.nanmin(table, 0), np.nanmax(table, 0), color=color, alpha=0.2, lw=0
-        )
+        lowest, highest = np.nanmin(table, 0), np.nanmax(table, 0)
+        axes.fill_between(grid, lowest, highest, color=color, alpha=0.2, lw=0)
     style(axes)
 
 
@@ -78,14 +83,14 @@ def style(axes: Any) -> None:
 
 
 def plot(paths: Sequence[Path], out: Path) -> None:
-    """Runs that differ only in their seed share a curve. A path may be a folder of runs."""
+    """Plot runs, or folders of runs, into `out`. Runs that differ only in seed share a curve."""
     groups = _groups(paths)
     present = {key for runs in groups.values() for rows in runs for row in rows for key in row}
     if not present:
         raise CaffePGError("there is nothing to plot: no update has been recorded yet")
     panels = [key for key in _DIAGNOSTICS if key in present]
-    own = [key for key in present if key not in _DIAGNOSTICS and not key.startswith(_UNPLOTTED)]
-    panels += sorted(own)  # the metrics of a user's algorithm
+    custom = [key for key in present if key not in _DIAGNOSTICS and not key.startswith(_UNPLOTTED)]
+    panels += sorted(custom)  # the metrics of a user's algorithm
     lines = math.ceil(len(panels) / 3)
     drawing = figure(10, 4 + 2.1 * lines)
     grid = drawing.add_gridspec(1 + lines, 3, height_ratios=[1.9] + [1] * lines)
@@ -111,21 +116,22 @@ class _Group:
 
     title: str
     options: dict[str, Any]
-    first: Path
+    first: Path  # the first run's directory
     runs: list[Rows] = dataclasses.field(default_factory=list)
 
     def name_among(self, groups: Sequence[_Group]) -> str:
-        """With the settings in which it differs from the others of its title."""
-        peers = [other.options for other in groups if other.title == self.title]
+        """Return the title, with the options that differ among the groups of the same title."""
+        others = [other.options for other in groups if other.title == self.title]
         differing = [
             f"{name}={value}"
             for name, value in self.options.items()
-            if any(peer.get(name, value) != value for peer in peers)
+            if any(options.get(name, value) != value for options in others)
         ]
         return ", ".join([self.title, *differing])
 
 
 def _groups(paths: Sequence[Path]) -> dict[str, list[Rows]]:
+    """Read the runs' metrics, and return them by the legend label of their group."""
     by_settings: dict[str, _Group] = {}
     for path in paths:
         found = list(path.glob("metrics.csv")) or sorted(path.glob("*/metrics.csv"))
@@ -133,10 +139,10 @@ def _groups(paths: Sequence[Path]) -> dict[str, list[Rows]]:
             raise CaffePGError(f"{path} is not a run directory or a folder of runs")
         for file in found:
             saved = sources.read(file.parent)
-            title, options = f"{saved.algorithm} {saved.env or ''}".strip(), _compared(saved)
-            group = by_settings.setdefault(
-                repr((title, options)), _Group(title, options, file.parent)
-            )
+            title = f"{saved.algorithm} {saved.env or ''}".strip()
+            options = _comparable_options(saved)
+            key = repr((title, options))
+            group = by_settings.setdefault(key, _Group(title, options, file.parent))
             group.runs.append(metrics.parse(files.read_bytes(file, limits.MODEL_BYTES), file))
 
     groups, labelled = list(by_settings.values()), {}
@@ -149,8 +155,12 @@ def _groups(paths: Sequence[Path]) -> dict[str, list[Rows]]:
     return labelled
 
 
-def _compared(saved: sources.Config) -> dict[str, Any]:
-    """A run's copy of its user's net has the same name in all runs, so its text's hash is added."""
+def _comparable_options(saved: sources.Config) -> dict[str, Any]:
+    """Return the options by which runs are grouped, which leave out the seed.
+
+    The copy of a user's net or solver has the same name in every run, so a hash of its text takes
+    the place of the name.
+    """
     options = {**saved.options, "seed": 0}
     for name in ("net", "critic_net", "solver"):
         copy = saved.path.parent / str(options.get(name))

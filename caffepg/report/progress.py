@@ -1,4 +1,4 @@
-"""A progress bar on a terminal, and plain lines anywhere else."""
+"""Prints a run's opening summary and its progress on stderr."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ _SECONDS_BETWEEN_LINES = 5
 
 
 class Progress:
+    """Shows a progress bar on a terminal, and a plain line every few seconds anywhere else."""
+
     def __init__(self, step: int, steps: int) -> None:
         self._steps, self._next_line = steps, 0.0
         self._unshown: Mapping[str, float] | None = None
@@ -62,40 +64,33 @@ def _score(metrics: Mapping[str, float]) -> str:
 
 
 def say(text: str) -> None:
-    with contextlib.suppress(OSError):  # its reader may have gone, as `head` does
+    with contextlib.suppress(OSError):  # The reader, such as `head`, may have closed the pipe.
         print(text, file=sys.stderr, flush=True)
 
 
-# The lines that a run starts with.
-
-
 def banner(algorithm: str, components: Components, sources: Sequence[str]) -> str:
-    """`sources` say where the settings come from, beside the defaults and the arguments."""
-    model, settings, env_factory = (
-        components.model,
-        components.settings,
-        components.policy.env_factory,
-    )
-    env = [
-        env_factory.id or "an env of this program",
-        f"{settings.n_envs} slots",
-        *env_factory.wrapper_names(),
-    ]
-    origin = Path(model.graph.origin)
-    net = origin.stem if spec.SHIPPED in origin.parents else model.graph.origin
-    weights = sum(array.size for array in model.parameters.unique.values())
+    """Return the summary that a run starts with.
+
+    `sources` names the places that settings come from, besides the defaults and the arguments.
+    """
+    model, settings = components.model, components.settings
+    env_factory = components.policy.env_factory
+    env_name = env_factory.id or "an env of this program"
+    net_file = Path(model.graph.origin)
+    net = net_file.stem if spec.SHIPPED in net_file.parents else model.graph.origin
+    n_params = sum(array.size for array in model.parameters.unique.values())
     lines = {
         "training": f"{algorithm} for {settings.steps:,} steps, seed {settings.seed}",
-        "env": ", ".join(env),
+        "env": ", ".join([env_name, f"{settings.n_envs} slots", *env_factory.wrapper_names()]),
         "observes": _short(model.observations.space),
         "acts in": _short(model.actions.space),
-        "net": f"{net}, {weights:,} weights, predicts {', '.join(model.outputs.blobs)}",
+        "net": f"{net}, {n_params:,} weights, predicts {', '.join(model.outputs.blobs)}",
         "settings": ", ".join(sources),
     }
     return "\n".join(f"{name:9}{line}" for name, line in lines.items())
 
 
 def _short(space: Any) -> str:
-    """A Box's bounds can fill a screen."""
+    """Return a space as short text. The bounds of a Box could otherwise fill the screen."""
     without_arrays = re.sub(r"Box\(\[[^(]{60,}\], (?=\()", "Box(..., ", str(space))
     return textwrap.shorten(without_arrays, 200, placeholder=" ...")

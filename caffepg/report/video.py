@@ -1,4 +1,4 @@
-"""Filming a policy."""
+"""Records a video of a policy."""
 
 from __future__ import annotations
 
@@ -20,25 +20,14 @@ from caffepg.envs.vec_env import SerialVecEnv
 from caffepg.errors import CaffePGError, optional_import
 
 _OWN_PALETTE = ["-filter_complex", "split[a][b];[a]palettegen[p];[b][p]paletteuse"]
-_FORMATS: dict[str, dict[str, Any]] = {
-    ".mp4": {"macro_block_size": 2},
-    ".gif": {
-        "codec": "gif",
-        "pix_fmt_out": "pal8",
-        "macro_block_size": 1,
-        "output_params": _OWN_PALETTE,
-    },
-}
+_GIF = {"codec": "gif", "pix_fmt_out": "pal8", "macro_block_size": 1, "output_params": _OWN_PALETTE}
+_FORMATS: dict[str, dict[str, Any]] = {".mp4": {"macro_block_size": 2}, ".gif": _GIF}
 
 
 def record(
-    policy: Policy,
-    env_id: str,
-    settings: EvalSettings,
-    overrides: EnvOverrides,
-    path: Path,
+    policy: Policy, env_id: str, settings: EvalSettings, overrides: EnvOverrides, path: Path
 ) -> None:
-    """Write the first episode as .mp4 or .gif."""
+    """Play the first episode of an evaluation, and write it to `path` as .mp4 or .gif."""
     if path.suffix not in _FORMATS:
         raise CaffePGError(f"cannot write a video as {path.name}; use .mp4 or .gif")
     ffmpeg = optional_import("imageio_ffmpeg", "video")
@@ -48,7 +37,7 @@ def record(
     draft = path.with_name(f".draft.{path.name}")
     writer: Any = None
 
-    def film() -> None:
+    def write_frame() -> None:
         nonlocal writer
         try:
             frame: Any = env.render()
@@ -61,10 +50,8 @@ def record(
             raise CaffePGError(f"{env_id} renders no pictures in the mode rgb_array")
         if writer is None:
             options = {"fps": env.metadata.get("render_fps", 30), "ffmpeg_log_level": "error"}
-            size = frame.shape[1::-1]
-            writer = ffmpeg.write_frames(
-                str(draft.resolve()), size, **options, **_FORMATS[path.suffix]
-            )
+            options.update(_FORMATS[path.suffix])
+            writer = ffmpeg.write_frames(str(draft.resolve()), frame.shape[1::-1], **options)
             writer.send(None)
         writer.send(np.ascontiguousarray(frame, np.uint8))
 
@@ -79,7 +66,7 @@ def record(
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             vec_env = overrides.with_reset_options(SerialVecEnv([env], owned=False))
-            play(policy.model, vec_env, dataclasses.replace(settings, episodes=1), film)
+            play(policy.model, vec_env, dataclasses.replace(settings, episodes=1), write_frame)
             writer.close()
             draft.replace(path)
         finally:

@@ -1,4 +1,4 @@
-"""`caffepg tune`: a search for good settings, whose best trial is confirmed on fresh seeds."""
+"""`caffepg tune` searches for good settings, and confirms the best trial on fresh seeds."""
 
 from __future__ import annotations
 
@@ -24,7 +24,11 @@ _PLAN = "study.yaml"
 
 
 def run(plan: Plan, out: Any, trials: Any, confirm: Any, processes: Any = None) -> Results:
-    """Begin the study in `out`, or go on with it until it has so many `trials`."""
+    """Start or continue the study in `out` until `trials` trials have ended, and write results.
+
+    The best trial and the initial settings are then each trained on `confirm` fresh seeds. At most
+    `processes` jobs run at a time; the default is one for each core.
+    """
     trials, confirm = whole_number("trials", trials, 1), whole_number("confirm", confirm, 1)
     processes = whole_number("jobs", processes or len(os.sched_getaffinity(0)), 1)
     optional_import("optuna", "tune")
@@ -33,7 +37,7 @@ def run(plan: Plan, out: Any, trials: Any, confirm: Any, processes: Any = None) 
     if not (path / _PLAN).exists():
         check_unused(path)
     with open_writer(path) as writer:
-        _keep(plan, writer)
+        _save_or_check_plan(plan, writer)
         search = Search(plan, writer.path.resolve() / "study.db")
         log.info("searching %s in %s", ", ".join(plan.space), path)
         try:
@@ -43,9 +47,8 @@ def run(plan: Plan, out: Any, trials: Any, confirm: Any, processes: Any = None) 
                 raise CaffePGError("no trial has completed; ask for more trials")
             best = max(complete, key=lambda trial: trial.score)
             log.info("training trial %d and the settings from before on fresh seeds", best.number)
-            found = Results(
-                path, plan, search.trials(), best, _confirmed(plan, best, confirm, processes)
-            )
+            confirmed = _confirmation_scores(plan, best, confirm, processes)
+            found = Results(path, plan, search.trials(), best, confirmed)
         except KeyboardInterrupt:
             log.warning("the same command goes on, with --out %s", shlex.quote(str(path)))
             raise
@@ -53,19 +56,21 @@ def run(plan: Plan, out: Any, trials: Any, confirm: Any, processes: Any = None) 
     return found
 
 
-def _keep(plan: Plan, writer: RunWriter) -> None:
-    """Trials of another plan could not be compared with those that are there."""
+def _save_or_check_plan(plan: Plan, writer: RunWriter) -> None:
+    """Save a new study's plan, or check that `plan` is the plan of the existing study.
+
+    Trials of different plans could not be compared.
+    """
     file, text = writer.path / _PLAN, yamltext.dump(dataclasses.asdict(plan))
     if not file.exists():
         writer.write(_PLAN, text)
         return
-    saved, given = (yamltext.parse(one, str(file)) for one in (files.read_text(file), text))
+    saved, given = (yamltext.parse(yaml, str(file)) for yaml in (files.read_text(file), text))
     if not isinstance(saved, dict) or saved.get("format_version") != FORMAT_VERSION:
         raise CaffePGError(f"{file} is damaged, or of a later caffepg")
-    # An option that the study lacks has come with a later release.
-    differing = [
-        name for name, value in saved["options"].items() if given["options"].get(name) != value
-    ]
+    # An option that the saved plan lacks was added by a later release, and is not compared.
+    options = given["options"]
+    differing = [name for name, value in saved["options"].items() if options.get(name) != value]
     differing += [name for name in given if name != "options" and saved.get(name) != given[name]]
     if differing:
         raise CaffePGError(
@@ -74,8 +79,14 @@ def _keep(plan: Plan, writer: RunWriter) -> None:
         )
 
 
-def _confirmed(plan: Plan, best: Trial, seeds: int, processes: int) -> dict[str, list[float]]:
-    """The best of many trials owes some of its score to its seeds' luck, so others measure it."""
+def _confirmation_scores(
+    plan: Plan, best: Trial, seeds: int, processes: int
+) -> dict[str, list[float]]:
+    """Return the scores of the best trial and of the initial settings on fresh seeds.
+
+    The best of many trials owes some of its score to lucky seeds, so other seeds have to measure
+    it.
+    """
     changes = {"best": best.options, "before": {}}
     fresh = range(plan.seeds, plan.seeds + seeds)
     waiting = [(name, index) for name in changes for index in fresh]

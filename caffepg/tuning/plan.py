@@ -1,4 +1,4 @@
-"""What a study searches. It is fixed when the study begins, and kept in its directory."""
+"""Defines what a study searches. The plan is fixed at the start, and saved with the study."""
 
 from __future__ import annotations
 
@@ -20,17 +20,20 @@ FORMAT_VERSION = 1
 
 @dataclasses.dataclass
 class Plan:
+    """The task, the search space and the initial settings of a study."""
+
     algorithm: str
     env: str
-    seeds: int  # runs in each trial, from the option `seed` on
+    seeds: int  # the number of runs in each trial, whose seeds count up from the option `seed`
     space: spaces.Space
-    options: dict[str, Any]  # all of them, as they are where a trial does not change them
+    options: dict[str, Any]  # the value of every option, unless a trial changes it
     format_version: int = FORMAT_VERSION
 
     def options_with(self, changes: Mapping[str, Any], seed_index: int = 0) -> dict[str, Any]:
+        """Return the options of one run of a trial. `n_envs` is rounded up to whole groups."""
         found = {**self.options, **changes, "seed": self.options["seed"] + seed_index}
         size = found.get("group_size") or 1
-        return {**found, "n_envs": size * math.ceil(found["n_envs"] / size)}  # whole groups
+        return {**found, "n_envs": size * math.ceil(found["n_envs"] / size)}
 
 
 def plan(
@@ -42,7 +45,7 @@ def plan(
     space_file: Any,
     seeds: Any,
 ) -> Plan:
-    """The options that are `given` are not searched."""
+    """Check the arguments of `caffepg tune` and return a plan. `given` options stay fixed."""
     if comm.world().size > 1:
         raise CaffePGError("tune starts processes of its own, so it does not run under MPI")
     kind = algorithms.find(algorithm)
@@ -50,11 +53,10 @@ def plan(
     if not settings.n_eval_episodes:
         raise CaffePGError("tune needs n_eval_episodes above 0")
     values = {**options.values(settings), "threads": settings.threads or 1}
-    values.update(
-        {name: os.path.abspath(path) for name, path in sources.own_files(settings).items()}
-    )
+    for name, path in sources.own_files(settings).items():
+        values[name] = os.path.abspath(path)
     with in_memory(kind, env, **values):
-        pass  # refuses what no trial could run
+        pass  # Building a trainer refuses settings that no trial could run.
 
     if space_file:
         space = spaces.read(directory.as_path(space_file), kind.Settings)
@@ -62,17 +64,16 @@ def plan(
         if both:
             raise CaffePGError(f"{both[0]} is in the space, so it cannot be given too")
     else:
-        fixed = {*given, *_unsuited(kind, env, values)}
+        fixed = {*given, *_inapplicable(kind, env, values)}
         space = {n: v for n, v in spaces.shipped(algorithm).items() if n not in fixed}
     if not space:
         raise CaffePGError("every option of the space is given, so there is nothing to search")
-    return Plan(
-        algorithms.name_of(kind), env, options.whole_number("seeds", seeds, 1), space, values
-    )
+    seeds = options.whole_number("seeds", seeds, 1)
+    return Plan(algorithms.name_of(kind), env, seeds, space, values)
 
 
-def _unsuited(algorithm: Any, env: str, values: Mapping[str, Any]) -> list[str]:
-    """The options of a shipped space that this net cannot have."""
+def _inapplicable(algorithm: Any, env: str, values: Mapping[str, Any]) -> list[str]:
+    """Return the options of a shipped search space that cannot be changed for this net."""
     if values["start_from"]:
         return ["net_arch", "activation", "normalize_obs"]
     try:

@@ -1,4 +1,4 @@
-"""What a study leaves in its directory, beside Optuna's own file."""
+"""Writes and prints the results of a study: best.yaml, trials.csv, trials.png and a table."""
 
 from __future__ import annotations
 
@@ -15,9 +15,11 @@ import numpy as np
 from caffepg import files
 from caffepg.config import sources, yamltext
 from caffepg.report import formatting, plots
-from caffepg.report.formatting import aligned
 from caffepg.tuning.plan import Plan
 from caffepg.tuning.search import Trial
+
+_SHOWN = 5  # the number of trials in the printed table
+_CONFIRMED_LINES = [("best", "the best", "C2"), ("before", "the settings from before", "C3")]
 
 
 class Results(NamedTuple):
@@ -25,11 +27,12 @@ class Results(NamedTuple):
     plan: Plan
     trials: list[Trial]
     best: Trial
-    confirmed: dict[str, list[float]]  # on fresh seeds: those of "best", and of "before"
+    confirmed: dict[str, list[float]]  # the scores on fresh seeds, under "best" and "before"
 
-    def verdict(self) -> list[str]:
+    def conclusion(self) -> list[str]:
+        """Return the lines that compare the best trial with the initial settings."""
         best, before = (np.array(self.confirmed[key]) for key in ("best", "before"))
-        shown = [formatting.with_deviation(own.mean(), own.std()) for own in (best, before)]
+        shown = [formatting.with_deviation(side.mean(), side.std()) for side in (best, before)]
         lines = [
             f"Trial {self.best.number} scored {formatting.shown(self.best.score)} in the search.",
             f"On {len(best)} fresh seeds it scores {shown[0]}.",
@@ -41,9 +44,10 @@ class Results(NamedTuple):
 
 
 def write(results: Results) -> None:
+    """Write the result files into the study's directory."""
     plan = results.plan
     head = {"format_version": sources.FORMAT_VERSION, "algorithm": plan.algorithm, "env": plan.env}
-    comments = "".join(f"# {line}\n" for line in results.verdict())
+    comments = "".join(f"# {line}\n" for line in results.conclusion())
     config = yamltext.dump({**head, **plan.options_with(results.best.options)})
     files.write_atomic(results.path / "best.yaml", comments + config)
 
@@ -53,57 +57,46 @@ def write(results: Results) -> None:
     for number, state, score, options in results.trials:
         writer.writerow([number, state, score, *(options[name] for name in plan.space)])
     files.write_atomic(results.path / "trials.csv", table.getvalue())
-    plots.save(_drawing(results), results.path / "trials.png")
+    plots.save(_plot(results), results.path / "trials.png")
 
 
-def _drawing(results: Results) -> Any:
-    """The scores in the order of the trials, and against each option."""
-    space, trials = results.plan.space, [one for one in results.trials if one.state != "failed"]
+def _plot(results: Results) -> Any:
+    """Return a figure of the scores against the trial number, and against each searched option."""
+    plan, space = results.plan, results.plan.space
+    trials = [trial for trial in results.trials if trial.state != "failed"]
     lines = math.ceil(len(space) / 4)
-    drawing = plots.figure(11, 3.2 + 2 * lines)
-    grid = drawing.add_gridspec(1 + lines, 4, height_ratios=[1.6] + [1] * lines)
+    figure = plots.figure(11, 3.2 + 2 * lines)
+    grid = figure.add_gridspec(1 + lines, 4, height_ratios=[1.6] + [1] * lines)
 
     def scatter(axes: Any, places: list[float]) -> None:
         for state, marker, color in (("complete", "o", "C0"), ("pruned", "x", "C7")):
-            own = [(x, one.score) for x, one in zip(places, trials) if one.state == state]
-            axes.plot(*np.reshape(own, (-1, 2)).T, marker, color=color, label=state, ms=4)
+            points = [(x, trial.score) for x, trial in zip(places, trials) if trial.state == state]
+            axes.plot(*np.reshape(points, (-1, 2)).T, marker, color=color, label=state, ms=4)
         axes.grid(alpha=0.3)
         axes.spines[["top", "right"]].set_visible(False)
 
-    top = drawing.add_subplot(grid[0, :])
-    scatter(top, [one.number for one in trials])
-    for key, label, color in (
-        ("best", "the best", "C2"),
-        ("before", "the settings from before", "C3"),
-    ):
+    top = figure.add_subplot(grid[0, :])
+    scatter(top, [trial.number for trial in trials])
+    for key, label, color in _CONFIRMED_LINES:
         top.axhline(np.mean(results.confirmed[key]), color=color, label=f"{label}, on fresh seeds")
-    top.set(
-        xlabel="trial",
-        ylabel="mean return",
-        title=f"{results.plan.algorithm} on {results.plan.env}",
-    )
+    top.set(xlabel="trial", ylabel="mean return", title=f"{plan.algorithm} on {plan.env}")
     top.legend(frameon=False, fontsize=8)
 
     for index, (name, values) in enumerate(space.items()):
-        axes = drawing.add_subplot(grid[1 + index // 4, index % 4])
+        axes = figure.add_subplot(grid[1 + index // 4, index % 4])
         if isinstance(values, list):
             texts = [json.dumps(value) for value in values]
-            scatter(axes, [texts.index(json.dumps(one.options[name])) for one in trials])
+            scatter(axes, [texts.index(json.dumps(trial.options[name])) for trial in trials])
             axes.set_xticks(range(len(values)), [str(value) for value in values], fontsize=8)
         else:
-            scatter(axes, [one.options[name] for one in trials])
+            scatter(axes, [trial.options[name] for trial in trials])
             axes.set_xscale("log" if values.get("log") else "linear")
         axes.set_xlabel(name)
-    return drawing
-
-
-# What `caffepg tune` prints at its end.
-
-_SHOWN = 5
+    return figure
 
 
 def report(results: Results) -> None:
-    """The best trials side by side, since they have more options than a line has room for."""
+    """Print the best trials, one in each column, since their options would not fit in a line."""
     complete = [trial for trial in results.trials if trial.state == "complete"]
     best = sorted(complete, key=lambda trial: -trial.score)[:_SHOWN]
     rows = [["trial", *(str(trial.number) for trial in best), "before"]]
@@ -111,6 +104,6 @@ def report(results: Results) -> None:
     for name in results.plan.space:
         values = [*(trial.options[name] for trial in best), results.plan.options[name]]
         rows.append([name, *(f"{v:.3g}" if isinstance(v, float) else str(v) for v in values)])
-    print(aligned(rows), *results.verdict(), sep="\n")
+    print(formatting.aligned(rows), *results.conclusion(), sep="\n")
     print(f"{results.path} has trials.csv and trials.png. To train with the best:")
     print(f"caffepg train --config {shlex.quote(str(results.path / 'best.yaml'))}")

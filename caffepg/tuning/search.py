@@ -1,4 +1,4 @@
-"""The trials: Optuna chooses them and prunes them, and keeps them in an SQLite file."""
+"""Runs the trials of a study. Optuna chooses and prunes them, and stores them in an SQLite file."""
 
 from __future__ import annotations
 
@@ -13,19 +13,21 @@ from caffepg.tuning import space
 from caffepg.tuning.jobs import JobReport, Jobs
 from caffepg.tuning.plan import Plan
 
-STAGES = 4  # after each but the first and the last, a trial below the median may be pruned
+STAGES = 4  # A trial below the median may be pruned after any stage but the first and the last.
 _RANDOM_TRIALS, _UNPRUNED_TRIALS = 8, 4
-_FAILURES = 5  # in a row from the start, which must be a fault of the env or the space
+_FAILURES = 5  # If the first trials all fail, this many show a fault of the env or the space.
 
 
 class Trial(NamedTuple):
     number: int
     state: str  # complete, pruned or failed
-    score: float  # the last that it reached, or NaN
+    score: float  # the trial's latest score, or NaN
     options: dict[str, Any]
 
 
 class Search:
+    """An Optuna study, which is created at `path` or continued from there."""
+
     def __init__(self, plan: Plan, path: Path) -> None:
         self._plan, self._optuna = plan, optional_import("optuna", "tune")
         optuna, self._states = self._optuna, self._optuna.trial.TrialState
@@ -38,19 +40,20 @@ class Search:
             pruner=optuna.pruners.MedianPruner(_UNPRUNED_TRIALS, n_warmup_steps=2),
             load_if_exists=True,
         )
-        for trial in self._study.get_trials(states=[self._states.RUNNING]):  # cut off by a kill
+        # A trial that counts as running was killed, and is run again.
+        for trial in self._study.get_trials(states=[self._states.RUNNING]):
             self._study.tell(trial.number, state=self._states.FAIL)
             self._study.enqueue_trial(trial.params)
-        # A sampler with the seed of before would draw the first trials again.
+        # With its earlier seed, the sampler of a continued study would repeat the first trials.
         seed = (plan.options["seed"] + len(self._study.trials)) % 2**32
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # that constant_liar is experimental
+            warnings.simplefilter("ignore")  # Optuna warns that constant_liar is experimental.
             self._study.sampler = optuna.samplers.TPESampler(
                 seed=seed, n_startup_trials=_RANDOM_TRIALS, constant_liar=True
             )
 
     def trials(self) -> list[Trial]:
-        """Those that have ended, and not by a kill."""
+        """Return the trials that have ended, without those that were killed."""
         found = []
         for trial in self._study.trials:
             state = "failed" if "failure" in trial.user_attrs else trial.state.name.lower()
@@ -60,6 +63,7 @@ class Search:
         return found
 
     def run(self, total: int, processes: int) -> None:
+        """Run trials, at most `processes` at a time, until `total` trials have ended."""
         plan, running, ended = self._plan, {}, len(self.trials())
         with Jobs(plan.algorithm, plan.env) as jobs:
             while ended < total:
@@ -70,18 +74,18 @@ class Search:
                     runs = [plan.options_with(changes, index) for index in range(plan.seeds)]
                     jobs.start(trial.number, runs, STAGES)
                 for report in jobs.reports():
-                    verdict = self._judged(running[report.key], report)
-                    if verdict:
+                    outcome = self._record(running[report.key], report)
+                    if outcome:
                         jobs.end(report.key)
                         ended += 1
-                        log.info("%d of %d: trial %d %s", ended, total, report.key, verdict)
+                        log.info("%d of %d: trial %d %s", ended, total, report.key, outcome)
 
-    def _judged(self, trial: Any, report: JobReport) -> str | None:
-        """What has become of the trial, if it ends here."""
+    def _record(self, trial: Any, report: JobReport) -> str | None:
+        """Pass a report to Optuna. Return the trial's outcome if the trial ends, or else None."""
         if report.score is None:
             trial.set_user_attr("failure", report.failure)
             self._study.tell(trial, state=self._states.FAIL)
-            states = [one.state for one in self.trials()]
+            states = [ended.state for ended in self.trials()]
             if len(states) >= _FAILURES and set(states) == {"failed"}:
                 raise CaffePGError(
                     f"all {len(states)} trials have failed, the last with: {report.failure}"

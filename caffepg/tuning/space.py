@@ -1,4 +1,4 @@
-"""A search space: for each option, its choices or its range. spaces.yaml shows the form."""
+"""Reads a search space: choices or a range for each option, in the form of spaces.yaml."""
 
 from __future__ import annotations
 
@@ -15,11 +15,13 @@ _FORM = "a list of choices, or {low: X, high: Y} with low below high, and perhap
 
 
 def shipped(algorithm: str) -> Space:
+    """Return the algorithm's space from spaces.yaml, or the common space if it has none there."""
     by_algorithm = _parsed(Path(__file__).with_name("spaces.yaml"))
     return dict(by_algorithm.get(algorithm, by_algorithm["common"]))
 
 
 def read(path: Path, settings: type) -> Space:
+    """Read a user's search space, and check it against the options of the class `settings`."""
     space, declared = _parsed(path), options.declared(settings)
     if not (isinstance(space, dict) and space):
         raise CaffePGError(f"{path} must hold lines of the form `option: choices or range`")
@@ -33,7 +35,7 @@ def read(path: Path, settings: type) -> Space:
                 declared[name].convert(value)
         except CaffePGError as error:
             raise CaffePGError(f"{path}: {error}") from None
-        if isinstance(values, dict):  # the option's type decides whether it takes whole numbers
+        if isinstance(values, dict):  # The option's type decides whether a range is of integers.
             number = int if declared[name].kind is kinds.INT else float
             space[name] = {**values, "low": number(values["low"]), "high": number(values["high"])}
     return space
@@ -44,6 +46,7 @@ def _parsed(path: Path) -> Any:
 
 
 def _extremes(name: str, values: Any) -> list[Any]:
+    """Check the form of an option's entry, and return its choices or the ends of its range."""
     if isinstance(values, list) and values:
         return values
     if isinstance(values, dict) and values.keys() - {"log"} == {"low", "high"}:
@@ -55,7 +58,7 @@ def _extremes(name: str, values: Any) -> list[Any]:
 
 
 def suggested(trial: Any, space: Space) -> dict[str, Any]:
-    """An Optuna trial's options. Its choices must be plain values, so they are JSON there."""
+    """Draw a trial's options. Optuna's choices must be scalars, so they are stored as JSON."""
     for name, values in space.items():
         if isinstance(values, list):
             trial.suggest_categorical(name, [json.dumps(value) for value in values])
@@ -66,4 +69,5 @@ def suggested(trial: Any, space: Space) -> dict[str, Any]:
 
 
 def options_of(params: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options that an Optuna trial's `params` stand for."""
     return {name: json.loads(v) if isinstance(v, str) else v for name, v in params.items()}

@@ -1,4 +1,4 @@
-"""`caffepg tune`."""
+"""Tests `caffepg tune`: its search, its results, and continuing a study."""
 
 import csv
 import shutil
@@ -14,19 +14,19 @@ from caffepg.tuning import space
 from tests.helpers import CAFFEPG, ROOT, children_of, is_alive, net_text, start, wait_until, written
 
 SIGN, AIM = "tests.toys:Sign-v0", "tests.toys:Aim-v0"
-COMMAND = f"tune a2c {SIGN} --steps 400 --seeds 1 --confirm 2 --out study --space space.yaml"
+COMMAND = f"tune a2c {SIGN} --steps 400 --seeds 1 --confirm 1 --out study --space space.yaml"
 
 
 def trials():
     return list(csv.DictReader(Path("study/trials.csv").read_text().splitlines()))
 
 
-def test_it_prunes_beats_the_settings_from_before_and_its_best_trial_repeats(capsys):
+def test_a_study_prunes_beats_the_initial_settings_and_its_best_trial_repeats(capsys):
     written(
         "learning_rate: {low: 3e-4, high: 0.03, log: true}\nnet_arch: [[4], [4, 4]]", "space.yaml"
     )
     written("learning_rate: 0\nsolver: adam\nsquash: true", "before.yaml")
-    command = COMMAND.replace(SIGN, AIM) + " --trials 12 --jobs 1 --config before.yaml"
+    command = COMMAND.replace(SIGN, AIM) + " --trials 12 --jobs 1 --confirm 2 --config before.yaml"
     assert cli.main(command.split()) == 0
     rows, printed = trials(), capsys.readouterr().out
     assert len(rows) == 12 and {row["state"] for row in rows} == {"complete", "pruned"}
@@ -58,8 +58,9 @@ def test_a_killed_study_goes_on_and_another_plan_does_not(capsys):
     assert "a study with another n_steps" in capsys.readouterr().err
 
 
+@pytest.mark.binding  # pycaffe's environment has an older Optuna.
 def test_a_study_of_format_version_1_goes_on():
-    """It stays as it is. A new format gets a new one beside it."""
+    """The fixture must never change. A new format gets a fixture of its own."""
     shutil.copytree(ROOT / "tests" / "fixtures" / "study_v1", "study")
     written("gamma: {low: 0, high: 1}\nnet_arch: [[2], [2, 2]]", "space.yaml")
     before = trials()
