@@ -2,8 +2,8 @@
 
     python scripts/compare.py ALGO ENV --seeds N [--steps N] [--net FILE] [--set KEY=VALUE ...]
 
-Both get caffepg's preset for the env. ENV may be module:Id, from the working directory too.
-Writes results.json, table.md and curves.png into --out.
+Both libraries get caffepg's preset for the env. ENV may be module:Id, and the module may be in the
+working directory. The script writes results.json, table.md and curves.png into --out.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Each algorithm's loss, written the ordinary way for autograd. No weight formula appears here."""
+"""Writes each algorithm's loss as a formula for autograd, without caffepg's sample weights."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ Tensors = Dict[str, torch.Tensor]
 Case = Tuple[str, Dict[str, Any], Dict[str, np.ndarray]]  # name, caffepg's options, arrays
 
 
-def weights(rng: np.random.Generator) -> Tensors:
+def random_params(rng: np.random.Generator) -> Tensors:
     sizes = {"pi1": (16, 3), "pi2": (16, 16), "vf1": (16, 3), "vf2": (16, 16), "value": (1, 16)}
     sizes.update({"logits": (CHOICES, 16), "q": (CHOICES, 16), "mean": (DIMENSIONS, 16)})
     sizes["atom_logits"] = (CHOICES * ATOMS, 16)
@@ -26,7 +26,7 @@ def weights(rng: np.random.Generator) -> Tensors:
 
 
 def _exact(array: np.ndarray) -> torch.Tensor:
-    """In float64, with values that float32 holds exactly."""
+    """Return a float64 tensor whose values float32 holds exactly."""
     return torch.tensor(array.astype(np.float32), dtype=torch.float64)
 
 
@@ -44,7 +44,7 @@ def policy(w: Tensors, obs: torch.Tensor, gaussian: bool) -> Any:
 
 
 def transitions(rng: np.random.Generator, gaussian: bool, episodic: bool) -> Tensors:
-    """Time-major. `real` is false after a slot's one episode has ended."""
+    """Return random time-major data. If `episodic`, `real` is false after a slot's episode ends."""
     obs = _exact(rng.normal(size=(STEPS + 1, SLOTS, 3)))
     terminated, truncated = torch.zeros((2, STEPS, SLOTS), dtype=torch.bool)
     real = torch.ones((STEPS, SLOTS), dtype=torch.bool)
@@ -62,7 +62,7 @@ def transitions(rng: np.random.Generator, gaussian: bool, episodic: bool) -> Ten
     return {**data, "rewards": rewards, "terminated": terminated, "truncated": truncated}
 
 
-def to_go(terms: torch.Tensor, discount: float, d: Tensors) -> torch.Tensor:
+def discounted_sums(terms: torch.Tensor, discount: float, d: Tensors) -> torch.Tensor:
     sums, later = torch.zeros_like(terms), torch.zeros(SLOTS)
     for t in reversed(range(STEPS)):
         later = sums[t] = terms[t] + discount * later * ~(d["terminated"][t] | d["truncated"][t])
@@ -73,7 +73,7 @@ def advantages_and_targets(w: Tensors, d: Tensors) -> tuple[torch.Tensor, torch.
     with torch.no_grad():
         now, following = (output(w, "value", d[key])[..., 0] for key in ("obs", "next_obs"))
     deltas = d["rewards"] + GAMMA * following * ~d["terminated"] - now
-    advantages = to_go(deltas, GAMMA * LAMBDA, d)
+    advantages = discounted_sums(deltas, GAMMA * LAMBDA, d)
     return advantages, advantages + now
 
 
@@ -84,6 +84,7 @@ def value_loss(w: Tensors, d: Tensors, targets: torch.Tensor) -> torch.Tensor:
 def clipped_loss(
     log_probs: torch.Tensor, advantages: torch.Tensor, d: Tensors, rng: np.random.Generator
 ) -> torch.Tensor:
+    """Return PPO's loss, with old log-probabilities that put ratios on each side of the clip."""
     wanted = torch.tensor(rng.choice([0.6, 0.95, 1.1, 1.5], log_probs.shape))
     d["old_log_probs"] = (log_probs - wanted.log()).detach()
     ratio = (log_probs - d["old_log_probs"]).exp()
@@ -93,12 +94,12 @@ def clipped_loss(
     return -torch.min(ratio * advantages, ratio.clamp(1 - CLIP, 1 + CLIP) * advantages)
 
 
-# Each takes the weights, the data, the actions' log-probabilities and a generator, and returns
-# the loss of each transition.
+# Each function below takes the parameters `w`, the data `d`, the actions' log-probabilities and a
+# generator, and returns the loss of each transition.
 
 
 def reinforce(w: Tensors, d: Tensors, log_probs: torch.Tensor, rng: Any) -> torch.Tensor:
-    returns = to_go(d["rewards"], GAMMA, d)
+    returns = discounted_sums(d["rewards"], GAMMA, d)
     baseline = output(w, "value", d["obs"])[..., 0].detach()
     return -log_probs * (returns - baseline) + value_loss(w, d, returns)
 
@@ -137,26 +138,25 @@ def ppo(w: Tensors, d: Tensors, log_probs: torch.Tensor, rng: Any) -> torch.Tens
 
 
 def rloo(w: Tensors, d: Tensors, log_probs: torch.Tensor, rng: Any) -> torch.Tensor:
-    returns = to_go(d["rewards"], GAMMA, d)[0]
+    returns = discounted_sums(d["rewards"], GAMMA, d)[0]
     return -log_probs * (returns - (returns.sum() - returns) / (SLOTS - 1))
 
 
 def grpo(w: Tensors, d: Tensors, log_probs: torch.Tensor, rng: Any) -> torch.Tensor:
-    returns = to_go(d["rewards"], GAMMA, d)[0]
+    returns = discounted_sums(d["rewards"], GAMMA, d)[0]
     advantages = (returns - returns.mean()) / (returns.std(correction=0) + 1e-8)
     other = {name: 0.8 * value.detach() for name, value in w.items()}
     d.update({f"other/{name}": value for name, value in other.items()})
     gap = policy(other, d["obs"], d["actions"].ndim == 3).log_prob(d["actions"]) - log_probs
-    return clipped_loss(log_probs, advantages.expand(STEPS, -1), d, rng) + KL * (
-        gap.exp() - gap - 1
-    )
+    kl = gap.exp() - gap - 1
+    return clipped_loss(log_probs, advantages.expand(STEPS, -1), d, rng) + KL * kl
 
 
 def c51(w: Tensors, d: Tensors, log_probs: torch.Tensor, rng: Any) -> torch.Tensor:
     def of_action(logits: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
         return logits.take_along_dim(actions[..., None, None], 2)[:, :, 0]
 
-    other = {name: value.detach() for name, value in weights(rng).items()}
+    other = {name: value.detach() for name, value in random_params(rng).items()}
     d.update({f"other/{name}": value for name, value in other.items()})
     following = output(other, "atom_logits", d["next_obs"]).unflatten(2, (-1, ATOMS)).softmax(3)
     best = of_action(following, (following @ SUPPORT).argmax(2))
@@ -177,7 +177,7 @@ def averaged(terms: torch.Tensor, real: torch.Tensor, average: str) -> torch.Ten
 
 class Loss(NamedTuple):
     terms: Callable[..., torch.Tensor]
-    options: dict[str, Any]  # caffepg's
+    options: dict[str, Any]  # the options with which caffepg has the same loss
     average: str = "steps"
 
 
@@ -200,10 +200,11 @@ LOSSES = {
 
 
 def cases() -> Iterator[Case]:
+    """Yield each loss for each kind of policy, with its data, parameters and gradients."""
     for name, (loss, options, average) in LOSSES.items():
         for gaussian in [False] if loss in (qac, c51) else [False, True]:
             rng = np.random.default_rng(0)
-            w, d = weights(rng), transitions(rng, gaussian, loss in (reinforce, rloo, grpo))
+            w, d = random_params(rng), transitions(rng, gaussian, loss in (reinforce, rloo, grpo))
             distribution = policy(w, d["obs"], gaussian)
             terms = loss(w, d, distribution.log_prob(d["actions"]), rng)
             if loss is not c51:

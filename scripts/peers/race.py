@@ -1,4 +1,4 @@
-"""Stable-Baselines3's and SBX's side of ../benchmarks/race.py."""
+"""Runs one job of ../benchmarks/race.py in Stable-Baselines3 or SBX."""
 
 from __future__ import annotations
 
@@ -18,20 +18,20 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from caffepg.envs.make import EnvFactory
 
 
-class Clock(BaseCallback):
-    def __init__(self, laps: Any) -> None:
+class RecordUpdates(BaseCallback):
+    def __init__(self, recorder: Any) -> None:
         super().__init__()
-        self.laps, self.goes_on = laps, True
+        self.recorder, self.continues = recorder, True
 
     def _on_step(self) -> bool:
-        return self.goes_on
+        return self.continues
 
-    def _on_rollout_start(self) -> None:  # which is the end of the update before
-        if self.model.num_timesteps and self.goes_on:
+    def _on_rollout_start(self) -> None:  # The previous update has just ended.
+        if self.model.num_timesteps and self.continues:
             returns = [episode["r"] for episode in self.model.ep_info_buffer]
             mean_return = sum(returns) / len(returns) if returns else None
-            self.laps.note(self.model.num_timesteps, mean_return)
-            self.goes_on = not self.laps.is_out_of_time()
+            self.recorder.add_update(self.model.num_timesteps, mean_return)
+            self.continues = not self.recorder.is_out_of_time()
 
     _on_training_end = _on_rollout_start
 
@@ -41,6 +41,7 @@ def make_env(name: str, options: dict[str, Any]) -> gym.Env:
 
 
 def make_model(job: dict[str, Any]) -> Any:
+    """Return the library's model with the settings that match caffepg's options."""
     options = dict(job["options"])
 
     def monitored() -> gym.Env:
@@ -61,9 +62,8 @@ def make_model(job: dict[str, Any]) -> Any:
     policy = {"log_std_init": options["log_std_init"] or 0.0}
     if options["net"] == "wide":
         policy.update(net_arch=[256, 256], activation_fn=relu)
-    name = (
-        "MultiInputPolicy" if isinstance(envs.observation_space, gym.spaces.Dict) else "MlpPolicy"
-    )
+    is_dict = isinstance(envs.observation_space, gym.spaces.Dict)
+    name = "MultiInputPolicy" if is_dict else "MlpPolicy"
     name = "CnnPolicy" if is_image_space(envs.observation_space) else name
     algorithm = getattr(library, job["algorithm"].upper())
     if options["net"] == "lstm" and not options["twin"]:
@@ -77,9 +77,10 @@ def make_model(job: dict[str, Any]) -> Any:
     if options["pytorch_init"]:
         policy["ortho_init"] = False
     if options["twin"]:
-        import twin_policy
+        import wrapped_policy
 
-        name, policy = twin_policy.TwinPolicy, {"twin": twin_policy.for_run(job["env"], options)}
+        name = wrapped_policy.WrappedPolicy
+        policy = {"net_and_space": wrapped_policy.for_run(job["env"], options)}
 
     known = ["seed", "n_steps", "learning_rate", "gamma", "gae_lambda", "ent_coef", "vf_coef"]
     known += ["normalize_advantage"]
@@ -94,7 +95,7 @@ def make_model(job: dict[str, Any]) -> Any:
 
 
 def _schedule(value: Any, options: dict[str, Any]) -> Any:
-    """They read a schedule after a rollout, and caffepg before it. This makes up for that."""
+    """Shift a schedule by one rollout: these libraries read it after a rollout, caffepg before."""
     if not isinstance(value, str):
         return value
     first = float(value[len("lin_") :])
@@ -103,12 +104,9 @@ def _schedule(value: Any, options: dict[str, Any]) -> Any:
 
 
 def score(model: Any, job: dict[str, Any]) -> float:
-    """On the episodes that caffepg.evaluate plays."""
-    env, normalizer, total = (
-        make_env(job["env"], job["options"]),
-        model.get_vec_normalize_env(),
-        0.0,
-    )
+    """Return the mean return on the episodes that `caffepg.evaluate` plays."""
+    env, normalizer = make_env(job["env"], job["options"]), model.get_vec_normalize_env()
+    total = 0.0
     for seed in range(job["episodes"]):
         obs, over = env.reset(seed=seed)[0], False
         while not over:
@@ -120,16 +118,16 @@ def score(model: Any, job: dict[str, Any]) -> float:
 
 
 def main() -> None:
-    from laps import Laps
+    from recorder import Recorder
 
     torch.set_num_threads(1)
     job = json.loads(sys.argv[1])
-    laps = Laps(job)
+    recorder = Recorder(job)
     if job["library"] == "sbx":
-        laps.watch_jax()
+        recorder.watch_jax()
     model = make_model(job)
-    model.learn(job["options"]["steps"], callback=Clock(laps), log_interval=None)
-    laps.hand_in(score(model, job) if job["episodes"] else None)
+    model.learn(job["options"]["steps"], callback=RecordUpdates(recorder), log_interval=None)
+    recorder.print_result(score(model, job) if job["episodes"] else None)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
-"""RLtools' side of ../benchmarks/race.py: its PPO, in C++, on a Gymnasium env in Python.
+"""Runs one job of ../benchmarks/race.py in RLtools, whose PPO in C++ steps a Gymnasium env.
 
-It has no gradient clipping, and its FAST_TANH is x (27 + x²) / (27 + 9 x²), off by up to 0.024.
+RLtools has no gradient clipping. Its FAST_TANH is x (27 + x²) / (27 + 9 x²), which differs from
+tanh by up to 0.024.
 """
 
 from __future__ import annotations
@@ -18,14 +19,17 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from laps import Laps
+from recorder import Recorder
 
 CACHE = Path(sys.prefix, "var")
 
 
 def make_env(name: str, seed: int) -> gym.Env:
-    """RLtools insists on bounds of ±1, but neither clips nor scales. So an env that clips its own
-    actions only has to declare them, and is spared the time of a wrapper that rescales."""
+    """Return the env with action bounds of ±1, which RLtools requires.
+
+    RLtools neither clips nor scales actions. So an env that clips its own actions only has to
+    declare these bounds, which saves the time of a wrapper that rescales.
+    """
     env = gym.make(name, disable_env_checker=True)
     env.action_space = gym.spaces.Box(-1, 1, env.action_space.shape)
     env.reset(seed=seed)
@@ -33,7 +37,7 @@ def make_env(name: str, seed: int) -> gym.Env:
 
 
 def offer_openblas() -> None:
-    """RLtools links -lblas. This makes that scipy-openblas32, whose names have a prefix."""
+    """Make RLtools' `-lblas` link scipy-openblas32, whose function names have a prefix."""
     spec = importlib.util.find_spec("scipy_openblas32")
     assert spec and spec.origin, "scripts/peers/run has scipy-openblas32"
     folder, link = Path(spec.origin).with_name("lib"), CACHE / "libblas.so"
@@ -42,12 +46,12 @@ def offer_openblas() -> None:
     renames = [f"-D{name}=scipy_{name}" for name in ("cblas_sgemm", "cblas_dgemm")]
     command = [os.environ.get("CXX", "g++"), *renames, f"-L{CACHE}", f"-Wl,-rpath,{folder}"]
     os.environ.update(RL_TOOLS_COMPILER=shlex.join(command), RL_TOOLS_DISABLE_MKL="1")
-    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # they would hold it to an older kernel
+    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # These would force an older kernel.
         os.environ.pop(name, None)
 
 
 def compiled(job: dict[str, Any]) -> Any:
-    """RLtools compiles for each set of options, and keeps the result in the temporary folder."""
+    """Return RLtools' PPO module, which it compiles for each set of options and keeps in CACHE."""
     CACHE.mkdir(exist_ok=True)
     tempfile.tempdir = str(CACHE)
     offer_openblas()
@@ -78,7 +82,7 @@ def compiled(job: dict[str, Any]) -> Any:
 
 
 def score(state: Any, job: dict[str, Any]) -> float:
-    """On the episodes that caffepg.evaluate plays."""
+    """Return the mean return on the episodes that `caffepg.evaluate` plays."""
     env, total = make_env(job["env"], 0), 0.0
     for seed in range(job["episodes"]):
         obs, over = env.reset(seed=seed)[0], False
@@ -90,14 +94,14 @@ def score(state: Any, job: dict[str, Any]) -> float:
 
 def main() -> None:
     job = json.loads(sys.argv[1])
-    options, laps, began = job["options"], Laps(job), time.time()
+    options, recorder, began = job["options"], Recorder(job), time.time()
     module = compiled(job)
-    laps.note_compiling(began, time.time())
+    recorder.add_compilation(began, time.time())
     state = module.State(options["seed"] or 0)
-    while not laps.is_over():
+    while not recorder.is_over():
         state.step()
-        laps.note(laps.latest_steps() + options["n_envs"] * options["n_steps"])
-    laps.hand_in(score(state, job) if job["episodes"] else None)
+        recorder.add_update(recorder.latest_steps() + options["n_envs"] * options["n_steps"])
+    recorder.print_result(score(state, job) if job["episodes"] else None)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""One rollout and one `train()` of Stable-Baselines3, with all that is needed to repeat them."""
+"""Records one rollout and one `train()` of Stable-Baselines3, so that caffepg can repeat them."""
 
 from __future__ import annotations
 
@@ -36,7 +36,8 @@ class Recorded(gym.Wrapper):
         return self.steps[-1]
 
 
-def _weights(model: Any) -> dict[str, np.ndarray]:
+def _params(model: Any) -> dict[str, np.ndarray]:
+    """Return the model's parameters under caffepg's names."""
     state = {name: value.numpy().copy() for name, value in model.policy.state_dict().items()}
     layers = {**_LAYERS, "mean" if "log_std" in state else "logits": "action_net"}
     kinds = ("weight", "bias")
@@ -45,19 +46,20 @@ def _weights(model: Any) -> dict[str, np.ndarray]:
 
 
 def _follow_caffes_epsilon(optimizer: Any, *_: Any) -> None:
-    """Caffe adds its delta before Adam's bias correction, and PyTorch its eps after it."""
+    """Set Adam's eps to match Caffe, which adds it before the bias correction and not after."""
     steps = max((int(state["step"]) for state in optimizer.state.values()), default=0)
     optimizer.param_groups[0]["eps"] = 1e-5 / np.sqrt(1 - 0.999 ** (steps + 1))
 
 
 def update(algorithm: str, env: str, match_epsilon: bool) -> dict[str, np.ndarray]:
+    """Return the rollout, the minibatch orders, and the parameters before and after the update."""
     envs = DummyVecEnv([lambda: Recorded(env)] * 4)
     sizes = {"net_arch": [16, 16]}
     kind = getattr(sb3, algorithm.upper())
     model = kind("MlpPolicy", envs, seed=0, policy_kwargs=sizes, **OPTIONS[algorithm])
     if match_epsilon:
         model.policy.optimizer.register_step_pre_hook(_follow_caffes_epsilon)
-    arrays = {f"before/{name}": value for name, value in _weights(model).items()}
+    arrays = {f"before/{name}": value for name, value in _params(model).items()}
     with mock.patch.object(model, "train"):
         model.learn(1)
     buffer = model.rollout_buffer
@@ -73,7 +75,7 @@ def update(algorithm: str, env: str, match_epsilon: bool) -> dict[str, np.ndarra
     arrays["orders"] = np.array([rng.permutation(arrays["real"].size) for _ in range(4)])
     with mock.patch("numpy.random.permutation", side_effect=list(arrays["orders"])):
         model.train()
-    return {**arrays, **{f"after/{name}": value for name, value in _weights(model).items()}}
+    return {**arrays, **{f"after/{name}": value for name, value in _params(model).items()}}
 
 
 def cases() -> Iterator[Case]:
@@ -81,8 +83,5 @@ def cases() -> Iterator[Case]:
         for env in ("CartPole-v1", "Pendulum-v1"):
             yield f"{algorithm} {env}", options, update(algorithm, env, algorithm == "ppo")
             if algorithm == "ppo":
-                yield (
-                    f"{algorithm} {env} with eps unmatched",
-                    options,
-                    update(algorithm, env, False),
-                )
+                unmatched = update(algorithm, env, False)
+                yield f"{algorithm} {env} with eps unmatched", options, unmatched

@@ -1,4 +1,4 @@
-"""What every peer notes in a run, in the form that ../benchmarks/race.py reads."""
+"""Records another library's training run, in the form that ../benchmarks/race.py reads."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 
-class Laps:
+class Recorder:
+    """The time, the step count and the mean return at the end of each update of one job."""
+
     def __init__(self, job: dict[str, Any]) -> None:
         self.job = job
         self.seconds: list[float] = []
@@ -18,13 +20,14 @@ class Laps:
         self.returns: list[float | None] = []
         self._compiling: list[tuple[float, float]] = []
 
-    def note(self, steps: int, mean_return: float | None = None) -> None:
-        """At the end of an update."""
+    def add_update(self, steps: int, mean_return: float | None = None) -> None:
+        """Record that an update has just ended."""
         self.seconds.append(time.time() - self.job["started"])
         self.steps.append(steps)
         self.returns.append(mean_return)
 
     def is_out_of_time(self) -> bool:
+        """Return whether the job's `steady_seconds` have passed since the second update."""
         limit = self.job["steady_seconds"] or math.inf
         return len(self.seconds) > 2 and self.seconds[-1] - self.seconds[1] >= limit
 
@@ -34,28 +37,29 @@ class Laps:
     def latest_steps(self) -> int:
         return self.steps[-1] if self.steps else 0
 
-    def note_compiling(self, began: float, ended: float) -> None:
+    def add_compilation(self, began: float, ended: float) -> None:
         self._compiling.append((began, ended))
 
     def watch_jax(self) -> None:
-        """Counts its tracing, lowering and compiling."""
+        """Count the time that JAX spends on tracing, lowering and compiling as compilation."""
         import jax.monitoring
 
         def listen(event: str, began: float, ended: float, **_: Any) -> None:
             if event.startswith("/jax/core/compile/"):
-                self.note_compiling(began, ended)
+                self.add_compilation(began, ended)
 
         jax.monitoring.register_event_time_span_listener(listen)
 
     def _compile_seconds(self) -> float:
-        """Of the spans up to the last update. They can lie inside each other."""
+        """Return the time spent compiling before the last update. Overlapping spans count once."""
         total, reached, last = 0.0, 0.0, self.job["started"] + self.seconds[-1]
         for began, ended in sorted(self._compiling):
             if reached < ended <= last:
                 total, reached = total + ended - max(began, reached), ended
         return total
 
-    def hand_in(self, score: float | None) -> None:
+    def print_result(self, score: float | None) -> None:
+        """Print the measurements as one line of JSON, for the process that started the job."""
         peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
         result = {
             "seconds": self.seconds,

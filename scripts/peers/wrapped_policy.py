@@ -1,4 +1,4 @@
-"""A Stable-Baselines3 policy around `policy.to_torch()`, for a net that it cannot build itself."""
+"""Wraps `policy.to_torch()` as a policy, for a net that Stable-Baselines3 cannot build."""
 
 from __future__ import annotations
 
@@ -17,53 +17,56 @@ _OPTIONS_OF_ENV = ("env_kwargs", "wrappers", "frame_stack")
 
 
 def for_run(env: str, options: dict[str, Any]) -> tuple[torch.nn.Module, Any]:
-    """The net with the weights that caffepg's run of this seed starts from, and the env's space."""
+    """Return the net with the initial parameters of caffepg's run, and the observation space."""
     given = {name: options[name] for name in (*_OPTIONS, *_OPTIONS_OF_START, *_OPTIONS_OF_ENV)}
     with caffepg.Agent(env, n_envs=1, **given) as agent:
         model = agent.policy.model
     if model.recurrent_state or options["use_sde"]:
-        raise SystemExit("with a net of your own, neither memory nor use_sde can be compared")
+        raise SystemExit("a net of your own cannot be compared if it is recurrent or has use_sde")
     return agent.policy.to_torch(), model.observations.space
 
 
-class TwinPolicy(ActorCriticPolicy):
-    def __init__(self, *arguments: Any, twin: tuple[torch.nn.Module, Any], **more: Any) -> None:
-        self._given = twin  # for `_build`; as a tuple, it may come before Module's own __init__
+class WrappedPolicy(ActorCriticPolicy):
+    def __init__(self, *arguments: Any, net_and_space: tuple[Any, Any], **more: Any) -> None:
+        # `_build` needs the net, but before Module.__init__ only a tuple may hold a module.
+        self._given = net_and_space
         super().__init__(*arguments, **more)
 
     def _build(self, lr_schedule: Any) -> None:
-        self.twin, self.raw_space = self._given
-        learnt = [param for param in self.twin.parameters() if param.requires_grad]
+        self.net, self.raw_space = self._given
+        learnt = [param for param in self.net.parameters() if param.requires_grad]
         self.optimizer = self.optimizer_class(learnt, lr=lr_schedule(1), **self.optimizer_kwargs)
 
-    def _both(self, obs: Any) -> tuple[Any, torch.Tensor]:
-        outputs = self.twin(_as_the_env_gave(self.raw_space, obs))
+    def _distribution_and_values(self, obs: Any) -> tuple[Any, torch.Tensor]:
+        outputs = self.net(_raw_obs(self.raw_space, obs))
         names = ["logits"] if "logits" in outputs else ["mean", "log_std"]
         given = [outputs[name] for name in names]
-        if isinstance(self.action_space, spaces.MultiBinary):  # they take one logit for a bit
+        if isinstance(
+            self.action_space, spaces.MultiBinary
+        ):  # Stable-Baselines3 has one logit per bit.
             given = [given[0][:, 1::2] - given[0][:, ::2]]
         return self.action_dist.proba_distribution(*given), outputs["value"]
 
     def forward(self, obs: Any, deterministic: bool = False) -> Any:
-        distribution, values = self._both(obs)
+        distribution, values = self._distribution_and_values(obs)
         actions = distribution.get_actions(deterministic)
         shaped = actions.reshape(-1, *self.action_space.shape)
         return shaped, values, distribution.log_prob(actions)
 
     def evaluate_actions(self, obs: Any, actions: torch.Tensor) -> Any:
-        distribution, values = self._both(obs)
+        distribution, values = self._distribution_and_values(obs)
         return values, distribution.log_prob(actions), distribution.entropy()
 
     def get_distribution(self, obs: Any) -> Any:
-        return self._both(obs)[0]
+        return self._distribution_and_values(obs)[0]
 
     def predict_values(self, obs: Any) -> torch.Tensor:
-        return self._both(obs)[1]
+        return self._distribution_and_values(obs)[1]
 
 
-def _as_the_env_gave(space: Any, obs: Any) -> Any:
-    """Stable-Baselines3 has moved an image's channels to the front."""
+def _raw_obs(space: Any, obs: Any) -> Any:
+    """Undo Stable-Baselines3's move of an image's channels to the front."""
     if isinstance(space, spaces.Dict):
-        return {key: _as_the_env_gave(part, obs[key]) for key, part in space.items()}
+        return {key: _raw_obs(part, obs[key]) for key, part in space.items()}
     was_moved = is_image_space(space) and not is_image_space_channels_first(space)
     return obs.permute(0, 2, 3, 1) if was_moved else obs
