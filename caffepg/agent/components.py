@@ -1,4 +1,4 @@
-"""Builds what stands behind an `Agent`: its envs, its model, its collector and its learner."""
+"""Builds the parts of an `Agent`: its envs, its model, its collector and its learner."""
 
 from __future__ import annotations
 
@@ -121,7 +121,7 @@ def settings_for(
     preset: Mapping[str, Any] | None = None,
     config: sources.Config | None = None,
 ) -> S:
-    """Resolve the settings, with the options that the env and any run to start from decide."""
+    """Return the settings, including the options that an env object or `start_from` implies."""
     if is_object(env):
         arguments = {"n_envs": getattr(env, "num_envs", 1) * comm.size, **arguments}
     start_from = sources.start_of(config, arguments)
@@ -141,11 +141,14 @@ def build_model(
     action_space: Any,
     warm_start: WarmStart | None = None,
 ) -> Model:
-    """Return a new model. Its parameters are the fillers', an option's, a run's or a file's."""
+    """Return a new model with its initial parameters.
+
+    The parameters come from the net's fillers, then from `pytorch_init` or `ortho_init`, then from
+    `warm_start`, and then from the option `weights`. A later source wins.
+    """
     names = distributions.chosen(action_space, settings)
-    outputs = Outputs.named(
-        output_names, distributions.for_space(action_space, names, settings.squash)
-    )
+    distribution = distributions.for_space(action_space, names, settings.squash)
+    outputs = Outputs.named(output_names, distribution)
     graph, outputs, observations = env_net.build_graph(settings, outputs, observation_space)
     rng = np.random.default_rng([settings.seed, 0])
     model = Model(graph, observations, outputs, settings.fast, int(rng.integers(2**31)))
@@ -177,19 +180,18 @@ def _own_envs(
     size = settings.slots_per_group()
     groups = comm.own_part(settings.n_envs // size, "slots" if size == 1 else "groups")
     own_slots = range(groups.start * size, groups.stop * size)
+    count, workers, native = len(own_slots), settings.workers, settings.native_vector
     if not settings.envpool:
-        vec_env = factory.make_vec_env(
-            env, len(own_slots), settings.workers, settings.native_vector
-        )
-    elif settings.workers or settings.native_vector:
-        other = "workers" if settings.workers else "native_vector"
+        vec_env = factory.make_vec_env(env, count, workers, native)
+    elif workers or native:
+        other = "workers" if workers else "native_vector"
         raise CaffePGError(f"envpool steps the envs in its own threads, so it takes no {other}")
     else:
-        vec_env = factory.make_envpool(env, len(own_slots))
+        vec_env = factory.make_envpool(env, count)
     stack.callback(vec_env.close)
-    if vec_env.size != len(own_slots):
+    if vec_env.size != count:
         raise CaffePGError(
-            f"n_envs asks for {len(own_slots)} envs, and the env object holds {vec_env.size}; "
+            f"n_envs asks for {count} envs, and the env object holds {vec_env.size}; "
             "give a function that makes one env"
         )
     return own_slots, vec_env

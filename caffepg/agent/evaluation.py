@@ -1,4 +1,4 @@
-"""Playing whole episodes with a policy that does not change."""
+"""Evaluates a fixed policy by playing whole episodes."""
 
 from __future__ import annotations
 
@@ -25,13 +25,15 @@ _SECONDS_BETWEEN_LINES = 5
 
 
 class EvalResult(NamedTuple):
+    """Each episode's return, and the means of the metrics in the episodes' final infos."""
+
     returns: np.ndarray
-    metrics: infos.InfoMetrics  # means of those in the episodes' last infos
+    metrics: infos.InfoMetrics
 
 
 @dataclasses.dataclass
 class EvalSettings:
-    """How the episodes are played."""
+    """The checked arguments of `evaluate`, and the keys of `info` whose means are reported."""
 
     episodes: int = 20
     seed: int = 0
@@ -59,11 +61,28 @@ def evaluate(
     reset_options: Mapping[str, Any] | None = None,
     render: bool = False,
 ) -> np.ndarray:
-    """The returns of episodes. Episode i starts from `reset(seed=seed + i, options=reset_options)`,
-    and is cut off after `max_steps`.
+    """Play episodes with a policy, and return their undiscounted returns.
 
-    `env` is an id or a function, which get the wrappers that the policy was trained with, or an
-    env or VectorEnv, which is used as it is. `env_kwargs` go on top of the run's own.
+    Episode i starts from `reset(seed=seed + i, options=reset_options)`.
+
+    Args:
+        policy: A run's or an agent's `policy`, or the result of `load`.
+        env: A Gymnasium id or a function that returns an env, either of which gets the wrappers
+            that the policy was trained with; or an env or a VectorEnv, which is used as it is.
+        episodes: The number of episodes.
+        seed: The seed of the first episode.
+        deterministic: Whether to take the most likely actions, instead of sampling them.
+        max_steps: Cuts each episode off after this many steps.
+        env_kwargs: Arguments for the env, which override those of the policy's run.
+        reset_options: The `options` of each `reset`.
+        render: Whether to show the episodes in a window.
+
+    Returns:
+        An array with the shape (episodes,).
+
+    Raises:
+        CaffePGError: An argument is wrong, or the env does not fit the policy or breaks its
+            contract.
     """
     if not isinstance(policy, Policy):
         raise CaffePGError(f"evaluate takes run.policy, or what load returns, not {policy!r:.80}")
@@ -75,11 +94,9 @@ def evaluate(
 
 
 def run_evaluation(
-    policy: Policy,
-    env: Any,
-    settings: EvalSettings,
-    overrides: EnvOverrides,
+    policy: Policy, env: Any, settings: EvalSettings, overrides: EnvOverrides
 ) -> EvalResult:
+    """Make the envs, check that they fit the policy, and play the episodes."""
     with contextlib.ExitStack() as stack:
         vec_env = overrides.make_vec_env(policy.env_factory, env, stack)
         try:
@@ -90,12 +107,9 @@ def run_evaluation(
 
 
 def play(
-    model: Model,
-    vec_env: VecEnv,
-    settings: EvalSettings,
-    watch: Callable[[], None] | None = None,
+    model: Model, vec_env: VecEnv, settings: EvalSettings, watch: Callable[[], None] | None = None
 ) -> EvalResult:
-    """`watch` is called for each state that an episode passes through."""
+    """Play episodes in `vec_env`, and call `watch` in each state that they pass through."""
     if isinstance(vec_env, SerialVecEnv):
         vec_env = vec_env.wrapped(with_recorded_episodes)
     returns: list[float] = []
@@ -103,7 +117,8 @@ def play(
     slots = Slots(vec_env, *model.codecs, lambda slot: settings.seed + len(returns) + slot)
     final_infos = infos.FinalInfoReader(settings.info_keys)
     cut, next_report = 0, time.monotonic() + _SECONDS_BETWEEN_LINES
-    while len(returns) < settings.episodes:  # in rounds, so that short episodes are not favoured
+    # Each slot plays one episode in each round, so that short episodes are not favoured.
+    while len(returns) < settings.episodes:
         slots.start(once=True)
         states, totals = model.recurrent_state.zeros(slots.size), np.zeros(slots.size)
         limit = _EpisodeLimit(vec_env.has_time_limit, settings.max_steps)
@@ -112,7 +127,7 @@ def play(
         rng = np.random.default_rng([settings.seed + len(returns), 3])
         noise = itertools.repeat(None)
         noise = noise if settings.deterministic else model.noise(rng, slots.size, None)
-        while slots.playing and limit.lasts(slots):
+        while slots.playing and limit.allows_step(slots):
             if watch:
                 watch()
             idle, inputs = slots.idle, {**model.normalized(slots.obs), **states}
@@ -144,7 +159,10 @@ def play(
 
 
 class _EpisodeLimit:
-    """A deterministic policy can walk into a wall for ever, where no time limit ends that."""
+    """Cuts episodes off at `max_steps`, or when they have stopped giving new observations.
+
+    A deterministic policy can repeat the same steps for ever in an env that has no time limit.
+    """
 
     def __init__(self, has_time_limit: bool, max_steps: int | None) -> None:
         self._looks_for_loops = not (has_time_limit or max_steps)
@@ -152,7 +170,8 @@ class _EpisodeLimit:
         self._steps = self._last_new = 0
         self._seen: set[int] = set()
 
-    def lasts(self, slots: Slots) -> bool:
+    def allows_step(self, slots: Slots) -> bool:
+        """Count a step, and return whether the episodes may take it."""
         self._steps += 1
         if self._looks_for_loops:
             playing = [slot for slot in range(slots.size) if slot not in slots.idle]

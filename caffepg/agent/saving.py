@@ -1,4 +1,4 @@
-"""A policy out of a run directory, and an agent's policy into one."""
+"""Loads a policy from a run directory, and saves an agent's policy as a run directory."""
 
 from __future__ import annotations
 
@@ -18,8 +18,20 @@ from caffepg.runs.writer import check_unused, open_writer
 
 
 def load(path: str | os.PathLike[str], best: bool = False) -> Policy:
-    """The policy of a run's last checkpoint, or with `best` the one that evaluated highest."""
-    checkpoint, saved = directory.open_run(directory.as_path(path))
+    """Load the policy of a run from its newest intact checkpoint.
+
+    Args:
+        path: The run directory.
+        best: Whether to load the model with the best evaluation score, instead of the last model.
+
+    Returns:
+        The policy, with its observation normaliser.
+
+    Raises:
+        CaffePGError: `path` is not a run or has no intact checkpoint, or `best` is set and the run
+            has never been evaluated.
+    """
+    checkpoint, saved = directory.open_run(path)
     contents = checkpoint.under(directory.BEST) if best else checkpoint.files
     if not contents:
         raise CaffePGError(f"{path} has no best model yet; a run keeps one if eval_freq is set")
@@ -28,19 +40,18 @@ def load(path: str | os.PathLike[str], best: bool = False) -> Policy:
 
 
 def save(components: Components, given: str | os.PathLike[str]) -> None:
+    """Write an agent's policy as a run directory. Every rank must call this function."""
     path = directory.as_path(given)
     components.model.parameters.check_finite()
     if components.comm.rank == 0:
-        state = {
-            "steps": components.stats.steps,
-            "rewards": components.collector.reward_statistics(),
-        }
+        rewards = components.collector.reward_statistics()
+        state = {"steps": components.stats.steps, "rewards": rewards}
         write(path, components.policy, components.settings, state)
-    components.comm.allgather(None, "saved")  # so that no rank loads it too early
+    components.comm.allgather(None, "saved")  # No rank may load the run before it is written.
 
 
 def write(path: Path, policy: Policy, settings: AgentSettings, state: dict[str, Any]) -> None:
-    """A run with one checkpoint, and with no algorithm that could resume it."""
+    """Write a run that has one checkpoint, and no algorithm with which it could be resumed."""
     check_unused(path)
     with open_writer(path) as writer:
         writer.start()

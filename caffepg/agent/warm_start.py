@@ -1,4 +1,4 @@
-"""The run that a new one starts from."""
+"""Implements the option `start_from`, which starts a new run from the model of an earlier run."""
 
 from __future__ import annotations
 
@@ -13,22 +13,24 @@ from caffepg.errors import CaffePGError, log
 from caffepg.runs import checkpoints, directory
 from caffepg.spaces.observations import Inputs
 
-_OF_THE_NET = ("net", "critic_net", "blobs", "net_arch", "activation", "sequence_length")
-_OF_THE_ACTIONS = ("distribution", "squash", "use_sde", "sde_sample_freq", "concentration")
-_OF_THE_UNITS = ("normalize_obs", "normalize_reward", "reward_scale", "clip_reward")
-_OF_THE_ENV = ("wrappers", "frame_stack")
+_NET_OPTIONS = ("net", "critic_net", "blobs", "net_arch", "activation", "sequence_length")
+_ACTION_OPTIONS = ("distribution", "squash", "use_sde", "sde_sample_freq", "concentration")
+_SCALING_OPTIONS = ("normalize_obs", "normalize_reward", "reward_scale", "clip_reward")
+_ENV_OPTIONS = ("wrappers", "frame_stack")
 
 
 class WarmStart:
+    """The newest intact checkpoint of the run that a new run starts from."""
+
     def __init__(self, path: Any) -> None:
         self.path = directory.as_path(path)
         self._checkpoint, self._config = directory.open_run(self.path)
 
     def options(self, env: Any) -> dict[str, Any]:
-        """Those that make the same net, which sees `env` as the run saw its own."""
-        names = [*_OF_THE_NET, *_OF_THE_ACTIONS, *_OF_THE_UNITS]
+        """Return the earlier run's options that rebuild its net and preprocess `env` alike."""
+        names = [*_NET_OPTIONS, *_ACTION_OPTIONS, *_SCALING_OPTIONS]
         if not is_object(env):
-            names += _OF_THE_ENV
+            names += _ENV_OPTIONS
         if env == self._config.env:
             names.append("env_kwargs")
         saved = self._config.options
@@ -36,26 +38,26 @@ class WarmStart:
         for name in ("net", "critic_net"):
             if sources.is_own_file(name, options[name]):
                 options[name] = str(self.path / options[name])
-        if options.get("concentration"):  # where its schedule has ended
+        if options.get("concentration"):  # The new run starts at the schedule's last value.
             options["concentration"] = options["concentration"][-1:]
         return {**options, "log_std_init": None}
 
     def reward_statistics(self) -> dict[str, Any] | None:
+        """Return the state of the earlier run's reward normaliser, if the run has one."""
         state = checkpoints.unpack(self._checkpoint.files)
-        return (
-            state["ranks"][0]["collector"]["rewards"] if "ranks" in state else state.get("rewards")
-        )
+        collector = state["ranks"][0]["collector"] if "ranks" in state else state
+        return collector.get("rewards")
 
     def copy_into(self, model: Model) -> None:
-        """Give `model` the run's weights and normaliser. It must then act as the run's does."""
+        """Copy the earlier run's observation normaliser and matching parameters into `model`."""
         checkpoint = self._checkpoint
         source = Model.from_files(checkpoint.files, str(checkpoint.path), checkpoint.source)
         try:
             source.check_reads(model.codecs, "the env")
         except CaffePGError as error:
-            raise CaffePGError(f"cannot start from {self.path}: {error}") from None
+            raise self._error(str(error)) from None
         if bool(source.normalizer) != bool(model.normalizer):
-            raise self._misfit(f"it has normalize_obs: {bool(source.normalizer)}")
+            raise self._error(f"it has normalize_obs: {bool(source.normalizer)}")
         model.normalizer = source.normalizer
 
         shapes = {name: array.shape for name, array in model.params.items()}
@@ -67,27 +69,25 @@ class WarmStart:
         log.info("%s%s", start, f"; these layers are new: {', '.join(fresh)}" if fresh else "")
 
     def _check_acts_alike(self, source: Model, model: Model) -> None:
+        """Raise CaffePGError unless both models choose the same actions."""
         ours, theirs = model.distribution, source.distribution
         if ours.export_blobs != theirs.export_blobs or ours.width != theirs.width:
-            raise self._misfit(f"it predicts {theirs.sizes}, and this run {ours.sizes}")
+            raise self._error(f"it predicts {theirs.sizes}, and this run {ours.sizes}")
         if model.actions.squash != source.actions.squash:
-            raise self._misfit(f"it has squash: {source.actions.squash}")
+            raise self._error(f"it has squash: {source.actions.squash}")
         if [type(x.actions) for x in ours.leaves] != [type(x.actions) for x in theirs.leaves]:
-            raise self._misfit(
-                "one of the two wraps an angle with von_mises, and the other clips it"
-            )
-        pairs = zip(
-            *(one.network.predict(ours.export_blobs, _probe(one), 2) for one in (model, source))
-        )
-        if not all(np.allclose(new, old, 1e-3, 1e-4, equal_nan=True) for new, old in pairs):
-            raise self._misfit("with its weights, this run's net gives other actions than its own")
+            cause = "one of the two wraps an angle with von_mises, and the other clips it"
+            raise self._error(cause)
+        outputs = [x.network.predict(ours.export_blobs, _probe(x), 2) for x in (model, source)]
+        if not all(np.allclose(new, old, 1e-3, 1e-4, equal_nan=True) for new, old in zip(*outputs)):
+            raise self._error("with its weights, this run's net gives other actions than its own")
 
-    def _misfit(self, cause: str) -> CaffePGError:
+    def _error(self, cause: str) -> CaffePGError:
         return CaffePGError(f"cannot start from {self.path}: {cause}")
 
 
 def _probe(model: Model) -> Inputs:
-    """Two rows of inputs. They are below 1, so an Embed layer takes them as its first index."""
+    """Return two rows of inputs. Each value is below 1, so an Embed layer reads index 0."""
     rng, shapes = np.random.default_rng(0), model.observations.shapes
     inputs = {name: rng.random((2, *shapes[name])) for name in sorted(shapes)}
     return {**inputs, **model.recurrent_state.zeros(2)}

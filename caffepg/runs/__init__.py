@@ -1,1 +1,1 @@
-"""A run on disk: its directory, checkpoints and metrics."""
+"""Reads and writes a run on disk: its directory, its checkpoints and its metrics."""

@@ -1,4 +1,4 @@
-"""Checkpoints: folders of files with their SHA-256 sums, which appear whole or not at all."""
+"""Reads and writes checkpoints. Each is a folder with SHA-256 sums that appears atomically."""
 
 from __future__ import annotations
 
@@ -19,19 +19,23 @@ _SUMS = "checksums.json"
 
 
 class Checkpoint(NamedTuple):
+    """A checkpoint's folder, and the verified contents of its files by name."""
+
     path: Path
     files: dict[str, bytes]
 
     @property
     def source(self) -> Path:
-        """The run's copies of its user's files."""
+        """The folder that holds the run's copies of the user's files."""
         return self.path.parent.parent / "source"
 
     def under(self, prefix: str) -> dict[str, bytes]:
+        """Return the files whose names start with `prefix`, named without the prefix."""
         return {n[len(prefix) :]: data for n, data in self.files.items() if n.startswith(prefix)}
 
 
 def save(folder: Path, step: int, contents: Mapping[str, bytes]) -> None:
+    """Write a checkpoint into `folder`, and delete all but the newest `KEEP` checkpoints."""
     draft, final = folder / "draft", folder / f"{step:012d}"
     sums = {name: hashlib.sha256(data).hexdigest() for name, data in contents.items()}
     with files.writing(final):
@@ -44,14 +48,14 @@ def save(folder: Path, step: int, contents: Mapping[str, bytes]) -> None:
             draft.rename(final)
             files.sync_folder(folder)
             for old in _newest_first(folder)[KEEP:]:
-                old.rename(draft)  # so that no checkpoint is ever seen half deleted
+                old.rename(draft)  # A reader must never see a half-deleted checkpoint.
                 shutil.rmtree(draft)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
 
 def latest(folder: Path) -> Checkpoint:
-    """The newest checkpoint that is whole. Each damaged one on the way is named in a warning."""
+    """Return the newest intact checkpoint, and warn of each newer one that is damaged."""
     damage = []
     for path in _newest_first(folder):
         try:
@@ -59,13 +63,11 @@ def latest(folder: Path) -> Checkpoint:
         except (OSError, ValueError, TypeError, AttributeError) as error:
             damage.append(f"the checkpoint {path} is damaged ({error})")
             log.warning("%s; trying the one before it", damage[-1])
-    raise CaffePGError(
-        f"{folder.parent} has no whole checkpoint" + "".join(f"; {d}" for d in damage)
-    )
+    raise CaffePGError("; ".join([f"{folder.parent} has no whole checkpoint", *damage]))
 
 
 def set_aside_after(kept: Path) -> None:
-    """Rename the damaged checkpoints that follow `kept`, since training will pass there again."""
+    """Rename the damaged checkpoints after `kept`, because training will reuse their names."""
     for path in _newest_first(kept.parent):
         if path.name > kept.name:
             aside = path.with_suffix(".damaged")
@@ -79,6 +81,7 @@ def _newest_first(folder: Path) -> list[Path]:
 
 
 def _verified(path: Path) -> dict[str, bytes]:
+    """Return a checkpoint's files, or raise an error if one does not match its checksum."""
     try:
         sums = dict(json.loads((path / _SUMS).read_bytes()))
     except (ValueError, TypeError):
@@ -93,7 +96,7 @@ def _verified(path: Path) -> dict[str, bytes]:
 
 
 def pack(state: Any) -> dict[str, bytes]:
-    """Nested data as state.json, with its arrays and bytes in state.npz. Nothing is pickled."""
+    """Encode nested data as state.json, with its arrays and bytes in state.npz, without pickle."""
     arrays: dict[str, np.ndarray] = {}
 
     def refer(value: Any) -> dict[str, str]:
@@ -107,6 +110,7 @@ def pack(state: Any) -> dict[str, bytes]:
 
 
 def unpack(contents: Mapping[str, bytes]) -> Any:
+    """Return the data that `pack` has encoded."""
     arrays = np.load(io.BytesIO(contents["state.npz"]), allow_pickle=False)
 
     def resolve(node: dict[str, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""The run directory. docs/runs.md describes its files."""
+"""Creates and opens run directories. docs/runs.md describes their files."""
 
 from __future__ import annotations
 
@@ -21,50 +21,49 @@ from caffepg.runs import checkpoints
 from caffepg.runs.writer import RunWriter
 
 S = TypeVar("S", bound=AgentSettings)
-BEST = "best."  # in a checkpoint, the start of the names of the best model's files
-_COPIED = {
-    "net": "prototxt",
-    "critic_net": "prototxt",
-    "solver": "prototxt",
-    "weights": "caffemodel",
-}
+BEST = "best."  # In a checkpoint, the names of the best model's files have this prefix.
+# The options whose files are copied into the run, and the suffix of each copy.
+_COPIED = {**dict.fromkeys(("net", "critic_net", "solver"), "prototxt"), "weights": "caffemodel"}
 
 
 def as_path(path: Any) -> Path:
+    """Check a path that a user has given, and return it with `~` expanded."""
     if not isinstance(path, (str, os.PathLike)) or not os.fspath(path) or "\0" in str(path):
         raise CaffePGError(f"{path!r:.80} is not a path")
     return Path(os.path.expanduser(path))
 
 
 def check_is_run(path: Path) -> None:
+    """Raise CaffePGError unless `path` is a run directory that this release can read."""
     if not os.path.isdir(path):
         raise CaffePGError(f"{path} is not a run directory: there is no such folder")
     try:
         sources.read(path)
     except sources.NewerFormat:
         raise
-    except CaffePGError:  # the checkpoints have their own copies
+    except CaffePGError:  # Each checkpoint has its own copy of config.yaml.
         if not (path / "checkpoints").is_dir():
             raise CaffePGError(f"{path} is not a run directory: it has no checkpoints") from None
 
 
-def open_run(path: Path) -> tuple[checkpoints.Checkpoint, sources.Config]:
+def open_run(given: Any) -> tuple[checkpoints.Checkpoint, sources.Config]:
+    """Return the newest intact checkpoint of the run at a user's path, and its settings."""
+    path = as_path(given)
     check_is_run(path)
     checkpoint = checkpoints.latest(path / "checkpoints")
     return checkpoint, settings_of(checkpoint)
 
 
 def settings_of(checkpoint: checkpoints.Checkpoint) -> sources.Config:
-    """Also lets Caffe find the run's copies of its Python layers."""
+    """Return a checkpoint's settings, and let Caffe find the run's copies of Python layers."""
     if any(checkpoint.source.glob("*.py")):
         runtime.find_modules_in(checkpoint.source.resolve())
-    return sources.parse(
-        checkpoint.files["config.yaml"].decode(), checkpoint.source.with_name("config.yaml")
-    )
+    text = checkpoint.files["config.yaml"].decode()
+    return sources.parse(text, checkpoint.source.with_name("config.yaml"))
 
 
 def keep_edits(writer: RunWriter, checkpoint: checkpoints.Checkpoint) -> None:
-    """Resuming rewrites config.yaml from the checkpoint, so a changed one is put aside first."""
+    """Copy an edited config.yaml aside, because resuming rewrites it from the checkpoint."""
     current, aside = writer.path / "config.yaml", writer.path / "config.edited.yaml"
     if current.is_file() and current.read_bytes() != checkpoint.files["config.yaml"]:
         writer.write(aside.name, current.read_bytes())
@@ -72,7 +71,7 @@ def keep_edits(writer: RunWriter, checkpoint: checkpoints.Checkpoint) -> None:
 
 
 def fresh_path(*words: Any, base: Path = Path()) -> Path:
-    """Creates runs/WORDS, or runs/WORDS-2 and so on if that is taken."""
+    """Create and return runs/WORDS, or runs/WORDS-2 and so on if that name is taken."""
     name = re.sub(r"[^\w.-]+", "_", "-".join(str(word) for word in words if word is not None))
     for number in itertools.count(1):
         path = Path(base, "runs", name if number == 1 else f"{name}-{number}")
@@ -85,12 +84,12 @@ def fresh_path(*words: Any, base: Path = Path()) -> Path:
 
 
 def keep_sources(writer: RunWriter, settings: S, graph: Graph) -> S:
-    """Copy the user's files into the run. Returns the settings that name those copies."""
+    """Copy the user's files into the run, and return settings that name the copies."""
     changes: dict[str, Any] = {}
     layers = python_layers.as_written(graph).layers
     modules = [layer.python_param.module for layer in layers if layer.type == "Python"]
     for name, value in sources.own_files(settings).items():
-        if name not in _COPIED:  # an algorithm's own; it must be found from the run's directory too
+        if name not in _COPIED:  # An algorithm's own file is not copied, so its path is absolute.
             changes[name] = os.path.abspath(value)
             continue
         source, changes[name] = Path(value), f"source/{name}.{_COPIED[name]}"

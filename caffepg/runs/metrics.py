@@ -1,20 +1,33 @@
-"""metrics.csv: one row for each update. A cell is empty where an update has no such figure."""
+"""Reads and writes metrics.csv, which has a row for each update and a column for each metric.
+
+A cell is empty if the update did not report that metric.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
+import re
 from pathlib import Path
-from typing import Mapping
+from typing import Any, Mapping
 
 from caffepg import files
 from caffepg.errors import CaffePGError
+from caffepg.estimators.checks import is_scalar
 from caffepg.runs.writer import RunWriter
+
+_NAME = re.compile(r'(?!time/)[^,"\x00-\x1f\x85\u2028\u2029]+')
+_is_name = functools.lru_cache(maxsize=1024)(_NAME.fullmatch)
 
 
 class MetricsFile:
+    """Appends rows to a run's metrics.csv.
+
+    Opening the file drops the rows after `last_step`, and any row that was only partly written.
+    """
+
     def __init__(self, writer: RunWriter, last_step: int) -> None:
-        """Opens it for more rows, and drops those after `last_step`, and any that is torn."""
         self._writer = writer
         path = self._path
         header, *rows = _whole_lines(path.read_bytes() if path.exists() else b"") or [""]
@@ -34,7 +47,7 @@ class MetricsFile:
         self._known = set(self._columns)
 
     def add(self, metrics: Mapping[str, float]) -> None:
-        """The first key is time/total_timesteps."""
+        """Append a row, with a column for each new key. The first key is time/total_timesteps."""
         if not self._known.issuperset(metrics):
             new = [key for key in metrics if key not in self._known]
             rows = _whole_lines(self._path.read_bytes())[1:]
@@ -60,7 +73,20 @@ class MetricsFile:
         os.close(self._file)
 
 
+def problem_with(name: Any, value: Any) -> str | None:
+    """Return why the file cannot hold a metric from a user's code, or None if it can."""
+    if not (isinstance(name, str) and _is_name(name)):
+        return (
+            f"{name!r} cannot name a metric. Use one line of text, without commas or quotes, that "
+            "does not start with time/"
+        )
+    if not (type(value) is float or is_scalar(value)):
+        return f"the metric {name} must be a number, not {value!r:.80}"
+    return None
+
+
 def parse(data: bytes, origin: Path) -> list[dict[str, float]]:
+    """Return a dict for each complete row, without the empty cells."""
     header, *rows = [line.split(",") for line in _whole_lines(data)] or [[]]
     try:
         return [{key: _number(cell) for key, cell in zip(header, row) if cell} for row in rows]

@@ -1,4 +1,4 @@
-"""The one owner of a run directory, through which everything is written there."""
+"""Locks a run directory and writes to it. All writes to a run go through its `RunWriter`."""
 
 from __future__ import annotations
 
@@ -15,27 +15,27 @@ from caffepg.errors import CaffePGError
 from caffepg.runs import checkpoints
 
 _LOCK = ".lock"
-_STARTING = ".starting"  # there until the first checkpoint is, so that a failed start can be told
-# What a run has before its first checkpoint.
+_STARTING = ".starting"  # This file exists until the first checkpoint, and marks a failed start.
+# A run has these files and folders before its first checkpoint.
 _FIRST_FILES = {"net.prototxt", "train.prototxt", "solver.prototxt", "metrics.csv"}
 _FIRST_FOLDERS = {"source", "tensorboard", "checkpoints"}
 _held: set[int] = set()
 
 
 class RunWriter:
-    """It is bound to the directory that it locked, whatever the working directory becomes."""
+    """Writes to the directory that `open_writer` locked, even if the working directory changes."""
 
     def __init__(self, given: Path, lock: int) -> None:
         self._given, self._absolute, self._lock = given, given.resolve(), lock
 
     @property
     def name(self) -> Path:
-        """The path as it was given, for as long as that leads here."""
+        """The path as it was given, or the absolute path if the given path leads elsewhere."""
         return self._given if self._is_ours(self._given) else self._absolute
 
     @property
     def path(self) -> Path:
-        """Where to write now."""
+        """The path to write to. Reading it raises CaffePGError if the locked directory is gone."""
         if not self._is_ours(self._absolute):
             raise CaffePGError(
                 f"the run directory {self._absolute} was deleted, moved or replaced, so the run "
@@ -44,13 +44,14 @@ class RunWriter:
         return self.name
 
     def _is_ours(self, path: Path) -> bool:
+        """Return whether the lock file in `path` is the file that this writer has locked."""
         try:
             return os.path.samestat(os.stat(path / _LOCK), os.fstat(self._lock))
         except OSError:
             return False
 
     def start(self) -> None:
-        """Begin a new run here, in place of one that never reached its first checkpoint."""
+        """Begin a new run, and remove the files of a run that never reached a checkpoint."""
         check_unused(self.path)
         with files.writing(self.path):
             (self.path / _STARTING).touch()
@@ -63,17 +64,19 @@ class RunWriter:
         files.write_atomic(self.path / name, data)
 
     def save(self, step: int, contents: Mapping[str, bytes]) -> None:
+        """Write a checkpoint, and publish its settings and parameters."""
         checkpoints.save(self.path / "checkpoints", step, contents)
         (self.path / _STARTING).unlink(missing_ok=True)
         self.publish(contents)
 
     def publish(self, contents: Mapping[str, bytes]) -> None:
-        """Put a checkpoint's settings and weights at the top of the run, for people and Caffe."""
+        """Copy a checkpoint's settings and parameters to the top of the run directory."""
         for name in ("config.yaml", "model.caffemodel"):
             self.write(name, contents[name])
 
 
 def check_unused(path: Path) -> None:
+    """Raise CaffePGError unless `path` is new, is empty, or holds only a failed start."""
     with files.writing(path):
         if not path.exists():
             return
@@ -94,7 +97,7 @@ def resume_command(path: Path) -> str:
 
 @contextlib.contextmanager
 def open_writer(path: Path) -> Iterator[RunWriter]:
-    """The right to write a run. The kernel takes it back however the process ends."""
+    """Lock a run directory for writing. The kernel frees the lock however the process ends."""
     with files.writing(path):
         path.mkdir(parents=True, exist_ok=True)
         lock = os.open(path / _LOCK, os.O_CREAT | os.O_RDWR, 0o666)
@@ -111,7 +114,7 @@ def open_writer(path: Path) -> Iterator[RunWriter]:
 
 
 def _drop_locks() -> None:
-    """A forked child would keep its parent's locks alive after the parent's death."""
+    """Close the locks in a forked child, which would otherwise hold them after its parent died."""
     while _held:
         os.close(_held.pop())
 

@@ -1,4 +1,4 @@
-"""`train` and `resume`: set a run up, and hand it to the training loop."""
+"""Defines `train` and `resume`, which set a run up and pass it to the training loop."""
 
 from __future__ import annotations
 
@@ -22,20 +22,26 @@ from caffepg.runs.writer import check_unused, open_writer, resume_command
 from caffepg.training.loop import Callback, TrainingLoop
 from caffepg.training.trainer import Trainer
 
-PathLike = Any  # str or os.PathLike
+PathLike = Any  # a str or an os.PathLike
 
 
 class Run:
-    """What `train` and `resume` return."""
+    """The result of `train` or `resume`.
+
+    Attributes:
+        policy: The policy after the last update.
+        path: The run directory.
+    """
 
     def __init__(self, policy: Policy, path: Path) -> None:
         self.policy, self.path = policy, path
-        self._csv = (path / "metrics.csv").read_bytes() if (path / "metrics.csv").exists() else b""
+        self._csv_path = path / "metrics.csv"
+        self._csv = self._csv_path.read_bytes() if self._csv_path.exists() else b""
 
     @functools.cached_property
     def metrics(self) -> list[dict[str, float]]:
-        """One dict for each update, from the run's first."""
-        return metrics.parse(self._csv, self.path / "metrics.csv")
+        """A dict of metrics for each update of the run, including those before a resume."""
+        return metrics.parse(self._csv, self._csv_path)
 
 
 def train(
@@ -53,12 +59,33 @@ def train(
     verbose: bool = False,
     **options: Any,
 ) -> Run:
-    """Train a new run in the directory `out`, by default a new one under runs/.
+    """Train a new run.
 
-    `algorithm` is a shipped one's name, a subclass of `Algorithm`, or "module:Class".
-    `env` is a Gymnasium id, a function that returns an env, or a VectorEnv. `callback` gets each
-    update's metrics, and stops the run by returning False. Settings come from the defaults, then
-    the preset for this algorithm and env id, then the YAML file `config`, then the arguments.
+    Settings come from the defaults, then the preset for this algorithm and env id, then `config`,
+    and then the arguments. A later source wins. On SIGINT or SIGTERM the run saves a checkpoint
+    after the current update, and then raises KeyboardInterrupt or SystemExit.
+
+    Args:
+        algorithm: The name of a shipped algorithm, a subclass of `Algorithm`, or "module:Class".
+        env: A Gymnasium id, a function that returns an env, an env, or a VectorEnv.
+        steps: The env steps to train for, summed over all slots.
+        seed: Seeds the parameters, the envs and all sampling.
+        out: The run directory, which must be new or empty. By default it is made under runs/.
+        net: The path of a net's prototxt, or the name of a shipped net.
+        solver: The path of a solver prototxt, or "adam", "rmsprop" or "sgd".
+        callback: Is called with the dict of each update's metrics. It stops the run by returning
+            False, and any numbers that it adds to the dict are recorded too.
+        config: A YAML file of options, such as a run's config.yaml or a file of RL Baselines3 Zoo.
+        preset: Whether to use the tuned settings for this algorithm and env id, if there are any.
+        verbose: Whether to show the settings and the progress on stderr.
+        **options: Any other option of the algorithm's `Settings`.
+
+    Returns:
+        The trained policy, the run directory and the metrics.
+
+    Raises:
+        CaffePGError: An option, the env, the algorithm or a file is wrong, the run cannot be
+            written, or an update has made the parameters NaN.
     """
     world = comm.world()
     _check_callback(callback)
@@ -67,7 +94,7 @@ def train(
         options.update({name: value for name, value in named.items() if value is not None})
         kind = algorithms.find(algorithm)
         name = algorithms.name_of(kind)
-        settings, origins = settings_of(kind, env, options, config, preset)
+        settings, source_names = settings_of(kind, env, options, config, preset)
         path = None if out is None else directory.as_path(out)
         if path and world.rank == 0:
             check_unused(path)
@@ -76,29 +103,27 @@ def train(
         trainer = Trainer(kind, copy.deepcopy(settings), env, env_factory, world, stack)
         trainer.begin()
 
-        # Only now that nothing is left to refuse does the run appear on disk.
+        # The run appears on disk only after every check has passed.
         writer = None
         if world.rank == 0:
-            base = Path() if Path.cwd() == began_in else began_in  # an env may have changed it
+            base = Path() if Path.cwd() == began_in else began_in  # An env may have called chdir.
             words = (name, env_factory.id, f"seed{settings.seed}")
             path = base / path if path else directory.fresh_path(*words, base=base)
             writer = stack.enter_context(open_writer(path))
             writer.start()
             settings = directory.keep_sources(writer, settings, trainer.components.model.graph)
-        if verbose and writer:
-            progress.say(progress.banner(name, trainer.components, origins))
-        text = sources.dump(name, env_factory.id, settings)
-        stopped_by = TrainingLoop(trainer, writer, text, verbose, stack).run(
-            callback, received, new=True
-        )
-        place = world.allgather(writer and writer.path, "path")[0]
-    return _finish(trainer, place, stopped_by)
+            if verbose:
+                progress.say(progress.banner(name, trainer.components, source_names))
+        config_text = sources.dump(name, env_factory.id, settings)
+        loop = TrainingLoop(trainer, writer, config_text, verbose, stack)
+        path, stopped_by = loop.run(callback, received, new=True)
+    return _finish(trainer, path, stopped_by)
 
 
 def settings_of(
     algorithm: type[Algorithm], env: Any, options: Mapping[str, Any], config: PathLike, preset: bool
 ) -> tuple[Settings, list[str]]:
-    """Also says which of the preset, another run and a file they come from."""
+    """Return the settings of a new run, and the names of their sources for the banner."""
     name, env_id = algorithms.name_of(algorithm), env if isinstance(env, str) else None
     file = None if config is None else sources.read(directory.as_path(config))
     if file:
@@ -106,12 +131,12 @@ def settings_of(
         preset = preset and file.options.pop("preset", True) is not False
     tuned = algorithms.preset(name, env_id) if preset else {}
     settings = settings_for(algorithm.Settings, env, options, comm.world(), tuned, file)
-    origins = [f"the preset for {env_id}" if tuned else "no preset"]
+    source_names = [f"the preset for {env_id}" if tuned else "no preset"]
     if settings.start_from:
-        origins.append(f"the net of {settings.start_from}")
+        source_names.append(f"the net of {settings.start_from}")
     if file:
-        origins.append(f"{file.entry} in {file.path}" if file.entry else str(file.path))
-    return settings, origins
+        source_names.append(f"{file.entry} in {file.path}" if file.entry else str(file.path))
+    return settings, source_names
 
 
 def resume(
@@ -123,10 +148,24 @@ def resume(
     verbose: bool = False,
     algorithm: str | type[Algorithm] | None = None,
 ) -> Run:
-    """Continue a run from its last whole checkpoint. `steps` is a new total.
+    """Continue a run from its newest intact checkpoint, with that checkpoint's settings.
 
-    `env` is needed only if the run was not given an env id, and `algorithm` only if its class
-    cannot be imported from where it was.
+    Args:
+        path: The run directory.
+        steps: A new total of env steps, which extends the run.
+        env: The env, in any form that `train` takes. It is needed only if the run was not trained
+            on an env id. Another id replaces the run's own id and drops its `env_kwargs`.
+        callback: As for `train`.
+        verbose: Whether to show the settings and the progress on stderr.
+        algorithm: The run's algorithm, as a class or "module:Class". It is needed only if the class
+            cannot be imported under the name that the run has recorded.
+
+    Returns:
+        The trained policy, the run directory and the metrics of the whole run.
+
+    Raises:
+        CaffePGError: `path` is not a run that can be resumed, another process is writing the run,
+            or the env or the algorithm is missing or does not match the run.
     """
     world, path = comm.world(), directory.as_path(path)
     _check_callback(callback)
@@ -150,13 +189,10 @@ def resume(
         source = saved.env if env is None else env
         if isinstance(env, str) and env != saved.env:
             log.warning("%s goes on with the env %s, which it now records", path, env)
-            settings.env_kwargs = {}  # they were for the env before
-        env_factory = EnvFactory.of(
-            source if isinstance(source, str) else saved.env, vars(settings)
-        )
-        trainer = Trainer(
-            kind, copy.deepcopy(settings), source, env_factory, world, stack, checkpoint
-        )
+            settings.env_kwargs = {}  # They were arguments of the previous env.
+        env_id = source if isinstance(source, str) else saved.env
+        factory = EnvFactory.of(env_id, vars(settings))
+        trainer = Trainer(kind, copy.deepcopy(settings), source, factory, world, stack, checkpoint)
         trainer.restore(checkpoint, saved)
         if writer:
             checkpoints.set_aside_after(writer.path / "checkpoints" / checkpoint.path.name)
@@ -165,18 +201,15 @@ def resume(
         if trainer.steps >= settings.steps:
             log.info("%s has done its %d steps; a higher `steps` extends it", path, trainer.steps)
         elif steps is not None and trainer.reached_target:
-            # Or the run could not be extended.
+            # A target that has been reached would stop the extended run at once.
             settings.target_score = trainer.settings.target_score = None
         if verbose and writer:
-            progress.say(
-                progress.banner(name, trainer.components, [f"those of step {trainer.steps:,}"])
-            )
-        text = sources.dump(name, env_factory.id, settings)
-        stopped_by = TrainingLoop(trainer, writer, text, verbose, stack).run(
-            callback, received, new=False
-        )
-        place = world.allgather(writer and writer.path, "path")[0]
-    return _finish(trainer, place, stopped_by)
+            source_names = [f"those of step {trainer.steps:,}"]
+            progress.say(progress.banner(name, trainer.components, source_names))
+        config_text = sources.dump(name, factory.id, settings)
+        loop = TrainingLoop(trainer, writer, config_text, verbose, stack)
+        path, stopped_by = loop.run(callback, received, new=False)
+    return _finish(trainer, path, stopped_by)
 
 
 def _check_callback(callback: Callback) -> None:
@@ -185,6 +218,7 @@ def _check_callback(callback: Callback) -> None:
 
 
 def _finish(trainer: Trainer, path: Path, stopped_by: int) -> Run:
+    """Return the finished run, or exit if the signal `stopped_by` has stopped the run."""
     if stopped_by:
         if trainer.comm.rank == 0:
             log.warning("saved at step %d; continue with: %s", trainer.steps, resume_command(path))

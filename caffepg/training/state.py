@@ -1,7 +1,8 @@
-"""An algorithm's state as the plain data, arrays and bytes that a checkpoint holds, and back.
+"""Converts an algorithm's state to and from the plain data, arrays and bytes of a checkpoint.
 
-JSON would turn a tuple into a list and a number key into text, and a resumed run would then differ
-in silence. So each such value is stored as {"$TAG": ...}, and anything unknown is refused.
+JSON would turn a tuple into a list and a numeric key into text, and a resumed run would then
+silently differ. So each such value is stored as {"$TAG": ...}, and a value of an unknown type is
+refused.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ _PLAIN = (type(None), bool, int, float, str, bytes)
 
 
 def flatten(value: Any) -> Any:
+    """Return `value` in a form that `checkpoints.pack` can store."""
     kind = type(value)
     if kind in _PLAIN or (kind is np.ndarray and not value.dtype.hasobject):
         return value
@@ -55,6 +57,7 @@ def flatten(value: Any) -> Any:
 
 
 def rebuild(value: Any, components: Components) -> Any:
+    """Invert `flatten`. Policies, networks and replay buffers are attached to `components`."""
     if isinstance(value, list):
         return [rebuild(item, components) for item in value]
     if not isinstance(value, dict):
@@ -84,15 +87,13 @@ def rebuild(value: Any, components: Components) -> Any:
     return {"$tuple": tuple, "$items": dict}[tag](content)
 
 
-# The state in a checkpoint of an earlier format version, as today's version would have it.
-
-
 def upgraded(state: dict[str, Any], saved: Config) -> dict[str, Any]:
-    return _from_version_1(state, saved) if saved.version == 1 else state
+    """Convert the state of a checkpoint from an earlier format version to the current version.
 
-
-def _from_version_1(state: dict[str, Any], saved: Config) -> dict[str, Any]:
-    """Version 1 had the seven shipped algorithms alone, with one state for all ranks."""
+    Version 1 knew only seven shipped algorithms, and kept one algorithm state for all ranks.
+    """
+    if saved.version != 1:
+        return state
     own = state.pop("algorithm")
     if saved.algorithm == "ppo":
         own = {"target_critic": own.get("target_critic")}
@@ -108,5 +109,5 @@ def _from_version_1(state: dict[str, Any], saved: Config) -> dict[str, Any]:
         own = {"replay": {"$replay": replay}, "target": own["target"]}
     for rank in state["ranks"]:
         rank.update(algorithm=own, gradients=None)
-        rank["collector"]["mid_episode"] = True  # a rollout of whole episodes does not ask
+        rank["collector"]["mid_episode"] = True  # A rollout of whole episodes ignores this key.
     return state

@@ -1,12 +1,13 @@
-"""A run in memory: one update at a time, and all the state that a checkpoint has to hold."""
+"""Runs an algorithm one update at a time, and holds all the state that a checkpoint needs."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
+import math
 import operator
 import time
-from typing import Any, Iterator, Sequence
+from typing import Any, Iterator, Mapping, Sequence
 
 from caffepg import algorithms
 from caffepg.agent.agent import Agent
@@ -23,24 +24,37 @@ from caffepg.errors import CaffePGError, log, optional_import
 from caffepg.estimators.diagnostics import mean
 from caffepg.runs import checkpoints
 from caffepg.runs.directory import BEST
-from caffepg.training import checks, state
+from caffepg.runs.metrics import problem_with
+from caffepg.training import state
 
-_FIXED = options.declared(AgentSettings).keys() - {"gamma"}  # what an update may not change
+_FIXED = options.declared(AgentSettings).keys() - {"gamma"}  # An update may not change these.
 _fixed_options = operator.itemgetter(*_FIXED)
-_EVALUATION_SEEDS = 10**6  # how far they lie from the run's own
-_SECONDS_TO_FINISH = 1  # an evaluation that is shorter ends before a signal is obeyed
+_EVALUATION_SEEDS = 10**6  # The seeds of an evaluation start this far above the run's seed.
+_SECONDS_TO_FINISH = 1  # A signal interrupts only an evaluation that takes longer than this.
 
 
 class _Interrupted(Exception):
-    """Ends an evaluation."""
+    """Ends an evaluation because a signal has arrived."""
 
 
 def passed_multiple(every: int, before: int, after: int) -> bool:
-    """Whether a thing that is due `every` so many steps fell due between these two counts."""
+    """Return whether a multiple of `every` lies above `before` and not above `after`."""
     return before // every < after // every
 
 
 class Trainer:
+    """An algorithm with its agent and its evaluation env. A trainer writes no files.
+
+    The arguments are those of `Components`. Before the first update, call `begin` for a new run, or
+    `restore` for a trainer that was given a checkpoint.
+
+    Attributes:
+        updates: The number of updates so far.
+        seconds: The training time so far.
+        best_score: The highest mean return of any evaluation.
+        improved: Whether the latest update has found a new best model.
+    """
+
     def __init__(
         self,
         algorithm: type[Algorithm],
@@ -51,43 +65,31 @@ class Trainer:
         stack: contextlib.ExitStack,
         checkpoint: checkpoints.Checkpoint | None = None,
     ) -> None:
-        """Call `begin` next, or with a checkpoint `restore`."""
         self.settings, self.comm, self.algorithm = settings, comm, algorithm(settings)
         if getattr(self.algorithm, "settings", None) is not settings:
-            raise CaffePGError(
-                f"{algorithm.__name__}.__init__ must call super().__init__(settings)"
-            )
+            name = algorithm.__name__
+            raise CaffePGError(f"{name}.__init__ must call super().__init__(settings)")
         self._first_values = copy.deepcopy(options.values(settings))
-        if settings.tensorboard:
-            optional_import("tensorboardX", "tensorboard")
-        checks.check_info_keys(settings.info_keys)
-        if settings.evaluates_every() and not settings.n_eval_episodes:
-            raise CaffePGError("eval_freq and target_score need n_eval_episodes above 0")
-        if settings.evaluates_every() and is_object(env):
-            raise CaffePGError(
-                "evaluation makes envs of its own, so it needs an env id or a function"
-            )
-        self.components = Components(
-            settings, self.algorithm.outputs, env, env_factory, comm, stack, checkpoint
-        )
+        _check_settings(settings, env)
+        outputs = self.algorithm.outputs
+        self.components = Components(settings, outputs, env, env_factory, comm, stack, checkpoint)
         self.agent = Agent(self.components)
         self._eval_env = None
         if settings.evaluates_every() and comm.rank == 0:
-            self._eval_env = stack.enter_context(
-                contextlib.closing(env_factory.make_vec_env(env, 1))
-            )
+            self._eval_env = env_factory.make_vec_env(env, 1)
+            stack.callback(self._eval_env.close)
             spaces = (self._eval_env.observation_space, self._eval_env.action_space)
             self.components.model.check_fits(*spaces, "the env for evaluation")
 
         self.updates, self.seconds = 0, 0.0
         self.best_score: float | None = None
-        self.improved = False  # whether the latest update found a new best model
+        self.improved = False
         self._best_files: dict[str, bytes] = {}
         self._clock: float | None = None
 
     def begin(self) -> None:
         self.algorithm.begin(self.agent)
-        state.flatten(self.algorithm.state())  # refuses what could not be saved
+        state.flatten(self.algorithm.state())  # This refuses a state that cannot be saved.
 
     @property
     def steps(self) -> int:
@@ -103,13 +105,13 @@ class Trainer:
         return self.steps >= self.settings.steps or self.reached_target
 
     def update(self, signals: Sequence[int] = ()) -> dict[str, float]:
-        """One update of the algorithm, and any evaluation that is due. Returns the metrics.
+        """Run one update of the algorithm and any evaluation that is due, and return the metrics.
 
-        A long evaluation is given up once there is something in `signals`.
+        A long evaluation is abandoned as soon as `signals` is not empty.
         """
         components, before, began = self.components, self.steps, self._clock or time.perf_counter()
         components.stats.read_schedules()
-        own = checks.checked(self.algorithm.update(self.agent), type(self.algorithm).__name__)
+        own = _checked_metrics(self.algorithm.update(self.agent), type(self.algorithm).__name__)
         if self.steps == before:
             raise CaffePGError("an update must call agent.collect, or the run would never end")
         if _fixed_options(vars(self.settings)) != _fixed_options(self._first_values):
@@ -117,13 +119,13 @@ class Trainer:
             raise CaffePGError(f"an update has changed {names}, which the agent reads only once")
         components.model.parameters.check_finite()
         by_rank = self.comm.allgather({**components.learner.take_metrics(), **own}, "metrics")
-        learnt = checks.mean_over_ranks(by_rank)
+        metrics = _mean_over_ranks(by_rank)
 
         self.updates += 1
         self.improved = False
         every, is_last = self.settings.evaluates_every(), self.steps >= self.settings.steps
         if every and (passed_multiple(every, before, self.steps) or is_last):
-            learnt.update(self._evaluate(signals))
+            metrics.update(self._evaluate(signals))
         self._clock = time.perf_counter()
         self.seconds += self._clock - began
         return {
@@ -135,26 +137,26 @@ class Trainer:
             **components.stats.episode_means,
             **components.stats.info_means,
             "train/learning_rate": components.learner.optimizer.learning_rate(),
-            **learnt,
+            **metrics,
         }
 
     def _changed_options(self) -> dict[str, Any]:
-        """An algorithm may keep a value that it adapts in its settings."""
+        """Return the options that the algorithm has adapted in place, which a checkpoint keeps."""
         now = options.values(self.settings)
         return {name: value for name, value in now.items() if value != self._first_values[name]}
 
     def _evaluate(self, signals: Sequence[int]) -> dict[str, float]:
-        """Always from the same start states, so that scores can be compared."""
+        """Evaluate on rank 0, keep the model if it is the best, and return the metrics."""
         result, model = None, self.components.model
         deadline = time.monotonic() + _SECONDS_TO_FINISH
 
-        def give_way() -> None:
+        def check_signals() -> None:
             if signals and time.monotonic() > deadline:
                 raise _Interrupted
 
         if self._eval_env:
             with contextlib.suppress(_Interrupted):
-                result = play(model, self._eval_env, self.eval_settings(), give_way)
+                result = play(model, self._eval_env, self.eval_settings(), check_signals)
         result = self.comm.allgather(result, "score")[0]
         if result is None:
             return {}
@@ -166,11 +168,12 @@ class Trainer:
         return {"eval/mean_reward": score, **of_infos}
 
     def eval_settings(self) -> EvalSettings:
+        """Return the settings of an evaluation. Its seeds are fixed, so scores are comparable."""
         s = self.settings
         return EvalSettings(s.n_eval_episodes, s.seed + _EVALUATION_SEEDS, info_keys=s.info_keys)
 
     def to_files(self) -> dict[str, bytes]:
-        """A checkpoint's files, on rank 0. Every rank must call this."""
+        """Return a checkpoint's files on rank 0, and nothing elsewhere. Every rank must call it."""
         components, solver = self.components, self.components.learner.optimizer.solver
         own = {
             "rng": components.rng.bit_generator.state,
@@ -194,16 +197,13 @@ class Trainer:
         }
 
     def restore(self, checkpoint: checkpoints.Checkpoint, config: Config) -> None:
-        components, saved = (
-            self.components,
-            state.upgraded(checkpoints.unpack(checkpoint.files), config),
-        )
+        """Restore all but the model, which `Components` reads. The number of ranks may differ."""
+        components, optimizer = self.components, self.components.learner.optimizer
+        saved = state.upgraded(checkpoints.unpack(checkpoint.files), config)
         components.stats.restore(saved)
         self.updates, self.seconds = saved["updates"], saved["seconds"]
         self.best_score, self._best_files = saved["best_score"], checkpoint.under(BEST)
-        components.learner.optimizer.solver.restore(
-            checkpoint.files["solver.solverstate"], str(checkpoint.path)
-        )
+        optimizer.solver.restore(checkpoint.files["solver.solverstate"], str(checkpoint.path))
 
         ranks = saved["ranks"]
         if len(ranks) == self.comm.size:
@@ -221,9 +221,9 @@ class Trainer:
                 )
             own = ranks[0]
             components.collector.restart([rank["collector"] for rank in ranks])
-        for rank in ranks[self.comm.rank :: self.comm.size]:  # the next step adds them all up
-            components.learner.optimizer.add_unapplied(rank["gradients"])
-        components.learner.optimizer.has_gradients = ranks[0]["gradients"] is not None
+        for rank in ranks[self.comm.rank :: self.comm.size]:  # The next step sums over the ranks.
+            optimizer.add_unapplied(rank["gradients"])
+        optimizer.has_gradients = ranks[0]["gradients"] is not None
         if type(self.algorithm).restore is Algorithm.restore:
             self.algorithm.begin(self.agent)
         components.networks_made = own.get("networks_made", 0)
@@ -231,9 +231,47 @@ class Trainer:
         vars(self.settings).update(state.rebuild(own.get("changed_options", {}), components))
 
 
+def _check_settings(settings: Settings, env: Any) -> None:
+    """Refuse settings for logging and evaluation that would fail once training has begun."""
+    if settings.tensorboard:
+        optional_import("tensorboardX", "tensorboard")
+    for key in settings.info_keys:
+        if key in ("ep_rew_mean", "ep_len_mean", "mean_reward"):
+            raise CaffePGError(f"info_keys: caffepg has its own metric {key}")
+        if cause := problem_with(f"rollout/{key}", 0.0):
+            raise CaffePGError(f"info_keys: {cause}")
+    if settings.evaluates_every() and not settings.n_eval_episodes:
+        raise CaffePGError("eval_freq and target_score need n_eval_episodes above 0")
+    if settings.evaluates_every() and is_object(env):
+        raise CaffePGError("evaluation makes envs of its own, so it needs an env id or a function")
+
+
+def _checked_metrics(metrics: Any, algorithm: str) -> dict[str, float]:
+    """Check the metrics that an algorithm's `update` has returned, and convert them to floats."""
+    where = f"{algorithm}.update"
+    if not (metrics is None or isinstance(metrics, Mapping)):
+        raise CaffePGError(f"{where} must return a dict of metrics, not {metrics!r:.80}")
+    for name, value in (metrics or {}).items():
+        if cause := problem_with(name, value):
+            raise CaffePGError(f"{where}: {cause}")
+    return {name: float(value) for name, value in (metrics or {}).items()}
+
+
+def _mean_over_ranks(by_rank: list[dict[str, float]]) -> dict[str, float]:
+    """Average each metric over the ranks. NaN, as from a rank with an empty batch, is left out."""
+    if len(by_rank) == 1:  # Adding 0.0 turns an int into a float and -0.0 into 0.0, as below.
+        return {name: value + 0.0 for name, value in by_rank[0].items() if not math.isnan(value)}
+    found: dict[str, list[float]] = {}
+    for metrics in by_rank:
+        for name, value in metrics.items():
+            if not math.isnan(value):
+                found.setdefault(name, []).append(value)
+    return {name: sum(values) / len(values) for name, values in found.items()}
+
+
 @contextlib.contextmanager
 def in_memory(algorithm: Any, env: Any, **arguments: Any) -> Iterator[Trainer]:
-    """A new trainer with no preset and no run directory, for studies that look inside one."""
+    """Yield a new trainer without a preset or a run directory, for tuning and for benchmarks."""
     kind, comm = algorithms.find(algorithm), world()
     settings = settings_for(kind.Settings, env, arguments, comm)
     with contextlib.ExitStack() as stack:
