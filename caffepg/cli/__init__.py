@@ -1,4 +1,4 @@
-"""The command line. Nothing here imports numpy or Caffe until a command needs them."""
+"""The command line. Numpy and Caffe are not imported until a command needs them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     handler.setFormatter(logging.Formatter("caffepg: %(message)s"))
     log.addHandler(handler)
     log.setLevel(logging.INFO)
-    if os.getcwd() not in sys.path:  # for the user's own envs, wrappers and layers
+    if os.getcwd() not in sys.path:  # The user's own envs, wrappers and layers may be there.
         sys.path.append(os.getcwd())
     try:
         args = arguments.parse(sys.argv[1:] if argv is None else argv)
@@ -25,13 +25,13 @@ def main(argv: Sequence[str] | None = None) -> int:
             os.environ["GLOG_minloglevel"] = "0"  # noqa: SIM112
         from caffepg.cli import commands
 
-        return commands.run(args)
+        return getattr(commands, f"run_{args.command}")(args) or 0
     except CaffePGError as error:
         print(f"caffepg: error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # whoever read the output has gone
+    except BrokenPipeError:  # The reader of the output has exited.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     finally:

@@ -1,4 +1,4 @@
-"""The commands and their flags."""
+"""Declares the commands and their flags, and parses the command line."""
 
 from __future__ import annotations
 
@@ -25,15 +25,19 @@ _COMMANDS = {
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser that raises CaffePGError, accepts no abbreviations, and reads -1e3 as a number."""
+
     def __init__(self, **settings: Any) -> None:
         super().__init__(allow_abbrev=False, **settings)
-        self._negative_number_matcher = re.compile(r"^-\.?\d")  # so that -1e3 is no flag
+        self._negative_number_matcher = re.compile(r"^-\.?\d")
 
     def error(self, message: str) -> NoReturn:
         raise CaffePGError(f"{message} (see {self.prog} --help)")
 
 
 class _Version(argparse.Action):
+    """Prints the version and the Caffe in use. Caffe is looked for only if the flag is given."""
+
     def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
         from caffepg.backend import runtime
 
@@ -42,17 +46,16 @@ class _Version(argparse.Action):
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    # --n_envs is --n-envs too.
+    """Return the parsed arguments. Underscores in a flag count as dashes, as in --n_envs."""
     argv = [re.sub(r"^--[^=]*", lambda m: str(m[0]).replace("_", "-"), word) for word in argv]
     parser = _Parser(prog="caffepg", description="Policy-gradient reinforcement learning on Caffe.")
-    parser.add_argument(
-        "--version", action=_Version, nargs=0, help="show the version, and which Caffe is used"
-    )
+    text = "show the version, and which Caffe is used"
+    parser.add_argument("--version", action=_Version, nargs=0, help=text)
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     commands = {n: subparsers.add_parser(n, help=h, description=h) for n, h in _COMMANDS.items()}
     if argv and not argv[0].startswith("-") and argv[0] not in commands:
         raise CaffePGError(unknown("command", argv[0], commands))
-    _add_run_flags(commands)
+    _add_other_flags(commands)
     _add_training_flags(commands)
     if argv[:1] in (["train"], ["tune"]):
         training_flags.add_options(commands[argv[0]], training_flags.algorithm_in(argv[1:]))
@@ -68,6 +71,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def _add_training_flags(commands: dict[str, Any]) -> None:
+    """Add the flags of `train` and `tune` that are not options of an algorithm."""
     for name in ("train", "tune"):
         training_flags.add_task(commands[name])
         commands[name].usage = f"caffepg {name} ALGO ENV [options]"
@@ -76,9 +80,8 @@ def _add_training_flags(commands: dict[str, Any]) -> None:
     add("--seeds", metavar="S", nargs="+", help="one run for each seed, in parallel, inside --out")
 
     add = commands["tune"].add_argument
-    add(
-        "--out", metavar="DIR", help="the study; the same command resumes it (default: under runs/)"
-    )
+    text = "the study; the same command resumes it (default: under runs/)"
+    add("--out", metavar="DIR", help=text)
     add("--trials", metavar="N", default=30, help="in all (default: 30)")
     add("--seeds", metavar="N", default=2, help="runs in each trial (default: 2)")
     add("--confirm", metavar="N", default=5, help="fresh seeds for the best trial (default: 5)")
@@ -86,7 +89,8 @@ def _add_training_flags(commands: dict[str, Any]) -> None:
     add("--jobs", metavar="N", help="processes (default: one for each core)")
 
 
-def _add_run_flags(commands: dict[str, Any]) -> None:
+def _add_other_flags(commands: dict[str, Any]) -> None:
+    """Add the flags of the other commands."""
     for name in ("resume", "eval", "export"):
         commands[name].add_argument("run", metavar="RUN", help="a run directory")
     for name in ("resume", "eval"):
@@ -133,6 +137,5 @@ def _add_run_flags(commands: dict[str, Any]) -> None:
     choices = ["torch", "jax", "differences"]
     add("--with", dest="references", nargs="+", choices=choices, default=[], help=text)
     of_net = ["critic_net", "blobs", "net_arch", "activation", "weights", "distribution", "squash"]
-    training_flags.add_some(
-        commands["gradcheck"], [*of_net, "env_kwargs", "wrappers", "frame_stack"]
-    )
+    of_env = ["env_kwargs", "wrappers", "frame_stack"]
+    training_flags.add_some(commands["gradcheck"], of_net + of_env)

@@ -1,4 +1,8 @@
-"""`caffepg check`: a net as training would see it, and everything that training would refuse."""
+"""Implements `caffepg check`, which shows a net's layers and all that training would refuse.
+
+Building an agent stops at the first problem and knows which outputs it needs. This command goes on
+to collect further problems, and checks whichever outputs the net has.
+"""
 
 from __future__ import annotations
 
@@ -16,14 +20,15 @@ from caffepg.config.settings import AgentSettings
 from caffepg.envs.make import EnvFactory
 from caffepg.errors import CaffePGError
 from caffepg.nn import env_net, initialization, net_file
-from caffepg.nn.outputs import ACTION, known_blobs
+from caffepg.nn.outputs import ACTION, CRITICS, known_blobs
 from caffepg.report.formatting import aligned
-
-_OTHERS = ("value", "q", "atom_logits")  # the outputs beside a policy's
 
 
 def check(settings: AgentSettings, name: str, env: str | None) -> None:
-    """Of `settings`, only blobs, distribution and weights count."""
+    """Print a table of a net's layers, and raise CaffePGError with the problems that it has.
+
+    Only the options `blobs`, `distribution` and `weights` are read from `settings`.
+    """
     problems = []
     if env:
         graph, present = _for_env(settings, name, env)
@@ -47,7 +52,7 @@ def check(settings: AgentSettings, name: str, env: str | None) -> None:
     try:
         adapt.check_channels(graph)
         graph = graph.bind(graph.batch, {})
-        embeddings.lookups(graph)  # refuses indices that could be anything
+        embeddings.lookups(graph)  # This refuses an Embed layer whose indices have no known range.
         graph = recurrent.with_state(graph) if present else graph
         found = probe.shapes(graph)
         _print_table(graph, found)
@@ -75,18 +80,17 @@ def _needed_part(graph: Graph, blobs: list[str]) -> Graph:
 
 
 def _for_env(settings: AgentSettings, name: str, env: str) -> tuple[Graph, list[str]]:
-    """The net with this env's shapes, and the outputs that it has."""
+    """Return the net with the env's shapes, and the names of the outputs that the net has."""
     with contextlib.closing(EnvFactory(env).make_vec_env(env, 1)) as vec_env:
         space, action_space = vec_env.observation_space, vec_env.action_space
     policy = distributions.for_space(action_space, distributions.chosen(action_space, settings))
     actions, aliases = policy.actions, net_file.aliases(policy)
     graph = net_file.read(name, settings.blobs, [*settings.blobs, *policy.sizes], aliases)
     policy = policy.adapt(graph, settings)
-    blobs = [blob for blob in (*policy.sizes, *_OTHERS) if blob in graph.blobs]
+    blobs = [blob for blob in (*policy.sizes, *CRITICS, "atom_logits") if blob in graph.blobs]
     has_a_policy = {*policy.sizes, "logits", "mean", "log_std"} & set(graph.blobs)
     if has_a_policy and not policy.sizes.keys() <= set(blobs):
-        needed = list(policy.sizes)
-        raise CaffePGError(f"{graph.origin}: {actions.space} needs the outputs {needed}")
+        raise CaffePGError(f"{graph.origin}: {actions.space} needs the outputs {[*policy.sizes]}")
     if not blobs:
         return graph, blobs
 

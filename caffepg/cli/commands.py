@@ -1,4 +1,7 @@
-"""What each command does. Each returns the exit status."""
+"""Implements the commands. `caffepg NAME` calls `run_NAME`, which may return an exit status.
+
+A command imports the modules that only it needs, so that the other commands start faster.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Iterator
 
 import caffepg
 from caffepg import comm
@@ -29,17 +32,13 @@ from caffepg.runs import directory
 from caffepg.training import Run
 
 
-def run(args: argparse.Namespace) -> int:
-    return int(_COMMANDS[args.command](args) or 0)
-
-
 def _task(args: argparse.Namespace) -> tuple[str, str]:
-    """The algorithm and the env, which a config file or the run to start from may name."""
+    """Return the algorithm and the env, from the arguments, a config file or `start_from`."""
     file = sources.Config({}) if args.config is None else sources.read(args.config)
     algorithm, env = args.algorithm or file.algorithm, args.env or file.env
     start_from = sources.start_of(file, training_flags.given(args))
     if start_from:
-        source = directory.open_run(directory.as_path(start_from))[1]
+        source = directory.open_run(start_from)[1]
         algorithm, env = algorithm or source.algorithm, env or source.env
     if algorithm is None or env is None:
         example = f"caffepg {args.command} ppo CartPole-v1"
@@ -47,10 +46,9 @@ def _task(args: argparse.Namespace) -> tuple[str, str]:
     return algorithm, env
 
 
-def _train(args: argparse.Namespace) -> int | None:
+def run_train(args: argparse.Namespace) -> int | None:
     options = {"config": args.config, "preset": not args.no_preset, "out": args.out}
-    train = functools.partial(caffepg.train, *_task(args), **options)
-    train.keywords.update(training_flags.given(args))
+    train = functools.partial(caffepg.train, *_task(args), **options, **training_flags.given(args))
     if args.seeds:
         from caffepg.cli import seeds
 
@@ -59,7 +57,7 @@ def _train(args: argparse.Namespace) -> int | None:
     return None
 
 
-def _tune(args: argparse.Namespace) -> None:
+def run_tune(args: argparse.Namespace) -> None:
     from caffepg import tuning
     from caffepg.tuning import results
     from caffepg.tuning.plan import plan
@@ -69,26 +67,22 @@ def _tune(args: argparse.Namespace) -> None:
     results.report(tuning.run(planned, args.out, args.trials, args.confirm, args.jobs))
 
 
-def _resume(args: argparse.Namespace) -> None:
-    finished = caffepg.resume(
-        args.run, args.steps, args.env, verbose=True, algorithm=args.algorithm
-    )
-    _report(finished, args.env)
+def run_resume(args: argparse.Namespace) -> None:
+    run = caffepg.resume(args.run, args.steps, args.env, verbose=True, algorithm=args.algorithm)
+    _report(run, args.env)
 
 
-def _report(finished: Run, env: str | None = None) -> None:
-    if comm.world().rank == 0:
-        try:
-            policy, options = finished.policy, sources.read(finished.path).options
-            if options["n_eval_episodes"]:
-                settings = EvalSettings(
-                    options["n_eval_episodes"], info_keys=options.get("info_keys", ())
-                )
-                print(
-                    _summary(run_evaluation(policy, _env_of(policy, env), settings, EnvOverrides()))
-                )
-        finally:
-            print(f"run saved in {finished.path}", flush=True)
+def _report(run: Run, env: str | None = None) -> None:
+    """Evaluate a finished run, and print its score and its path. Only rank 0 does so."""
+    if comm.world().rank:
+        return
+    try:
+        policy, options = run.policy, sources.read(run.path).options
+        if episodes := options["n_eval_episodes"]:
+            settings = EvalSettings(episodes, info_keys=options.get("info_keys", ()))
+            print(_summary(run_evaluation(policy, _env_of(policy, env), settings, EnvOverrides())))
+    finally:
+        print(f"run saved in {run.path}", flush=True)
 
 
 def _summary(result: EvalResult) -> str:
@@ -96,9 +90,8 @@ def _summary(result: EvalResult) -> str:
     score = formatting.with_deviation(returns.mean(), returns.std())
     parts = [f"mean return {score} over {len(returns)} episodes"]
     for name, mean in result.metrics.items():
-        parts.append(
-            f"{'success rate' if name == 'success_rate' else name} {formatting.shown(mean)}"
-        )
+        label = "success rate" if name == "success_rate" else name
+        parts.append(f"{label} {formatting.shown(mean)}")
     return ", ".join(parts)
 
 
@@ -109,17 +102,17 @@ def _env_of(policy: Policy, given: str | None) -> str:
     return env
 
 
-def _eval(args: argparse.Namespace) -> None:
+def run_eval(args: argparse.Namespace) -> None:
     policy = caffepg.load(args.run, args.best)
     env = _env_of(policy, args.env)
-    saved = directory.open_run(directory.as_path(args.run))[1].options
+    saved = directory.open_run(args.run)[1].options
     keys = args.info_keys or saved.get("info_keys", ())
     settings = EvalSettings(args.episodes, args.seed, not args.stochastic, args.max_steps, keys)
     overrides = EnvOverrides(args.env_kwargs, args.reset_options, args.render)
     log.info("evaluating on %s", env)
     if args.render and not os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY"}:
         log.warning("there is no display to open a window on; --video FILE needs none")
-    with _prints_on_stderr():  # the env's own would spoil the JSON
+    with _prints_on_stderr():  # An env's own output would spoil the JSON.
         result = run_evaluation(policy, env, settings, overrides)
         if args.video:
             from caffepg.report import video
@@ -133,7 +126,7 @@ def _eval(args: argparse.Namespace) -> None:
 
 @contextlib.contextmanager
 def _prints_on_stderr() -> Iterator[None]:
-    """Those of Python, and those of an env's native code."""
+    """Redirect stdout to stderr, both for Python and for an env's native code."""
     sys.stdout.flush()
     kept = os.dup(1)
     os.dup2(2, 1)
@@ -146,7 +139,7 @@ def _prints_on_stderr() -> Iterator[None]:
         os.close(kept)
 
 
-def _plot(args: argparse.Namespace) -> None:
+def run_plot(args: argparse.Namespace) -> None:
     from caffepg.report import plots
 
     out = directory.as_path(args.out or Path(args.runs[0], "plot.png"))
@@ -154,42 +147,29 @@ def _plot(args: argparse.Namespace) -> None:
     print(f"wrote {out}")
 
 
-def _export(args: argparse.Namespace) -> None:
+def run_export(args: argparse.Namespace) -> None:
     from caffepg.interop.export import export
 
     for path in export(caffepg.load(args.run, args.best), directory.as_path(args.out), args.onnx):
         print(f"wrote {path}")
 
 
-def _check(args: argparse.Namespace) -> None:
+def run_check(args: argparse.Namespace) -> None:
     from caffepg.cli import check
 
     settings = sources.resolve(AgentSettings, {}, None, training_flags.given(args))
     check.check(settings, args.prototxt, args.env)
 
 
-def _gradcheck(args: argparse.Namespace) -> int:
+def run_gradcheck(args: argparse.Namespace) -> int:
     from caffepg.interop import gradcheck
 
     options = {**training_flags.given(args), "net": args.prototxt}
     return gradcheck.report(*gradcheck.check(args.env, options, args.references))
 
 
-def _setup(args: argparse.Namespace) -> None:
+def run_setup(args: argparse.Namespace) -> None:
     cache.complete_pycaffe_environment()
     runtime.caffe()
     layers = "tuned" if native.available() else "stock"
     print(f"ready: {runtime.description()}, with {layers} layers")
-
-
-_COMMANDS: dict[str, Any] = {
-    "train": _train,
-    "resume": _resume,
-    "tune": _tune,
-    "eval": _eval,
-    "plot": _plot,
-    "export": _export,
-    "check": _check,
-    "gradcheck": _gradcheck,
-    "setup": _setup,
-}

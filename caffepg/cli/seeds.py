@@ -1,4 +1,4 @@
-"""`caffepg train --seeds`: one process for each run, as many at a time as there are cores."""
+"""Implements `caffepg train --seeds`, which trains each seed in a process of its own."""
 
 from __future__ import annotations
 
@@ -22,6 +22,11 @@ from caffepg.runs.writer import check_unused
 def train_each(
     train: functools.partial[Any], given: Sequence[str], report: Callable[[Any], None]
 ) -> int:
+    """Train one run for each seed, as many at a time as there are cores. Return the exit status.
+
+    No further run starts once a run has failed or a signal has arrived. The signal is passed on to
+    the running processes. Each process calls `report` with its finished run.
+    """
     seeds = [options.declared(Settings)["seed"].convert(seed) for seed in given]
     if len(set(seeds)) < len(seeds) or "seed" in train.keywords or comm.world().size > 1:
         raise CaffePGError("--seeds takes different seeds, and goes with neither --seed nor MPI")
@@ -34,7 +39,7 @@ def train_each(
 
     context, cores = multiprocessing.get_context("fork"), len(os.sched_getaffinity(0))
     running: list[Any] = []
-    status, told = 0, False
+    status, signal_sent = 0, False
     with process.deferred_signals() as received:
         try:
             while running or (waiting and not status and not received):
@@ -46,8 +51,8 @@ def train_each(
                 for child in [child for child in running if child.exitcode is not None]:
                     status = status or (child.exitcode if child.exitcode >= 0 else 1)
                     running.remove(child)
-                if received and not told:
-                    told = True
+                if received and not signal_sent:
+                    signal_sent = True
                     for child in running:
                         os.kill(child.pid, received[0])
         finally:
@@ -61,6 +66,7 @@ def train_each(
 def _train_one(
     train: Callable[..., Any], seed: int, path: Path, report: Callable[[Any], None], parent: int
 ) -> None:
+    """Train one seed in a forked process, which stops if the process `parent` dies."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     process.follow_parent(parent, signal.SIGTERM)

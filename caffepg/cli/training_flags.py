@@ -1,4 +1,4 @@
-"""The flags of `caffepg train`, which come from the algorithm's settings."""
+"""Makes the flags of `caffepg train` and `caffepg tune` from an algorithm's settings."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from caffepg.config import kinds, options
 from caffepg.config.settings import GROUPS, AgentSettings, Settings
 from caffepg.errors import CaffePGError
 
-_OPTION = "option:"  # starts the names of the parsed arguments that are settings
+_OPTION = "option:"  # This prefix tells options from the other parsed arguments.
 
 
 def add_task(parser: argparse.ArgumentParser) -> None:
-    """What `train` and `tune` share beside the options."""
+    """Add the arguments that choose the algorithm, the env, the config file and the preset."""
     flag, names = parser.add_argument, ", ".join(algorithms.NAMES)
     flag("algorithm", metavar="ALGO", nargs="?", help=f"{names}; or your own, as module:Class")
     flag("env", metavar="ENV", nargs="?", help="a Gymnasium id, or module:Id")
@@ -25,7 +25,11 @@ def add_task(parser: argparse.ArgumentParser) -> None:
 
 
 def add_options(parser: argparse.ArgumentParser, algorithm: str | None) -> None:
-    """Without an algorithm, the flags of all shipped ones are taken, and the common ones shown."""
+    """Add a flag for each of an algorithm's options.
+
+    If the algorithm is not known, the flags of all shipped algorithms are accepted, and the help
+    shows the flags that they have in common.
+    """
     candidates = [algorithm] if algorithm else algorithms.NAMES
     tables = [options.declared(algorithms.find(name).Settings) for name in candidates]
     merged = {name: option for table in tables for name, option in table.items()}
@@ -44,20 +48,23 @@ def add_options(parser: argparse.ArgumentParser, algorithm: str | None) -> None:
 
 
 def add_some(parser: argparse.ArgumentParser, names: Sequence[str]) -> None:
-    """The flags of some common options, for another command."""
+    """Add flags for the named options of `AgentSettings` to a command that does not train."""
     declared = options.declared(AgentSettings)
     for name in names:
         _add_option(parser, declared[name], declared[name].rules["help"], can_negate=True)
 
 
 def algorithm_in(words: Sequence[str]) -> str | None:
-    """The algorithm that the arguments after `train` name, before they can be parsed."""
+    """Return the algorithm that the arguments after `train` name, or None.
+
+    The parser cannot do this, because its flags depend on the algorithm.
+    """
     if words and not words[0].startswith("-"):
         return words[0]
     shipped = [word for word in words if word in algorithms.NAMES]
     if shipped:
         return shipped[0]
-    # Behind an unknown flag a word may be its value, but an algorithm's is always module:Class.
+    # Any other word may be the value of a flag, but a user's algorithm has the form module:Class.
     finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     finder.add_argument("--config", nargs="?")
     finder.add_argument("--wrappers", nargs="*")
@@ -67,24 +74,24 @@ def algorithm_in(words: Sequence[str]) -> str | None:
         return classes[0]
     if found.config is None:
         return None
-    from caffepg.config import sources  # only here, since it imports numpy
+    from caffepg.config import sources  # This imports numpy, which --help should not wait for.
 
     return sources.read(found.config).algorithm
 
 
 def _add_option(group: Any, option: options.Option, text: str, can_negate: bool) -> None:
+    """Add an option's flag. With `can_negate`, a boolean option also gets --no-NAME."""
     flag, form = option.name.replace("_", "-"), option.kind.form
     common: dict[str, Any] = {"dest": _OPTION + option.name, "default": argparse.SUPPRESS}
     if form == "switch":
         if can_negate:
-            group.add_argument(
-                f"--no-{flag}", action="store_false", help=argparse.SUPPRESS, **common
-            )
+            negated = f"--no-{flag}"
+            group.add_argument(negated, action="store_false", help=argparse.SUPPRESS, **common)
         common.update(nargs="?", const=True)
     elif form == "mapping":
         common.update(nargs="+", action=Merge, type=pairs)
     elif form == "list":
-        is_yaml = option.kind.items in (None, kinds.ANY)  # typed items convert their own text
+        is_yaml = option.kind.items in (None, kinds.ANY)  # A typed item converts its own text.
         common.update(nargs="+", action=_Extend, type=_data if is_yaml else str)
     metavar = "|".join(map(str, option.choices)) or option.kind.metavar
     names = ["--from", f"--{flag}"] if option.name == "start_from" else [f"--{flag}"]
@@ -92,12 +99,16 @@ def _add_option(group: Any, option: options.Option, text: str, can_negate: bool)
 
 
 class Merge(argparse.Action):
+    """Merges the mappings from every use of a flag into one dict."""
+
     def __call__(self, parser: Any, namespace: Any, mappings: Any, flag: Any = None) -> None:
         for mapping in mappings:
             vars(namespace)[self.dest] = {**(vars(namespace).get(self.dest) or {}), **mapping}
 
 
 class _Extend(argparse.Action):
+    """Joins the values from every use of a flag into one list, and flattens lists among them."""
+
     def __call__(self, parser: Any, namespace: Any, values: Any, flag: Any = None) -> None:
         for value in values:
             items = value if isinstance(value, list) else [value]
@@ -105,13 +116,13 @@ class _Extend(argparse.Action):
 
 
 def given(args: argparse.Namespace) -> dict[str, Any]:
-    """The settings among the parsed arguments."""
+    """Return the options that were given as flags, by name."""
     found = vars(args).items()
     return {key[len(_OPTION) :]: value for key, value in found if key.startswith(_OPTION)}
 
 
 def pairs(word: str) -> dict[str, Any]:
-    """KEY=VALUE, or a whole mapping in JSON or YAML."""
+    """Parse KEY=VALUE, or a whole mapping in JSON or YAML, into a dict."""
     key, equals, value = word.partition("=")
     data = {key: _data(value)} if equals and word[0] != "{" else _data(word)
     if not isinstance(data, dict):
@@ -120,6 +131,7 @@ def pairs(word: str) -> dict[str, Any]:
 
 
 def _data(word: str) -> Any:
+    """Parse a word of the command line as YAML. Python's spelling of None is accepted too."""
     from caffepg.config import yamltext
 
     try:

@@ -1,1 +1,1 @@
-"""Options, the settings that declare them, and the files and arguments that set them."""
+"""Declares options, and reads their values from presets, config files and arguments."""

@@ -1,4 +1,4 @@
-"""The types that an option can have, and how a value, or a flag's text, becomes one."""
+"""The types that an option can have, and the conversion of a value or a flag's text to each."""
 
 from __future__ import annotations
 
@@ -24,12 +24,24 @@ _WORDS.update({"false": False, "no": False, "off": False, "0": False})
 
 @dataclass(frozen=True)
 class OptionType:
-    convert: Callable[[Any], Any]  # raises TypeError, ValueError, KeyError or OverflowError
-    expected: str  # completes "NAME must be ..."
+    """How the values of an option are converted, described and given as a flag.
+
+    Attributes:
+        convert: Returns the converted value, or raises TypeError, ValueError, KeyError or
+            OverflowError.
+        expected: Completes the error message "NAME must be ...".
+        metavar: The placeholder in `--help`.
+        form: What the flag takes: "value", "list" or "mapping". A "switch" needs no value.
+        choices: The allowed values, if the type is a Literal.
+        items: The type of the items, if the type is a list.
+    """
+
+    convert: Callable[[Any], Any]
+    expected: str
     metavar: str
-    form: str = "value"  # what its flag takes: a value, a list or a mapping; or it is a switch
+    form: str = "value"
     choices: tuple[Any, ...] = ()
-    items: OptionType | None = None  # of a list
+    items: OptionType | None = None
 
 
 def _float(value: Any) -> float:
@@ -55,7 +67,7 @@ def _text(value: Any) -> str:
     text = os.fspath(value)
     if not isinstance(text, str) or "\0" in text:
         raise ValueError
-    os.fsencode(text)  # refuses a lone surrogate
+    os.fsencode(text)  # This refuses a lone surrogate.
     return text
 
 
@@ -73,16 +85,17 @@ def _mapping(values: OptionType, value: Any) -> dict[str, Any]:
 
 
 def _as_list(value: Any) -> list[Any]:
-    """A lone value is a list of one."""
+    """Return `value` as a list. None becomes an empty list, and a single value a list of one."""
     if isinstance(value, (list, tuple)):
         return list(value)
     return [] if value is None else [value]
 
 
 def _wrapper(entry: Any) -> Any:
+    """Convert one entry of `wrappers` to a name, or to {name: arguments}."""
     if isinstance(entry, str):
         return entry
-    if callable(entry):  # kept by name, which is how a run can save it
+    if callable(entry):  # A run can save a wrapper only by its name.
         module, name = getattr(entry, "__module__", ""), getattr(entry, "__name__", "")
         if getattr(sys.modules.get(module), name, None) is not entry:
             raise CaffePGError(f"the wrapper {entry!r} has no name to import it by")
@@ -92,7 +105,7 @@ def _wrapper(entry: Any) -> Any:
 
 
 def _one_or_by_key(value: Any) -> str | dict[str, str]:
-    """A flag gives a list, of one name or of KEY=NAME."""
+    """Convert to one name, or a name for each key. A flag gives [NAME] or [KEY=NAME, ...]."""
     entries = _as_list(value)
     if len(entries) == 1 and isinstance(entries[0], str) and "=" not in entries[0]:
         return entries[0]
@@ -115,7 +128,7 @@ def _widths(value: Any) -> list[int]:
 
 
 def _net_arch(value: Any) -> list[int] | dict[str, list[int]]:
-    """A flag gives a list: of widths, or of pi=WIDTHS and vf=WIDTHS."""
+    """Convert to widths, or to widths for "pi" and "vf". A flag gives pi=WIDTHS and vf=WIDTHS."""
     entries, by_role = _as_list(value), {}
     for entry in entries:
         if isinstance(entry, str) and "=" in entry:
@@ -149,7 +162,11 @@ ONE_OR_BY_KEY = OptionType(_one_or_by_key, "a name, or a name for each key", "[K
 NET_ARCH = OptionType(_net_arch, "widths above 0, or such lists for pi and vf", "N", "list")
 _PLAIN = {Any: ANY, int: INT, float: FLOAT, bool: BOOL, str: TEXT, Path: PATH}
 
-Schedule = Annotated[Union[float, str], SCHEDULE]  # a number, or "lin_NUMBER", which falls to 0
+Schedule = Annotated[Union[float, str], SCHEDULE]
+"""The type of an option that is a constant, or text such as "lin_0.2".
+
+"lin_0.2" falls linearly from 0.2 to 0 over the run. `Agent.scheduled` returns the current value.
+"""
 File = Annotated[str, FILE]  # a path, or the name of a shipped file
 Wrappers = Annotated[List[Any], WRAPPERS]
 OneOrByKey = Annotated[Union[str, Dict[str, str]], ONE_OR_BY_KEY]
@@ -157,7 +174,7 @@ NetArch = Annotated[Union[List[int], Dict[str, List[int]]], NET_ARCH]
 
 
 def without_none(annotation: Any) -> tuple[Any, bool]:
-    """`X | None` as X and True; any other annotation as itself and False."""
+    """Return (X, True) for the annotation `X | None`, and (annotation, False) otherwise."""
     members = get_args(annotation)
     if get_origin(annotation) in _UNIONS and type(None) in members:
         return Union[tuple(member for member in members if member is not type(None))], True
@@ -165,6 +182,7 @@ def without_none(annotation: Any) -> tuple[Any, bool]:
 
 
 def kind_of(annotation: Any) -> OptionType:
+    """Return the OptionType for a type annotation, or raise CaffePGError if there is none."""
     origin, arguments = get_origin(annotation) or annotation, get_args(annotation)
     if annotation in _PLAIN:
         return _PLAIN[annotation]
@@ -189,9 +207,7 @@ def kind_of(annotation: Any) -> OptionType:
 
 def _one_of(choices: tuple[Any, ...]) -> OptionType:
     by_text = {str(choice): choice for choice in choices}
-    return OptionType(
-        lambda value: by_text.get(str(value), value), "a choice", "NAME", choices=choices
-    )
+    return OptionType(lambda x: by_text.get(str(x), x), "a choice", "NAME", choices=choices)
 
 
 def _list_of(items: OptionType, container: type, length: int | None = None) -> OptionType:

@@ -1,4 +1,4 @@
-"""Options are dataclass fields. Their checks, flags, help and config keys all come from there."""
+"""Options are dataclass fields. Each field defines a flag, its help, a config key and checks."""
 
 from __future__ import annotations
 
@@ -20,10 +20,11 @@ _BOUNDS: dict[str, Callable[[Any, Any], bool]] = {
     "at_most": operator.le,
     "below": operator.lt,
 }
-# The arguments of `train`, the flags of its command, and the head of a config file.
+# No option may be named like an argument of `train`, a flag of `caffepg train` or `caffepg tune`,
+# or a key in the header of a config file.
 _RESERVED = {"algorithm", "env", "out", "callback", "config", "preset", "verbose"}
 _RESERVED |= {"help", "seeds", "no_preset", "caffe_log", "format_version"}
-_RESERVED |= {"trials", "space", "jobs", "confirm"}  # the flags of `tune`
+_RESERVED |= {"trials", "space", "jobs", "confirm"}
 
 
 def option(
@@ -36,7 +37,25 @@ def option(
     at_most: float | None = None,
     below: float | None = None,
 ) -> Any:
-    """A field of a `Settings` class, with its help and the values that it allows."""
+    """Declare a field of a `Settings` dataclass, with its help text and its allowed values.
+
+    Example:
+        n_epochs: int = caffepg.option(10, "passes over each rollout", at_least=1)
+
+    The choices and bounds apply to each item of a list, and to the first value of a schedule.
+
+    Args:
+        default: The default value. Each settings object gets its own copy of a list or a dict.
+        help: The text that `--help` shows.
+        choices: The only values that are allowed.
+        at_least: An inclusive lower bound.
+        above: An exclusive lower bound.
+        at_most: An inclusive upper bound.
+        below: An exclusive upper bound.
+
+    Returns:
+        A dataclass field.
+    """
     bounds = {"at_least": at_least, "above": above, "at_most": at_most, "below": below}
     rules = {"help": help or None, "choices": choices, **bounds}
     metadata = {rule: value for rule, value in rules.items() if value is not None}
@@ -47,18 +66,29 @@ def option(
 
 @dataclasses.dataclass(frozen=True)
 class Option:
+    """One option of a settings class.
+
+    Attributes:
+        name: The name of the field.
+        kind: The type of the values.
+        optional: Whether None is allowed.
+        default: The default value.
+        rules: The help text, the choices and the bounds that were passed to `option`.
+    """
+
     name: str
     kind: OptionType
     optional: bool = False
     default: Any = None
-    rules: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # the arguments of `option`
+    rules: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def choices(self) -> Sequence[Any]:
+        """The allowed values. An empty sequence allows any value."""
         return self.rules.get("choices", self.kind.choices)
 
     def convert(self, given: Any) -> Any:
-        """`given` as this option's type. It may be text, from a flag."""
+        """Convert a value, or a flag's text, to the option's type, and check the option's rules."""
         if self.optional and (given is None or self._says_none(given)):
             return None
         try:
@@ -75,7 +105,8 @@ class Option:
         return value
 
     def _says_none(self, given: Any) -> bool:
-        words = given if isinstance(given, list) else [given]  # a list's flag gives a list
+        """Return whether `given` is the word "none" or "null", and that word is not a choice."""
+        words = given if isinstance(given, list) else [given]  # The flag of a list gives a list.
         is_word = len(words) == 1 and isinstance(words[0], str)
         return is_word and words[0].lower() in ("none", "null") and words[0] not in self.choices
 
@@ -90,15 +121,14 @@ class Option:
 
 
 def whole_number(name: str, given: Any, at_least: int) -> int:
-    """An argument that is no option, with an option's checks."""
+    """Convert and check an integer argument of a function in the same way as an option."""
     if type(given) is int and given >= at_least:
         return given
     return Option(name, kinds.INT, rules={"at_least": at_least}).convert(given)
 
 
 def declared(settings: type) -> dict[str, Option]:
-    """The options of a settings class. One that gives an inherited option a new default, without
-    `option`, keeps its help and its rules."""
+    """Return the options of a settings class by name, and refuse a faulty declaration."""
     found: dict[str, Option] = {}
     for base in reversed(settings.__mro__):
         annotated = vars(base).get("__annotations__", {})
@@ -119,17 +149,17 @@ def declared(settings: type) -> dict[str, Option]:
 
 
 def values(settings: Any) -> dict[str, Any]:
-    """The options of a settings object, without any other attribute that it has."""
-    return {
-        field.name: getattr(settings, field.name)
-        for field in dataclasses.fields(settings)
-        if field.init
-    }
+    """Return the values of a settings object's options, without its other attributes."""
+    fields = dataclasses.fields(settings)
+    return {field.name: getattr(settings, field.name) for field in fields if field.init}
 
 
-def _read(owner: type, field: dataclasses.Field[Any], inherited: Option | None) -> Option:
-    where = f"{owner.__qualname__}.{field.name}"
-    hides_method = any(inspect.isfunction(vars(base).get(field.name)) for base in owner.__mro__[1:])
+def _read(settings: type, field: dataclasses.Field[Any], inherited: Option | None) -> Option:
+    """Return the option that a field of a settings class declares."""
+    where = f"{settings.__qualname__}.{field.name}"
+    hides_method = any(
+        inspect.isfunction(vars(base).get(field.name)) for base in settings.__mro__[1:]
+    )
     if field.name in _RESERVED or hides_method:
         raise CaffePGError(f"{where}: caffepg has its own use for that name; choose another")
     default = field.default
@@ -138,17 +168,17 @@ def _read(owner: type, field: dataclasses.Field[Any], inherited: Option | None) 
     try:
         annotation = field.type
         if isinstance(annotation, str):
-            annotation = _evaluated(annotation, owner.__module__)
+            annotation = _evaluated(annotation, settings.__module__)
         annotation, optional = kinds.without_none(annotation)
         kind = kinds.kind_of(annotation)
     except (NameError, AttributeError, TypeError, CaffePGError) as error:
         raise CaffePGError(f"{where}: cannot read its type: {error}") from None
     own = Option(field.name, kind, optional or default is None, default, field.metadata)
-    return _on_top_of(inherited, own, where) if inherited else own
+    return _redeclared(inherited, own, where) if inherited else own
 
 
-def _on_top_of(inherited: Option, own: Option, where: str) -> Option:
-    """What reads an inherited option still expects what it allowed before."""
+def _redeclared(inherited: Option, own: Option, where: str) -> Option:
+    """Return `own` with the inherited help text and rules, which the base class relies on."""
     if inherited.choices and not set(own.choices) <= set(inherited.choices):
         raise CaffePGError(f"{where}: that option exists, with other choices; choose another name")
     # `net: str = "wide"` still names a file.
@@ -160,15 +190,15 @@ def _on_top_of(inherited: Option, own: Option, where: str) -> Option:
 
 @functools.lru_cache(maxsize=None)
 def _evaluated(annotation: str, module: str) -> Any:
-    """`from __future__ import annotations` leaves text, whose `X | None` Python 3.8 cannot run."""
+    """Evaluate an annotation that is text. Python before 3.10 needs a backport for `X | None`."""
     names = getattr(sys.modules.get(module), "__dict__", {})
     if sys.version_info >= (3, 10):
-        return eval(annotation, names, {})  # as typing.get_type_hints does
+        return eval(annotation, names, {})  # typing.get_type_hints does the same.
     from eval_type_backport import eval_type_backport
 
     return eval_type_backport(ForwardRef(annotation), names, {})
 
 
 def scheduled(value: Schedule | None, remaining: float) -> Any:
-    """The value when `remaining` of the run, from 1 down to 0, is still to come."""
+    """Return a schedule's value when the share `remaining` of the run, from 1 to 0, is left."""
     return float(value[len("lin_") :]) * remaining if isinstance(value, str) else value

@@ -1,4 +1,4 @@
-"""Hints for the names that Stable-Baselines3 and its Zoo have, where the nearest one misleads."""
+"""Error hints for Stable-Baselines3's and the Zoo's option names, where ours are different."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Iterable
 
 from caffepg.errors import unknown
 
-# Each one's counterparts, or why it has none.
+# Each name maps to our options that replace it, or to the reason why we have no such option.
 _OURS: dict[str, tuple[str, ...] | str] = {
     **dict.fromkeys(("n_timesteps", "total_timesteps", "n"), ("steps",)),
     "normalize": ("normalize_obs", "normalize_reward"),
@@ -39,7 +39,7 @@ _OURS: dict[str, tuple[str, ...] | str] = {
 
 
 def unknown_option(name: object, choices: Iterable[str]) -> str:
-    """`name` is an option's, or a flag with its dashes."""
+    """Return the error message for an unknown option, or for an unknown flag with its dashes."""
     ours = _OURS.get(str(name).lstrip("-").replace("-", "_"))
     if ours is None:
         return unknown("option", name, choices)

@@ -1,4 +1,4 @@
-"""The options that every algorithm has. Each algorithm's own are in its file."""
+"""The options that all algorithms share. Each algorithm declares its own options in its file."""
 
 from __future__ import annotations
 
@@ -14,12 +14,19 @@ DEFAULT_SEQUENCE = 32
 
 
 class Activation(NamedTuple):
-    """An activation function, as PyTorch and Caffe have it."""
+    """An activation function in PyTorch and in Caffe.
+
+    Attributes:
+        torch_name: The name of the class in `torch.nn`.
+        layer_type: The type of the Caffe layer.
+        settings: The Caffe layer's other fields.
+        in_place: Whether the layer may overwrite its input, which its backward pass does not need.
+    """
 
     torch_name: str
     layer_type: str
-    settings: dict[str, dict[str, Any]] = {}  # of Caffe's layer
-    in_place: bool = False  # It may be, if its backward pass needs only its result.
+    settings: dict[str, dict[str, Any]] = {}
+    in_place: bool = False
 
 
 ACTIVATIONS = {
@@ -32,7 +39,7 @@ ACTIVATIONS = {
     "softplus": Activation("Softplus", "BNLL"),
 }
 ACTIVATION_OF_TORCH = {kind.torch_name: name for name, kind in ACTIVATIONS.items()}
-# For `--help`: the first option of each group.
+# The groups in `--help`. Each title is keyed by the first option of its group.
 GROUPS = {
     "steps": "the run",
     "net": "the net",
@@ -46,7 +53,7 @@ GROUPS = {
 
 @dataclass
 class AgentSettings:
-    """The options for the envs, the net and the solver."""
+    """The options for the envs, the net and the solver. Each field has its own help text."""
 
     steps: int = option(100_000, "env steps to train for, over all slots", at_least=1)
     seed: int = option(0, "seeds the weights, the envs and all sampling", at_least=0)
@@ -110,7 +117,7 @@ class AgentSettings:
     batch_size: int | None = option(
         DEFAULT_BATCH, "rows in a batch; none for the whole rollout", at_least=1
     )
-    select: str = option("mask", "how weights reach the graph", choices=("mask", "gather"))
+    select: str = option("mask", "how sample weights enter the net", choices=("mask", "gather"))
     update: str = option(
         "sequential",
         "update after each batch, or add all batches' gradients up and update once",
@@ -137,19 +144,33 @@ class AgentSettings:
     )
 
     def steps_per_rollout(self) -> int | None:
-        """The steps of each slot in a rollout, where they are fixed. With them, a rollout that is
-        too large is refused at once, and the training net is no larger than a rollout."""
+        """Tell how many steps each slot takes in a rollout.
+
+        An algorithm with rollouts of a fixed length overrides this method. A rollout that is too
+        large is then refused at the start, and the training net is no larger than a rollout.
+
+        Returns:
+            The number of steps, or None if the number is not fixed.
+        """
         return None
 
     def slots_per_group(self) -> int:
-        """With an option `group_size`, that many neighbouring slots start from the same seeds."""
+        """Tell how many neighbouring slots start their episodes from the same seeds.
+
+        Returns:
+            The option `group_size`, or 1 if there is no such option.
+        """
         return getattr(self, "group_size", None) or 1
 
     def check(self) -> None:
-        """Raise CaffePGError for options that do not go together."""
+        """Raise CaffePGError if options conflict. A subclass overrides this method."""
 
     def rows_in_net(self) -> int:
-        """The batch size of the training net, over all ranks."""
+        """Compute the batch size of the training net.
+
+        Returns:
+            The rows of one batch, summed over all ranks.
+        """
         steps = self.steps_per_rollout()
         if steps is None:
             return self.batch_size or DEFAULT_BATCH
@@ -157,7 +178,11 @@ class AgentSettings:
         return min(self.batch_size or rollout, rollout)
 
     def steps_in_sequence(self) -> int:
-        """For a recurrent net, whose batches are made of such sequences."""
+        """Compute the length of the sequences that make up a recurrent net's batches.
+
+        Returns:
+            The option `sequence_length`, or else a length that fits both a batch and a rollout.
+        """
         if self.sequence_length:
             return self.sequence_length
         longest = min(DEFAULT_SEQUENCE, self.rows_in_net())
@@ -166,7 +191,19 @@ class AgentSettings:
 
 @dataclass
 class Settings(AgentSettings):
-    """The options that every algorithm has. An algorithm's `Settings` adds its own to these."""
+    """The options that every algorithm has. An algorithm's `Settings` dataclass adds its own.
+
+    The class also inherits the options for the envs, the net and the solver. `caffepg train ALGO
+    --help` lists all options with their defaults. A subclass may give an inherited option a new
+    default, and the option then keeps its help text and its rules.
+
+    Attributes:
+        eval_freq: The env steps between evaluations. The model with the best score is kept.
+        n_eval_episodes: The episodes in each evaluation.
+        target_score: Training stops once the mean return of an evaluation reaches this score.
+        checkpoint_freq: The env steps between checkpoints; by default, about 10 seconds' worth.
+        tensorboard: Whether to write TensorBoard event files.
+    """
 
     eval_freq: int | None = option(
         None, "evaluate every so many steps, and keep the best model", at_least=1
@@ -181,28 +218,44 @@ class Settings(AgentSettings):
     tensorboard: bool = option(False, "write TensorBoard event files")
 
     def evaluates_every(self) -> int | None:
+        """Tell how many env steps lie between evaluations.
+
+        Returns:
+            `eval_freq`; or 10,000 if only `target_score` is set; or None if neither is set.
+        """
         return self.eval_freq or (None if self.target_score is None else 10_000)
 
 
 @dataclass
 class PolicyGradientSettings(Settings):
-    """Adds two options that every shipped policy gradient reads in its `update`."""
+    """`Settings` with two more options, which an algorithm's `update` has to apply itself.
+
+    Attributes:
+        ent_coef: The coefficient of the entropy bonus, as a constant or a schedule.
+        normalize_advantage: Whether to standardise the advantages of each batch.
+    """
 
     ent_coef: Schedule = option(
-        0.0, "the weight of the entropy bonus; lin_0.01 falls linearly to 0", at_least=0
+        0.0, "the coefficient of the entropy bonus; lin_0.01 falls linearly to 0", at_least=0
     )
     normalize_advantage: bool = option(False, "standardise the advantages of each batch")
 
     def __post_init__(self) -> None:
-        if (
-            self.batch_size is None and self.steps_per_rollout() is None
-        ):  # whole episodes have no fixed size
+        # A rollout of whole episodes has no fixed size that a batch could have.
+        if self.batch_size is None and self.steps_per_rollout() is None:
             self.batch_size = DEFAULT_BATCH
 
 
 @dataclass
 class GroupSettings(PolicyGradientSettings):
-    """For an algorithm that compares episodes from one start state, as RLOO and GRPO do."""
+    """The settings of an algorithm that compares episodes from one start state, such as RLOO.
+
+    Attributes:
+        group_size: The number of neighbouring slots whose episodes start from the same seed.
+        baseline: "leave_one_out" subtracts the mean return of the group's other episodes, "mean"
+            subtracts the whole group's mean, and "normalized" also divides by the group's standard
+            deviation.
+    """
 
     group_size: int = option(4, "episodes from each start state", at_least=2)
     baseline: str = option(

@@ -1,4 +1,7 @@
-"""Settings from four sources, the later winning: defaults, preset, config file, arguments."""
+"""Reads and writes config files, and resolves settings from their four sources.
+
+The sources are the defaults, a preset, a config file and the arguments. A later source wins.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,8 @@ FORMAT_VERSION = 2  # of config files, run directories and checkpoints
 
 S = TypeVar("S", bound=AgentSettings)
 _SHIPPED_KINDS = {"net": "nets", "critic_net": "nets", "solver": "solvers"}
-# A user's own file speaks for these options, unless they are set beside it or after it.
+# A source that names a user's solver or net resets these options, so that the file decides them.
+# The same source, or a later source, may still set them.
 _FILE_DECIDES: dict[str, dict[str, Any]] = {
     "solver": {"learning_rate": None, "max_grad_norm": None},
     "net": {
@@ -30,18 +34,29 @@ _FILE_DECIDES: dict[str, dict[str, Any]] = {
 
 @dataclasses.dataclass
 class Config:
-    """A config file. Only `options` need be there."""
+    """The contents of a config file.
+
+    Attributes:
+        options: The options as the file has them, but with underscores for dashes in their names.
+        algorithm: The algorithm that the file names.
+        env: The env id that the file names.
+        path: The file. Relative paths in the options start from its folder.
+        version: The file's format version.
+        written_keys: The file's own spelling of each key of `options`.
+        entry: The entry that was chosen, if the file has an entry for each env.
+    """
 
     options: dict[str, Any]
     algorithm: str | None = None
     env: str | None = None
     path: Path = Path()
     version: int = FORMAT_VERSION
-    written_keys: dict[str, str] = dataclasses.field(default_factory=dict)  # with any dashes
-    entry: str | None = None  # of a file with one for each env
+    written_keys: dict[str, str] = dataclasses.field(default_factory=dict)
+    entry: str | None = None
 
 
 def read(path: str | os.PathLike[str]) -> Config:
+    """Read a config file, or the config.yaml of a run directory."""
     file = Path(path, "config.yaml") if os.path.isdir(path) else Path(path)
     return parse(files.read_text(file), file)
 
@@ -60,36 +75,37 @@ def parse(text: str, path: Path) -> Config:
             f"{path} has format version {version!r}, and this caffepg reads versions up to "
             f"{FORMAT_VERSION}; upgrade caffepg"
         )
-    if version == 1:  # it had no such option, and a preset that has it now must not change its runs
+    if version == 1:  # Version 1 lacks use_sde, and a preset must not switch it on for such a run.
         data.setdefault("use_sde", False)
     algorithm, env = data.pop("algorithm", None), data.pop("env", None)
     return Config(data, algorithm, env, path, version, written_keys)
 
 
 class NewerFormat(CaffePGError):
-    """Not damage, so nothing falls back from it."""
+    """A file is from a later release. The file is not damaged, so no fallback is tried."""
 
 
 def dump(algorithm: str | None, env: str | None, settings: AgentSettings) -> str:
+    """Return the text of a config file that holds every option."""
     header = {"format_version": FORMAT_VERSION, "algorithm": algorithm, "env": env}
     return yamltext.dump({**header, **options.values(settings)})
 
 
 def is_own_file(name: str, value: Any) -> bool:
-    """Whether the File option `name` holds a path, and not the name of a shipped file."""
+    """Return whether a value of the File option `name` is a path, not a shipped file's name."""
     kind = _SHIPPED_KINDS.get(name)
     return value is not None and not (kind and value in spec.shipped(kind))
 
 
 def own_files(settings: AgentSettings) -> dict[str, Any]:
-    """The options that hold a path."""
+    """Return the options whose values are paths of the user's files."""
     declared = options.declared(type(settings))
     paths = {name: getattr(settings, name) for name in declared if _is_path(declared[name])}
     return {name: value for name, value in paths.items() if is_own_file(name, value)}
 
 
 def start_of(config: Config | None, arguments: Mapping[str, Any]) -> str | None:
-    """The option start_from, which decides the defaults of others."""
+    """Return the option `start_from`, which decides the defaults of other options."""
     if "start_from" in arguments or config is None:
         given, base = arguments.get("start_from"), Path()
     else:
@@ -100,11 +116,10 @@ def start_of(config: Config | None, arguments: Mapping[str, Any]) -> str | None:
 def resolve(
     kind: type[S], preset: Mapping[str, Any], config: Config | None, arguments: Mapping[str, Any]
 ) -> S:
+    """Return the checked settings of the class `kind`, merged from all four sources."""
     common = options.values(AgentSettings())
     defaults = {name: option.default for name, option in options.declared(kind).items()}
-    own_defaults = {
-        n: value for n, value in defaults.items() if n not in common or value != common[n]
-    }
+    own_defaults = {n: x for n, x in defaults.items() if n not in common or x != common[n]}
     from_file = {}
     if config:
         try:
@@ -118,7 +133,7 @@ def resolve(
         for name, decided in _FILE_DECIDES.items():
             if is_own_file(name, source.get(name)):
                 values.update(decided)
-        if source.get("distribution"):  # it says the same as use_sde, and the later one wins
+        if source.get("distribution"):  # This overrides use_sde from an earlier source.
             values["use_sde"] = False
         values.update(source)
     settings = kind(**values)
@@ -133,7 +148,7 @@ def resolve(
 
 
 def _fill_groups(settings: AgentSettings, given: list[dict[str, Any]]) -> None:
-    """A group size that is set after n_envs, or without it, rounds the slots up to whole groups."""
+    """Round `n_envs` up to whole groups, unless it was set with or after `group_size`."""
     size = settings.slots_per_group()
     deciding = [source for source in given if "n_envs" in source or "group_size" in source]
     if not deciding or "n_envs" not in deciding[-1]:
@@ -147,6 +162,7 @@ def _is_path(option: options.Option) -> bool:
 
 
 def converted(kind: type[S], given: Mapping[str, Any], base: Path = Path()) -> dict[str, Any]:
+    """Convert and check each given option. Relative paths are taken to start from `base`."""
     declared, values = options.declared(kind), {}
     for name, value in given.items():
         if name not in declared:
@@ -154,7 +170,7 @@ def converted(kind: type[S], given: Mapping[str, Any], base: Path = Path()) -> d
         value = declared[name].convert(value)
         if _is_path(declared[name]) and is_own_file(name, value):
             path = str(base / os.path.expanduser(value))
-            # A file in the working directory must not turn into the shipped one of its name.
+            # A file in the working directory must not be taken for a shipped file of that name.
             if is_own_file(name, path):
                 value = declared[name].convert(path)
         values[name] = value

@@ -1,7 +1,7 @@
-"""YAML for settings: plain data only, with numbers read the way people mean them.
+"""Reads and writes YAML that holds only plain data, and reads 1e-3 and 010 as decimal numbers.
 
-A YAML 1.2 parser would read the numbers so too, but it would change what saved files mean: there,
-`no` is text and `08` is a number.
+A YAML 1.2 parser would read those numbers in the same way, but it would change the meaning of saved
+files, because in YAML 1.2 `no` is text and `08` is a number.
 """
 
 from __future__ import annotations
@@ -15,19 +15,23 @@ import yaml
 from caffepg import limits
 from caffepg.errors import CaffePGError
 
-_EXPONENT = re.compile(r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$")  # a string in YAML 1.1
+_EXPONENT = re.compile(r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$")  # text in YAML 1.1
 
 
-def _fault(problem: str, place: Any) -> yaml.MarkedYAMLError:
+def _error_at(problem: str, place: Any) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=place.start_mark)
 
 
 class _Loader(yaml.SafeLoader):
+    """A safe loader that refuses duplicate keys, and limits nesting and the use of aliases."""
+
     depth = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         if self.depth > limits.NESTING:
-            raise _fault(f"nesting is deeper than the limit of {limits.NESTING}", self.peek_event())
+            raise _error_at(
+                f"nesting is deeper than the limit of {limits.NESTING}", self.peek_event()
+            )
         self.depth += 1
         node = super().compose_node(parent, index)
         self.depth -= 1
@@ -37,18 +41,18 @@ class _Loader(yaml.SafeLoader):
         node, seen = super().compose_mapping_node(anchor), set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.value in seen:
-                raise _fault(f"{key.value!r} is set twice", key)
+                raise _error_at(f"{key.value!r} is set twice", key)
             seen.add(key.value if isinstance(key, yaml.ScalarNode) else None)
         return node
 
     def compose_document(self) -> Any:
-        """A few lines of aliases can expand to gigabytes, or hold themselves."""
+        """Refuse aliases that are recursive, or that would expand a few lines to gigabytes."""
         root = super().compose_document()
         waiting, count = [(root, 0)], 0
         while waiting:
             (node, depth), count = waiting.pop(), count + 1
             if count > limits.TEXT_BYTES or depth > limits.NESTING:
-                raise _fault("its aliases (*name) expand past the limits of a file", node)
+                raise _error_at("its aliases (*name) expand past the limits of a file", node)
             if isinstance(node, yaml.MappingNode):
                 waiting += [(part, depth + 1) for pair in node.value for part in pair]
             elif isinstance(node, yaml.SequenceNode):
@@ -56,7 +60,7 @@ class _Loader(yaml.SafeLoader):
         return root
 
     def construct_decimal(self, node: Any) -> Any:
-        """010 is ten, not octal, and 1:30 is text, not ninety."""
+        """Read 010 as ten and 1:30 as text. YAML 1.1 would read them in base 8 and base 60."""
         text = node.value.replace("_", "")
         return node.value if ":" in text else int(text, 10 if text.lstrip("+-").isdigit() else 0)
 
@@ -76,6 +80,7 @@ _Dumper.add_multi_representer(Path, lambda dumper, path: dumper.represent_str(st
 
 
 def parse(text: str, origin: str) -> Any:
+    """Return the data in `text`. Error messages name `origin` as the source of the text."""
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:

@@ -1,4 +1,4 @@
-"""RL Baselines3 Zoo's files of hyperparameters, whole or one env's entry, as a config of ours."""
+"""Translates RL Baselines3 Zoo's hyperparameter files, or one env's entry, into our options."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ from caffepg.config.settings import ACTIVATION_OF_TORCH
 from caffepg.config.sources import Config
 from caffepg.errors import CaffePGError, log, unknown
 
-_MARKS = {"n_timesteps", "policy", "policy_kwargs", "normalize", "env_wrapper"}  # the Zoo's alone
-# What an entry means by leaving an option out, where that is not our default.
+# Only the Zoo's files have these keys.
+_ZOO_KEYS = {"n_timesteps", "policy", "policy_kwargs", "normalize", "env_wrapper"}
+# The Zoo's defaults, where they differ from ours.
 _DEFAULTS: dict[str, dict[str, Any]] = {"ppo": {"n_steps": 2048}, "a2c": {"learning_rate": 7e-4}}
 _NETS = {"MlpPolicy": "separate", "CnnPolicy": "nature_cnn", "MultiInputPolicy": None}
 _OF_POLICY = {"net_arch": "net_arch", "log_std_init": "log_std_init", "ortho_init": "ortho_init"}
@@ -23,14 +24,14 @@ _FIXED.update({"full_std": True, "use_expln": False, "normalize_images": True})
 
 
 def translated(config: Config, settings: type, algorithm: str, env: str | None) -> Config:
-    """`config` itself, unless it is in the Zoo's form."""
+    """Return `config` with our options if it is in the Zoo's form, and unchanged otherwise."""
     declared = options.declared(settings)
-    marks, name = _MARKS - declared.keys(), None
-    blocks = [value for key, value in config.options.items() if key not in {*declared, *marks}]
-    if any(isinstance(block, dict) and marks & block.keys() for block in blocks):
+    zoo_keys, name = _ZOO_KEYS - declared.keys(), None
+    blocks = [value for key, value in config.options.items() if key not in {*declared, *zoo_keys}]
+    if any(isinstance(block, dict) and zoo_keys & block.keys() for block in blocks):
         name = _entry_for(env, [config.written_keys[key] for key in config.options], config)
         entry = config.options[name.replace("-", "_")]
-    elif marks & config.options.keys():
+    elif zoo_keys & config.options.keys():
         entry = config.options
     else:
         return config
@@ -48,7 +49,7 @@ def translated(config: Config, settings: type, algorithm: str, env: str | None) 
 
 
 def _entry_for(env: str | None, names: list[str], config: Config) -> str:
-    """As the Zoo chooses it. A file with one entry serves any env."""
+    """Choose an env's entry as the Zoo does. A file with only one entry serves any env."""
     env_id = (env or "").split(":")[-1]
     if env_id in names:
         return env_id
@@ -58,18 +59,19 @@ def _entry_for(env: str | None, names: list[str], config: Config) -> str:
         fallbacks = names
     if not fallbacks:
         raise CaffePGError(f"{config.path}: {unknown('entry', env_id, names)}")
-    if fallbacks[0] != "atari":
-        log.warning(
-            "%s has no entry %r, so its entry %s is used", config.path, env_id, fallbacks[0]
-        )
-    return fallbacks[0]
+    chosen = fallbacks[0]
+    if chosen != "atari":
+        log.warning("%s has no entry %r, so its entry %s is used", config.path, env_id, chosen)
+    return chosen
 
 
 class _Reader:
+    """Translates an entry key by key into `options`, and lists in `missing` what it cannot."""
+
     def __init__(self, declared: Mapping[str, Any]) -> None:
         self._declared = declared
         self.options: dict[str, Any] = {}
-        self.missing: list[str] = []  # what has no counterpart
+        self.missing: list[str] = []
 
     def read(self, key: str, value: Any) -> None:
         try:
@@ -95,6 +97,7 @@ class _Reader:
             self.missing.append(f"{key}: {value!r:.80}")
 
     def _fixed(self, key: str, value: Any, shown: str) -> None:
+        """Report a setting that has no option as missing, unless it has its value in `_FIXED`."""
         if key not in _FIXED or value != _FIXED[key]:
             self.missing.append(shown)
 
@@ -119,7 +122,11 @@ class _Reader:
             self._fixed(key, arguments[key], f"normalize's {key}={arguments[key]}")
 
     def _wrappers(self, wrappers: list[Any]) -> None:
-        """AtariWrapper clips rewards and ends an episode at each life, and the Zoo scores games."""
+        """Set the wrappers, and record the scores of whole Atari games as the Zoo does.
+
+        AtariWrapper clips the rewards and ends an episode at each lost life, so the scores have to
+        be recorded before that wrapper.
+        """
         has_atari = any("AtariWrapper" in str(entry) for entry in wrappers)
         self.options["wrappers"] = ["RecordEpisodeStatistics"] * has_atari + wrappers
 
@@ -128,12 +135,11 @@ def _mapping(value: Any) -> dict[str, Any]:
     return dict(_parse_python(value) if isinstance(value, str) else value or {})
 
 
-# The Python in a file of the Zoo's, such as "dict(net_arch=[64], activation_fn=nn.ReLU)". It is
-# parsed, and never run.
-
-
 def _parse_python(text: str) -> Any:
-    """Plain data, in which a name such as nn.ReLU is its last word, as text."""
+    """Parse Python such as "dict(net_arch=[64], activation_fn=nn.ReLU)" without running it.
+
+    The result is plain data, in which a dotted name such as nn.ReLU becomes the text "ReLU".
+    """
     try:
         return _data(ast.parse(text.strip(), mode="eval").body)
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
