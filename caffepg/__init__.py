@@ -1,6 +1,6 @@
 """Policy-gradient reinforcement learning on Caffe.
 
-The public interface is the names below. Every other module is private.
+The public interface is the names in `__all__`. Every other module is private.
 """
 
 from __future__ import annotations
@@ -8,43 +8,28 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from caffepg.errors import CaffePGError
+from caffepg.errors import CaffePGError as CaffePGError
 
-if TYPE_CHECKING:
-    from caffepg import estimators
-    from caffepg.agent.agent import Agent
-    from caffepg.agent.evaluation import evaluate
-    from caffepg.agent.saving import load
-    from caffepg.algorithms.base import Algorithm
-    from caffepg.config.kinds import Schedule
-    from caffepg.config.options import option
-    from caffepg.config.settings import GroupSettings, PolicyGradientSettings, Settings
-    from caffepg.distributions.greedy import Atoms
-    from caffepg.interop.sb3 import from_sb3
-    from caffepg.nn.network import Network
-    from caffepg.training import resume, train
+if TYPE_CHECKING:  # Type checkers read these imports, and take `X as X` for a public name.
+    from caffepg import estimators as estimators
+    from caffepg.agent.agent import Agent as Agent
+    from caffepg.agent.evaluation import evaluate as evaluate
+    from caffepg.agent.saving import load as load
+    from caffepg.algorithms.base import Algorithm as Algorithm
+    from caffepg.config.kinds import Schedule as Schedule
+    from caffepg.config.options import option as option
+    from caffepg.config.settings import GroupSettings as GroupSettings
+    from caffepg.config.settings import PolicyGradientSettings as PolicyGradientSettings
+    from caffepg.config.settings import Settings as Settings
+    from caffepg.distributions.greedy import Atoms as Atoms
+    from caffepg.interop.sb3 import from_sb3 as from_sb3
+    from caffepg.nn.network import Network as Network
+    from caffepg.training import resume as resume
+    from caffepg.training import train as train
 
-__all__ = [
-    "Agent",
-    "Algorithm",
-    "Atoms",
-    "CaffePGError",
-    "GroupSettings",
-    "Network",
-    "PolicyGradientSettings",
-    "Schedule",
-    "Settings",
-    "estimators",
-    "evaluate",
-    "from_sb3",
-    "load",
-    "option",
-    "resume",
-    "train",
-]
-__version__ = "0.1.0"
-
-_HOMES = {
+# Each public name is imported from its module on first use, so that `caffepg --help` waits for
+# neither numpy nor Gymnasium.
+_MODULES = {
     "Agent": "caffepg.agent.agent",
     "Algorithm": "caffepg.algorithms.base",
     "Atoms": "caffepg.distributions.greedy",
@@ -60,15 +45,16 @@ _HOMES = {
     "resume": "caffepg.training",
     "train": "caffepg.training",
 }
+__all__ = sorted(["CaffePGError", "estimators", *_MODULES])
+__version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> Any:
-    # Imported on first use, so that `caffepg --help` waits for neither numpy nor Gymnasium.
     if name == "estimators":
         return importlib.import_module("caffepg.estimators")
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'caffepg' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(_MODULES[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -1,4 +1,4 @@
-"""`python -m caffepg`."""
+"""Runs the command line as `python -m caffepg`."""
 
 import sys
 

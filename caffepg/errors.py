@@ -1,4 +1,4 @@
-"""How caffepg tells its user that something is wrong."""
+"""The package's exception and logger, and helpers that word common error messages."""
 
 from __future__ import annotations
 
@@ -12,12 +12,15 @@ log = logging.getLogger("caffepg")
 
 
 class CaffePGError(ValueError):
-    """The base of every error that bad input causes. Its message names the cause."""
+    """The base class of every error that bad input causes.
+
+    The message names the cause. The command line prints the message and exits with status 2.
+    """
 
 
 @contextlib.contextmanager
 def quiet(wanted: bool = True) -> Iterator[None]:
-    """Without notices, around work that would only repeat them."""
+    """Disable the logger, if `wanted`, around work that would repeat earlier messages."""
     before = log.disabled
     log.disabled = before or wanted
     try:
@@ -27,7 +30,7 @@ def quiet(wanted: bool = True) -> Iterator[None]:
 
 
 def unknown(what: str, name: object, choices: Iterable[str]) -> str:
-    """A message for a name that is not among `choices`, with the nearest one that is."""
+    """Return an error message for a name that is not in `choices`, with the closest match."""
     by_lower = {choice.lower(): choice for choice in choices}
     message = f"unknown {what} {str(name)[:80]!r}"
     listed = len(by_lower) <= 12
@@ -40,11 +43,12 @@ def unknown(what: str, name: object, choices: Iterable[str]) -> str:
 
 
 def install_hint(extra: str) -> str:
+    """Return the instructions for installing one of the package's extras."""
     return f"in the caffepg checkout, and in this environment, run: pip install -e '.[{extra}]'"
 
 
 def optional_import(module: str, extra: str) -> Any:
-    """Import a package that only one feature needs, or say how to get it."""
+    """Import and return an optional dependency, or raise an error that names its extra."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

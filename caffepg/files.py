@@ -1,4 +1,4 @@
-"""Reading files as people save them, and writing files that are whole or absent."""
+"""Reads text files as editors save them, and writes files atomically."""
 
 from __future__ import annotations
 
@@ -14,20 +14,21 @@ import webencodings
 from caffepg import limits
 from caffepg.errors import CaffePGError
 
-# Comments and quoted strings, which prototxt and YAML write alike. An unclosed string runs to the
-# end of its line, or matching would take quadratic time.
+# Prototxt and YAML write comments and quoted strings alike. An unclosed string matches up to the
+# end of its line, because matching would otherwise take quadratic time.
 COMMENT_OR_STRING = r"""#[^\n]*|"(?:[^"\\\n]|\\.)*"?|'(?:[^'\\\n]|\\.)*'?"""
 _ODD_SPACE = re.compile(
     f"({COMMENT_OR_STRING})|([\t\xa0\u2000-\u200a\u202f\u205f\u3000])|[\u200b\u2060\ufeff\x1a]"
 )
-_STRAY = re.compile("[\udc80-\udcff]")  # what a byte that is not UTF-8 is decoded to
-# In YAML, a quote or a # inside a word starts nothing.
+_STRAY = re.compile("[\udc80-\udcff]")  # Bytes that are not UTF-8 decode to these characters.
+# In YAML, a quote or a # inside a word starts neither a string nor a comment.
 _SURE_COMMENT_OR_STRING = re.compile(
     rf"""(?:(?<![^\s{{}}"'])|(?<!\w)(?!#))(?:{COMMENT_OR_STRING})"""
 )
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
+    """Return the contents of a regular file that has at most `limit` bytes."""
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
@@ -39,9 +40,13 @@ def read_bytes(path: Path, limit: int) -> bytes:
 
 
 def read_text(path: Path) -> str:
-    """A file's text, with plain newlines, and with plain spaces outside its quoted strings."""
+    """Return a file's text, with Unix newlines and with only ASCII spaces outside strings.
+
+    A byte-order mark decides the encoding, which is otherwise UTF-8. Bytes that are not UTF-8 are
+    tolerated in comments.
+    """
     data = read_bytes(path, limits.TEXT_BYTES)
-    try:  # by its byte-order mark, and otherwise as UTF-8
+    try:
         text = webencodings.decode(data, "utf-8", errors="surrogateescape")[0]
     except UnicodeDecodeError:
         raise CaffePGError(f"{path} starts as UTF-16, and is damaged or cut short") from None
@@ -54,15 +59,14 @@ def read_text(path: Path) -> str:
     stray = _STRAY.search(text)
     if stray:
         line, byte = text.count("\n", 0, stray.start()) + 1, ord(stray[0]) & 0xFF
-        raise CaffePGError(
-            f"{path}, line {line}: the byte {byte:#x} is not UTF-8. Save it as UTF-8"
-        )
+        where = f"{path}, line {line}"
+        raise CaffePGError(f"{where}: the byte {byte:#x} is not UTF-8. Save it as UTF-8")
     return _ODD_SPACE.sub(lambda m: m[1] or {"\t": "    ", None: ""}.get(m[2], " "), text)
 
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Turn a full disk, a missing permission and their like into one clear error."""
+    """Turn an OSError, such as a full disk, into a CaffePGError that names `path`."""
     try:
         yield
     except OSError as error:
@@ -70,6 +74,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write_synced(path: Path, data: bytes) -> None:
+    """Write a file, and wait until its data has reached the disk."""
     with open(path, "wb") as file:
         file.write(data)
         file.flush()
@@ -77,6 +82,7 @@ def write_synced(path: Path, data: bytes) -> None:
 
 
 def sync_folder(path: Path) -> None:
+    """Wait until a folder's list of files has reached the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -85,7 +91,7 @@ def sync_folder(path: Path) -> None:
 
 
 def write_atomic(path: Path, data: bytes | str) -> None:
-    """Replace `path` in one step: a reader, or a crash, meets the old file or the new one."""
+    """Replace `path` in one step, so that neither a reader nor a crash meets a partial file."""
     draft = path.with_name(f".{path.name}.draft")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)

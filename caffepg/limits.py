@@ -1,4 +1,4 @@
-"""Sizes past which input is refused before anything is allocated. docs/nets.md lists them."""
+"""Size limits, which are checked before anything is allocated. docs/nets.md lists them."""
 
 from __future__ import annotations
 
@@ -14,12 +14,13 @@ NET_VALUES = 2**30  # all of a net's blobs at its batch size
 BUFFER_BYTES = 2**33  # a rollout or a replay buffer
 SLOTS = 2**16
 EPISODE_STEPS = 10**6  # an episode that has to be played to its end
-STUCK_STEPS = 2_000  # with no new observation, in evaluation on an env without a time limit
+STUCK_STEPS = 2_000  # evaluation steps without a new observation, if the env has no time limit
 REPLAYED_STEPS = 10**5  # an unfinished episode whose actions a checkpoint keeps
 PROBE_SECONDS = 60  # to load and try a net
 
 
 def check(what: str, size: int, limit: int, unit: str, advice: str = "") -> None:
+    """Raise CaffePGError if `size` is above `limit`. The other arguments word the message."""
     if size > limit:
         tail = f"; {advice}" if advice else ""
         raise CaffePGError(f"{what} has {size:,} {unit}, and the limit is {limit:,}{tail}")

@@ -1,5 +1,4 @@
-"""Taking turns at what all threads share, and Python does not guard: the warning filters, the
-import caches, `__main__` and the BLAS's thread count."""
+"""Manages process-wide state: a global lock, and the handling of SIGINT and SIGTERM."""
 
 from __future__ import annotations
 
@@ -11,14 +10,22 @@ import threading
 import time
 from typing import Any, ContextManager, Iterator, NoReturn
 
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_ECHO_SECONDS = 2  # Launchers often pass the same signal on twice.
+_PR_SET_PDEATHSIG = 1
 _lock = threading.RLock()
 
 
 def global_lock() -> ContextManager[Any]:
+    """Return the lock for process-wide state that Python does not guard.
+
+    That state is the warning filters, the import caches, `__main__` and the BLAS thread count.
+    """
     return _lock
 
 
 def _free_in_child() -> None:
+    """Replace the lock after a fork, because the thread that held it may not exist in the child."""
     global _lock
     _lock = threading.RLock()
 
@@ -26,27 +33,25 @@ def _free_in_child() -> None:
 os.register_at_fork(after_in_child=_free_in_child)
 
 
-# SIGINT and SIGTERM wait for the end of an update, where a run can be saved.
-
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_ECHO_SECONDS = 2  # launchers often pass one signal on twice
-_PR_SET_PDEATHSIG = 1
-
-
 def exit_for_signal(number: int) -> NoReturn:
+    """Raise the exception that ends the process with the usual status for this signal."""
     raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
 
 def follow_parent(parent: int, number: int) -> None:
-    """Have the kernel send this process a signal when its parent dies, however that happens."""
+    """Ask the kernel to send this process the signal `number` when the parent dies."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
-    if os.getppid() != parent:  # it already has
+    if os.getppid() != parent:  # The parent has already died.
         os.kill(os.getpid(), number)
 
 
 @contextlib.contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """A list that the first signal is put in. A later one leaves at once."""
+    """Defer SIGINT and SIGTERM, so that a run can finish its update and save a checkpoint.
+
+    The first signal is appended to the list that this yields. A second signal ends the process at
+    once, unless it follows within `_ECHO_SECONDS`. Only the main thread can defer signals.
+    """
     received: list[int] = []
     first_at = 0.0
 
@@ -58,8 +63,8 @@ def deferred_signals() -> Iterator[list[int]]:
         elif time.monotonic() > first_at + _ECHO_SECONDS:
             exit_for_signal(number)
 
-    ours = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, note) for number in ours}
+    numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, note) for number in numbers}
     try:
         yield received
     finally:

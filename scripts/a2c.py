@@ -10,7 +10,7 @@ Inside the environment (`scripts/run bash`):
     python scripts/a2c.py Acrobot-v1 --n-steps 32 --advantage n_step --return-steps 8
     python scripts/a2c.py --help
 
-To change the algorithm, copy its file, which uses the public interface alone:
+To change the algorithm, copy its file, which uses only the public interface:
 
     cp caffepg/algorithms/a2c.py mine.py
     caffepg train mine:A2C CartPole-v1

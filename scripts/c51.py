@@ -2,7 +2,8 @@
 
     L = mean(−Σ m log p(s, a))
 
-p is a softmax over atoms z, and m is the target net's, moved to r + γ z and projected onto them.
+p is a softmax over the atoms z. m is the target net's distribution, shifted to r + γ z and
+projected back onto the atoms.
 
 Inside the environment (`scripts/run bash`):
 
@@ -10,7 +11,7 @@ Inside the environment (`scripts/run bash`):
     python scripts/c51.py Acrobot-v1 --n-atoms 101 --steps 100000
     python scripts/c51.py --help
 
-To change the algorithm, copy its file, which uses the public interface alone:
+To change the algorithm, copy its file, which uses only the public interface:
 
     cp caffepg/algorithms/c51.py mine.py
     caffepg train mine:C51 CartPole-v1

@@ -10,7 +10,7 @@ Inside the environment (`scripts/run bash`):
     python scripts/grpo.py CartPole-v1 --average episodes --kl-coef 0.05 --steps 100000
     python scripts/grpo.py --help
 
-To change the algorithm, copy its file, which uses the public interface alone:
+To change the algorithm, copy its file, which uses only the public interface:
 
     cp caffepg/algorithms/grpo.py mine.py
     caffepg train mine:GRPO CartPole-v1

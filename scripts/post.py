@@ -24,7 +24,10 @@ SLOTS = np.arange(BATCH)
 
 
 def play(net: caffe.Net, rng: np.random.Generator) -> list:
-    """Problem 3, the fixed batch: each of its 20 slots holds a trajectory of its own."""
+    """Play one episode in each row, and return the states, actions and rewards by time step.
+
+    This solves the post's problem 3, the fixed batch size: each of the 20 rows holds a trajectory.
+    """
     x, steps = rng.uniform(-1, 1, BATCH), []
     for _ in range(STEPS):
         net.blobs["obs"].data[:, 0] = x
@@ -37,23 +40,27 @@ def play(net: caffe.Net, rng: np.random.Generator) -> list:
 
 
 def feed(net: caffe.Net, states: np.ndarray, actions: np.ndarray, advantages: np.ndarray) -> None:
-    """Problem 1, advantages come late: the stored states go through the net a second time."""
+    """Put a batch of stored states and their advantages into the net's inputs.
+
+    This solves the post's problem 1: the advantages are known only after the episode, so the states
+    go through the net a second time.
+    """
     net.blobs["obs"].data[:, 0] = states
-    # Problem 2, no indexing in the graph: a mask picks out the action that each row took.
+    # Problem 2 is that the graph cannot index, so a mask selects the action that each row took.
     mask = net.blobs["advantage_mask"].data
     mask[...] = 0
     mask[SLOTS, actions] = advantages
 
 
 def sequential(solver: caffe.SGDSolver, batches: list) -> None:
-    """The post's update: one solver step for each batch, so later ones see changed weights."""
+    """Update as the post does, once for each batch. Later batches see changed parameters."""
     for batch in batches:
         feed(solver.net, *batch)
         solver.step(1)
 
 
 def accumulated(solver: caffe.SGDSolver, batches: list) -> None:
-    """What MatCaffe could not do: add all batches' gradients up, and apply them once by hand."""
+    """Add up the gradients of all batches and apply them once, which MatCaffe could not do."""
     net = solver.net
     net.clear_param_diffs()
     for batch in batches:
@@ -66,7 +73,7 @@ def accumulated(solver: caffe.SGDSolver, batches: list) -> None:
 
 
 def train(update: Callable[[caffe.SGDSolver, list], None]) -> list:
-    """The mean return of each rollout."""
+    """Train with the given kind of update, and return the mean return of each rollout."""
     with tempfile.NamedTemporaryFile("w") as file:
         file.write(f'net: "{NET}" base_lr: {RATE} lr_policy: "fixed" random_seed: 0')
         file.flush()
@@ -76,7 +83,7 @@ def train(update: Callable[[caffe.SGDSolver, list], None]) -> list:
         states, actions, rewards = play(solver.net, rng)
         to_go = rewards[::-1].cumsum(axis=0)[::-1]
         advantages = to_go - to_go.mean(axis=1, keepdims=True)
-        update(solver, list(zip(states, actions, advantages)))  # each time step is one batch
+        update(solver, list(zip(states, actions, advantages)))  # Each time step is one batch.
         returns.append(to_go[0].mean())
     return returns
 

@@ -2,7 +2,7 @@
 
     L = mean(−min(ρ A, clip(ρ, 1 − ε, 1 + ε) A) + vf_coef (V(s) − target)² − ent_coef H)
 
-with ρ = π / π_old. As weights on log π(a|s), that is ρ A, or 0 where the clip is active.
+with ρ = π / π_old. The sample weight of log π(a|s) is ρ A, or 0 where the clip is active.
 
 Inside the environment (`scripts/run bash`):
 
@@ -10,7 +10,7 @@ Inside the environment (`scripts/run bash`):
     python scripts/ppo.py Pendulum-v1 --net shared --ent-coef lin_0.01 --target-kl 0.02
     python scripts/ppo.py --help
 
-To change the algorithm, copy its file, which uses the public interface alone:
+To change the algorithm, copy its file, which uses only the public interface:
 
     cp caffepg/algorithms/ppo.py mine.py
     caffepg train mine:PPO CartPole-v1

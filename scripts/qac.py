@@ -10,7 +10,7 @@ Inside the environment (`scripts/run bash`):
     python scripts/qac.py Pendulum-v1 --normalize-advantage --steps 50000
     python scripts/qac.py --help
 
-To change the algorithm, copy its file, which uses the public interface alone:
+To change the algorithm, copy its file, which uses only the public interface:
 
     cp caffepg/algorithms/qac.py mine.py
     caffepg train mine:QAC CartPole-v1

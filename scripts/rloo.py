@@ -10,7 +10,7 @@ Inside the environment (`scripts/run bash`):
     python scripts/rloo.py CartPole-v1 --group-size 8 --steps 100000
     python scripts/rloo.py --help
 
-To change the algorithm, copy its file, which uses the public interface alone:
+To change the algorithm, copy its file, which uses only the public interface:
 
     cp caffepg/algorithms/rloo.py mine.py
     caffepg train mine:RLOO CartPole-v1

@@ -1,6 +1,6 @@
-"""One short file for each algorithm, written with the public interface alone.
+"""The shipped algorithms. Each is one short file that uses only the public interface.
 
-This file finds them, and users' ones, by the names that runs record.
+This module finds an algorithm, shipped or a user's own, by the name that a run records.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ _SHIPPED = {name: f"{__name__}.{name}:{name.upper()}" for name in NAMES}
 
 
 def find(algorithm: Any) -> type[Algorithm]:
-    """From a shipped algorithm's name, "module:Class", or the class itself."""
+    """Return the checked class for a shipped algorithm's name, "module:Class", or a class."""
     if isinstance(algorithm, str):
         if algorithm not in NAMES and ":" not in algorithm:
             raise CaffePGError(f"{unknown('algorithm', algorithm, NAMES)}; yours is module:Class")
@@ -36,7 +36,7 @@ def find(algorithm: Any) -> type[Algorithm]:
 
 
 def find_again(recorded: str | None, given: Any, run: Path) -> type[Algorithm]:
-    """The algorithm that a run was trained with. `given` may say where it is now."""
+    """Return the algorithm that a run has recorded. `given` names the class if it has moved."""
     if recorded is None:
         raise CaffePGError(
             f"{run} was saved by an Agent or imported, so it has no algorithm to resume. Start a "
@@ -57,14 +57,15 @@ def find_again(recorded: str | None, given: Any, run: Path) -> type[Algorithm]:
 
 
 def name_of(algorithm: type[Algorithm]) -> str:
+    """Return the name that a run records: a shipped algorithm's short name, or module:Class."""
     module = algorithm.__module__
     name = f"{_main_name() if module == '__main__' else module}:{algorithm.__qualname__}"
     return next((short for short, full in _SHIPPED.items() if full == name), name)
 
 
 def preset(algorithm: str, env: str | None) -> dict[str, Any]:
-    """The tuned options of a shipped algorithm for an env id. The files' keys may be patterns."""
-    if env and algorithm in NAMES and "-ram-" not in env:  # Atari's presets are for its screens
+    """Return a shipped algorithm's tuned options for an env id, or an empty dict."""
+    if env and algorithm in NAMES and "-ram-" not in env:  # Atari's presets are for images.
         for pattern, values in presets(algorithm).items():
             if fnmatch.fnmatchcase(env.split(":")[-1], pattern):
                 return dict(values)
@@ -73,19 +74,20 @@ def preset(algorithm: str, env: str | None) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=None)
 def presets(algorithm: str) -> dict[str, Any]:
-    from caffepg.config import yamltext  # `caffepg --help` need not wait for it
+    """Return all presets of a shipped algorithm. Each key is an env id or a glob pattern."""
+    from caffepg.config import yamltext  # `caffepg --help` need not wait for PyYAML.
 
     path = Path(__file__).with_name("presets") / f"{algorithm}.yaml"
     return yamltext.parse(files.read_text(path), str(path))
 
 
 def _class_name(name: str) -> str:
-    """A shipped algorithm's name stays as it is, so that no class of a user's passes for it."""
+    """Return a name without its module. A leading colon keeps users' names apart from ours."""
     return name if name in NAMES else ":" + name.partition(":")[2].rpartition(".")[2]
 
 
 def _main_name() -> str:
-    """The name under which another process can import the running script."""
+    """Return the name under which another process can import the running script."""
     main = sys.modules["__main__"]
     if getattr(main, "__spec__", None) and main.__spec__:
         return main.__spec__.name
@@ -93,19 +95,21 @@ def _main_name() -> str:
 
 
 def _imported(name: str) -> Any:
+    """Import and return the object that "module:Class" names."""
     module_name, _, path = name.partition(":")
     if module_name.endswith(".py") or "/" in module_name:
         raise CaffePGError(f"{name} names a file; name its module, as in mine:Mine for mine.py")
     with process.global_lock():
-        importlib.invalidate_caches()  # the file may be newer than this process
+        importlib.invalidate_caches()  # The file may be newer than this process.
     try:
         found = importlib.import_module("__main__" if module_name == _main_name() else module_name)
         return functools.reduce(getattr, path.split("."), found)
-    except Exception as error:  # a user's module can raise anything
+    except Exception as error:  # A user's module can raise anything.
         raise CaffePGError(f"cannot import {name} ({type(error).__name__}: {error})") from error
 
 
 def _check(algorithm: type[Algorithm]) -> None:
+    """Refuse a class that the training loop could not construct, update or resume."""
     name = algorithm.__name__
     if algorithm.update is Algorithm.update:
         raise CaffePGError(f"{name} needs a method update(self, agent)")

@@ -1,4 +1,4 @@
-"""What the training loop asks of an algorithm."""
+"""The base class of all algorithms."""
 
 from __future__ import annotations
 
@@ -11,10 +11,19 @@ if TYPE_CHECKING:
 
 
 class Algorithm:
-    """Subclass this, write `update`, and give the class to `caffepg.train`.
+    """The base class of an algorithm. Implement `update`, and pass the subclass to `caffepg.train`.
 
-    `Settings` is a dataclass on `caffepg.Settings`, and each of its fields becomes a flag and a
-    config key. `outputs` is as for `Agent`; it may be a property that reads `self.settings`.
+    An algorithm that keeps anything between updates also implements `begin`, `state` and `restore`,
+    so that its runs resume exactly. docs/own-algorithm.md is a guide.
+
+    Args:
+        settings: The run's settings, as an instance of `Settings`.
+
+    Attributes:
+        Settings: A dataclass that derives from `caffepg.Settings`. Each field becomes a flag and a
+            config key.
+        outputs: What the net predicts, as for `Agent`. It may be a property that reads `settings`.
+        settings: The run's settings.
     """
 
     Settings: Any = common.Settings
@@ -24,16 +33,37 @@ class Algorithm:
         self.settings = settings
 
     def begin(self, agent: Agent) -> None:
-        """Set up what `state` saves. A new run calls this, and a resumed one `restore` instead."""
+        """Create the algorithm's initial state, before the first update.
+
+        A resumed run calls `restore` instead, if the algorithm implements `restore`.
+
+        Args:
+            agent: The run's agent.
+        """
 
     def update(self, agent: Agent) -> Mapping[str, float] | None:
-        """Collect, learn from it, and return any metrics. Runs are saved between updates."""
+        """Collect at least one rollout, and learn from it. Checkpoints fall between updates.
+
+        Args:
+            agent: The run's agent.
+
+        Returns:
+            Any metrics to record, by name. Under MPI they are averaged over the ranks.
+        """
         raise NotImplementedError
 
     def state(self) -> Any:
-        """Whatever outlives an update: numbers, text, arrays, policies, replay buffers and numpy
-        generators, in any dicts, lists, tuples and deques."""
+        """Report everything that the algorithm keeps between updates, for a checkpoint.
+
+        Returns:
+            Numbers, text, arrays, policies, networks, replay buffers and numpy generators, nested
+                in any dicts, lists, tuples and deques.
+        """
         return {}
 
     def restore(self, state: Any) -> None:
-        """Take back what `state` gave."""
+        """Restore the algorithm's state when a run resumes.
+
+        Args:
+            state: The value that `state` returned for the checkpoint.
+        """

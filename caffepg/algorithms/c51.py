@@ -1,7 +1,8 @@
-"""C51 (Bellemare et al., 2017): learn the distribution of each action's return.
+"""C51 (Bellemare et al., 2017), which learns the distribution of each action's return.
 
-The loss is the cross-entropy −Σ m log p at the action taken. That is the policy gradients' mask
-again, with the projected target distribution m as the weights of that action's atoms.
+The loss is the cross-entropy −Σ m log p of the action taken, where m is the projected target
+distribution. This loss has the form of a policy gradient's, with m as the sample weights of that
+action's atoms.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ import numpy as np
 import caffepg
 from caffepg import Schedule, estimators, option
 
-MAX_PROJECTED_ATOMS = 2**27  # in one update; each takes about 64 bytes on the way
+MAX_PROJECTED_ATOMS = 2**27  # The limit is for one update. Each atom needs about 64 bytes of RAM.
 
 
 class C51(caffepg.Algorithm):
@@ -36,15 +37,14 @@ class C51(caffepg.Algorithm):
         max_grad_norm: float | None = 10.0
 
         def __post_init__(self) -> None:
-            self.batch_size = self.batch_size or 128  # a replay buffer has no whole rollout
+            self.batch_size = self.batch_size or 128  # None would mean a whole rollout.
             self.support = np.linspace(self.v_min, self.v_max, self.n_atoms)
             self.rows_per_update = self.gradient_steps * self.batch_size
 
         def check(self) -> None:
             if self.v_min >= self.v_max:
-                raise caffepg.CaffePGError(
-                    f"v_min ({self.v_min}) must be below v_max ({self.v_max})"
-                )
+                message = f"v_min ({self.v_min}) must be below v_max ({self.v_max})"
+                raise caffepg.CaffePGError(message)
             if self.rows_per_update * self.n_atoms > MAX_PROJECTED_ATOMS:
                 raise caffepg.CaffePGError(
                     f"gradient_steps × batch_size × n_atoms has the limit {MAX_PROJECTED_ATOMS:,}"
@@ -64,15 +64,15 @@ class C51(caffepg.Algorithm):
         s, steps_before = self.settings, agent.steps
 
         # Collect, ε-greedily.
-        fallen = min(steps_before / s.steps / s.exploration_fraction, 1)
-        epsilon = (1 - fallen) * s.exploration_initial_eps + fallen * s.exploration_final_eps
+        progress = min(steps_before / s.steps / s.exploration_fraction, 1)
+        epsilon = (1 - progress) * s.exploration_initial_eps + progress * s.exploration_final_eps
         if steps_before < s.learning_starts:
             epsilon = 1.0
         self.replay.add(agent.collect(s.train_freq, epsilon=epsilon))
         if agent.steps < s.learning_starts:
             return {"rollout/exploration_rate": epsilon}
 
-        # Targets. The target net stands still within an update, so all batches are drawn at once.
+        # Targets. The target net is fixed during an update, so all batches are drawn at once.
         samples, rewards, terminated, next_samples = self.replay.sample(s.rows_per_update)
         next_probs = agent.best_atoms(next_samples, under=self.target)
         targets = estimators.project_categorical(
@@ -80,10 +80,8 @@ class C51(caffepg.Algorithm):
         )
 
         for batch in agent.batches(samples):
-            # Weights, (rows, atoms).
+            # Step. The sample weights have the shape (rows, atoms).
             weights = targets[batch.rows]
-
-            # Step.
             batch.backward(weights)
             agent.step()
 

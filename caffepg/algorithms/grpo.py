@@ -1,7 +1,7 @@
 """Group relative policy optimisation (Shao et al., 2024).
 
-PPO's clipped weights, with advantages from a group in place of a critic, and a penalty on the KL
-divergence from a frozen reference policy.
+GRPO uses PPO's clipped sample weights. Its advantages come from a group of episodes instead of a
+critic, and it penalises the KL divergence from a frozen reference policy.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ class GRPO(caffepg.Algorithm):
         n_epochs: int = option(4, "passes over each rollout", at_least=1)
         clip_range: Schedule = option(0.2, "ε, how far the ratio may move from 1", above=0)
         target_kl: float | None = option(None, "end an update at 1.5 times this KL", above=0)
-        kl_coef: float = option(0.01, "the weight of the KL penalty", at_least=0)
+        kl_coef: float = option(0.01, "the coefficient of the KL penalty", at_least=0)
         reference: Path | None = option(
             None, "the run whose policy the penalty holds to; by default, the starting policy"
         )
@@ -58,12 +58,12 @@ class GRPO(caffepg.Algorithm):
         old_log_probs = agent.log_probs(rollout)
         reference_log_probs = agent.log_probs(rollout, under=self.reference)
 
-        # Advantages. Each step gets its episode's.
+        # Advantages. Each step gets the advantage of its episode.
         to_go = estimators.reward_to_go(rollout.rewards, gamma=s.gamma, ended=rollout.ended)
         returns = to_go[rollout.starts].reshape(-1, s.group_size)
         advantages = np.repeat(BASELINES[s.baseline](returns).ravel(), rollout.lengths)
 
-        # How much each step counts.
+        # The option `average` decides how much each step counts in the loss.
         divisor = None if s.average == "steps" else len(rollout.starts)
         step_scales = np.ones(len(rollout))
         if s.average == "within_episodes":
@@ -82,7 +82,7 @@ class GRPO(caffepg.Algorithm):
                     too_far = True
                     break
 
-                # Weights.
+                # Sample weights.
                 clipped = estimators.ppo_weights(ratio, advantage, clip_range=clip_range)
                 penalty = estimators.kl_weights(batch.log_probs, reference_log_probs[batch.rows])
                 weights, scale = clipped + s.kl_coef * penalty, step_scales[batch.rows]
@@ -93,7 +93,7 @@ class GRPO(caffepg.Algorithm):
             if too_far:
                 break
 
-        log_probs, ratio, advantage = np.hstack(this_epoch)  # the last one
+        log_probs, ratio, advantage = np.hstack(this_epoch)  # The metrics are of the last epoch.
         drift = estimators.kl_terms(np.exp(reference_log_probs - old_log_probs))
         return {
             "train/policy_loss": -agent.mean(advantage * log_probs),

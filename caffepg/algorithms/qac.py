@@ -1,4 +1,7 @@
-"""Q actor-critic: w = Q(s, a), with a critic that learns by SARSA, r + γ Q(s′, a′)."""
+"""Q actor-critic, whose sample weights are Q(s, a).
+
+The critic learns by SARSA, with the target r + γ Q(s′, a′).
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ class QAC(caffepg.Algorithm):
     @dataclass
     class Settings(caffepg.PolicyGradientSettings):
         n_steps: int = option(8, "steps of each slot in a rollout", at_least=1)
-        vf_coef: float = option(0.5, "the weight of the critic's loss", at_least=0)
+        vf_coef: float = option(0.5, "the coefficient of the critic's loss", at_least=0)
         batch_size: int | None = None
         learning_rate: Schedule | None = 1e-3
         update: str = "accumulate"
@@ -35,7 +38,7 @@ class QAC(caffepg.Algorithm):
         targets = rollout.rewards + s.gamma * ~rollout.terminated * next_q
 
         for batch in agent.batches(rollout):
-            # Weights.
+            # Sample weights.
             weights = q[batch.rows]
             if s.normalize_advantage:
                 weights = agent.standardized(weights)

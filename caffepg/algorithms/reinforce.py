@@ -1,4 +1,7 @@
-"""REINFORCE (Williams, 1992): w = return − baseline, from one whole episode in each slot."""
+"""REINFORCE (Williams, 1992), whose sample weights are the return minus a baseline.
+
+Each update plays one whole episode in each slot.
+"""
 
 from __future__ import annotations
 
@@ -25,8 +28,8 @@ class REINFORCE(caffepg.Algorithm):
             "standardise the returns of each time step across the episodes",
             choices=("none", "mean", "value", "per_step"),
         )
-        baseline_decay: float = option(0.9, "the running mean's memory", at_least=0, at_most=1)
-        vf_coef: float = option(0.5, "the weight of the learned baseline's loss", at_least=0)
+        baseline_decay: float = option(0.9, "the running mean's decay", at_least=0, at_most=1)
+        vf_coef: float = option(0.5, "the coefficient of the critic's loss", at_least=0)
         learning_rate: Schedule | None = 3e-3
         update: str = "accumulate"
 
@@ -48,7 +51,7 @@ class REINFORCE(caffepg.Algorithm):
         rollout = agent.collect()
         episodes, ent_coef = len(rollout.starts), agent.scheduled(s.ent_coef)
 
-        # Advantages. A Monte Carlo return is what the episode earned: it stops at a time limit too.
+        # Advantages. A Monte Carlo return does not bootstrap, not even at a time limit.
         # With part_rewards, each part of the action has a column of its own from here on.
         rewards = rollout.rewards if rollout.part_rewards is None else rollout.part_rewards
         returns = to_go = np.apply_along_axis(
@@ -73,13 +76,13 @@ class REINFORCE(caffepg.Algorithm):
             advantages = np.apply_along_axis(agent.standardized, 0, returns, within=times)
 
         for batch in agent.batches(rollout):
-            # Weights.
+            # Sample weights.
             weights = advantages[batch.rows]
             if s.normalize_advantage:
                 weights = np.apply_along_axis(agent.standardized, 0, weights)
             targets = to_go[batch.rows] if s.baseline == "value" else None
 
-            # Step. The rows depend on the actions, so dividing by them would bias the gradient.
+            # Step. Dividing by the row count, which depends on the actions, would add a bias.
             batch.backward(weights, targets, s.vf_coef, ent_coef, divisor=episodes)
             agent.step()
         return metrics

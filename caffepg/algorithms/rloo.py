@@ -1,6 +1,7 @@
-"""REINFORCE leave-one-out (Kool et al., 2019): w = return − the mean of the rest of its group.
+"""REINFORCE leave-one-out (Kool et al., 2019).
 
-A group is several slots whose episodes start from one seed. It takes the place of a critic.
+A group is several slots whose episodes start from the same seed. The sample weights of an episode
+are its return minus the mean return of the rest of its group, so no critic is needed.
 """
 
 from __future__ import annotations
@@ -35,7 +36,7 @@ class RLOO(caffepg.Algorithm):
         rollout = agent.collect()
         episodes, ent_coef = len(rollout.starts), agent.scheduled(s.ent_coef)
 
-        # Advantages. Each step gets its episode's.
+        # Advantages. Each step gets the advantage of its episode.
         def advantages_for(rewards: np.ndarray) -> np.ndarray:
             to_go = estimators.reward_to_go(rewards, gamma=s.gamma, ended=rollout.ended)
             returns = to_go[rollout.starts].reshape(-1, s.group_size)
@@ -46,11 +47,11 @@ class RLOO(caffepg.Algorithm):
         advantages = np.apply_along_axis(advantages_for, 0, rewards)
 
         for batch in agent.batches(rollout):
-            # Weights.
+            # Sample weights.
             weights = advantages[batch.rows]
             if s.normalize_advantage:
                 weights = np.apply_along_axis(agent.standardized, 0, weights)
 
-            # Step. The rows depend on the actions, so dividing by them would bias the gradient.
+            # Step. Dividing by the row count, which depends on the actions, would add a bias.
             batch.backward(weights, ent_coef=ent_coef, divisor=episodes)
             agent.step()
