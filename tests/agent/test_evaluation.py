@@ -1,4 +1,4 @@
-"""The options of an evaluation, and what it says of wrappers."""
+"""Tests the options of an evaluation, and its messages about wrappers."""
 
 import json
 
@@ -32,30 +32,26 @@ def test_sampled_episodes_follow_the_policy_and_their_own_seeds(train):
     assert caffepg.evaluate(policy, toys.Bandit).mean() == 1
     returns = caffepg.evaluate(policy, toys.Bandit, 500, deterministic=False)
     assert returns.mean() == pytest.approx(policy.probs([0])[1], abs=0.06)
-    assert np.array_equal(
-        caffepg.evaluate(policy, toys.Bandit, 20, 7, deterministic=False), returns[7:27]
-    )
+    later = caffepg.evaluate(policy, toys.Bandit, 20, 7, deterministic=False)
+    assert np.array_equal(later, returns[7:27])
 
 
-def test_a_cap_arguments_and_a_window(train, caplog):
+def test_max_steps_env_kwargs_and_render(train, caplog):
     policy = train(env="tests.toys:Counter-v0", env_kwargs={"length": 9, "truncates": True}).policy
     env = policy.env_factory.id
     assert caffepg.evaluate(policy, env, 1, max_steps=4) == 4 and not caplog.messages
     assert caffepg.evaluate(policy, env, 1, env_kwargs={"length": 6}) == 6
     assert caffepg.evaluate(policy, env, 1, env_kwargs={"truncates": False}) == 9
-    assert caffepg.evaluate(policy, "Watched-v0", 1, render=True) == 3 and Watched.modes == [
-        "human"
-    ]
+    assert caffepg.evaluate(policy, "Watched-v0", 1, render=True) == 3
+    assert Watched.modes == ["human"]
     for words, options in [("render_mode", {"render": True}), ("exists", {"env_kwargs": {"a": 1}})]:
         with refused(words):
             caffepg.evaluate(policy, toys.Counter(), **options)
 
 
-def test_the_command_line_shows_small_scores_and_figures_from_info(capsys):
-    assert (
-        main(f"train a2c {ENV} --steps 40 --out run --n-eval-episodes 3 --info-keys fuel".split())
-        == 0
-    )
+def test_the_command_line_shows_small_scores_and_metrics_from_info(capsys):
+    command = f"train a2c {ENV} --steps 40 --out run --n-eval-episodes 3 --info-keys fuel"
+    assert main(command.split()) == 0
     summary = capsys.readouterr().out.splitlines()[0]
     assert " over 3 episodes, fuel 40.0, success rate " in summary
     assert 0 < float(summary.split()[2]) < 0.005

@@ -1,4 +1,4 @@
-"""Estimates against true values and true gradients."""
+"""Compares the algorithms' estimates with values and gradients that are known exactly."""
 
 from unittest import mock
 
@@ -40,7 +40,7 @@ def test_the_critic_finds_the_true_values(train, algorithm, options):
 
 @pytest.mark.parametrize("truncates, value", [(True, 2), (False, 1)])
 @pytest.mark.parametrize("algorithm", ["a2c", "qac", "c51"])
-def test_a_time_limit_is_not_the_end_of_the_world(train, algorithm, truncates, value):
+def test_a_time_limit_bootstraps_and_a_termination_does_not(train, algorithm, truncates, value):
     options = {"v_min": 0, "v_max": 4, "target_update_interval": 64} if algorithm == "c51" else {}
     options.update(gamma=0.5, steps=4000, learning_rate="lin_5e-3")
     run = train(algorithm, lambda: Still(truncates=truncates), **options)
@@ -56,7 +56,7 @@ def advantages_of(trainer):
 @pytest.mark.parametrize(
     "returns, expected", [("reward_to_go", [1.75, 1.5, 1]), ("episode", [1.75] * 3)]
 )
-def test_reinforces_weights_and_its_running_mean(returns, expected):
+def test_reinforces_sample_weights_and_its_running_mean(returns, expected):
     with in_memory("reinforce", toys.Counter(), gamma=0.5, returns=returns) as trainer:
         assert_allclose(advantages_of(trainer), expected)
         assert_allclose(advantages_of(trainer), expected - np.mean(expected), atol=1e-12)
@@ -76,7 +76,7 @@ def test_rloo_is_unbiased_and_the_group_mean_is_not(baseline, share):
 
 
 class Gamble(toys.Toy):
-    """The first action decides: a sure 0.4 at once, or an even chance of 1 after 30 steps."""
+    """The first action picks either a sure 0.4 at once or an even chance of 1 after 30 steps."""
 
     def observe(self):
         return np.array([self.t > 0], np.float32)
@@ -130,7 +130,7 @@ def test_a_group_size_alone_rounds_the_slots_up():
         assert trainer.settings.n_envs == 20
 
 
-def test_grpo_holds_to_its_reference(train):
+def test_grpo_stays_near_its_reference(train):
     def chance_of_arm_one(**options):
         run = train("grpo", toys.Bandit, n_envs=32, steps=2000, learning_rate=3e-3, **options)
         return run.policy.act(np.zeros((1000, 1)), deterministic=False).mean()
@@ -174,7 +174,7 @@ def test_target_kl_ends_an_update_before_the_step_that_would_pass_it(update):
     assert steps_taken(100) == (20 if update == "sequential" else 10)
 
 
-def test_the_critics_loss_over_the_deviation_of_the_returns():
+def test_the_critics_loss_is_divided_by_the_deviation_of_the_returns():
     def critic_gradient(**options):
         options.update(n_steps=3, n_epochs=1, gamma=1, gae_lambda=1)
         with in_memory("ppo", toys.Counter(), **options) as trainer:

@@ -1,4 +1,4 @@
-"""Each algorithm learns a task whose best score is known."""
+"""Tests that each algorithm learns a task whose best score is known."""
 
 import numpy as np
 import pytest
@@ -66,4 +66,4 @@ def test_pixels(train):
 
 def test_cartpole_with_its_preset():
     run = caffepg.train("ppo", "CartPole-v1", steps=40_000)
-    assert caffepg.evaluate(run.policy, "CartPole-v1", episodes=5).mean() > 150  # random: 22
+    assert caffepg.evaluate(run.policy, "CartPole-v1", episodes=5).mean() > 150  # Random play: 22.

@@ -1,6 +1,9 @@
+"""Tests the commands, their flags and their output."""
+
 import json
 import os
 import pty
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -27,7 +30,7 @@ def cli(command, *more):
     return main([*command.split(), *map(str, more)])
 
 
-def test_train_prints_plain_lines_a_score_and_the_place():
+def test_train_prints_plain_lines_a_score_and_the_path():
     result = shell(*CAFFEPG, "train", "ppo", "CartPole-v1", "--steps", "1_000")
     score, place = result.stdout.splitlines()
     assert score.startswith("mean return") and place == "run saved in runs/ppo-CartPole-v1-seed0"
@@ -50,8 +53,11 @@ def test_a_terminal_gets_a_progress_bar_and_caffes_log_can_be_asked_for():
 
 
 @pytest.mark.parametrize("algorithm", algorithms.NAMES)
-def test_each_driver_trains_and_its_help_has_every_option(algorithm, capsys):
-    shell(sys.executable, ROOT / "scripts" / f"{algorithm}.py", TOY, "--steps", 50, "--out", "run")
+def test_each_driver_trains_and_its_help_has_every_option(algorithm, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["driver", TOY, "--steps", "50", "--out", "run"])
+    with pytest.raises(SystemExit) as stopped:
+        runpy.run_path(str(ROOT / "scripts" / f"{algorithm}.py"), run_name="__main__")
+    assert stopped.value.code == 0
     assert sources.read("run").algorithm == algorithm
     with pytest.raises(SystemExit):
         cli(f"train {algorithm} --help")
@@ -62,13 +68,8 @@ def test_each_driver_trains_and_its_help_has_every_option(algorithm, capsys):
 
 def test_flags_of_every_kind_reach_the_settings():
     flags = "--n_envs 2 --steps 1e1 --v-min -1e1 --normalize-obs --no-fast --max-grad-norm none"
-    more = [
-        "--env-kwargs",
-        '{"length": 2}',
-        "centre=1e-1",
-        "--wrappers",
-        "{ClipReward: {max_reward: 1}}",
-    ]
+    more = ["--env-kwargs", '{"length": 2}', "centre=1e-1"]
+    more += ["--wrappers", "{ClipReward: {max_reward: 1}}"]
     assert cli(f"train c51 {TOY} --out run {flags}", *more) == 0
     expected = {"n_envs": 2, "steps": 10, "v_min": -10, "normalize_obs": True, "fast": False}
     expected.update(max_grad_norm=None, env_kwargs={"length": 2, "centre": 0.1})
@@ -128,7 +129,7 @@ def test_seeds_train_in_parallel_and_plot_as_one_band():
     assert same_weights(caffepg.load("all/seed2"), alone.policy)
     assert list(plots._groups([Path("all")])) == [f"a2c {TOY} (3 seeds)"]
     assert cli("plot all --out curves.png") == 0
-    assert np.ptp(imread("curves.png")[..., :3], axis=2).max() > 0.3  # something is in colour
+    assert np.ptp(imread("curves.png")[..., :3], axis=2).max() > 0.3  # Some pixel is coloured.
 
 
 def test_a_band_is_the_median_within_the_range():
@@ -141,7 +142,7 @@ def test_a_band_is_the_median_within_the_range():
 def test_tensorboard_events_hold_the_metrics(train):
     run = train(tensorboard=True)
     data, found = next((run.path / "tensorboard").iterdir()).read_bytes(), {}
-    while data:  # each record: 8 bytes of length, 4 of checksum, the event, 4 of checksum
+    while data:  # A record is an 8-byte length, a 4-byte checksum, the event and a checksum.
         size = int.from_bytes(data[:8], "little")
         event, data = Event.FromString(data[12 : 12 + size]), data[16 + size :]
         found.update({(event.step, value.tag): value.simple_value for value in event.summary.value})

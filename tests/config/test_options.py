@@ -1,4 +1,4 @@
-"""A user's settings class, from its annotations to its flags and back from its config file."""
+"""Tests that a user's settings class gives the right flags, and survives a config file."""
 
 import importlib
 import sys
@@ -59,6 +59,7 @@ def from_flags(module, flags):
     return sources.resolve(module.Mine.Settings, {}, None, training_flags.given(args))
 
 
+@pytest.mark.binding  # Python 3.8 reads annotations through a backport.
 def test_flags_become_the_annotated_types_and_survive_the_config_file(module):
     flags = "--beta 3 --limit 1e3 --loud --label 010 --kind 3 --clip lin_0.1 --widths 4 5"
     settings = from_flags(module, f"{flags} --pair 0 1 --scales a=2 --scales b=3 --data /d.npz")

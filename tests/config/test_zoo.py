@@ -1,4 +1,4 @@
-"""Files in RL Baselines3 Zoo's form, and the options net_arch and activation."""
+"""Tests config files in RL Baselines3 Zoo's form, and the options net_arch and activation."""
 
 from pathlib import Path
 
@@ -46,16 +46,8 @@ def settings(text, env="Pendulum-v1", algorithm="ppo"):
 
 
 def test_a_whole_file_trains_its_envs_entry_with_the_zoos_defaults():
-    command = [
-        "train",
-        "ppo",
-        "Pendulum-v1",
-        "--config",
-        str(written(FILE, "ppo.yml")),
-        "--out",
-        "run",
-    ]
-    assert cli.main([*command, "--n-epochs", "1"]) == 0
+    written(FILE, "ppo.yml")
+    assert cli.main("train ppo Pendulum-v1 --config ppo.yml --out run --n-epochs 1".split()) == 0
     options = sources.read("run").options
     expected = {"steps": 300, "n_envs": 1, "n_steps": 32, "learning_rate": 0.01, "gamma": 0.99}
     expected.update(normalize_obs=False, normalize_reward=True, use_sde=True, ortho_init=False)
@@ -82,19 +74,14 @@ def test_one_error_lists_what_has_no_counterpart_and_no_snippet_runs():
     text = ENTRY.replace("nn.ELU", "nn.GELU, full_std=False") + "  callback: a.B\n  device: cpu"
     with refused("activation_fn=GELU; .*full_std=False; callback; device"):
         settings(text)
-    for snippet in [
-        "open('ran', 'w')",
-        "dict(a=open('ran', 'w').name)",
-        "dict(**{})",
-        "dict(",
-        "(" * 500,
-    ]:
+    calls = ["open('ran', 'w')", "dict(a=open('ran', 'w').name)", "dict(**{})"]
+    for snippet in [*calls, "dict(", "(" * 500]:
         with refused("policy_kwargs, since"):
             settings(f'policy_kwargs: "{snippet}"')
     assert not Path("ran").exists()
 
 
-def test_their_names_get_the_right_hint_everywhere(train, capsys):
+def test_stable_baselines3s_names_get_the_right_hint_everywhere(train, capsys):
     with refused("'n_timesteps'.*here that is 'steps'"):
         train(n_timesteps=10)
     with refused("here that is 'net_arch'"):
@@ -125,7 +112,7 @@ def test_net_arch_and_activation(train, algorithm, options, shapes):
     assert [w.shape for w in params.values() if w.ndim == 2] == shapes
 
 
-def test_they_are_refused_where_they_would_change_nothing(train):
+def test_net_arch_and_activation_are_refused_where_they_would_change_nothing(train):
     for words, options in [
         ("for the shipped MLPs", {"net": written(net_text()), "activation": "relu"}),
         ("net is small_cnn", {"env": toys.Square, "net_arch": [8]}),
@@ -137,7 +124,7 @@ def test_they_are_refused_where_they_would_change_nothing(train):
             train(**options)
 
 
-def test_a_presets_noise_gives_way_to_a_net_a_distribution_and_a_config_of_version_1():
+def test_a_presets_use_sde_is_overridden_by_a_net_a_distribution_and_a_config_of_version_1():
     def uses_sde(config=None, **options):
         task = (algorithms.find("ppo"), "MountainCarContinuous-v0")
         return settings_of(*task, options, config, True)[0].use_sde

@@ -1,3 +1,5 @@
+"""Tests the replay buffer."""
+
 import numpy as np
 from numpy.testing import assert_array_equal
 
@@ -11,7 +13,7 @@ def test_the_ring_keeps_the_latest_transitions_with_their_final_observations():
         replay = agent.replay_buffer(7)
         with refused("empty"):
             replay.sample(1)
-        for _ in range(3):  # 0 to 9, and then 0 and 1 again
+        for _ in range(3):  # The observations are 0 to 9, and then 0 and 1 again.
             replay.add(agent.collect(4))
     drawn = replay.sample(200)
     obs = drawn.samples.obs[:, 0]

@@ -1,4 +1,4 @@
-"""A run that is stopped, by any means, goes on to the weights of one that never stopped."""
+"""Tests that a run that was stopped by any means resumes to the parameters of an unbroken run."""
 
 import random
 import resource
@@ -34,8 +34,15 @@ EVERYTHING = {"normalize_obs": True, "normalize_reward": True, "learning_rate": 
     [
         ("reinforce", "CartPole-v1", {}),
         ("qac", "Pendulum-v1", {}),
-        ("a2c", "tests.toys:Masked-v0", {"n_steps": 3, "fast": False}),
-        ("ppo", "CartPole-v1", {"tau": 0.1, "clip_range": "lin_0.2", "eval_freq": 100}),
+        pytest.param(
+            "a2c", "tests.toys:Masked-v0", {"n_steps": 3, "fast": False}, marks=pytest.mark.binding
+        ),
+        pytest.param(
+            "ppo",
+            "CartPole-v1",
+            {"tau": 0.1, "clip_range": "lin_0.2", "eval_freq": 100},
+            marks=pytest.mark.binding,
+        ),
         ("ppo", "Pendulum-v1", {"frame_stack": 2, "select": "gather"}),
         ("rloo", "tests.toys:Ragged-v0", {}),
         ("grpo", "tests.toys:Aim-v0", {"batch_size": 8}),
@@ -75,7 +82,7 @@ def test_an_edited_config_is_neither_followed_nor_lost(train, caplog):
     assert Path("run/config.edited.yaml").read_text() == edited and "edited.yaml" in caplog.text
 
 
-def test_a_run_on_a_function_needs_it_again(train):
+def test_a_run_on_an_env_function_needs_that_function_again(train):
     run = train(env=toys.Sign)
     with refused("env="):
         caffepg.resume(run.path, steps=256)
@@ -126,7 +133,7 @@ def test_a_signal_saves_and_exits(unbroken, number):
 
 
 def test_kills_at_random_moments(unbroken):
-    """A checkpoint after every update takes most of the time, so most kills land in one."""
+    """Saving after every update takes most of the time, so most kills interrupt a save."""
     rng, command = random.Random(0), [*COMMAND.split(), "--out", "run", "--checkpoint-freq", 1]
     for _ in range(6):
         before = rows_written("run")
@@ -141,7 +148,7 @@ def test_kills_at_random_moments(unbroken):
 
 
 def files_of_at_most(size):
-    """A limit on file sizes fails a write as a full disk does, and needs no special disk."""
+    """Return a function that limits file sizes, so that a write fails as on a full disk."""
     return lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
 
 
@@ -149,9 +156,8 @@ def test_a_disk_that_fills_in_a_checkpoint(unbroken):
     options = {"steps": 12_000, "n_epochs": 2, "normalize_obs": True, "out": "run"}
     caffepg.train("ppo", "CartPole-v1", callback=lambda _: False, **options)
     for size in (0, 30_000, 60_000):
-        errors = shell(
-            *CAFFEPG, "resume", "run", status=2, preexec_fn=files_of_at_most(size)
-        ).stderr
+        limit = files_of_at_most(size)
+        errors = shell(*CAFFEPG, "resume", "run", status=2, preexec_fn=limit).stderr
         assert "cannot write" in errors and "Traceback" not in errors
     check_ends_as(unbroken)
 
@@ -220,9 +226,10 @@ def test_what_is_not_a_run_and_a_run_from_a_later_release(train, tmp_path):
 STORED = sorted((ROOT / "tests" / "fixtures").glob("v*/*.npz"))
 
 
+@pytest.mark.binding
 @pytest.mark.parametrize("file", STORED, ids=lambda file: f"{file.parent.name}/{file.stem}")
 def test_a_run_of_each_format_version_loads_and_resumes(file, caplog):
-    """These runs stay as they are. A new format gets new ones beside them."""
+    """The stored runs never change. A new format version adds runs of its own."""
     path, expected = shutil.copytree(file.with_suffix(""), "run"), np.load(file)
     for best in (False, True):
         actions, _ = caffepg.load(path, best=best).step(expected["obs"])
@@ -230,8 +237,8 @@ def test_a_run_of_each_format_version_loads_and_resumes(file, caplog):
             actions = np.column_stack(list(actions.values()))
         assert np.allclose(actions, expected["best" if best else "actions"], atol=1e-5)
     before = rows_written(path)
-    caffepg.resume(path, callback=lambda _: False)  # saves it in today's format
+    caffepg.resume(path, callback=lambda _: False)  # This saves the run in the current format.
     resumed = caffepg.resume(path)
     assert len(resumed.metrics) > before > 0 and not caplog.text
-    for key, array in resumed.policy.params().items():  # another CPU rounds differently
+    for key, array in resumed.policy.params().items():  # Another CPU rounds differently.
         assert np.allclose(array, expected[key], atol=1e-4)

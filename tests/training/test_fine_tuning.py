@@ -1,4 +1,4 @@
-"""start_from."""
+"""Tests the option start_from, which starts a run from the model of an earlier run."""
 
 import shutil
 from pathlib import Path
@@ -16,7 +16,7 @@ from tests.helpers import INPUT, ROOT, dense, layer, net_text, refused, same_wei
 SIGN = "tests.toys:Sign-v0"
 
 
-def test_at_a_rate_near_zero_it_scores_what_its_source_does(train):
+def test_with_a_learning_rate_near_zero_a_run_scores_as_its_source(train):
     far = {"env_kwargs": {"centre": 5000}, "frame_stack": 2, "normalize_obs": True, "net": "shared"}
     source = train(steps=3000, learning_rate=3e-3, **far)
     tuned = train("a2c", start_from=source.path, learning_rate=1e-12, seed=5)
@@ -25,7 +25,7 @@ def test_at_a_rate_near_zero_it_scores_what_its_source_does(train):
     assert sources.read(tuned.path).options["start_from"] == str(source.path)
 
 
-def test_both_normalisers_go_on(train):
+def test_both_normalisers_keep_their_statistics(train):
     def counts(run):
         files = checkpoints.latest(run.path / "checkpoints").files
         rewards = checkpoints.unpack(files)["ranks"][0]["collector"]["rewards"]
@@ -50,7 +50,7 @@ def test_a_users_net_without_a_critic_gets_the_shipped_one(train):
     assert np.array_equal(tuned["logits.0"], source["logits.0"]) and "vf_fc1.0" in tuned
 
 
-def test_it_needs_neither_the_users_files_nor_later_its_source(train):
+def test_a_run_needs_neither_the_users_files_nor_later_its_source(train):
     net = written(INPUT + dense("fc", "obs") + dense("scores", "fc"))
     train(net=net, blobs={"logits": "scores"}, critic_net="value", out="source")
     net.unlink()

@@ -1,4 +1,4 @@
-"""Figures from `info`, and from a callback."""
+"""Tests the metrics that come from an env's `info` and from a callback."""
 
 import gymnasium as gym
 import numpy as np
@@ -29,7 +29,7 @@ def test_each_episodes_last_info_counts(train, way):
     assert 0 < last["rollout/success_rate"] == pytest.approx(np.mean(found))
 
 
-def test_they_are_in_evaluation_and_survive_a_resume(train):
+def test_info_metrics_are_in_evaluation_and_survive_a_resume(train):
     options = {"info_keys": ["odd"], "eval_freq": 64, "n_eval_episodes": 5, "steps": 192}
     whole, part = train(env=ENV, **options), train(env=ENV, callback=lambda _: False, **options)
     assert untimed(caffepg.resume(part.path).metrics) == untimed(whole.metrics)
@@ -50,8 +50,6 @@ def test_the_numbers_that_a_callback_adds_are_written(train, caplog):
         metrics.update({"own/twice": 2 * metrics.pop("time/total_timesteps"), "own/text": "a"})
 
     rows = train(callback=callback).metrics
-    assert [(row["time/total_timesteps"], row["own/twice"]) for row in rows] == [
-        (64, 128),
-        (128, 256),
-    ]
+    found = [(row["time/total_timesteps"], row["own/twice"]) for row in rows]
+    assert found == [(64, 128), (128, 256)]
     assert caplog.text.count("own/text must be a number") == 1

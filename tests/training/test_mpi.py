@@ -1,5 +1,9 @@
-"""With the real mpiexec."""
+"""Tests training on two ranks, with the real mpiexec.
 
+A program here takes its rank, or None when one process does the work of both ranks.
+"""
+
+import os
 import signal
 import sys
 from pathlib import Path
@@ -13,9 +17,11 @@ from tests import toys
 from tests.helpers import (
     CAFFEPG,
     ENVIRON,
+    dense,
     distance,
     flat,
     gradient,
+    net_text,
     randomize,
     rows_written,
     same_weights,
@@ -23,6 +29,7 @@ from tests.helpers import (
     start,
     untimed,
     wait_until,
+    written,
 )
 
 TWO = [Path(sys.executable).with_name("mpiexec"), "-n", 2]
@@ -40,14 +47,44 @@ ALGORITHMS = {
 }
 
 
-def on_two_ranks(function, status=0):
+def on_two_ranks(function, **options):
+    """Call a function of this module with its rank, in each of two MPI processes."""
     call = "import os; from tests.training import test_mpi;"
     call += f"test_mpi.{function.__name__}(int(os.environ['PMI_RANK']))"
-    return shell(*TWO, sys.executable, "-c", call, status=status)
+    return shell(*TWO, sys.executable, "-c", call, **options)
+
+
+def succeeding_programs(rank):
+    """Run each of several programs in a folder of its own, because a launch takes seconds."""
+    home = Path.cwd()
+    for program in (
+        gradient_and_step,
+        network_gradient,
+        extra_output_gradient,
+        advantages_of_each_step,
+        gradient_through_time,
+        metrics_from_info,
+    ):
+        (home / program.__name__).mkdir(exist_ok=True)
+        os.chdir(home / program.__name__)
+        program(rank)
+
+
+@pytest.fixture(scope="module")
+def launch_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("two_ranks")
+    on_two_ranks(succeeding_programs, cwd=folder)
+    return folder
+
+
+@pytest.fixture
+def open_results(launch_folder, monkeypatch):
+    """Return a function that changes to the folder in which two ranks have run a program."""
+    return lambda program: monkeypatch.chdir(launch_folder / program.__name__)
 
 
 def gradient_and_step(rank=None):
-    """Of 37 samples: all of them, or a rank's unequal part. The code is the same."""
+    """Save the gradient and the step of the built-in losses, of 37 rows or a rank's part."""
     with caffepg.Agent(toys.Sign, batch_size=16, solver="sgd", max_grad_norm=0.1) as agent:
         randomize(agent.policy)
         before = flat(agent.policy.params())
@@ -61,9 +98,42 @@ def gradient_and_step(rank=None):
         assert same_weights(caffepg.load(f"saved{rank is None}"), agent.policy)
 
 
-def test_two_ranks_give_the_gradient_and_the_step_of_one_on_the_joined_batch():
-    on_two_ranks(gradient_and_step)
-    gradient_and_step()
+def network_gradient(rank=None):
+    """Save the gradient and the step of a mean squared error, of 36 rows or a rank's half."""
+    with caffepg.Agent(toys.Sign) as agent:
+        network = agent.network("value", batch_size=16, solver="sgd", learning_rate=0.1)
+        before = flat(network.params())
+        rows = {None: slice(36), 0: slice(18), 1: slice(18, 36)}[rank]
+        obs, targets = np.random.default_rng(0).normal(size=(2, 36, 1))[:, rows]
+        values = network.forward({"obs": obs})["value"]
+        network.backward({"value": 2 * (values - targets) / len(values)})
+        averaged = flat(network.gradients())
+        network.step()
+        np.save(f"found{rank}", [averaged, flat(network.params()) - before])
+
+
+def extra_output_gradient(rank=None):
+    """Save the gradient and the step of a loss on an extra output, of 37 rows or a rank's part."""
+    net = written(net_text() + dense("aux", "fc", 3), f"net{rank}.prototxt")
+    options = {"outputs": ("policy", "aux"), "net": net, "batch_size": 16, "solver": "sgd"}
+    with caffepg.Agent(toys.Sign, learning_rate=0.1, **options) as agent:
+        randomize(agent.policy)
+        before = flat(agent.policy.params())
+        rows = {None: slice(37), 0: slice(5), 1: slice(5, 37)}[rank]
+        obs, targets = np.hsplit(np.random.default_rng(0).normal(size=(37, 4))[rows], [1])
+        samples = agent.samples(obs, obs[:, 0] > 0.5)
+        for batch in agent.batches(samples):
+            errors = batch.outputs["aux"] - targets[batch.rows]
+            batch.backward(grads={"aux": 2 * errors}, divisor=len(samples))
+        added_up = flat(agent.gradients())
+        agent.step()
+        np.save(f"found{rank}", [added_up, flat(agent.policy.params()) - before])
+
+
+@pytest.mark.parametrize("program", [gradient_and_step, network_gradient, extra_output_gradient])
+def test_two_ranks_give_the_gradient_and_the_step_of_one_on_the_joined_batch(open_results, program):
+    open_results(program)
+    program()
     assert np.array_equal(np.load("found0.npy"), np.load("found1.npy"))
     (two, step_of_two), (one, step_of_one) = np.load("found0.npy"), np.load("foundNone.npy")
     assert distance(two, one) < 1e-5 and distance(step_of_two, step_of_one) < 1e-3
@@ -80,8 +150,8 @@ def advantages_of_each_step(rank):
     np.savez(f"steps{rank}", *steps)
 
 
-def test_each_batch_is_standardised_and_divided_over_both_ranks():
-    on_two_ranks(advantages_of_each_step)
+def test_each_batch_is_standardised_and_divided_over_both_ranks(open_results):
+    open_results(advantages_of_each_step)
     first, second = np.load("steps0.npz"), np.load("steps1.npz")
     steps = [np.hstack([first[key], second[key]]) for key in second]
     assert [step.shape[1] for step in steps] == [8 + 8, 3 + 8, 8, 6]
@@ -90,7 +160,7 @@ def test_each_batch_is_standardised_and_divided_over_both_ranks():
         assert np.allclose(weights, 1 / len(given))
 
 
-def parting_ways(rank):
+def skipping_batches(rank):
     with caffepg.Agent(toys.Sign, batch_size=16) as agent:
         for batch in agent.batches(agent.collect(8)):
             if rank == 1:
@@ -111,44 +181,46 @@ def raising_without_a_with(rank):
     agent.collect(1 // rank)
 
 
-@pytest.mark.parametrize("program", [parting_ways, leaving_early, raising_without_a_with])
-def test_ranks_that_part_ways_get_an_error_and_do_not_hang(program):
+@pytest.mark.parametrize("program", [skipping_batches, leaving_early, raising_without_a_with])
+def test_ranks_that_make_different_calls_get_an_error_and_do_not_hang(program):
     result = on_two_ranks(program, status=None)
     assert result.returncode and "agent.mean" in result.stderr
 
 
 def gradient_through_time(rank=None):
-    """Five whole episodes, of which one rank has more, and so more batches."""
+    """Save the gradient of five episodes. One rank has more episodes, and so more batches."""
     with caffepg.Agent(RAGGED, net="lstm", n_envs=5, batch_size=24, sequence_length=12) as agent:
         randomize(agent.policy)
         rollout = agent.collect()
-        rollout.raw_actions[:] = 0  # each rank has sampled its own
+        rollout.raw_actions[:] = 0  # The ranks have sampled different actions.
         times = np.arange(len(rollout)) - np.repeat(rollout.starts, rollout.lengths)
         weights = agent.standardized(rollout.obs[:, 0], within=times)
         np.save(f"found{rank}", gradient(agent, rollout, weights, rollout.obs[:, 0]))
 
 
-def test_two_ranks_give_a_recurrent_net_the_gradient_of_one():
-    on_two_ranks(gradient_through_time)
+def test_two_ranks_give_a_recurrent_net_the_gradient_of_one(open_results):
+    open_results(gradient_through_time)
     gradient_through_time()
     assert distance(np.load("found0.npy"), np.load("foundNone.npy")) < 1e-5
 
 
-def figures_from_info(rank=None):
+def metrics_from_info(rank=None):
     run = caffepg.train("reinforce", toys.Reporting, 60, n_envs=5, info_keys=["odd", "fuel"])
     np.save(f"found{rank}", [run.metrics[-1][f"rollout/{key}"] for key in ("odd", "fuel")])
 
 
-def test_figures_from_info_are_over_all_ranks():
-    on_two_ranks(figures_from_info)
-    figures_from_info()
+def test_metrics_from_info_are_over_all_ranks(open_results):
+    open_results(metrics_from_info)
+    metrics_from_info()
     assert np.load("found0.npy") == pytest.approx(np.load("foundNone.npy"))
 
 
 def every_algorithm(rank):
     for name, options in ALGORITHMS.items():
         options = {"steps": 300, "n_envs": 5, "eval_freq": 100, **options}
-        options.update(normalize_obs=True, normalize_reward=True, normalize_advantage=True)
+        options.update(normalize_obs=True, normalize_reward=True)
+        if "rnd_ppo" not in name:  # That example always standardises, and has no such option.
+            options["normalize_advantage"] = True
         whole = caffepg.train(name, RAGGED, out=name, **options)
         # One rank's callback stops both.
         caffepg.train(name, RAGGED, out=f"{name}2", callback=lambda _: rank == 0, **options)

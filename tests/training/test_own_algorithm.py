@@ -1,4 +1,4 @@
-"""A user's algorithm gets all that the shipped ones have."""
+"""Tests that a user's algorithm gets every feature that the shipped algorithms have."""
 
 import collections
 import shutil
@@ -24,8 +24,11 @@ NAME = "tests.training.test_own_algorithm:Forgetful"
 
 
 class Forgetful(caffepg.Algorithm):
-    """Uses all that is hard to resume: its own state on each rank, random numbers, both kinds of
-    rollout, and gradients that wait for the next update."""
+    """An algorithm that uses everything that is hard to resume.
+
+    It has its own state on each rank, draws random numbers, collects both kinds of rollout, and
+    leaves gradients waiting for the next update.
+    """
 
     @dataclass
     class Settings(caffepg.PolicyGradientSettings):
@@ -56,16 +59,20 @@ class Forgetful(caffepg.Algorithm):
 
 
 @pytest.mark.parametrize("name", algorithms.NAMES)
-def test_a_copy_of_a_shipped_algorithm_runs_from_another_folder(train, name):
+def test_a_copy_of_a_shipped_algorithm_runs_from_another_folder(name, tmp_path, monkeypatch):
     shutil.copy(ROOT / "caffepg" / "algorithms" / f"{name}.py", "mine.py")
-    flags = "--steps 1200 --n-envs 4 --out copy"
-    shell(*CAFFEPG, "train", f"mine:{name.upper()}", TOY, *flags.split())
+    monkeypatch.syspath_prepend(tmp_path)
+    try:
+        command = f"train mine:{name.upper()} {TOY} --steps 1200 --n-envs 4 --out copy"
+        assert main(command.split()) == 0
+    finally:
+        sys.modules.pop("mine", None)
     shipped = caffepg.train(name, TOY, steps=1200, n_envs=4)
     assert same_weights(caffepg.load("copy"), shipped.policy)
     assert sources.read("copy").algorithm == f"mine:{name.upper()}"
 
 
-def test_it_resumes_exactly_after_each_update(train):
+def test_an_algorithm_resumes_exactly_after_each_update(train):
     options = {"steps": 200, "learning_rate": "lin_1e-2", "eval_freq": 50, "keep": 0.5}
     whole = train(Forgetful, TOY, **options)
     part = train(NAME, TOY, callback=lambda _: False, **options)
@@ -78,7 +85,7 @@ def test_it_resumes_exactly_after_each_update(train):
 
 
 class Careless(caffepg.Algorithm):
-    """Adapts an option in place, samples from the policy, and has no `state`."""
+    """An algorithm that adapts an option in place, samples from the policy, and has no `state`."""
 
     @dataclass
     class Settings(caffepg.Settings):
@@ -109,13 +116,11 @@ def test_a_careless_algorithm_resumes_exactly_too(train):
     assert same_weights(caffepg.resume(part.path, steps=64).policy, whole.policy)
     assert sources.read(part.path).options["beta"] == 1
     name = "tests.training.test_own_algorithm:Careless"
-    assert (
-        main(f"train --beta 2 --no-clip --steps 1 --n-envs 4 {name} tests.toys:Sign-v0".split())
-        == 0
-    )
+    command = f"train --beta 2 --no-clip --steps 1 --n-envs 4 {name} tests.toys:Sign-v0"
+    assert main(command.split()) == 0
 
 
-def test_a_solver_file_as_a_default_speaks_for_itself():
+def test_a_solver_file_as_a_default_decides_the_gradient_clipping():
     @dataclass
     class Settings(caffepg.Settings):
         solver: str = "mine.prototxt"
@@ -183,9 +188,8 @@ def test_a_class_that_cannot_be_imported_is_given_again(train):
     path = train(Local, steps=20).path
     with refused("cannot import", "algorithm="):
         caffepg.resume(path, steps=60)
-    assert same_weights(
-        caffepg.resume(path, 60, algorithm=Local).policy, train(Local, steps=60).policy
-    )
+    resumed = caffepg.resume(path, 60, algorithm=Local)
+    assert same_weights(resumed.policy, train(Local, steps=60).policy)
 
 
 def variant(**attributes):

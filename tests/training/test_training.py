@@ -1,4 +1,4 @@
-"""The Python interface."""
+"""Tests `train`, `evaluate` and `load`: their results, their settings and their errors."""
 
 import numpy as np
 import pytest
@@ -10,10 +10,10 @@ import caffepg
 from caffepg import algorithms
 from caffepg.config import sources
 from tests import toys
-from tests.helpers import refused, same_weights, untimed, written
+from tests.helpers import net_text, refused, same_weights, untimed, written
 
 
-def test_the_seed_decides_the_weights(train):
+def test_the_seed_decides_the_parameters(train):
     assert same_weights(train(seed=3).policy, train(seed=3).policy)
     assert not same_weights(train(seed=3).policy, train(seed=4).policy)
 
@@ -23,9 +23,8 @@ def test_the_callback_sees_each_update_and_can_stop_the_run(train):
     run = train(steps=1000, callback=lambda metrics: seen.append(metrics) or len(seen) < 3)
     assert run.metrics == seen
     assert [row["time/total_timesteps"] for row in seen] == [64, 128, 192]
-    assert {"time/fps", "rollout/ep_rew_mean", "train/approx_kl", "train/value_loss"} <= set(
-        seen[0]
-    )
+    expected = {"time/fps", "rollout/ep_rew_mean", "train/approx_kl", "train/value_loss"}
+    assert expected <= set(seen[0])
     assert same_weights(caffepg.load(run.path), run.policy)
 
 
@@ -97,15 +96,12 @@ def test_every_preset_is_valid(algorithm):
     presets = algorithms.presets(algorithm)
     for values in presets.values():
         settings = sources.resolve(algorithms.find(algorithm).Settings, values, None, {})
-        assert (
-            settings.steps == values["steps"] and settings.n_envs >= 2 * settings.slots_per_group()
-        )
+        assert settings.steps == values["steps"]
+        assert settings.n_envs >= 2 * settings.slots_per_group()
     assert "CartPole-v1" in presets
 
 
 def test_a_runs_own_config_repeats_it_without_the_original_files(train):
-    from tests.helpers import net_text
-
     net = written(net_text())
     run = train(net=net, seed=5, learning_rate="lin_1e-2", env_kwargs={"length": 2})
     net.unlink()
@@ -184,14 +180,14 @@ def test_bad_config_file(train, text, cause):
         train(config=written(text, "c.yaml"))
 
 
-def test_weights_that_blow_up_are_not_saved(train):
+def test_parameters_that_blow_up_are_not_saved(train):
     with refused("NaN", "learning_rate"):
         train(solver="sgd", learning_rate=1e30, max_grad_norm=None, out="run", checkpoint_freq=1)
     assert all(np.isfinite(array).all() for array in caffepg.load("run").params().values())
 
 
 @pytest.mark.parametrize(
-    "options, way_out",
+    "options, advice",
     [
         ({"env": lambda: toys.Aim(action_space=spaces.Box(5, 35, (1,)))}, "squash"),
         ({"env": lambda: toys.Aim(action_space=spaces.Box(-9, -3, (1,)))}, "squash"),
@@ -199,9 +195,9 @@ def test_weights_that_blow_up_are_not_saved(train):
         ({"env": toys.Aim, "clip_reward": 1}, None),
     ],
 )
-def test_a_default_that_cannot_learn_names_the_way_out(train, caplog, options, way_out):
+def test_a_default_that_cannot_learn_warns_and_gives_advice(train, caplog, options, advice):
     train(**options)
-    assert way_out in caplog.text if way_out else not caplog.text
+    assert advice in caplog.text if advice else not caplog.text
 
 
 def test_an_oversized_rollout_is_refused_before_any_env_is_made(train):
@@ -209,7 +205,6 @@ def test_an_oversized_rollout_is_refused_before_any_env_is_made(train):
         train(env=pytest.fail, n_envs=2**16, n_steps=10**4)
 
 
-def test_ataris_preset_is_not_for_its_memory():
-    assert algorithms.preset("ppo", "ALE/Pong-v5") and not algorithms.preset(
-        "ppo", "ALE/Pong-ram-v5"
-    )
+def test_ataris_preset_is_not_for_ram_observations():
+    assert algorithms.preset("ppo", "ALE/Pong-v5")
+    assert not algorithms.preset("ppo", "ALE/Pong-ram-v5")

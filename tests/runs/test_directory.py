@@ -1,4 +1,4 @@
-"""A run writes to the directory that it locked, and nowhere else."""
+"""Tests that a run writes to the directory that it locked, and nowhere else."""
 
 import os
 import resource
@@ -15,7 +15,7 @@ from tests import toys
 from tests.helpers import CAFFEPG, ENVIRON, refused, rows_written, same_weights, shell, written
 
 
-def test_a_change_of_the_working_directory_does_not_move_it(train, tmp_path):
+def test_a_change_of_the_working_directory_does_not_move_the_run(train, tmp_path):
     Path("elsewhere").mkdir()
     run = train(out="run", eval_freq=100, callback=lambda _: os.chdir(tmp_path / "elsewhere"))
     assert not os.listdir() and run.path == tmp_path / "run" and len(run.metrics) == 2
@@ -23,7 +23,7 @@ def test_a_change_of_the_working_directory_does_not_move_it(train, tmp_path):
 
 
 @pytest.mark.parametrize("out", ["run", None])
-def test_nor_does_an_env_that_changes_it_when_it_is_made(train, tmp_path, out):
+def test_an_env_that_calls_chdir_does_not_move_the_run(train, tmp_path, out):
     Path("elsewhere").mkdir()
     run = train(env=lambda: os.chdir(tmp_path / "elsewhere") or toys.Sign(), out=out)
     assert not os.listdir() and tmp_path in run.path.parents
@@ -35,7 +35,7 @@ def replace(path):
 
 
 @pytest.mark.parametrize("mishap", [shutil.rmtree, lambda path: os.rename(path, "moved"), replace])
-def test_a_directory_that_is_taken_away_stops_it(train, mishap):
+def test_a_run_stops_if_its_directory_is_deleted_moved_or_replaced(train, mishap):
     with refused("deleted, moved or replaced"):
         train(out="run", callback=lambda metrics: metrics["time/iterations"] > 1 or mishap("run"))
     assert not list(Path().glob("run/[!.]*"))
@@ -61,7 +61,7 @@ def test_the_hint_to_resume_is_quoted(train):
         train(out="my run")
 
 
-def test_it_trains_on_when_nobody_reads_its_progress():
+def test_training_goes_on_when_nobody_reads_its_progress():
     reader, writer = os.pipe()
     os.close(reader)
     command = [*CAFFEPG, *"train a2c CartPole-v1 --steps 400 --out run".split()]
