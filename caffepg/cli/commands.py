@@ -48,7 +48,8 @@ def _task(args: argparse.Namespace) -> tuple[str, str]:
 
 def run_train(args: argparse.Namespace) -> int | None:
     options = {"config": args.config, "preset": not args.no_preset, "out": args.out}
-    train = functools.partial(caffepg.train, *_task(args), **options, **training_flags.given(args))
+    (algorithm, env), given = _task(args), training_flags.given(args)
+    train = functools.partial(caffepg.train, algorithm, env, **options, **given)
     if args.seeds:
         from caffepg.cli import seeds
 
