@@ -1,11 +1,16 @@
-"""Reading prototxt files. Caffe only ever sees text that protobuf has parsed and written again."""
+"""Finds and parses prototxt files.
+
+Caffe aborts on a syntax error, so it only ever gets text that protobuf has parsed and printed
+again.
+"""
 
 from __future__ import annotations
 
+import copy
 import functools
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Mapping, NamedTuple
 
 from google.protobuf import text_format
 
@@ -21,24 +26,26 @@ SHIPPED = next(p for p in (_PACKAGE / "prototxt", _PACKAGE.parent / "prototxt") 
 
 _TOKEN = re.compile(rf"{files.COMMENT_OR_STRING}|[{{}}<>\n]|\blayers?\b")
 _NO_FIELD = re.compile(r'Message type "caffe\.([\w.]+)" has no field named "(.*)"')
-# A field that a fork of Caffe may have added: a layer's settings, or one of those settings.
+# A fork of Caffe may have added such a field: a layer's settings, or one of those settings.
 _FORK_FIELD = re.compile(
     r'caffe\.(?:(?:V1)?LayerParameter" has no field named "\w+_param"'
     r'|(?!(?:V1)?Layer|Net)\w+Parameter" has no field)'
 )
 _PARSE_ERRORS = (text_format.ParseError, ValueError, TypeError, OverflowError)
-_WITH_WEIGHTS = {
+_WITH_PARAMETERS = {
     *("InnerProduct", "Convolution", "Deconvolution", "Scale", "Bias", "PReLU", "BatchNorm"),
     *("Embed", "Parameter", "Python", "RNN", "LSTM"),
 }
 
 
-def shipped(kind: str) -> dict[str, Path]:
+@functools.lru_cache(maxsize=None)
+def shipped(kind: str) -> Mapping[str, Path]:
+    """Return the path of each shipped file by its name. `kind` is nets, heads or solvers."""
     return {path.stem: path for path in sorted((SHIPPED / kind).glob("*.prototxt"))}
 
 
 def locate(kind: str, name: str) -> Path:
-    """The shipped file of that name among `kind` (nets or solvers), or else the user's file."""
+    """Return the path of the shipped net or solver called `name`, or else `name` as a path."""
     ours, path = shipped(kind), Path(name).expanduser()
     if name in ours:
         return ours[name]
@@ -48,7 +55,7 @@ def locate(kind: str, name: str) -> Path:
 
 
 class _Span(NamedTuple):
-    """Where a layer is in its file."""
+    """The position of a layer in its file: its first line, and its range of characters."""
 
     line: int
     start: int
@@ -56,6 +63,7 @@ class _Span(NamedTuple):
 
 
 def _layer_spans(text: str, origin: str) -> list[_Span]:
+    """Return the position of each layer, and refuse a text that is too deep or too long."""
     depth, line = 0, 1
     spans: list[_Span] = []
     for match in _TOKEN.finditer(text):
@@ -66,13 +74,14 @@ def _layer_spans(text: str, origin: str) -> list[_Span]:
             spans.append(_Span(line, match.start(), 0))
         elif depth == 0 and token in "}>" and spans and not spans[-1].end:
             spans[-1] = spans[-1]._replace(end=match.end())
-        limits.check(f"{origin}, line {line},", depth, limits.NESTING, "levels of nesting")
+        elif token in "{<":
+            limits.check(f"{origin}, line {line},", depth, limits.NESTING, "levels of nesting")
     limits.check(origin, len(spans), limits.LAYERS, "layers")
     return spans
 
 
 def parse(text: str, origin: str, message: Any, **options: bool) -> list[_Span]:
-    """Fill `message` from `text`. Returns where each layer is."""
+    """Fill `message` from `text`, and return the position of each layer."""
     spans = _layer_spans(text, origin)
     try:
         text_format.Parse(text, message, **options)
@@ -82,33 +91,42 @@ def parse(text: str, origin: str, message: Any, **options: bool) -> list[_Span]:
     return spans
 
 
+@functools.lru_cache(maxsize=32)
 def _parse_with_forks(text: str, origin: str) -> tuple[Any, list[_Span], dict[int, str]]:
-    """Also returns, by layer, the errors for unknown settings: they matter only if it is needed."""
+    """Parse a net that may have settings from a fork of Caffe. Callers must not edit the result.
 
-    def fork_error(part: str) -> CaffePGError | None:
-        try:
-            parse(part, origin, proto().NetParameter())
-        except CaffePGError as error:
-            if not _FORK_FIELD.search(str(error.__cause__)):
-                raise
-            return error
-        return None
-
+    Returns:
+        The NetParameter, the position of each layer, and an error message by the index of each
+        layer with unknown settings. Such an error matters only if an output needs the layer.
+    """
     net, faults = proto().NetParameter(), {}
-    first = fork_error(text)
-    spans = parse(text, origin, net, allow_unknown_field=bool(first))
-    if first:
-        if len(spans) != len(net.layer) + len(net.layers):
-            raise first
-        rest, position = "", 0
-        for index, (line, start, end) in enumerate(spans):
-            fault = fork_error("\n" * (line - 1) + text[start:end])
-            if fault:
-                faults[index] = str(fault)
-                rest += text[position:start] + "\n" * text.count("\n", start, end)
-                position = end + text.startswith((",", ";"), end)
-        parse(rest + text[position:], origin, proto().NetParameter())
+    first = _fork_error(text, origin, net)
+    if not first:
+        return net, _layer_spans(text, origin), {}
+    net.Clear()
+    spans = parse(text, origin, net, allow_unknown_field=True)
+    if len(spans) != len(net.layer) + len(net.layers):
+        raise first
+    # Each layer is parsed alone, and then the text without the fork's layers, to find any typo.
+    rest, position = "", 0
+    for index, (line, start, end) in enumerate(spans):
+        if fault := _fork_error("\n" * (line - 1) + text[start:end], origin, type(net)()):
+            faults[index] = str(fault)
+            rest += text[position:start] + "\n" * text.count("\n", start, end)
+            position = end + text.startswith((",", ";"), end)
+    parse(rest + text[position:], origin, type(net)())
     return net, spans, faults
+
+
+def _fork_error(text: str, origin: str, net: Any) -> CaffePGError | None:
+    """Parse `text` into `net`. Return an error about a fork's field, and raise any other error."""
+    try:
+        parse(text, origin, net)
+    except CaffePGError as error:
+        if not _FORK_FIELD.search(str(error.__cause__)):
+            raise
+        return error
+    return None
 
 
 def _parse_failure(error: Exception, origin: str, last_line: int, message: Any) -> str:
@@ -128,13 +146,17 @@ def read_net(path: Path, test_phase: bool = False) -> Graph:
 
 
 def parse_net(text: str, origin: str, test_phase: bool = False) -> Graph:
-    """A net in today's syntax, as a solver would have it, with one named layer for each input."""
+    """Return the layers that a solver would use, in today's syntax and with unique names.
+
+    Each input becomes an Input layer of its own, and so does each top of a data layer.
+    """
     net, spans, faults = _parse_with_forks(text, origin)
+    net = copy.deepcopy(net)
     layers = legacy.layers_of(net, origin)
     if not layers:
         raise CaffePGError(f"{origin} has no layers")
     places = [f"{origin}, line {span.line}" for span in spans]
-    if len(places) != len(layers):  # written as one list, `layer: [...]`
+    if len(places) != len(layers):  # The layers are written as one list, `layer: [...]`.
         places = [origin] * len(layers)
     if test_phase:
         net.state.phase = proto().TEST
@@ -153,7 +175,7 @@ def parse_net(text: str, origin: str, test_phase: bool = False) -> Graph:
         where, fault = f"{place}, layer {layer.name!r}", faults.get(index)
         if layer.type not in known and layer.type not in legacy.DATA_LAYERS:
             fault = f"{where}: {unknown('layer type', layer.type, known)}"
-        elif layer.type in _WITH_WEIGHTS and (layer.name in graph.places or not layer.name):
+        elif layer.type in _WITH_PARAMETERS and (layer.name in graph.places or not layer.name):
             fault = f"{where}: weights are found by name, so it needs one of its own"
         if net.force_backward and not all(layer.propagate_down):
             log.info("%s: force_backward overrides its propagate_down, as in Caffe", where)
@@ -171,7 +193,7 @@ def parse_net(text: str, origin: str, test_phase: bool = False) -> Graph:
 
 
 def _add_inputs(graph: Graph, layer: Any, place: str) -> None:
-    """An Input for each top of a data layer. The first keeps the transform_param, for `adapt`."""
+    """Add an Input for each top of a data layer. The first keeps the transform_param for adapt."""
     where, first = f"{place}, layer {layer.name!r}", len(graph.layers)
     for name, shape in legacy.shapes_of(layer).items():
         graph.add_input(name, shape, place)
@@ -187,14 +209,14 @@ def _add_inputs(graph: Graph, layer: Any, place: str) -> None:
 
 
 def _spell_out_phase(layer: Any) -> bool:
-    """Make the layer do in any phase what it does in its own. False if that is nothing."""
+    """Edit a layer to do in any phase what it does in its own. Return False if it does nothing."""
     testing = layer.phase == proto().TEST
     layer.ClearField("phase")
     if testing and layer.type == "BatchNorm":
         if not layer.batch_norm_param.HasField("use_global_stats"):
             layer.batch_norm_param.use_global_stats = True
     elif testing and layer.type == "Dropout":
-        layer.type = "Power"  # a copy
+        layer.type = "Power"  # With its default settings, Power copies its bottom.
         layer.ClearField("dropout_param")
         return list(layer.top) != list(layer.bottom) or not all(layer.propagate_down)
     return True
@@ -202,5 +224,5 @@ def _spell_out_phase(layer: Any) -> bool:
 
 @functools.lru_cache(maxsize=None)
 def head(name: str) -> Any:
-    """A shipped head's NetParameter. Callers copy its layers, and leave it as it is."""
+    """Return the NetParameter of a shipped head. Callers must copy its layers to edit them."""
     return read_net(SHIPPED / "heads" / f"{name}.prototxt").net
