@@ -1,1 +1,1 @@
-"""The only part of caffepg that knows Caffe. Each workaround for Caffe lives here, once."""
+"""This is the only package that calls Caffe, and it holds every workaround for Caffe."""

@@ -1,4 +1,4 @@
-"""The number of threads of the BLAS libraries, Caffe's and numpy's. A process has one."""
+"""Sets the thread count of Caffe's and numpy's BLAS libraries, which the whole process shares."""
 
 from __future__ import annotations
 
@@ -11,14 +11,18 @@ from threadpoolctl import LibController, ThreadpoolController
 
 from caffepg import process
 
-_wanted: dict[object, int] = {}  # by each `threads` that is open, the oldest first
+_wanted: dict[object, int] = {}  # the count of each open `threads` context, the oldest first
 _originals: dict[str, tuple[LibController, int]] = {}  # each library's own count, by its path
 
 
 class _Controller(ThreadpoolController):
     def _load_libraries(self) -> None:
-        """threadpoolctl 3.5, the last for Python 3.8, waits for the GIL with the loader's lock
-        held. That deadlocks with a thread that imports, or throws in C++ as pycaffe does."""
+        """Find the loaded libraries in /proc, instead of asking the dynamic loader.
+
+        threadpoolctl 3.5, the last version for Python 3.8, waits for the GIL while it holds the
+        loader's lock. That deadlocks with a thread that imports a module, or that throws a C++
+        exception as pycaffe does.
+        """
         maps = Path("/proc/self/maps").read_text(errors="surrogateescape")
         for path in dict.fromkeys(re.findall(r" (/.*\.so[.\d]*)$", maps, re.MULTILINE)):
             self._make_controller_from_path(path)
@@ -26,7 +30,10 @@ class _Controller(ThreadpoolController):
 
 @contextlib.contextmanager
 def threads(count: int) -> Iterator[None]:
-    """For the libraries that are loaded. The newest holds, and they may end in any order."""
+    """Set the thread count of the BLAS libraries that are loaded, while the context is open.
+
+    If several contexts are open, the newest decides. They may be closed in any order.
+    """
     libraries, key = _Controller().select(user_api="blas").lib_controllers, object()
     with process.global_lock():
         for library in libraries:

@@ -1,5 +1,8 @@
-"""The heads' layers that stock Caffe lacks. pycaffe imports this module by the name that
-prototxt/heads give. binding/ has the same layers for the C interface."""
+"""Implements the heads' layers that stock Caffe lacks, as Python layers.
+
+pycaffe imports this module by the name that prototxt/heads and stored runs give, so the module
+cannot move. binding/ has the same layers in C++ for the C interface.
+"""
 
 from __future__ import annotations
 
@@ -8,11 +11,11 @@ from typing import Any
 import caffe
 import numpy as np
 
-_NODES = (np.arange(32) + 0.5) / 32
+_NODES = (np.arange(32) + 0.5) / 32  # The midpoint rule on [0, 1] uses these points.
 
 
 class GatherLoss(caffe.Layer):
-    """loss = −Σ weights[i, k] · terms[i, columns[i, k]]. A row's columns must differ."""
+    """Computes loss = −Σ weights[i, k] · terms[i, columns[i, k]]. A row's columns must differ."""
 
     def setup(self, bottom: Any, top: Any) -> None:
         if len(bottom) != 3 or list(bottom[1].shape) != list(bottom[2].shape):
@@ -22,7 +25,7 @@ class GatherLoss(caffe.Layer):
         top[0].reshape()
 
     def reshape(self, bottom: Any, top: Any) -> None:
-        """The batch size is fixed, so `setup` has done this."""
+        """Do nothing. The batch size is fixed, so `setup` has shaped the tops."""
 
     def forward(self, bottom: Any, top: Any) -> None:
         top[0].data[...] = -np.vdot(bottom[0].data.take(self._cells(bottom)), bottom[2].data)
@@ -38,12 +41,14 @@ class GatherLoss(caffe.Layer):
 
 
 class VonMises(caffe.Layer):
-    """From offsets d and concentrations k, elementwise, with u(d) = 1 − cos d:
+    """Computes the log-density and the entropy of von Mises distributions, elementwise.
+
+    The bottoms are the offsets d from the mean and the concentrations k. With u(d) = 1 − cos d:
 
         log-density = −k u(d) − log Z    entropy = log Z + k E[u]    Z = ∫ exp(−k u(θ)) dθ
 
-    Z is 2π I₀(k) / eᵏ. The midpoint rule gives it and u's moments to float32's last bit, since the
-    integrand is periodic, or has vanished by θ = 12 / √k.
+    Z is 2π I₀(k) / eᵏ. The midpoint rule gives Z and the moments of u to float32's last bit, since
+    the integrand is periodic, or has vanished by θ = 12 / √k.
     """
 
     def setup(self, bottom: Any, top: Any) -> None:
@@ -53,7 +58,7 @@ class VonMises(caffe.Layer):
         top[1].reshape(*bottom[0].shape)
 
     def reshape(self, bottom: Any, top: Any) -> None:
-        """The batch size is fixed, so `setup` has done this."""
+        """Do nothing. The batch size is fixed, so `setup` has shaped the tops."""
 
     def forward(self, bottom: Any, top: Any) -> None:
         offset, k = bottom[0].data, bottom[1].data.astype(float)
@@ -75,5 +80,5 @@ class VonMises(caffe.Layer):
 
 
 def _versine(angle: np.ndarray) -> np.ndarray:
-    """1 − cos, in a form that keeps its digits near 0."""
+    """Return 1 − cos(angle), in a form that stays precise near 0."""
     return 2 * np.sin(angle / 2) ** 2

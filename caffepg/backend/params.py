@@ -19,10 +19,10 @@ from caffepg.backend.runtime import proto
 from caffepg.backend.sandbox import isolated
 from caffepg.errors import CaffePGError, optional_import
 
-Params = Dict[str, np.ndarray]  # "layer.index" to that blob's values
+Params = Dict[str, np.ndarray]  # The keys have the form LAYER.INDEX.
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
-# What is often given in place of a caffemodel, by its first bytes.
+# Users often give these files in place of a caffemodel. The keys are their first bytes.
 _OTHER_FILES = {
     b"PK\x03\x04": "a zip archive, as PyTorch, NumPy and Stable-Baselines3 write",
     b"\x1f\x8b": "compressed with gzip",
@@ -31,6 +31,7 @@ _OTHER_FILES = {
 
 
 def of_layer(params: Params, layer: str) -> list[np.ndarray]:
+    """Return the parameter arrays of one layer, in Caffe's order."""
     arrays: list[np.ndarray] = []
     while f"{layer}.{len(arrays)}" in params:
         arrays.append(params[f"{layer}.{len(arrays)}"])
@@ -41,7 +42,7 @@ def to_caffemodel(graph: Graph, params: Params) -> bytes:
     net = graph.copy().net
     for layer in net.layer:
         for array in of_layer(params, layer.name):
-            # The wire form of packed floats, field 5: a hundred times faster than data.extend.
+            # Field 5 is merged as packed floats, which is a hundred times faster than data.extend.
             blob = layer.blobs.add()
             blob.MergeFromString(b"\x2a" + _varint(4 * array.size) + array.astype("<f4").tobytes())
             blob.shape.dim[:] = array.shape
@@ -55,7 +56,11 @@ def _varint(number: int) -> bytes:
 def load_caffemodel(
     graph: Graph, params: Params, data: bytes, origin: str
 ) -> tuple[list[str], list[str]]:
-    """Copy in the layers whose names match. Returns those, and the layers left as they were."""
+    """Copy into `params` the layers of a caffemodel whose names match layers of `graph`.
+
+    Returns:
+        The names of the layers that were loaded, and of the layers that were left as they were.
+    """
     if data.startswith(_HDF5_SIGNATURE):
         h5py = optional_import("h5py", "hdf5")
         # A damaged file can crash the HDF5 library, so a child process tries it first.
@@ -80,20 +85,19 @@ def load_caffemodel(
             raise CaffePGError(f"{where}: it has {len(stored[name])} blobs, not {len(targets)}")
         for index, blob in stored[name].items():
             _copy_in(blob, targets[index], where)
-    through_sharing = [name for name in wanted if loaded & {spec.name for spec in specs[name]}]
-    matched = [name for name in wanted if name in stored or name in through_sharing]
+    matched = [n for n in wanted if n in stored or loaded & {spec.name for spec in specs[n]}]
     return matched, [name for name in wanted if name not in matched]
 
 
 def _copy_in(blob: Any, target: np.ndarray, where: str) -> None:
-    """`blob` is an array or a BlobProto."""
+    """Copy an array or a BlobProto into `target`, after checking its shape and its values."""
     expected = target.shape
     if isinstance(blob, np.ndarray):
         values, shape = blob, blob.shape
     else:
         values = np.array(blob.data[:] or blob.double_data[:], np.float32)
         shape = tuple(blob.shape.dim)
-        if blob.HasField("num"):  # old files pad every shape to four axes
+        if blob.HasField("num"):  # Old files pad every shape to four axes.
             shape = (blob.num, blob.channels, blob.height, blob.width)
             expected = (1,) * (4 - target.ndim) + target.shape
     if shape != expected or values.size != target.size:
@@ -130,6 +134,7 @@ def _hdf5_blobs(h5py: Any, data: bytes, origin: str) -> dict[str, dict[int, Any]
 
 
 def _stored_blobs(data: bytes, origin: str) -> dict[str, dict[int, Any]]:
+    """Read a binary caffemodel, and return its blobs by layer and index."""
     for start, kind in _OTHER_FILES.items():
         if data.startswith(start):
             raise CaffePGError(f"{origin} is not a caffemodel: it is {kind}")

@@ -1,4 +1,4 @@
-"""Choosing the binding to Caffe, and handing it files."""
+"""Chooses the binding to Caffe, and hands files and Python modules to Caffe."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from caffepg.backend.install import cache
 
 @functools.lru_cache(maxsize=None)
 def caffe() -> Binding:
-    """pycaffe wherever it can be imported, and otherwise the C interface."""
-    with process.global_lock():  # lru_cache alone would let two threads load it at once
+    """Return pycaffe if it can be imported, and otherwise the C interface."""
+    with process.global_lock():  # lru_cache alone would let two threads load Caffe at once.
         return _loaded()
 
 
@@ -29,20 +29,21 @@ def _loaded() -> Binding:
 
 
 def _pycaffe() -> pycaffe.Pycaffe | None:
-    os.environ.setdefault("GLOG_minloglevel", "2")  # silences Caffe; read once, when it loads
-    # Or the OpenCV that Caffe links lets OpenMP start fewer threads than are asked for, in all of
-    # the process. On a busy machine PyTorch's convolutions then hang, or give wrong gradients.
+    os.environ.setdefault("GLOG_minloglevel", "2")  # This silences Caffe, if set before it loads.
+    # Without this, the OpenCV that Caffe links lets OpenMP start fewer threads than are asked for,
+    # in the whole process. On a busy machine PyTorch's convolutions then hang, or give wrong
+    # gradients.
     os.environ.setdefault("OPENCV_FOR_OPENMP_DYNAMIC_DISABLE", "1")
     return pycaffe.imported()
 
 
 def proto() -> Any:
-    """Caffe's protobuf messages."""
+    """Return the module with Caffe's protobuf messages."""
     return caffe().proto
 
 
 def description() -> str:
-    """The binding that `caffe` gives and its Caffe, without fetching anything."""
+    """Describe the binding that `caffe` would return and its build, without fetching anything."""
     found = _pycaffe()
     if found:
         return f"pycaffe, on {found.build()}"
@@ -52,7 +53,7 @@ def description() -> str:
 
 @contextlib.contextmanager
 def as_file(data: str | bytes) -> Iterator[str]:
-    """A path that holds `data` for a moment. pycaffe reads only files, and only `str` paths."""
+    """Yield the path of a temporary file with `data`. pycaffe reads only files, by `str` paths."""
     with files.writing(Path(tempfile.tempdir or "a temporary file")):
         file = tempfile.NamedTemporaryFile(prefix="caffepg-")  # noqa: SIM115
         file.write(data.encode() if isinstance(data, str) else data)

@@ -1,4 +1,7 @@
-"""Edits a shipped net: other hidden layers for net_arch and activation, and CNNs for images."""
+"""Edits a shipped net: it replaces the hidden layers, and puts CNNs in front of images.
+
+The hidden layers follow the options `net_arch` and `activation`.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +12,7 @@ import numpy as np
 from gymnasium import spaces
 
 from caffepg.backend.prototxt import spec
-from caffepg.backend.prototxt.graph import Graph
-from caffepg.backend.runtime import proto
+from caffepg.backend.prototxt.graph import Graph, new_layer
 from caffepg.config.settings import ACTIVATIONS, AgentSettings
 from caffepg.errors import CaffePGError, log
 from caffepg.nn.outputs import CRITICS, known_blobs
@@ -18,16 +20,19 @@ from caffepg.spaces.images import image_shape, is_image
 from caffepg.spaces.structure import children, leaves
 
 CNNS = ("nature_cnn", "small_cnn")
-_NATURE_FROM = 36  # the height and width that the Nature DQN's kernels need
+_NATURE_FROM = 36  # The Nature DQN's kernels need at least this height and width.
 
 
 def is_asked_for(settings: AgentSettings) -> bool:
+    """Return whether the settings ask for other hidden layers than a net's file has."""
     return settings.net_arch is not None or settings.activation is not None
 
 
 def reshaped(source: Graph, settings: AgentSettings) -> Graph:
-    """With new layers in place of each trunk: the InnerProducts and activations that lead to the
-    outputs' own layers."""
+    """Return a copy in which each trunk has the widths and the activation of `settings`.
+
+    A trunk is the chain of InnerProducts and activations that leads to the outputs' own layers.
+    """
     source = source.copy()
     readers: dict[str, list[Any]] = {}  # the outputs' layers, by the trunk's last blob
     for layer in source.layers:
@@ -52,6 +57,7 @@ def reshaped(source: Graph, settings: AgentSettings) -> Graph:
 
 
 def _trunk(graph: Graph, blob: str) -> list[Any]:
+    """Return the chain of InnerProducts and activations that ends in `blob`."""
     layers: list[Any] = []
     for layer in reversed(graph.layers):
         if blob in layer.top:
@@ -63,6 +69,7 @@ def _trunk(graph: Graph, blob: str) -> list[Any]:
 
 
 def _widths(old: list[Any], outputs: set[str], settings: AgentSettings) -> list[int]:
+    """Return the widths for the trunk that replaces `old`, and that leads to `outputs`."""
     arch = settings.net_arch
     if arch is None:
         return [x.inner_product_param.num_output for x in old if x.type == "InnerProduct"]
@@ -74,6 +81,7 @@ def _widths(old: list[Any], outputs: set[str], settings: AgentSettings) -> list[
 
 
 def _layers(old: list[Any], widths: list[int], activation: str) -> list[Any]:
+    """Return the layers of a new trunk. Their names and fillers follow the trunk `old`."""
     layers, blob, prefix = [], old[0].bottom[0], old[0].name.rpartition("fc")[0]
     kind = ACTIVATIONS[activation]
     for number, width in enumerate(widths, 1):
@@ -82,17 +90,18 @@ def _layers(old: list[Any], widths: list[int], activation: str) -> list[Any]:
         product.bottom[0], product.inner_product_param.num_output = blob, width
         name = f"{prefix}{activation}{number}"
         blob = product.name if kind.in_place else name
-        wiring = {"name": name, "bottom": [product.name], "top": [blob]}
-        layers += [product, proto().LayerParameter(type=kind.layer_type, **wiring, **kind.settings)]
+        nonlinearity = new_layer(kind.layer_type, product.top, [blob], name=name, **kind.settings)
+        layers += [product, nonlinearity]
     return layers
 
 
 def cnn_for(space: Any) -> str:
+    """Return the name of the shipped CNN that suits the size of an image space."""
     return "nature_cnn" if min(image_shape(space)[1:]) >= _NATURE_FROM else "small_cnn"
 
 
 def scale_to_one(cnn: Graph, space: Any) -> None:
-    """Make a shipped CNN's first layer take this space's range to 0 to 1, in place of bytes'."""
+    """Make a shipped CNN's first layer map the range of `space`, instead of 0 to 255, to 0 to 1."""
     if not isinstance(space, spaces.Box) or (space.dtype == np.uint8 and is_image(space)):
         return
     low, high = (float(space.low.min()), float(space.high.max())) if space.is_bounded() else (0, 1)
@@ -101,7 +110,7 @@ def scale_to_one(cnn: Graph, space: Any) -> None:
 
 
 def needs_trunks(space: Any, net: str | None) -> bool:
-    """Whether a shipped net gets a CNN in front of it."""
+    """Return whether the shipped net called `net` needs CNNs in front of it for this space."""
     return _has_inner_image(space) or (net == "lstm" and is_image(space))
 
 
@@ -110,8 +119,11 @@ def _has_inner_image(space: Any) -> bool:
 
 
 def with_trunks(mlp: Graph, space: Any, cnn: str | None) -> Graph:
-    """`mlp` behind an image, or an input for each key of a Dict. Each image goes through a CNN's
-    trunk, and those features and the other keys, side by side, take the place of its `obs`."""
+    """Return `mlp` with an input for an image, or for each key of a Dict, in front of it.
+
+    Each image goes through the trunk of a CNN. The CNNs' features and the other keys are
+    concatenated, and take the place of the input `obs` of `mlp`.
+    """
     parts = [("obs", space)] if is_image(space) else children(space)
     taken = {*mlp.blobs, "features", "action"} - {"obs"}
     keys_are_free = all(isinstance(key, str) and key not in taken for key, _ in parts)
@@ -123,7 +135,7 @@ def with_trunks(mlp: Graph, space: Any, cnn: str | None) -> Graph:
         )
         return mlp
 
-    graph, features = Graph(proto().NetParameter(name=mlp.net.name), mlp.origin), []
+    graph, features = mlp.emptied(), []
     for key, part in parts:
         graph.add_input(key, (mlp.batch, *(image_shape(part) if is_image(part) else [1])))
         if is_image(part):

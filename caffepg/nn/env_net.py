@@ -27,9 +27,10 @@ from caffepg.spaces.observations import Observations, input_shape
 def build_graph(
     settings: AgentSettings, outputs: Outputs, space: Any
 ) -> tuple[Graph, Outputs, Observations]:
-    """Return the checked net for observations from `space`, with its outputs and its inputs.
+    """Return the checked net for observations from `space`, its outputs and its input encoder.
 
-    The net has one file's layers, or those of a policy's file and a critic's side by side.
+    The net has the layers of one file, or the layers of a policy's file and of a critic's file side
+    by side.
     """
     name, critic_name, cnn, needs_trunks = _choose_files(settings, outputs, space)
     distribution, critic = outputs.distribution, outputs.critic
@@ -69,7 +70,12 @@ def build_graph(
 def _choose_files(
     settings: AgentSettings, outputs: Outputs, space: Any
 ) -> tuple[str, str | None, str | None, bool]:
-    """Return the policy's net, any separate critic, any shipped CNN, and whether CNNs go first."""
+    """Choose the files from which the net is built.
+
+    Returns:
+        The policy's net, the critic's net if it is separate, the shipped CNN if there is one, and
+            whether CNN trunks have to be put in front of the net.
+    """
     name, critic_name, distribution = settings.net, settings.critic_net, outputs.distribution
     has_own_critic = outputs.critic and not isinstance(distribution, Greedy)
     if settings.start_from and not has_own_critic:  # The earlier run's algorithm may have had one.
@@ -98,6 +104,7 @@ def _is_mlp(name: str | None) -> bool:
 
 
 def _read(name: str, settings: AgentSettings, needed: list[str], outputs: Outputs) -> Graph:
+    """Read a net with our names for its blobs, and apply `net_arch` and `activation` to it."""
     aliases = {} if needed == [outputs.critic] else net_file.aliases(outputs.distribution)
     graph = net_file.read(name, settings.blobs, needed, aliases, outputs.extras)
     is_reshaped = _is_mlp(name) and architecture.is_asked_for(settings)
@@ -105,18 +112,20 @@ def _read(name: str, settings: AgentSettings, needed: list[str], outputs: Output
 
 
 def _needed_part(graph: Graph, needed: list[str], outputs: Outputs, name: str | None) -> Graph:
-    # A net that lacks the outputs is looked at whole, because a missing name is the lesser fault.
+    # If the net has none of the outputs, all of it is searched for recurrent layers. Recurrence is
+    # reported first, because renaming the blobs would not help then.
     present = outputs.sizes.keys() & set(graph.blobs)
     is_recurrent = recurrent.has_recurrence(graph.pruned([*present, *needed]) if present else graph)
     if is_recurrent and (outputs.critic == "q" or isinstance(outputs.distribution, Greedy)):
         raise CaffePGError(
             f"{graph.origin} is recurrent, and an algorithm that learns `q` or Atoms cannot be. "
-            "Use reinforce, a2c, ppo, rloo or grpo, or frame_stack in place of the memory"
+            "Use reinforce, a2c, ppo, rloo or grpo, or frame_stack in place of the recurrence"
         )
     return net_file.needed_part(graph, needed, is_shipped(name), outputs.extras)
 
 
 def _resize_outputs(graph: Graph, outputs: Outputs) -> None:
+    """Give each output the size that the env needs, and refuse a net in which that fails."""
     for output, size in outputs.sizes.items():
         graph.resize(output, size)
     adapt.check_channels(graph)
@@ -143,7 +152,7 @@ def check_behaviour(graph: Graph, outputs: Sequence[str]) -> None:
 def bind_inputs(
     graph: Graph, space: Any, actions: Actions, batch: int, has_cnn: bool = False
 ) -> tuple[Graph, Observations]:
-    """Give a net's inputs the shapes of these spaces, and return the matching encoder."""
+    """Return a net whose inputs have the shapes of these spaces, and the matching encoder."""
     keys = list(space) if isinstance(space, spaces.Dict) else []
     names = [name for name in graph.inputs if name != ACTION or ACTION in keys]
     per_key = bool(names) and names != ["obs"] and set(names) <= set(keys)

@@ -1,4 +1,4 @@
-"""Starting parameters that Caffe's fillers cannot give, and a check that parameters can learn."""
+"""Initialises parameters in ways that Caffe's fillers cannot, and checks that they can learn."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _MATRICES = ("InnerProduct", "Convolution", "Deconvolution")
 def make_orthogonal(
     graph: Graph, params: Params, gains: Mapping[str, float], rng: np.random.Generator
 ) -> None:
-    """Draw orthogonal weight matrices. `gains` is by output blob, and other layers get √2."""
+    """Draw orthogonal weight matrices. `gains` has a gain for each output, and the rest get √2."""
     by_layer = {graph.producer(output).name: gain for output, gain in gains.items()}
     for layer in graph.layers:
         if layer.type in _MATRICES:
@@ -42,7 +42,7 @@ def fill_as_pytorch(graph: Graph, params: Params, rng: np.random.Generator) -> N
 
 
 def load_weights(graph: Graph, params: Params, path: Path) -> None:
-    """Copy in the layers of a caffemodel whose names match, and log which those are."""
+    """Copy in the layers of a caffemodel whose names match, and log which layers were loaded."""
     data = files.read_bytes(path, limits.MODEL_BYTES)
     matched, fresh = load_caffemodel(graph, params, data, str(path))
     # A run and each of its checkpoints keep their settings beside their weights.
@@ -61,7 +61,7 @@ def load_weights(graph: Graph, params: Params, path: Path) -> None:
 
 
 def unfilled_layers(graph: Graph, params: Params, outputs: Sequence[str]) -> Iterator[str]:
-    """Yield a message for each layer that was left with zeros where it needs values."""
+    """Yield a message for each layer whose parameters are all zero, although they must not be."""
     last = {graph.producer(output).name for output in outputs}
     for layer in graph.layers:
         where, is_recurrent = graph.where(layer.name), layer.type in ("LSTM", "RNN")

@@ -24,6 +24,7 @@ from caffepg.nn.outputs import CRITICS, known_blobs
 
 
 def is_shipped(name: str | None) -> bool:
+    """Return whether `name` is a shipped net. None stands for the default, which is shipped."""
     return name is None or name in spec.shipped("nets")
 
 
@@ -78,7 +79,7 @@ def read(
 
 
 def aliases(distribution: Distribution) -> dict[str, str]:
-    """Return the name of each part of the action, which may stand for its logits or its mean."""
+    """Map the name of each part of the action to the logits or mean that it may stand for."""
     named = zip(distribution.parts, distribution.export_blobs)
     return {part: blob for part, blob in named if part not in (*known_blobs(), "obs")}
 
@@ -86,7 +87,7 @@ def aliases(distribution: Distribution) -> dict[str, str]:
 def _without_aliases(
     graph: Graph, blobs: Mapping[str, str], aliases: Mapping[str, str]
 ) -> dict[str, str]:
-    """Spell the aliases out. A name that an input has is a key of the observation, not an alias."""
+    """Return `blobs` with aliases expanded. An input's name is an observation key, not an alias."""
     named = {
         ours if theirs in graph.inputs else aliases.get(ours, ours): theirs
         for ours, theirs in blobs.items()
@@ -101,6 +102,7 @@ def _without_aliases(
 def _rename(
     graph: Graph, blobs: Mapping[str, str], needed: Sequence[str], extras: Sequence[str]
 ) -> None:
+    """Check the option `blobs` against the net, and rename the net's blobs as it says."""
     known = dict.fromkeys([*needed, *known_blobs(), *extras])
     for ours, theirs in blobs.items():
         if theirs not in graph.blobs and ours in needed:
@@ -133,7 +135,8 @@ def needed_part(graph: Graph, needed: list[str], shipped: bool, extras: Sequence
 def index_columns(graph: Graph) -> Iterator[tuple[Any, str, np.ndarray]]:
     """Yield each Embed layer, an input that it reads, and the columns of that input that it reads.
 
-    The layers in between only move values, so each value's own number shows where it goes.
+    The layers in between only move values. So each column is filled with its own index, and the
+    indices that arrive at the Embed layer are the columns that it reads.
     """
     for layer, path in embeddings.lookups(graph):
         net = Net.load(path, fast=False)

@@ -1,1 +1,1 @@
-"""Getting conda-forge's Caffe onto this machine, and compiling against it."""
+"""Installs conda-forge's Caffe on this machine, and compiles code against it."""

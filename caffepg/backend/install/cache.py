@@ -1,4 +1,4 @@
-"""The user's cache, and the copy of conda-forge's Caffe that it holds for any Python."""
+"""Keeps a copy of conda-forge's Caffe in the user's cache, for use from any Python version."""
 
 from __future__ import annotations
 
@@ -23,17 +23,18 @@ _EXACT_PIN = re.compile(r"^(?:  - |# unsolved: )([\w-]+=[\w.]+=\w+)$", re.MULTIL
 
 
 def pins() -> list[str]:
-    """The exact builds of environment.yml, with Caffe's first."""
+    """Return the exact builds in environment.yml as NAME=VERSION=BUILD, with Caffe's first."""
     return _EXACT_PIN.findall(Path(__file__).with_name("environment.yml").read_text())
 
 
 def root() -> Path:
+    """Return the folder of caffepg's cache."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "caffepg")
     return Path(os.path.abspath(os.path.expanduser(os.environ.get("CAFFEPG_CACHE") or default)))
 
 
 def prefix() -> Path:
-    """Where these pins are, or will be. Other pins get another place."""
+    """Return the folder in which the pinned packages are installed. Its name hashes the pins."""
     return root() / f"caffe-{hashlib.sha256(' '.join(pins()).encode()).hexdigest()[:12]}"
 
 
@@ -42,13 +43,16 @@ def is_fetched() -> bool:
 
 
 def fetched() -> Path:
-    """`prefix`, once all is there. It counts only with the file that is written last, so a try
-    that was cut short is made again, from the downloads that it left."""
+    """Install the pinned packages unless they are there already, and return their `prefix`.
+
+    An installation counts only once the file `complete` has been written. An interrupted
+    installation is started again, and reuses its downloads.
+    """
     place = prefix()
     if not is_fetched():
         _check_platform()
         with locked(root()) as lock:
-            if not is_fetched():  # another process may have done it meanwhile
+            if not is_fetched():  # Another process may have installed them in the meantime.
                 shutil.rmtree(place, ignore_errors=True)
                 _check_space()
                 log.warning("Caffe is not here yet, so it is fetched into %s", place)
@@ -59,7 +63,7 @@ def fetched() -> Path:
 
 
 def complete_pycaffe_environment() -> None:
-    """If this Python is from `conda env create -f environment.yml`, add the Caffe that it lacks."""
+    """Add Caffe to this Python's environment, if `conda env create` made it from our pins."""
     caffe, *others = pins()
     if not _has(caffe) and all(map(_has, others)):
         with locked(root()) as lock:
@@ -72,7 +76,7 @@ def _has(pin: str) -> bool:
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[int]:
-    """Waits for the right to write `folder`, and gives the lock's file descriptor."""
+    """Wait for the exclusive right to write `folder`, and yield the lock's file descriptor."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = os.open(folder / "lock", os.O_CREAT | os.O_RDWR, 0o666)

@@ -1,8 +1,8 @@
 """Install exact builds of conda packages, and nothing that they depend on.
 
-This is a program, so that rattler's threads and event loop stay out of the process that trains.
-It shows its progress on stderr, and says on stdout why it failed. It imports nothing of caffepg,
-since scripts/run uses it before there is an environment.
+This is a separate program, so that rattler's threads and event loop stay out of the process that
+trains. It shows its progress on stderr, and prints the cause of a failure on stdout. It imports
+nothing from caffepg, since scripts/run uses it before there is an environment.
 """
 
 from __future__ import annotations
@@ -20,6 +20,8 @@ from tqdm import tqdm
 
 
 class Progress(rattler.InstallerReporter):
+    """Advances a progress bar by the bytes that rattler downloads."""
+
     def __init__(self, bar: tqdm) -> None:
         self._bar, self._tokens = bar, itertools.count()
         self._received: dict[int, int] = {}
@@ -33,6 +35,7 @@ class Progress(rattler.InstallerReporter):
 
 
 async def find(pins: list[str], channel: str, downloads: Path) -> list[Any]:
+    """Return the channel's record for each pin."""
     specs = ["{} =={} {}".format(*pin.split("=")) for pin in pins]
     gateway = rattler.Gateway(cache_dir=downloads / "index")
     found = await gateway.query([channel], ["linux-64", "noarch"], specs, recursive=False)
@@ -48,18 +51,18 @@ async def install(pins: list[str], channel: str, prefix: Path, downloads: Path) 
     size = sum(record.size or 0 for record in records)
     print(f"caffepg: downloading {size / 1e6:.0f} MB from {channel} (once)", file=sys.stderr)
     present = {path.stem.rsplit("-", 2)[0] for path in prefix.glob("conda-meta/*.json")}
-    seconds = 0.2 if sys.stderr.isatty() else 5  # between two showings of the bar
+    seconds = 0.2 if sys.stderr.isatty() else 5  # The bar is redrawn at this interval.
     with tqdm(total=size, unit="B", unit_scale=True, mininterval=seconds) as bar:
         await rattler.install(
             records,
             prefix,
             cache_dir=downloads / "packages",
-            ignored_packages=present,  # or it would remove them
+            ignored_packages=present,  # rattler would remove these otherwise.
             execute_link_scripts=False,
             show_progress=False,
             reporter=Progress(bar),  # type: ignore[abstract]
         )
-        bar.update(size - bar.n)  # what an interrupted try had fetched
+        bar.update(size - bar.n)  # An interrupted attempt may have downloaded the rest.
 
 
 def main() -> None:
@@ -73,10 +76,10 @@ def main() -> None:
         asyncio.run(install(args.pins, channel, args.prefix, args.downloads))
     except KeyboardInterrupt:
         status = 130
-    except Exception as error:  # rattler's errors have no common base
+    except Exception as error:  # rattler's errors have no common base class.
         print(" ".join(str(error).split()), flush=True)
         status = 1
-    os._exit(status)  # its threads can crash an interpreter that is shutting down
+    os._exit(status)  # rattler's threads can crash an interpreter that is shutting down.
 
 
 if __name__ == "__main__":

@@ -1,17 +1,20 @@
-"""Edits that keep a user's net to its meaning, once its data layers and its losses are gone."""
+"""Rewrites a user's net so that it computes and backpropagates what its file describes.
+
+caffepg drops a net's data layers and losses, which can carry settings that the other layers rely
+on. Some of Caffe's layers also mishandle gradients, and get a copy layer (Power) in front.
+"""
 
 from __future__ import annotations
 
 from typing import Any, Collection, Iterator
 
-from caffepg.backend.prototxt.graph import Graph, rename_in
-from caffepg.backend.runtime import proto
+from caffepg.backend.prototxt.graph import Graph, new_layer, rename_in
 from caffepg.errors import CaffePGError, log
 
 _CHANNELS = "/transform/channels"
-# Layers that are known to leave a bottom's diff alone under `propagate_down: false`.
+# These layers are known to leave a bottom's diff alone under `propagate_down: false`.
 _STOP_CLEANLY = ("Power", "InnerProduct", "Convolution", "Eltwise")
-# The settings of each layer with weights, and the filler of each of its blobs.
+# For each type of layer with parameters: its settings field, and the filler of each of its blobs.
 _FILLERS = {
     "InnerProduct": ("inner_product_param", "weight_filler", "bias_filler"),
     "Convolution": ("convolution_param", "weight_filler", "bias_filler"),
@@ -25,7 +28,7 @@ _FILLERS = {
 
 
 def needed_part(whole: Graph, outputs: list[str]) -> Graph:
-    """The layers that `outputs` depend on, doing what they do in the whole net."""
+    """Return the layers that `outputs` depend on, edited to act as they do in the whole net."""
     for output in outputs:
         if output in whole.inputs:
             where = whole.where(next(x.name for x in whole.layers if output in x.top))
@@ -41,12 +44,17 @@ def needed_part(whole: Graph, outputs: list[str]) -> Graph:
 
 
 def _named_params(graph: Graph) -> Iterator[tuple[Any, int, Any]]:
+    """Yield the layer, index and ParamSpec of each parameter that has a name to be shared by."""
     for layer in graph.layers:
         yield from ((layer, index, spec) for index, spec in enumerate(layer.param) if spec.name)
 
 
 def _inherit_shared(graph: Graph, whole: Graph) -> None:
-    """A shared blob has its first layer's filler, and the multipliers that any layer gives it."""
+    """Give each shared parameter of `graph` the settings that it has in `whole`.
+
+    In Caffe a shared blob gets the filler of its first layer, and the multipliers that any of its
+    layers sets. Those layers may have been left out of `graph`.
+    """
     sharers: dict[str, list[tuple[Any, int, Any]]] = {}
     for sharer in _named_params(whole):
         sharers.setdefault(sharer[2].name, []).append(sharer)
@@ -55,9 +63,9 @@ def _inherit_shared(graph: Graph, whole: Graph) -> None:
             for field in ("lr_mult", "decay_mult"):
                 if other.HasField(field) and not spec.HasField(field):
                     setattr(spec, field, getattr(other, field))
-        owner, owner_index, _ = sharers[spec.name][0]
-        if owner.name not in graph.places:
-            source, target = _filler(owner, owner_index), _filler(layer, index)
+        first, first_index, _ = sharers[spec.name][0]
+        if first.name not in graph.places:
+            source, target = _filler(first, first_index), _filler(layer, index)
             if source is not None and target is not None and source.ListFields():
                 target.CopyFrom(source)
 
@@ -76,7 +84,10 @@ def _use_cpu_engines(graph: Graph) -> None:
 
 
 def _with_transforms(source: Graph) -> Graph:
-    """With layers for each input's (x − mean_value) · scale. `validate` refuses what is left."""
+    """Return a copy in which layers compute each input's (x − mean_value) · scale.
+
+    The other fields of a transform_param stay on the input, where `validate` refuses them.
+    """
     source, graph = source.copy(), source.emptied()
     for index, layer in enumerate(source.layers):
         place, transform = source.places[layer.name], layer.transform_param
@@ -87,7 +98,7 @@ def _with_transforms(source: Graph) -> Graph:
             added.transform_param.ClearField(field)
         if not added.transform_param.ListFields():
             added.ClearField("transform_param")
-        # Named after the first layer that reads it, so that a critic's net can have its own.
+        # The name includes the first reader's, so that it cannot clash with a critic's transform.
         raw, later = layer.top[0], source.layers[index + 1 :]
         reader = next(other.name for other in later if raw in other.bottom)
         result = f"{reader}/{raw}/transform"
@@ -98,12 +109,11 @@ def _with_transforms(source: Graph) -> Graph:
 
 
 def _transform_layers(raw: str, result: str, transform: Any) -> Iterator[Any]:
-    def made(kind: str, name: str, bottoms: list[str], tops: list[str], **fields: Any) -> Any:
-        return proto().LayerParameter(name=name, type=kind, bottom=bottoms, top=tops, **fields)
+    """Yield the layers that turn the blob `raw` into `result`, as a transform_param says."""
 
     def affine(bottom: str, top: str, mean: float) -> Any:
         settings = {"scale": transform.scale, "shift": -mean * transform.scale}
-        return made("Power", top, [bottom], [top], power_param=settings)
+        return new_layer("Power", [bottom], [top], power_param=settings)
 
     means = list(transform.mean_value) or [0.0]
     if len(means) == 1:
@@ -112,13 +122,13 @@ def _transform_layers(raw: str, result: str, transform: Any) -> Iterator[Any]:
     planes = [f"{result}/raw{channel}" for channel in range(len(means))]
     centred = [f"{result}/{channel}" for channel in range(len(means))]
     points = {"slice_point": range(1, len(means))}
-    yield made("Slice", f"{result}/channels", [raw], planes, slice_param=points)
+    yield new_layer("Slice", [raw], planes, name=f"{result}/channels", slice_param=points)
     yield from map(affine, planes, centred, means)
-    yield made("Concat", result, centred, [result])
+    yield new_layer("Concat", centred, [result])
 
 
 def check_channels(graph: Graph) -> None:
-    """Once the inputs have their shapes: several mean_values must be one for each channel."""
+    """Refuse several mean_values unless each channel has one. The inputs must have their shapes."""
     for layer in graph.layers:
         if layer.type == "Slice" and layer.name.endswith(_CHANNELS):
             shape = graph.inputs.get(layer.bottom[0], ())
@@ -130,36 +140,41 @@ def check_channels(graph: Graph) -> None:
 
 
 def with_clean_stops(source: Graph) -> Graph:
-    """With a copy in front of each bottom that has `propagate_down: false`. Scale, BatchNorm,
-    Reshape and others write to its diff all the same, and a Split adds that to the trunk's."""
+    """Return a graph with a copy layer in front of each bottom with `propagate_down: false`.
+
+    Scale, BatchNorm, Reshape and other layers write to such a bottom's diff in spite of the
+    setting, and a Split would add that diff to the gradient of the earlier layers.
+    """
     graph = source.emptied()
     for layer in source.copy().layers:
         place = source.places[layer.name]
-        for index, (bottom, goes_on) in enumerate(zip(list(layer.bottom), layer.propagate_down)):
-            if not goes_on and layer.type not in _STOP_CLEANLY and bottom not in layer.top:
+        for index, (bottom, flows) in enumerate(zip(list(layer.bottom), layer.propagate_down)):
+            if not flows and layer.type not in _STOP_CLEANLY and bottom not in layer.top:
                 stop = f"{layer.name}/stop{index}"
                 while stop in source.places:
                     stop += "_"
-                wiring = {"bottom": [bottom], "top": [stop], "propagate_down": [False]}
-                graph.add(proto().LayerParameter(name=stop, type="Power", **wiring), place)
+                graph.add(new_layer("Power", [bottom], [stop], propagate_down=[False]), place)
                 layer.bottom[index] = stop
         graph.add(layer, place)
     return graph
 
 
 def with_whole_gradients(source: Graph) -> Graph:
-    """With a copy in front of a Flatten that would lose the gradient. Reshape, and Concat or Slice
-    with one part, have no backward pass: their top has their bottom's diff. But Flatten's backward
-    pass gives its own bottom another diff, and the layers before then never see it."""
-    graph, borrowers = source.emptied(), set()
+    """Return a graph with a copy layer in front of each Flatten that would lose the gradient.
+
+    Reshape has no backward pass, and neither has a Concat or Slice with one part: the top shares
+    the bottom's diff. The backward pass of a following Flatten replaces that top's diff by another
+    array, so the earlier layers would never see the gradient.
+    """
+    graph, shared_diffs = source.emptied(), set()
     for layer in source.copy().layers:
-        if layer.type == "Flatten" and layer.bottom[0] in borrowers:
+        if layer.type == "Flatten" and layer.bottom[0] in shared_diffs:
             copy = f"pg/{layer.name}/copy"
             graph.append("Power", layer.bottom, [copy])
             layer.bottom[0] = copy
         is_one_to_one = len(layer.bottom) == len(layer.top) == 1
         if layer.type in ("Reshape", "Concat", "Slice") and is_one_to_one:
-            borrowers.add(layer.top[0])
+            shared_diffs.add(layer.top[0])
         graph.add(layer, source.places[layer.name])
     return graph
 

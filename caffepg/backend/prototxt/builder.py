@@ -1,6 +1,6 @@
-"""Writing a net of stock layers, with its weights, one layer at a time.
+"""Builds a deploy net of stock layers, with its parameters, one layer at a time.
 
-It keeps to layers that OpenCV's Caffe importer has too, which rules out Reduction and ArgMax.
+Only layers that OpenCV's Caffe importer supports are used, which rules out Reduction and ArgMax.
 """
 
 from __future__ import annotations
@@ -12,35 +12,35 @@ import numpy as np
 
 from caffepg.backend.params import Params, of_layer
 from caffepg.backend.prototxt import heads
-from caffepg.backend.prototxt.graph import Graph
+from caffepg.backend.prototxt.graph import Graph, new_layer
 from caffepg.backend.runtime import proto
 
 _LARGEST = float(np.finfo(np.float32).max)
-_WITHOUT_FRACTION = 1.5 * 2**23  # float32 numbers near this are whole
+_WITHOUT_FRACTION = 1.5 * 2**23  # All float32 numbers near this value are whole.
 
 
 class Builder:
-    """Each method appends layers, and returns the name of the blob that they make."""
+    """A growing net. Most methods append layers, and return the name of the blob that they make."""
 
     def __init__(self, name: str) -> None:
         self.graph = Graph(proto().NetParameter(name=name), "the deploy net")
-        self.graph.places.update(action="", state_out="")  # keeps the outputs' names free
+        self.graph.places.update(action="", state_out="")  # This reserves the outputs' names.
         self.params: Params = {}
-        self.sources: dict[str, str] = {}  # for a layer that stands for a user's: where that is
+        self.sources: dict[str, str] = {}  # for each layer, where the user's own layer is written
 
     def adopt(self, layer: Any, blobs: Iterable[Any]) -> None:
+        """Append a copy of `layer`, with `blobs` as its parameters."""
         name = self.graph.add(layer).name
         for index, blob in enumerate(blobs):
             self.params[f"{name}.{index}"] = np.asarray(blob, float)
 
     def layer(self, kind: str, *bottoms: str, blobs: tuple[Any, ...] = (), **fields: Any) -> str:
         name = f"{heads.SCOPE}{kind.lower()}{len(self.graph.layers)}"
-        layer = proto().LayerParameter(name=name, type=kind, bottom=bottoms, top=[name], **fields)
-        self.adopt(layer, blobs)
+        self.adopt(new_layer(kind, bottoms, [name], **fields), blobs)
         return name
 
     def name_last(self, name: str) -> None:
-        """Make the last layer an output, which OpenCV finds by the layer's name."""
+        """Rename the last layer and its top, because OpenCV finds an output by its layer's name."""
         last = self.graph.layers[-1]
         for index, _ in enumerate(of_layer(self.params, last.name)):
             self.params[f"{name}.{index}"] = self.params.pop(f"{last.name}.{index}")
@@ -72,13 +72,13 @@ class Builder:
         return self.layer("InnerProduct", blob, blobs=(matrix, bias), inner_product_param=size)
 
     def rounded(self, blob: str) -> str:
-        """To the nearest whole number. The ReLU keeps a runtime from merging the two shifts."""
+        """Round to whole numbers. The ReLU keeps a runtime from merging the two shifts."""
         blob = self.layer("Power", blob, power_param={"shift": _WITHOUT_FRACTION})
         blob = self.layer("ReLU", blob)
         return self.layer("Power", blob, power_param={"shift": -_WITHOUT_FRACTION})
 
     def one_hot(self, blob: str, sizes: Any, starts: Any) -> str:
-        """For each whole number x of a row, `size` values from `start` on: relu(1 − |x − k|)."""
+        """Encode each whole number x as relu(1 − |x − k|), for `size` values of k from `start`."""
         values = np.concatenate([start + np.arange(n) for n, start in zip(sizes, starts)])
         offsets = self.dense(blob, np.repeat(np.eye(len(sizes)), sizes, 0), -values)
         flipped = {"scale": -1, "shift": 1}
@@ -86,7 +86,7 @@ class Builder:
         return self.layer("ReLU", closeness)
 
     def clip(self, blob: str, low: np.ndarray, high: np.ndarray) -> str:
-        """−max(−max(x, low), −high). Unlike a clip made of ReLUs, this does no rounding."""
+        """Clip as −max(−max(x, low), −high), which is exact. A clip made of ReLUs would round."""
         for bound in (low, -high):
             floor = self.affine(blob, 0, np.maximum(bound, -_LARGEST))
             blob = self.layer("Eltwise", blob, floor, eltwise_param={"operation": "MAX"})

@@ -1,4 +1,7 @@
-"""Embed layers, which take an input as indices. Caffe reads outside its table for a wrong one."""
+"""Finds the inputs that Embed layers use as indices.
+
+Caffe reads outside its table if an index is out of range, so those inputs have to be checked.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,10 @@ _KEEP_VALUES = ("Input", "Reshape", "Flatten", "Slice", "Split", "Concat")
 
 
 def lookups(graph: Graph) -> list[tuple[Any, Graph]]:
-    """Each Embed layer, with the layers that lead from the inputs to its indices."""
+    """Return each Embed layer, with the layers that lead from the inputs to its indices.
+
+    A net is refused if one of those layers can change a value.
+    """
     found = []
     for index, layer in enumerate(graph.layers):
         if layer.type == "Embed":
@@ -29,5 +35,5 @@ def lookups(graph: Graph) -> list[tuple[Any, Graph]]:
 
 
 def inputs(graph: Graph) -> set[str]:
-    """The inputs that hold indices."""
+    """Return the names of the inputs that hold indices."""
     return {name for _, path in lookups(graph) for name in path.inputs}

@@ -1,4 +1,4 @@
-"""A parsed net, and the few edits that the driver makes to one."""
+"""A parsed net, with the queries and small edits that the other modules need."""
 
 from __future__ import annotations
 
@@ -12,14 +12,21 @@ from caffepg.backend.prototxt.legacy import Shape
 from caffepg.backend.runtime import proto
 from caffepg.errors import CaffePGError, log, unknown
 
-# Layers that keep the size of their first bottom.
+# The tops of these layers have as many values as their first bottom.
 _SAME_SIZE = {
     *("TanH", "ReLU", "PReLU", "ELU", "Sigmoid", "BNLL", "AbsVal", "Power", "Exp", "Log"),
     *("Scale", "Bias", "Flatten", "Reshape", "Split"),
 }
 
 
+def new_layer(kind: str, bottoms: Sequence[str], tops: Sequence[str], **settings: Any) -> Any:
+    """Return a LayerParameter. It is named after its first top, unless `settings` has a name."""
+    settings.setdefault("name", tops[0])
+    return proto().LayerParameter(type=kind, bottom=bottoms, top=tops, **settings)
+
+
 def rename_in(layers: Iterable[Any], names: Mapping[str, str]) -> None:
+    """Rename the bottoms and tops of `layers` in place. `names` maps old names to new names."""
     for layer in layers:
         layer.bottom[:] = [names.get(name, name) for name in layer.bottom]
         layer.top[:] = [names.get(name, name) for name in layer.top]
@@ -32,10 +39,20 @@ def uses_batch_statistics(layer: Any) -> bool:
 
 @dataclass
 class Graph:
-    net: Any  # a NetParameter
+    """A NetParameter whose layers have unique names, and where each layer was written.
+
+    Attributes:
+        net: The NetParameter.
+        origin: The name of the net's file, for error messages.
+        places: The file and line of each layer, by the layer's name.
+        faults: An error message for each layer that cannot run. The error is raised only if an
+            output depends on the layer.
+    """
+
+    net: Any
     origin: str
-    places: dict[str, str] = field(default_factory=dict)  # each layer's file and line
-    faults: dict[str, str] = field(default_factory=dict)  # why a layer cannot run, if it is needed
+    places: dict[str, str] = field(default_factory=dict)
+    faults: dict[str, str] = field(default_factory=dict)
 
     @property
     def layers(self) -> Sequence[Any]:
@@ -43,6 +60,7 @@ class Graph:
 
     @property
     def inputs(self) -> dict[str, Shape]:
+        """The shape of each input, including its batch axis."""
         return {
             layer.top[0]: tuple(layer.input_param.shape[0].dim)
             for layer in self.layers
@@ -58,6 +76,7 @@ class Graph:
         return next((shape[0] for shape in self.inputs.values() if shape), 1)
 
     def where(self, layer: str) -> str:
+        """Return the file, line and name of a layer, to start an error message with."""
         return f"{self.places.get(layer, self.origin)}, layer {layer!r}"
 
     def text(self) -> str:
@@ -67,7 +86,7 @@ class Graph:
         return Graph(copy.deepcopy(self.net), self.origin, dict(self.places), dict(self.faults))
 
     def emptied(self) -> Graph:
-        """A graph from the same file, with no layers yet."""
+        """Return a graph from the same file that has no layers yet."""
         return Graph(proto().NetParameter(name=self.net.name), self.origin, {}, dict(self.faults))
 
     def add(self, layer: Any, place: str | None = None) -> Any:
@@ -82,16 +101,14 @@ class Graph:
     def append(
         self, kind: str, bottoms: Sequence[str], tops: Sequence[str], **settings: Any
     ) -> Any:
-        """Add a new layer, named after its first top."""
-        wiring = {"bottom": bottoms, "top": tops}
-        return self.add(proto().LayerParameter(name=tops[0], type=kind, **wiring, **settings))
+        """Append the layer that `new_layer` makes of these arguments, and return it."""
+        return self.add(new_layer(kind, bottoms, tops, **settings))
 
     def add_input(self, name: str, shape: Shape, place: str | None = None) -> None:
-        layer = proto().LayerParameter(name=name, type="Input", top=[name])
-        layer.input_param.shape.add(dim=shape)
-        self.add(layer, place)
+        self.add(new_layer("Input", [], [name], input_param={"shape": [{"dim": shape}]}), place)
 
     def check_wiring(self) -> None:
+        """Refuse a bottom that no earlier layer makes, and a top that is made twice."""
         made: set[str] = set()
         for layer in self.layers:
             for name in layer.bottom:
@@ -105,7 +122,7 @@ class Graph:
                 made.add(name)
 
     def rename(self, names: Mapping[str, str]) -> None:
-        """Rename blobs. One that already has a new name makes way."""
+        """Rename blobs. If another blob has one of the new names, underscores are added to it."""
         names, taken = dict(names), {*self.blobs, *names.values()}
         for name in sorted(set(self.blobs) & set(names.values()) - set(names)):
             names[name] = name
@@ -115,7 +132,7 @@ class Graph:
         rename_in(self.layers, names)
 
     def pruned(self, outputs: Iterable[str]) -> Graph:
-        """A copy with only the layers that `outputs` depend on."""
+        """Return a copy with only the layers that `outputs` depend on."""
         needed, kept = set(outputs), []
         for layer in reversed(self.layers):
             if needed.intersection(layer.top):
@@ -127,7 +144,11 @@ class Graph:
         return graph
 
     def bind(self, batch: int, shapes: Mapping[str, Shape] | None = None) -> Graph:
-        """A copy with this batch size, and with these shapes for one row of each input."""
+        """Return a copy with this batch size, and with `shapes` for one row of each input.
+
+        The batch size is also changed where a DummyData layer spells it out, and, if `shapes` is
+        given, where a Reshape layer does.
+        """
         graph, declared = self.copy(), self.batch
         for layer in graph.layers:
             if layer.type == "Input":
@@ -141,14 +162,14 @@ class Graph:
             elif layer.type == "Reshape" and layer.reshape_param.axis == 0 and shapes is not None:
                 dims = layer.reshape_param.shape.dim
                 if dims and dims[0] == declared:
-                    dims[0] = 0  # "as in the bottom"
+                    dims[0] = 0  # Caffe copies this dim from the bottom.
         return graph
 
     def last_writer(self, blob: str) -> Any:
         return next(layer for layer in reversed(self.layers) if blob in layer.top)
 
     def producer(self, blob: str) -> Any:
-        """The layer that sets the size of `blob`."""
+        """Return the layer that sets the size of `blob`."""
         for layer in reversed(self.layers):
             if blob in layer.top:
                 if layer.type not in _SAME_SIZE or not layer.bottom:
@@ -157,12 +178,12 @@ class Graph:
         raise KeyError(blob)
 
     def resize(self, output: str, size: int) -> None:
-        """Give `output` this many values in each row, if a `num_output` decides that."""
+        """Give `output` this many values in each row, if an InnerProduct or DummyData makes it."""
         layer = self.producer(output)
         if layer.type == "InnerProduct":
             product = layer.inner_product_param
             for filler in (product.weight_filler, product.bias_filler):
-                if size < filler.sparse <= product.num_output:  # Caffe would abort
+                if size < filler.sparse <= product.num_output:  # Caffe would abort.
                     cause = f"sparse: {filler.sparse} is ignored, since it now has {size} outputs"
                     log.info("%s: %s", self.where(layer.name), cause)
                     filler.ClearField("sparse")
@@ -172,7 +193,7 @@ class Graph:
             dims[1:] = [size]
 
     def merge(self, other: Graph) -> None:
-        """Append another net, which shares only inputs with this one."""
+        """Append the layers of another net, which may share only its inputs with this net."""
         for layer in other.layers:
             if layer.type == "Input" and layer.top[0] in self.inputs:
                 continue

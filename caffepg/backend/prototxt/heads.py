@@ -6,6 +6,7 @@ carries a gradient from numpy into the net. The names of all their layers and bl
 
 from __future__ import annotations
 
+import copy
 import itertools
 from typing import Any, Sequence
 
@@ -15,7 +16,7 @@ from caffepg.backend.prototxt.graph import Graph
 SCOPE = "pg/"
 # The distributions' heads compute these two blobs.
 LOG_PROBS, ENTROPY = "pg/log_probs", "pg/entropy"
-# They take these inputs: a large negative number for each illegal action, and a continuous action.
+# They take these inputs: a large negative number for each masked action, and a continuous action.
 PENALTY, SAMPLE = "pg/penalty", "pg/sample"
 # The policy's loss head takes either the mask or the other two. Every loss input starts with MASK.
 MASK, COLUMNS, WEIGHTS = "pg/mask", "pg/mask/columns", "pg/mask/weights"
@@ -41,8 +42,7 @@ def extend(graph: Graph, head: str, scope: str, **blobs: str) -> dict[str, Any]:
     layers = {}
     for source in spec.head(head).layer:
         if source.type != "Input":
-            layer = type(source)()
-            layer.CopyFrom(source)
+            layer = copy.deepcopy(source)
             layer.name = scope + source.name
             layer.bottom[:] = [blobs.get(name, scope + name) for name in source.bottom]
             layer.top[:] = [blobs.get(name, scope + name) for name in source.top]

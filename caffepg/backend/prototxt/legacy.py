@@ -1,4 +1,7 @@
-"""Older net syntax. Caffe upgrades it while it loads a file; protobuf's own parser does not."""
+"""Interprets what Caffe resolves while it loads a net, and protobuf's own parser does not.
+
+This covers the V1 `layers` syntax, `input:` declarations, data layers and include rules.
+"""
 
 from __future__ import annotations
 
@@ -9,9 +12,10 @@ from caffepg.errors import CaffePGError
 
 Shape = Tuple[int, ...]
 
-# Observations take the place of whatever these would read.
+# Observations take the place of whatever these layers would read.
 DATA_LAYERS = {"Input", "MemoryData", "Data", "HDF5Data", "ImageData", "WindowData"}
-TRANSFORMING = {"MemoryData", "Data", "ImageData", "WindowData"}  # these read transform_param
+TRANSFORMING = {"MemoryData", "Data", "ImageData", "WindowData"}  # These apply transform_param.
+# A V1 layer has these lists, with an entry for each blob. Today they are fields of a ParamSpec.
 _V1_PER_BLOB = {
     "param": "name",
     "blob_share_mode": "share_mode",
@@ -21,11 +25,12 @@ _V1_PER_BLOB = {
 
 
 def is_repeated(value: Any) -> bool:
-    """Of a field's value. Each version of protobuf has its own way to ask the field."""
+    """Return whether a field's value is repeated. Asking the field differs between protobufs."""
     return hasattr(value, "extend")
 
 
 def layers_of(net: Any, origin: str) -> list[Any]:
+    """Return the layers of a NetParameter, with any V1 layers converted to today's syntax."""
     if net.layer and net.layers:
         raise CaffePGError(f"{origin} mixes `layer` with the older `layers`; use one of the two")
     return list(net.layer) or [_upgraded(old, origin) for old in net.layers]
@@ -52,14 +57,14 @@ def _upgraded(old: Any, origin: str) -> Any:
         elif field.name != "type":
             setattr(layer, field.name, value)
     for source in (layer.data_param, layer.image_data_param, layer.window_data_param):
-        for name in ("scale", "mean_file", "crop_size", "mirror"):  # from before transform_param
+        for name in ("scale", "mean_file", "crop_size", "mirror"):  # These predate transform_param.
             if source.HasField(name):
                 setattr(layer.transform_param, name, getattr(source, name))
     return layer
 
 
 def inputs_of(net: Any, origin: str) -> dict[str, Shape]:
-    """The inputs that are declared with `input:`, outside any layer."""
+    """Return the shape of each input that is declared with `input:`, outside any layer."""
     dims = list(net.input_dim)
     shapes = [tuple(shape.dim) for shape in net.input_shape]
     shapes += [tuple(dims[start : start + 4]) for start in range(0, len(dims), 4)]
@@ -69,7 +74,7 @@ def inputs_of(net: Any, origin: str) -> dict[str, Shape]:
 
 
 def shapes_of(layer: Any) -> dict[str, Shape]:
-    """The shape of each top of a data layer, or () where the file does not tell."""
+    """Return the shape of each top of a data layer, or () where the file does not give it."""
     shapes = [tuple(shape.dim) for shape in layer.input_param.shape]
     if layer.type == "MemoryData":
         memory = layer.memory_data_param
@@ -79,8 +84,11 @@ def shapes_of(layer: Any) -> dict[str, Shape]:
 
 
 def in_training(layer: Any, state: Any) -> bool:
-    """Whether the layer's include and exclude rules keep it in a solver's net, whose phase is TRAIN
-    unless `state` has another. Clears them, and leaves the layer with the phase that it runs in."""
+    """Return whether a layer's include and exclude rules keep it in a solver's net.
+
+    The phase of that net is TRAIN, unless the NetState `state` sets another. The layer is edited:
+    its rules are cleared, and its `phase` is set to the phase that it runs in.
+    """
     phase = state.phase if state.HasField("phase") else proto().TRAIN
 
     def holds(rule: Any) -> bool:
@@ -93,8 +101,7 @@ def in_training(layer: Any, state: Any) -> bool:
         )
 
     kept = any(map(holds, layer.include)) if layer.include else not any(map(holds, layer.exclude))
-    for field in ("include", "exclude"):
-        layer.ClearField(field)
+    del layer.include[:], layer.exclude[:]
     if not layer.HasField("phase"):
         layer.phase = phase
     return kept

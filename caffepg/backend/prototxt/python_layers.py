@@ -1,5 +1,9 @@
-"""Users' Python layers. Caffe imports them by their module's name, and Python keeps one module for
-each name. So in memory a module from beside a net has a name that includes its text's hash."""
+"""Imports the modules of users' Python layers.
+
+Caffe imports a layer's module by name, and Python keeps only one module for each name. Two nets may
+each have a different module of the same name beside them. So while a net is in memory, the name of
+such a module ends in a hash of its source.
+"""
 
 from __future__ import annotations
 
@@ -36,7 +40,7 @@ _sources = _Sources()
 
 
 def take_modules_from(folder: Path, graph: Graph) -> None:
-    """Make `graph`'s Python layers use the modules in `folder`, where it has them."""
+    """Make the Python layers of `graph` use the modules in `folder`, where such files exist."""
     for layer in graph.layers:
         name = layer.python_param.module
         path = folder / f"{name}.py"
@@ -51,13 +55,13 @@ def take_modules_from(folder: Path, graph: Graph) -> None:
 
 
 def _is_imported(name: str, text: bytes) -> bool:
-    """The program may have imported that very module, and set things in it."""
+    """Return whether the program has imported this very module, and so may have configured it."""
     file = getattr(sys.modules.get(name), "__file__", None)
     return file is not None and Path(file).is_file() and Path(file).read_bytes() == text
 
 
 def as_written(graph: Graph) -> Graph:
-    """A copy with the modules' own names, for a file."""
+    """Return a copy whose modules have their original names, to be written to a file."""
     graph = graph.copy()
     for layer in graph.layers:
         if layer.python_param.module in _sources.by_name:

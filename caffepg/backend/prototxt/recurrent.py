@@ -1,7 +1,7 @@
-"""The state of recurrent layers, as inputs and outputs of the net.
+"""Turns the state of recurrent layers into inputs and outputs of the net.
 
-With those, a net takes one step in each row like any other, and its driver carries the state.
-Only the training net is `unrolled`, so that gradients go through time.
+Each row of such a net is one step, as in any other net, and the caller carries the state from one
+pass to the next. Only the training net is `unrolled`, so that gradients flow through time.
 """
 
 from __future__ import annotations
@@ -12,14 +12,16 @@ from caffepg.backend.prototxt.graph import Graph
 from caffepg.backend.runtime import proto
 
 STATES = {"LSTM": ("h", "c"), "RNN": ("h",)}
-CONT = "pg/cont"  # for each row: 0 drops the state that the step before left, and 1 keeps it
+CONT = "pg/cont"  # A row's 0 drops the state that the previous step left, and a 1 keeps it.
 _STATE, _NEXT, _STEPS = "pg/state/", "pg/next_state/", "pg/steps/"
-CONT_STEPS = f"{_STEPS}cont"  # the same as steps × sequences
+CONT_STEPS = f"{_STEPS}cont"  # This is CONT with the shape steps × sequences.
 
 
 def with_state(source: Graph) -> Graph:
-    """From a graph whose recurrent layers have one bottom and one top, as time_major.py leaves
-    them, to one that Caffe loads."""
+    """Return a copy in which each recurrent layer has `cont` and its state connected.
+
+    In `source` each recurrent layer has one bottom and one top, as `time_major.as_rows` leaves it.
+    """
     graph = source.emptied()
     for layer in source.copy().layers:
         if layer.type in STATES:
@@ -30,8 +32,10 @@ def with_state(source: Graph) -> Graph:
 
 
 def _add_wired(graph: Graph, layer: Any, place: str) -> None:
+    """Append a recurrent layer, with the layers that reshape its bottoms and tops from rows."""
+
     def reshaped(bottom: str, top: str, axes: int, dims: list[int]) -> str:
-        """With `dims` in place of the first `axes`."""
+        """Append a Reshape that puts `dims` in place of the first `axes` axes."""
         settings = {"num_axes": axes, "shape": {"dim": dims}}
         graph.append("Reshape", [bottom], [top], reshape_param=settings)
         return top
@@ -49,14 +53,14 @@ def _add_wired(graph: Graph, layer: Any, place: str) -> None:
         layer.bottom.append(reshaped(_STATE + state, f"pg/first/{state}", 1, [1, -1]))
     layer.top[:] = [f"{own}steps", *(f"pg/last/{state}" for state in states)]
     layer.recurrent_param.expose_hidden = True
-    layer.ClearField("propagate_down")  # adapt.py has put a stop in front
+    layer.ClearField("propagate_down")  # adapt.py has put a stop in front of the layer.
     graph.add(layer, place)
 
     for state in states:
         reshaped(f"pg/last/{state}", _NEXT + state, 2, [-1])
-    # A copy, since a later layer that works in place would overwrite the state too.
+    # The result is a copy, since a later layer that works in place would overwrite the state too.
     rows = reshaped(f"{own}steps", f"{own}rows", 2, [-1, 1])
-    graph.add(proto().LayerParameter(name=f"{own}copy", type="Power", bottom=[rows], top=[result]))
+    graph.append("Power", [rows], [result], name=f"{own}copy")
 
 
 def has_recurrence(graph: Graph) -> bool:
@@ -68,14 +72,16 @@ def is_cont(layer: Any) -> bool:
 
 
 def states(graph: Graph) -> dict[str, str]:
-    """Each input that takes a state, and the blob that holds it one step later."""
+    """Return the name of each state input, with the blob that holds that state one step later."""
     inputs = [name for name in graph.inputs if name.startswith(_STATE)]
     return {name: _NEXT + name[len(_STATE) :] for name in inputs}
 
 
 def unrolled(source: Graph, steps: int, sequences: int) -> Graph:
-    """A net whose row t · sequences + n is step t of sequence n. It takes CONT, and the state at
-    the start of each sequence."""
+    """Return a net whose row t · sequences + n is step t of sequence n.
+
+    CONT becomes an input, and the state inputs take the state at the start of each sequence.
+    """
     graph, source = source.emptied(), source.bind(steps * sequences)
     for layer in source.layers:
         top = layer.top[0]
@@ -87,8 +93,8 @@ def unrolled(source: Graph, steps: int, sequences: int) -> Graph:
         elif top.startswith(_STEPS):
             layer.reshape_param.shape.dim[0] = steps
         elif layer.type in STATES:
-            # Each step has a layer of its own inside. Only in this phase does Caffe point them all
-            # at the weights again, after those have been shared with another net.
+            # Caffe makes an inner layer for each step. Only in the TEST phase does it point them
+            # all at the parameters again, after the parameters have been shared with another net.
             layer.phase = proto().TEST
         if not top.startswith(_NEXT):
             graph.add(layer, source.places[layer.name])

@@ -1,4 +1,4 @@
-"""Reading a solver file, and refusing what would abort Caffe or silently stop learning."""
+"""Reads a solver file, and refuses settings that would abort Caffe or silently stop learning."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from caffepg.backend.sandbox import isolated
 from caffepg.errors import CaffePGError, log, unknown
 
 TYPES = ("SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam")
+# Each lr_policy's factor on base_lr is a function of the SolverParameter and the iteration.
 _POLICIES = {
     "fixed": lambda p, t: 1,
     "step": lambda p, t: p.gamma ** (t // p.stepsize),
@@ -26,6 +27,7 @@ _POLICIES = {
     "poly": lambda p, t: (1 - t / p.max_iter) ** p.power if t < p.max_iter else 0,
     "sigmoid": lambda p, t: (1 + math.tanh(p.gamma * (t - p.stepsize) / 2)) / 2,
 }
+# An lr_policy needs these fields to be positive.
 _NEEDS = {
     "step": ("gamma", "stepsize"),
     "multistep": ("gamma",),
@@ -33,12 +35,13 @@ _NEEDS = {
     "inv": ("gamma", "power"),
     "poly": ("max_iter", "power"),
 }
-# What defines the update. The driver has its own net, tests, snapshots and log.
+# These fields define the update. caffepg has its own net, tests, snapshots and log.
 _KEPT = {
     *("type", "base_lr", "momentum", "momentum2", "rms_decay", "delta", "clip_gradients"),
     *("weight_decay", "regularization_type"),
     *("lr_policy", "gamma", "power", "stepsize", "stepvalue", "max_iter"),
 }
+# These fields are ignored, and the notice names the option that does their job.
 _OPTIONS = {
     **dict.fromkeys(("net", "net_param", "train_net", "train_net_param"), "net"),
     "max_iter": "steps",
@@ -55,7 +58,7 @@ def read(name: str, base_lr: float | None, max_grad_norm: float | None) -> Any:
 def parse(
     text: str, origin: str, base_lr: float | None = None, max_grad_norm: float | None = None
 ) -> Any:
-    """A checked SolverParameter without a net. The two arguments override the file."""
+    """Return a checked SolverParameter with no net. The last two arguments override the text."""
     param = proto().SolverParameter()
     spec.parse(text, origin, param)
     if param.HasField("solver_type") and not param.HasField("type"):
@@ -68,9 +71,7 @@ def parse(
         raise CaffePGError(f"{origin} needs a positive base_lr, or the option learning_rate")
     if max_grad_norm is not None:
         param.clip_gradients = max_grad_norm
-    problem = next(_problems(param), None)
-    if problem:
-        field, cause = problem
+    for field, cause in _problems(param):
         found = re.search(rf"^[^#\n]*\b{field}\s*[:{{<]", text, re.MULTILINE)
         line = f", line {text.count(chr(10), 0, found.start()) + 1}" if found else ""
         raise CaffePGError(f"{origin}{line}: {cause}")
@@ -82,7 +83,7 @@ def parse(
     for name in set(given) - _KEPT:
         param.ClearField(name)
     param.solver_mode = param.CPU
-    _try(param.SerializeToString(), origin)
+    _try_in_child(param.SerializeToString(), origin)
     return param
 
 
@@ -102,6 +103,7 @@ def _report_ignored(param: Any, given: list[str], origin: str) -> None:
 
 
 def _problems(param: Any) -> Iterator[tuple[str, str]]:
+    """Yield each reason to refuse a solver, as the field to point at and a message."""
     for cause in validate.bad_numbers(param, 2**63):
         yield cause.split()[0], cause
     if param.type not in TYPES:
@@ -120,7 +122,7 @@ def _problems(param: Any) -> Iterator[tuple[str, str]]:
         fields = text_format.MessageToString(state, as_one_line=True)
         cause = "train_state chooses the net's layers, and only the net's own file may do that"
         yield "train_state", f"{cause}. Move it there, as: state {{ {fields} }}"
-    if getattr(param, "weights", None):  # a field of later Caffes
+    if getattr(param, "weights", None):  # Only later versions of Caffe have this field.
         yield "weights", "a solver's `weights` are not loaded; give them with the option `weights`"
     if param.type in ("RMSProp", "AdaGrad") and param.momentum:
         yield "momentum", f"Caffe's {param.type} takes no momentum"
@@ -139,7 +141,9 @@ def _problems(param: Any) -> Iterator[tuple[str, str]]:
 
 
 @functools.lru_cache(maxsize=64)
-def _try(serialized: bytes, origin: str) -> None:
+def _try_in_child(serialized: bytes, origin: str) -> None:
+    """Take two steps with a solver in a child process, where an abort becomes an error."""
+
     def step(_: object) -> None:
         param = proto().SolverParameter.FromString(serialized)
         param.net_param.CopyFrom(spec.read_net(spec.shipped("nets")["post"]).net)
@@ -152,7 +156,7 @@ def _try(serialized: bytes, origin: str) -> None:
 
 
 def _steps_taken(stepvalues: Iterable[int], iteration: int) -> int:
-    """Caffe takes them in the file's order, and at most one in each iteration."""
+    """Count the stepvalues passed. Caffe takes them in order, and at most one per iteration."""
     count, taken_at = 0, -1
     for value in stepvalues:
         taken_at = max(value, taken_at + 1)
@@ -161,11 +165,12 @@ def _steps_taken(stepvalues: Iterable[int], iteration: int) -> int:
 
 
 def rate(param: Any, iteration: int) -> float:
-    """What Caffe's lr_policy gives at this iteration. pycaffe has no way to ask."""
+    """Return the learning rate that Caffe uses at this iteration. pycaffe cannot report it."""
     return float(f"{param.base_lr:.7g}") * float(_POLICIES[param.lr_policy](param, iteration))
 
 
 def text(param: Any, net: str | None = None) -> str:
+    """Return a SolverParameter as prototxt, with `net` as the path of its net if that is given."""
     named = copy.deepcopy(param)
     if net:
         named.net = net

@@ -1,8 +1,9 @@
-"""A user's net with Caffe's LSTM or RNN, rewritten to have one step in each row.
+"""Rewrites a user's net with Caffe's LSTM or RNN so that each row is one step.
 
-Those layers take T × N × D: T steps of N streams. Every other part of caffepg has the batch on the
-first axis. So each T × N × ... blob becomes rows × 1 × ..., on which layers with `axis: 2` do what
-they did, and each recurrent layer is left with one bottom and one top, for recurrent.py to wire.
+Those layers take T × N × D, which is T steps of N streams. Every other part of caffepg has the
+batch on the first axis. So each T × N × ... blob becomes rows × 1 × ..., on which layers with
+`axis: 2` still compute the same values. Each recurrent layer is left with one bottom and one top,
+and recurrent.py connects the rest.
 """
 
 from __future__ import annotations
@@ -10,16 +11,15 @@ from __future__ import annotations
 import math
 from typing import Any, Sequence
 
-from caffepg.backend.prototxt.graph import Graph, rename_in
+from caffepg.backend.prototxt.graph import Graph, new_layer, rename_in
 from caffepg.backend.prototxt.recurrent import STATES
-from caffepg.backend.runtime import proto
 from caffepg.errors import CaffePGError
 
 _SOURCES = ("Input", "DummyData")
 
 
 def as_rows(whole: Graph, outputs: Sequence[str]) -> Graph:
-    """`whole` itself, unless one of `outputs` depends on a recurrent layer."""
+    """Return the rewritten net, or `whole` itself if no output depends on a recurrent layer."""
     needed = whole.pruned(outputs)
     names = [layer.name for layer in needed.layers if layer.type in STATES]
     if not names:
@@ -47,7 +47,7 @@ def as_rows(whole: Graph, outputs: Sequence[str]) -> Graph:
         result.add(layer, graph.places[layer.name])
         if is_time_major and layer.type == "Input":
             _add_stream_axis(result, layer, graph.layers[index + 1 :])
-    # What made `cont` and the first state has been replaced, and not left out.
+    # Remove the layers that made `cont` and the first state, or a notice would call them unused.
     replaced = needed.places.keys() - result.pruned(outputs).places.keys()
     for layer in [layer for layer in result.layers if layer.name in replaced]:
         result.net.layer.remove(layer)
@@ -55,6 +55,7 @@ def as_rows(whole: Graph, outputs: Sequence[str]) -> Graph:
 
 
 def _check_wiring(layer: Any, needed: Graph) -> None:
+    """Refuse a recurrent layer whose bottoms or tops caffepg cannot supply or train through."""
     where = needed.where(layer.name)
     exposed = len(STATES[layer.type]) * layer.recurrent_param.expose_hidden
     if len(layer.bottom) == 3 + exposed:
@@ -69,7 +70,7 @@ def _check_wiring(layer: Any, needed: Graph) -> None:
         )
     for first_state in layer.bottom[2:]:
         if needed.producer(first_state).type not in _SOURCES:
-            cause = "the driver gives it its state, which is zero at an episode's start"
+            cause = "caffepg gives it its state, which is zero at an episode's start"
             raise CaffePGError(f"{where}: {cause}, so {first_state!r} must be an input")
     readers = [other for other in needed.layers if set(other.bottom) & set(layer.top[1:])]
     if readers:
@@ -78,7 +79,7 @@ def _check_wiring(layer: Any, needed: Graph) -> None:
 
 
 def _dims(layer: Any) -> Any:
-    """The shape that a layer spells out for its top, as a list that can be edited."""
+    """Return the shape that a layer spells out for its top. Editing the list edits the layer."""
     if layer.type == "Input":
         return layer.input_param.shape[0].dim
     if layer.type == "DummyData" and layer.dummy_data_param.shape:
@@ -89,7 +90,7 @@ def _dims(layer: Any) -> Any:
 
 
 def _time_axis_makers(graph: Graph, reader: Any, blob: str) -> list[Any]:
-    """The nearest layers before `reader` that give `blob` its first two axes."""
+    """Return the nearest layers before `reader` that give `blob` its first two axes."""
     wanted, makers = {blob}, []
     earlier = graph.layers[: [layer.name for layer in graph.layers].index(reader.name)]
     for layer in reversed(earlier):
@@ -104,13 +105,15 @@ def _time_axis_makers(graph: Graph, reader: Any, blob: str) -> list[Any]:
 
 
 def _add_stream_axis(graph: Graph, source: Any, later: Sequence[Any]) -> None:
-    """Named after the first layer that reads it, so that a critic's net can have its own."""
+    """Append a Reshape from rows to rows × 1 for the input `source`, and make `later` read it.
+
+    The new name includes the first reader's, so that it cannot clash with a critic's net.
+    """
     raw = source.top[0]
     reader = next((layer.name for layer in later if raw in layer.bottom), None)
     if reader:
         result = f"{reader}/{raw}/steps"
         rename_in(later, {raw: result})
         settings = {"axis": 1, "num_axes": 0, "shape": {"dim": [1]}}
-        wiring = {"bottom": [raw], "top": [result], "reshape_param": settings}
-        layer = proto().LayerParameter(name=result, type="Reshape", **wiring)
+        layer = new_layer("Reshape", [raw], [result], reshape_param=settings)
         graph.add(layer, graph.places[source.name])

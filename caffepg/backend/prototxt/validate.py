@@ -1,4 +1,7 @@
-"""What can be refused from a net's text alone: it would abort Caffe or silently ruin training."""
+"""Finds the faults in a net's text that would abort Caffe or silently ruin training.
+
+Faults that only show when the net runs are found by backend/probe.py.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,7 @@ _REFUSED_TRANSFORMS = {
 
 
 def problems(graph: Graph, is_policy: bool = True) -> Iterator[str]:
-    """Yield each reason to refuse the net. An agent's net has more rules than any other."""
+    """Yield each reason to refuse the net. An agent's net (`is_policy`) has stricter rules."""
     for layer in graph.layers:
         if layer.name in graph.faults:
             yield graph.faults[layer.name]
@@ -55,7 +58,7 @@ def _causes(layer: Any) -> Iterator[str]:
     if layer.type in ("LSTM", "RNN") and not layer.recurrent_param.num_output:
         yield "its recurrent_param needs a num_output"
     if layer.type.endswith("Loss") or any(layer.loss_weight):
-        yield "an output depends on this loss layer; the driver appends the only loss"
+        yield "an output depends on this loss layer; caffepg appends the only loss"
     if layer.blobs:
         yield "it has blobs written into it; give weights in a caffemodel, with `weights`"
     if any(name.startswith(heads.SCOPE) for name in (layer.name, *layer.top)):
@@ -64,9 +67,9 @@ def _causes(layer: Any) -> Iterator[str]:
 
 
 def bad_numbers(message: Any, limit: int) -> Iterator[str]:
+    """Yield a message for each NaN, infinity or integer above `limit` in a protobuf message."""
     for field, value in message.ListFields():
-        items = value if is_repeated(value) else [value]
-        for item in items:
+        for item in value if is_repeated(value) else [value]:
             if field.message_type:
                 yield from bad_numbers(item, limit)
             elif isinstance(item, float) and not math.isfinite(item):
