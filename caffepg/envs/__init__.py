@@ -1,1 +1,1 @@
-"""Batch slots over Gymnasium: spaces as arrays, pools of envs, and normalisers."""
+"""Makes, wraps and steps Gymnasium envs, and normalises their observations and rewards."""

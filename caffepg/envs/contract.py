@@ -1,4 +1,4 @@
-"""One check of an env's contract, on its first reset and its first step."""
+"""Checks that an env follows Gymnasium's API. The checks run only on the first reset and step."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _OUR_OPTIONS = {"NormalizeObservation": "normalize_obs", "NormalizeReward": "nor
 
 
 def check_wrappers(env: Any) -> None:
-    """Of an env or a vector env."""
+    """Warn if an env or a vector env has a wrapper whose statistics a run cannot store."""
     while isinstance(env, (gym.Wrapper, gym.vector.VectorWrapper)):
         name = type(env).__name__
         if name in _OUR_OPTIONS:
@@ -31,18 +31,22 @@ def check_wrappers(env: Any) -> None:
 
 
 def spaces_of(env: Any, prefix: str = "") -> tuple[Any, Any]:
-    found = [getattr(env, f"{prefix}{part}_space", None) for part in ("observation", "action")]
-    for part, space in zip(("observation", "action"), found):
-        if not isinstance(space, gym.Space):
+    """Return the observation space and the action space. A vector env needs the prefix single_."""
+    names = f"{prefix}observation_space", f"{prefix}action_space"
+    for name in names:
+        if not isinstance(space := getattr(env, name, None), gym.Space):
             raise CaffePGError(
-                f"the env's {prefix}{part}_space must be one of gymnasium.spaces, not {space!r:.80}"
+                f"the env's {name} must be one of gymnasium.spaces, not {space!r:.80}"
             )
-    return found[0], found[1]
+    return getattr(env, names[0]), getattr(env, names[1])
 
 
 @contextlib.contextmanager
 def first_call(form: str) -> Iterator[None]:
-    """Around the first reset or step, whose right `form` the error gives."""
+    """Explain any error in an env's first reset or step, and warn if it uses a global generator.
+
+    `form` is RESET or STEP, which the error quotes as the right signature.
+    """
     before, method = _global_random_state(), form.partition("(")[0]
     try:
         yield
@@ -73,7 +77,7 @@ def check_reset(result: Any) -> None:
 
 
 def check_step(result: Any) -> None:
-    """The slots check each observation and reward themselves."""
+    """Check the form of a step's result. `Slots` checks every observation and reward itself."""
     if not (isinstance(result, (tuple, list)) and len(result) == 5):
         raise CaffePGError(
             f"the env's step must return (obs, reward, terminated, truncated, info), not "

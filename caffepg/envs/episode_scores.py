@@ -1,5 +1,9 @@
-"""Whole games. A wrapper may end an episode at each lost life, around one that records the game
-in `info["episode"]`, as RecordEpisodeStatistics and Stable-Baselines3's Monitor do."""
+"""Reads the episode scores that an env records in `info["episode"]`.
+
+Gymnasium's RecordEpisodeStatistics and Stable-Baselines3's Monitor write that record. An outer
+wrapper may clip the rewards, or end an episode at each lost life as is usual for Atari. The record
+still has the score of the whole episode, and that score is reported.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +14,15 @@ import numpy as np
 
 
 class EpisodeScore(NamedTuple):
+    """The return and the length that the env in `slot` has recorded for an episode."""
+
     slot: int
     total: float
     length: int
 
 
 def recorded(slot: int, info: Any) -> EpisodeScore | None:
-    """From the info of a step that ended an episode."""
+    """Return the score in the info of a step that ended an episode, if the info has one."""
     record = info.get("episode") if info else None
     if not (isinstance(record, dict) and {"r", "l"} <= record.keys()):
         return None
@@ -24,11 +30,12 @@ def recorded(slot: int, info: Any) -> EpisodeScore | None:
 
 
 def with_recorded_episodes(env: gym.Env) -> gym.Env:
+    """Wrap an env for evaluation, if it has a wrapper that records its episodes."""
     return _RecordedEpisodes(env) if env.has_wrapper_attr("episode_returns") else env
 
 
 class _RecordedEpisodes(gym.Wrapper):
-    """For evaluation: an episode is one game, and its rewards add up to the recorded score."""
+    """Plays each recorded episode to its end, with rewards that add up to the recorded score."""
 
     def reset(self, **arguments: Any) -> Any:
         self._total = 0.0
@@ -47,7 +54,10 @@ class _RecordedEpisodes(gym.Wrapper):
         return obs, reward, terminated, truncated, info
 
     def _is_mid_episode(self) -> bool:
-        """A reset that reached the recorder has emptied its count, or Monitor's list."""
+        """Return whether the recorded episode goes on after the latest reset.
+
+        A reset that reaches the recorder empties its count of steps, or Monitor's list of rewards.
+        """
         if self.env.has_wrapper_attr("needs_reset"):
             return bool(self.env.get_wrapper_attr("rewards"))
         return bool(np.any(self.env.get_wrapper_attr("episode_lengths")))

@@ -1,4 +1,4 @@
-"""Figures from the last `info` of each episode."""
+"""Reads metrics, such as the success rate, from the last `info` of each episode."""
 
 from __future__ import annotations
 
@@ -8,18 +8,20 @@ from typing import Dict, Iterable, Sequence
 from caffepg.envs.slots import Slots, as_number
 from caffepg.errors import CaffePGError, log
 
-InfoMetrics = Dict[str, float]  # of one episode, by the name of their metric
+InfoMetrics = Dict[str, float]  # one episode's values, by the name of their metric
 _SUCCESS = "is_success"
 
 
 class FinalInfoReader:
+    """Reads `keys` and "is_success". A key in `keys` that is missing gets one warning."""
+
     def __init__(self, keys: Sequence[str]) -> None:
         self._names = {**dict(zip(keys, keys)), _SUCCESS: "success_rate"}
         self._keys, self._asked_for = list(self._names), set(keys)
         self._not_yet_missed = set(keys)
 
     def of(self, slots: Slots, ended: Sequence[int]) -> list[InfoMetrics]:
-        """For those of the episodes that the latest step has ended which have any."""
+        """Return the metrics of the episodes that just ended. An episode with none is skipped."""
         infos = slots.vec_env.infos(ended, self._keys)
         if self._not_yet_missed:
             for info in infos:
@@ -40,6 +42,7 @@ class FinalInfoReader:
 
 
 def means(episodes: Iterable[InfoMetrics]) -> InfoMetrics:
+    """Return the mean of each metric over the episodes that have it."""
     columns: dict[str, list[float]] = {}
     for metrics in episodes:
         for name, value in metrics.items():

@@ -1,4 +1,4 @@
-"""From what the user gave as `env`, and the settings that go with it, to a pool of envs."""
+"""Makes envs and VecEnvs from what the user gave as `env`, and from the options for the env."""
 
 from __future__ import annotations
 
@@ -18,12 +18,20 @@ from caffepg.envs.subproc_vec_env import SubprocVecEnv
 from caffepg.envs.vec_env import SerialVecEnv, VecEnv
 from caffepg.errors import CaffePGError, install_hint, optional_import, unknown
 
+# If an import error mentions one of these words, this extra of caffepg installs the package.
 _EXTRAS = {"box2d": "box2d", "mujoco": "mujoco", "ale_py": "atari", "opencv": "atari"}
 
 
 @dataclass
 class EnvFactory:
-    """How to make one env of a run. `id` is None where the run had a function or an object."""
+    """Makes the envs of a run, with the run's arguments and wrappers.
+
+    Attributes:
+        id: The run's Gymnasium id. It is None if the run was given a function or an env object.
+        kwargs: The option `env_kwargs`.
+        wrappers: The option `wrappers`. `parsed_wrapper` reads each entry.
+        frame_stack: The number of observations that are stacked, after the wrappers.
+    """
 
     id: str | None = None
     kwargs: dict[str, Any] = field(default_factory=dict)
@@ -36,7 +44,7 @@ class EnvFactory:
         return cls(name, options["env_kwargs"], options["wrappers"], options["frame_stack"])
 
     def make(self, source: Any, **extra: Any) -> gym.Env:
-        """`source` is an id or a function. The run's arguments are only for the run's own id."""
+        """Make one wrapped env from an id or a function. Only an id gets the arguments `extra`."""
         if isinstance(source, str):
             with _explained(source):
                 kwargs = {"disable_env_checker": True, **self.kwargs_for(source), **extra}
@@ -52,6 +60,7 @@ class EnvFactory:
         return env
 
     def kwargs_for(self, name: str | None) -> dict[str, Any]:
+        """Return `kwargs` for the run's own id, and no arguments for any other env."""
         return self.kwargs if name == self.id else {}
 
     def wrapper_names(self) -> list[str]:
@@ -59,7 +68,7 @@ class EnvFactory:
         return names + ["FrameStackObservation"] * (self.frame_stack > 1)
 
     def wrapper_hint(self) -> str:
-        """For the end of an error about an observation or a space."""
+        """Return a note on the wrappers, for the end of an error about an observation or space."""
         steps = [parsed_wrapper(entry)[1] for entry in self.wrappers]
         if self.frame_stack > 1:
             steps.append(f"frame_stack={self.frame_stack} (the oldest frame first)")
@@ -78,11 +87,11 @@ class EnvFactory:
     def make_vec_env(
         self, source: Any, size: int, workers: int = 0, native: bool = False
     ) -> VecEnv:
-        """`size` envs. An env object is used as it is, and is left open."""
+        """Return a VecEnv of `size` envs. An env object is used as it is, and is never closed."""
         if is_object(source):
-            if type(source) is gym.vector.SyncVectorEnv:  # its envs can be stepped one by one
+            if type(source) is gym.vector.SyncVectorEnv:  # Its envs can be stepped one by one.
                 return SerialVecEnv(source.envs, owned=False)
-            if isinstance(source, gym.vector.VectorEnv):  # envpool's are a gym.Env as well
+            if isinstance(source, gym.vector.VectorEnv):  # envpool's envs are also a gym.Env.
                 return GymVecEnv(source, owned=False)
             return SerialVecEnv([source], owned=False)
         if not (isinstance(source, str) or callable(source)):
@@ -103,19 +112,18 @@ class EnvFactory:
         return SerialVecEnv.of(make, size)
 
     def make_envpool(self, source: Any, size: int) -> VecEnv:
-        """`size` envs of envpool's, which stand in for those that `make` makes."""
+        """Return `size` of envpool's envs, which behave like the envs that `make` returns."""
         if not isinstance(source, str):
             raise CaffePGError("envpool takes an env id, not a function")
         envpool_vec_env.package()
         with contextlib.closing(self.make(source)) as gym_env:
-            wrappers = [parsed_wrapper(entry) for entry in self.wrappers]
-            task = envpool_vec_env.task_for(
-                gym_env, self.kwargs_for(source), wrappers, self.frame_stack
-            )
+            kwargs, wrappers = self.kwargs_for(source), list(map(parsed_wrapper, self.wrappers))
+            task = envpool_vec_env.task_for(gym_env, kwargs, wrappers, self.frame_stack)
             return envpool_vec_env.EnvPoolVecEnv(task, size, gym_env)
 
 
 def is_object(source: Any) -> bool:
+    """Return whether `source` is an env that exists already, and not an id or a function."""
     return isinstance(source, (gym.Env, gym.vector.VectorEnv))
 
 
@@ -123,14 +131,14 @@ def is_object(source: Any) -> bool:
 def _explained(name: str) -> Iterator[None]:
     """Turn what `gym.make` raises into an error that says what to do."""
     if name.startswith("ALE/") or "NoFrameskip-v" in name:
-        optional_import("ale_py", "atari")  # the import registers its envs
+        optional_import("ale_py", "atari")  # The import registers the Atari envs.
     try:
         yield
     except (gym.error.DependencyNotInstalled, ImportError) as error:
         spec = gym.registry.get(name)
         clues = f"{error} {spec.entry_point if spec else ''}".lower()
         extra = next((extra for clue, extra in _EXTRAS.items() if clue in clues), None)
-        if extra and "mujoco_py" not in clues:  # which only retired versions need
+        if extra and "mujoco_py" not in clues:  # Only retired envs need mujoco_py.
             raise CaffePGError(f"{name} needs a missing package; {install_hint(extra)}") from None
         raise CaffePGError(f"cannot make {name}: {error}") from None
     except gym.error.UnregisteredEnv:
@@ -143,7 +151,7 @@ def _explained(name: str) -> Iterator[None]:
 
 
 def parsed_wrapper(entry: Any) -> tuple[str, str, dict[str, Any]]:
-    """A wrapper's module, name and arguments, from a name or from {name: arguments}."""
+    """Return a wrapper's module, name and arguments, given its name or {name: arguments}."""
     full_name, kwargs = next(iter(entry.items())) if isinstance(entry, dict) else (entry, None)
     home, _, name = full_name.replace(":", ".").rpartition(".")
     return home or "gymnasium.wrappers", name, kwargs or {}

@@ -1,4 +1,4 @@
-"""Running normalisers, with the constants of Stable-Baselines3's VecNormalize."""
+"""Normalises observations and rewards, with the constants of Stable-Baselines3's VecNormalize."""
 
 from __future__ import annotations
 
@@ -11,16 +11,19 @@ from caffepg.spaces.observations import Inputs, Observations
 
 CLIP, EPSILON = 10.0, 1e-8
 
-Allreduce = Callable[[np.ndarray], np.ndarray]  # adds an array up over all processes
+Allreduce = Callable[[np.ndarray], np.ndarray]  # It sums an array over all processes.
 
 
 class RunningMeanStd:
-    """Mean and variance from sums. Sums can be added across processes, and taken from an origin
-    near the data they lose no precision when the mean is large."""
+    """Keeps a running mean and variance as sums, which can be added across processes.
+
+    The sums are of offsets from `origin`, a point near the data, so that they lose no precision
+    when the mean is large.
+    """
 
     def __init__(self, size: int) -> None:
         self.origin = np.zeros(size)
-        self.sums = np.zeros((3, size))  # of 1, x − origin, and its square
+        self.sums = np.zeros((3, size))  # the sums of 1, x − origin and (x − origin)²
         self._merged = self.sums.copy()
 
     def add(self, rows: np.ndarray) -> None:
@@ -31,12 +34,12 @@ class RunningMeanStd:
         sums[2] += np.add.reduce(offsets * offsets)
 
     def merge(self, allreduce: Allreduce) -> None:
-        """Take in what the other processes have added since the last call."""
+        """Add the rows that the other processes have added since the last call."""
         self.sums = self._merged + allreduce(self.sums - self._merged)
         self._merged = self.sums.copy()
 
     def mean_and_scale(self) -> tuple[np.ndarray, np.ndarray]:
-        """The mean, and 1 / standard deviation. Before any data, 0 and 1."""
+        """Return the mean and 1 / standard deviation. Before any data they are 0 and 1."""
         count = self.sums[0, 0]
         if not count:
             return self.origin, np.ones_like(self.origin)
@@ -45,7 +48,7 @@ class RunningMeanStd:
 
     @staticmethod
     def state_with(mean: Any, variance: Any, count: float) -> dict[str, Any]:
-        """The `state` after `count` rows with this mean and variance."""
+        """Return the `state` that `count` rows with this mean and variance would leave."""
         origin, squares = np.ravel(mean), count * np.ravel(variance)
         sums = np.stack([np.full_like(squares, count), np.zeros_like(squares), squares])
         return {"origin": origin.tolist(), "sums": sums.tolist()}
@@ -59,7 +62,10 @@ class RunningMeanStd:
 
 
 class ObservationNormalizer:
-    """clip((obs − mean) / std) for each input but images and indices. Only `observe` moves it."""
+    """Computes clip((obs − mean) / std) for each input that holds neither images nor indices.
+
+    Calling the normaliser does not change its statistics. `observe` does.
+    """
 
     def __init__(self, observations: Observations, clip: float = CLIP) -> None:
         self.clip = clip
@@ -78,18 +84,18 @@ class ObservationNormalizer:
 
     @property
     def is_fresh(self) -> bool:
-        """Whether it has observed nothing yet."""
+        """Whether the normaliser has observed nothing yet."""
         return not any(moments.sums[0, 0] for moments in self._moments.values())
 
     def centre(self, inputs: Inputs, allreduce: Allreduce) -> None:
-        """Choose the origin, from the first observations."""
+        """Take the mean of the first observations of all processes as the origin of the sums."""
         for name, moments in self._moments.items():
             rows = inputs[name].reshape(len(inputs[name]), -1)
-            moments.origin = allreduce(rows.sum(0, dtype=float)) / allreduce(
-                np.full(1, float(len(rows)))
-            )
+            total = allreduce(rows.sum(0, dtype=float))
+            moments.origin = total / allreduce(np.full(1, float(len(rows))))
 
     def observe(self, inputs: Inputs, skip: list[int]) -> None:
+        """Add a batch of observations to the statistics, except for the rows `skip`."""
         for name, moments in self._moments.items():
             rows = inputs[name].reshape(len(inputs[name]), -1)
             moments.add(np.delete(rows, skip, 0) if skip else rows)
@@ -109,7 +115,7 @@ class ObservationNormalizer:
         return {name: moments.state() for name, moments in self._moments.items()}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        """An input that `state` lacks is left alone from now on."""
+        """Load the statistics. An input that `state` lacks is not normalised from then on."""
         self._shapes = {name: self._shapes[name] for name in state}
         self._moments, self.affine = {name: self._moments[name] for name in state}, {}
         for name, moments in self._moments.items():
@@ -126,7 +132,7 @@ class RewardNormalizer:
     def running_returns(
         self, rewards: np.ndarray, starts: np.ndarray, carried: np.ndarray
     ) -> np.ndarray:
-        """R = γ R + r along pieces of episodes, which begin at `starts` with R = `carried`."""
+        """Return R = γ R + r along episode segments, which begin at `starts` with R = `carried`."""
         terms, discounts = rewards.copy(), np.full(len(rewards), self._gamma)
         terms[starts] += self._gamma * carried
         discounts[starts] = 0

@@ -55,6 +55,8 @@ class EnvOverrides(NamedTuple):
 
 
 class _WithOptions(gym.Wrapper):
+    """Passes a new copy of `options` to every reset."""
+
     def __init__(self, env: gym.Env, options: Mapping[str, Any]) -> None:
         super().__init__(env)
         self._options = dict(options)

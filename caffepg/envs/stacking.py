@@ -1,4 +1,7 @@
-"""Runs that from_sb3 has made name the wrapper of this module, so both keep their names."""
+"""Stacks frames as Stable-Baselines3 does.
+
+Runs that `from_sb3` has made refer to this module and its wrapper by name, so neither can move.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +12,10 @@ import numpy as np
 
 
 class JoinedFrames(gym.wrappers.TransformObservation):
-    """The latest frames joined along one of their own axes, the oldest first and zeros before an
-    episode's start, as Stable-Baselines3's VecFrameStack has them."""
+    """Concatenates the latest frames along one of their own axes, as VecFrameStack does.
+
+    The oldest frame comes first, and frames from before the episode's start are zeros.
+    """
 
     def __init__(self, env: gym.Env, stack_size: int, axis: int) -> None:
         stacked: Any = gym.wrappers.FrameStackObservation(env, stack_size, padding_type="zero")

@@ -1,7 +1,8 @@
-"""Envs in other processes, several to each.
+"""Steps envs in worker processes, with several envs in each worker.
 
-Gymnasium's AsyncVectorEnv runs one env in each process, and cannot step some of them without the
-others, which whole episodes and exact resume both need. So each worker holds a SerialPool.
+Gymnasium's AsyncVectorEnv runs one env in each process, and cannot step some envs without the
+others. Collecting whole episodes and resuming exactly both need that, so each worker holds a
+SerialVecEnv.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ import signal
 import time
 import traceback
 from multiprocessing.connection import Connection, wait
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 import gymnasium as gym
 import numpy as np
@@ -25,10 +26,12 @@ from caffepg.envs.episode_scores import EpisodeScore
 from caffepg.envs.vec_env import Result, SerialVecEnv, Start, unless_empty
 from caffepg.errors import CaffePGError, log
 
-_SECONDS_TO_CLOSE = 60  # an env may have a video to finish
+_SECONDS_TO_CLOSE = 60  # An env may have a video to finish.
 
 
 class SubprocVecEnv:
+    """A VecEnv in which slot i is env i // workers of worker i % workers."""
+
     independent = seeds_each = True
     has_time_limit = False
 
@@ -39,14 +42,14 @@ class SubprocVecEnv:
                 "workers=0, or a concurrent.futures.ProcessPoolExecutor"
             )
         workers = min(workers, size)
-        self.size, self._all_idle = size, False  # one that is not idle may be stuck in its env
+        self.size, self._all_idle = size, False  # A busy worker may be stuck in its env.
         self._pipes: list[Connection] = []
         self._processes: list[Any] = []
         try:
             for worker in range(workers):
                 ours, theirs = multiprocessing.Pipe()
                 self._pipes.append(ours)
-                count = len(range(worker, size, workers))  # slot i is worker i % workers's
+                count = len(range(worker, size, workers))
                 arguments = (theirs, self._pipes, count, os.getpid(), _seed_for(worker), worker)
                 self._processes.append(launch.start(_serve, maker, *arguments))
                 theirs.close()
@@ -59,12 +62,12 @@ class SubprocVecEnv:
         return self.restart(range(self.size), seeds)
 
     def restart(self, slots: Sequence[int], seeds: Sequence[int]) -> Start:
-        replies = self._call("restart", slots, seeds)
+        replies = self._call("restart", self._split(slots, seeds))
         obs, masks = (self._in_order(slots, replies, column) for column in (0, 1))
         return obs, unless_empty(masks)
 
     def step(self, slots: Sequence[int], actions: Sequence[Any]) -> Result:
-        replies = self._call("step", slots, actions)
+        replies = self._call("step", self._split(slots, actions))
         obs, rewards, masks = (self._in_order(slots, replies, column) for column in (0, 1, 3))
         ended = [
             (slot * len(self._pipes) + worker, terminated)
@@ -74,50 +77,43 @@ class SubprocVecEnv:
         return obs, rewards, dict(sorted(ended)), unless_empty(masks)
 
     def infos(self, slots: Sequence[int], keys: Sequence[str]) -> Sequence[dict[str, Any]]:
-        found: dict[int, dict[str, Any]] = {}
-        places = self._places(slots)
-        for worker, own in places.items():
-            self._send(worker, "infos", [slots[place] // len(self._pipes) for place in own], keys)
-        for worker, infos in self._receive(list(places)).items():
-            found.update(zip(places[worker], infos))
-        return [found[place] for place in range(len(slots))]
+        arguments = {worker: (own, keys) for worker, (own, _) in self._split(slots, slots).items()}
+        infos = {worker: iter(reply) for worker, reply in self._call("infos", arguments).items()}
+        return [next(infos[slot % len(self._pipes)]) for slot in slots]
 
     def take_episode_scores(self) -> list[EpisodeScore]:
-        workers = range(len(self._pipes))
-        for worker in workers:
-            self._send(worker, "take_episode_scores")
-        recorded_scores = [
-            score._replace(slot=score.slot * len(workers) + worker)
-            for worker, own in self._receive(workers).items()
+        workers = len(self._pipes)
+        replies = self._call("take_episode_scores", dict.fromkeys(range(workers), ()))
+        scores = [
+            score._replace(slot=score.slot * workers + worker)
+            for worker, own in replies.items()
             for score in own
         ]
-        return sorted(recorded_scores, key=lambda score: score.slot)
+        return sorted(scores, key=lambda score: score.slot)
 
-    def _call(self, method: str, slots: Sequence[int], arguments: Sequence[Any]) -> dict[int, Any]:
-        """Each worker's reply to its part of a SerialPool call."""
-        places = self._places(slots)
-        for worker, own in places.items():
-            local = [slots[place] // len(self._pipes) for place in own]
-            self._send(worker, method, local, [arguments[place] for place in own])
-        return self._receive(list(places))
+    def _split(self, slots: Sequence[int], values: Sequence[Any]) -> dict[int, Any]:
+        """Return, by worker, that worker's own indices for its slots and those slots' values."""
+        parts: dict[int, Any] = {}
+        for slot, value in zip(slots, values):
+            indices, own_values = parts.setdefault(slot % len(self._pipes), ([], []))
+            indices.append(slot // len(self._pipes))
+            own_values.append(value)
+        return parts
+
+    def _call(self, method: str, arguments: Mapping[int, Sequence[Any]]) -> dict[int, Any]:
+        """Call a SerialVecEnv method in each worker in `arguments`, and return the replies."""
+        for worker, own in arguments.items():
+            with contextlib.suppress(OSError):  # `_receive` reports a dead worker.
+                self._pipes[worker].send((method, *own))
+        return self._receive(list(arguments))
 
     def _in_order(self, slots: Sequence[int], replies: dict[int, Any], column: int) -> list[Any]:
-        """One column of the replies, in the order of `slots`. A worker may have None for it."""
+        """Return one column of the replies in the order of `slots`. A column may be None."""
         values = {worker: iter(reply[column] or ()) for worker, reply in replies.items()}
         return [next(values[slot % len(self._pipes)], None) for slot in slots]
 
-    def _places(self, slots: Sequence[int]) -> dict[int, list[int]]:
-        """For each worker, where its own are among `slots`."""
-        places: dict[int, list[int]] = {}
-        for place, slot in enumerate(slots):
-            places.setdefault(slot % len(self._pipes), []).append(place)
-        return places
-
-    def _send(self, worker: int, *message: Any) -> None:
-        with contextlib.suppress(OSError):  # _receive reports a dead worker
-            self._pipes[worker].send(message)
-
     def _receive(self, workers: Sequence[int]) -> dict[int, Any]:
+        """Return the reply of each of `workers`, and raise if a worker has failed or died."""
         self._all_idle = False
         replies, waiting = {}, {self._pipes[worker]: worker for worker in workers}
         while waiting:
@@ -153,7 +149,7 @@ class SubprocVecEnv:
 
 
 def _seed_for(worker: int) -> int:
-    """For a worker's global generators. It follows from np.random's state, without moving that."""
+    """Derive a seed for a worker's global generators from np.random, without advancing it."""
     _, key, position, *_ = np.random.get_state()
     return int(np.random.SeedSequence([worker, int(position), *key]).generate_state(1)[0])
 
@@ -167,16 +163,21 @@ def _serve(
     seed: int,
     worker: int,
 ) -> None:
+    """Run a worker: make `size` envs, and answer calls on `pipe` until the parent closes it.
+
+    `parents` are the parent's ends of the pipes, which the worker has inherited. Each reply is a
+    pair of an error message or None, and a result.
+    """
     for end in parents:
         end.close()
-    # A signal to the whole group is the parent's to handle, and the kernel ends us if it dies.
-    # SIG_IGN would pass on to the programs that an env starts, and it could not end them.
+    # The parent handles a signal to the whole group, and the kernel kills the worker if the parent
+    # dies. Programs that an env starts would inherit SIG_IGN, and the env could not end them.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
     process.follow_parent(parent, signal.SIGKILL)
-    np.random.seed(seed)  # or all workers would draw the same numbers
+    np.random.seed(seed)  # Otherwise all workers would draw the same numbers.
     random.seed(seed)
-    log.disabled = worker > 0  # one says enough about the env
+    log.disabled = worker > 0  # The other workers would repeat the first worker's warnings.
     try:
         with contextlib.closing(SerialVecEnv.of(make, size)) as vec_env:
             pipe.send((None, (vec_env.observation_space, vec_env.action_space)))

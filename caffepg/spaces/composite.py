@@ -1,4 +1,7 @@
-"""Dict and Tuple actions, whose parts are the spaces at their leaves."""
+"""Converts Dict and Tuple actions to and from arrays.
+
+The parts of such an action are the spaces at its leaves.
+"""
 
 from __future__ import annotations
 
@@ -16,8 +19,11 @@ Simple = Union[DiscreteActions, BoxActions]
 
 
 class CompositeActions:
-    """A raw sample has its parts' raw samples side by side, as floats. So have a mask and a
-    critic's input."""
+    """Has the methods of DiscreteActions and BoxActions, and applies them to each part.
+
+    A raw sample is the concatenation of the parts' raw samples, as floats. An action mask and a
+    critic's input are concatenated in the same way.
+    """
 
     def __init__(self, space: Any, parts: Mapping[str, Simple]) -> None:
         self.space, self.parts = space, dict(parts)
@@ -29,7 +35,7 @@ class CompositeActions:
         self._mask_spans = spans([part.mask_width for part in parts.values()])
 
     def split(self, raw: np.ndarray) -> list[np.ndarray]:
-        """Each part's raw samples."""
+        """Return the raw samples of each part, in that part's dtype."""
         return [
             raw[:, span].astype(np.intp if part.mask_width else np.float32)
             for part, span in zip(self.parts.values(), self._spans)
@@ -39,6 +45,7 @@ class CompositeActions:
         return np.concatenate(raws, axis=1, dtype=np.float32)
 
     def split_masks(self, action_mask: np.ndarray | None) -> list[np.ndarray | None]:
+        """Return the action mask of each part, or None for a part that has no mask."""
         return [
             action_mask[:, span] if action_mask is not None and part.mask_width else None
             for part, span in zip(self.parts.values(), self._mask_spans)
@@ -48,13 +55,14 @@ class CompositeActions:
         return zip(self.parts.values(), self.split(raw))
 
     def decode(self, raw: np.ndarray) -> Any:
-        """A dict or tuple of arrays, as a vector env takes."""
+        """Return the actions as a dict or tuple of arrays, as a vector env takes them."""
         return _nested(self.space, (part.decode(own) for part, own in self._each(raw)))
 
     def unclipped(self, raw: np.ndarray) -> Any:
         return _nested(self.space, (part.unclipped(own) for part, own in self._each(raw)))
 
     def commands(self, raw: np.ndarray) -> Sequence[Any]:
+        """Return a list with one nested action for each row, as single envs take them."""
         by_part = [part.commands(own) for part, own in self._each(raw)]
         return [_nested(self.space, iter(row)) for row in zip(*by_part)]
 
@@ -62,7 +70,7 @@ class CompositeActions:
         return self.joined([part.features(own) for part, own in self._each(raw)])
 
     def encode(self, actions: Any, rows: int) -> np.ndarray:
-        """From what `unclipped` gives, or from a list of actions."""
+        """Return the raw samples for a list of actions, or for what `unclipped` returns."""
         if isinstance(actions, list):
             by_row = [self._leaves(action, "an action") for action in actions]
             by_part = [[row[index] for row in by_row] for index in range(len(self.parts))]
@@ -78,8 +86,11 @@ class CompositeActions:
             raise CaffePGError(f"{value!r:.80} is not {what} of {self.space}") from None
 
     def encode_masks(self, masks: Sequence[Any]) -> np.ndarray:
-        """A mask is flat, or nested as the action is, with nothing or None for a part that allows
-        everything."""
+        """Return the action masks of several envs as one array.
+
+        Each mask is flat, or is nested as the action is. In a nested mask, a part that is missing
+        or None allows every action.
+        """
         if not self.mask_width:
             raise CaffePGError(f"an action mask needs discrete actions, and these are {self.space}")
         by_row = [self._masks_of_parts(mask) for mask in masks]
@@ -121,13 +132,13 @@ Actions = Union[DiscreteActions, BoxActions, CompositeActions]
 
 
 def spans(widths: Sequence[int]) -> list[slice]:
-    """Where things of these widths are, when they stand side by side."""
+    """Return the slice of each part in a concatenation of parts with these widths."""
     ends = np.cumsum(widths).tolist()
     return [slice(end - width, end) for width, end in zip(widths, ends)]
 
 
 def parts_of(space: Any, name: str = "") -> list[tuple[str, Any]]:
-    """Each part's name and space. Nested keys are joined by "/", and a plain space is named ""."""
+    """Return each part's name and space. Nested keys are joined by "/". A plain space has ""."""
     if not (isinstance(space, NESTED) and len(space)):
         return [(name, space)]
     names = [f"{name}/{key}" if name else str(key) for key, _ in children(space)]
@@ -141,7 +152,7 @@ def parts_of(space: Any, name: str = "") -> list[tuple[str, Any]]:
 def masks_in_observations(
     batch: Sequence[Any], space: Any, actions: Actions
 ) -> Sequence[Any] | None:
-    """The masks that observations of `space` carry under "action_mask", as PettingZoo's do."""
+    """Return the masks that observations carry under "action_mask", as PettingZoo's do, or None."""
     if not (isinstance(space, spaces.Dict) and "action_mask" in space.spaces):
         return None
     carried = space["action_mask"]
@@ -154,6 +165,7 @@ def masks_in_observations(
 
 
 def _nested(space: Any, leaves: Iterator[Any]) -> Any:
+    """Arrange the values `leaves` in dicts and tuples, as `space` is nested."""
     if not isinstance(space, NESTED):
         return next(leaves)
     parts = {key: _nested(child, leaves) for key, child in children(space)}
@@ -169,6 +181,7 @@ def _leaves(space: Any, value: Any) -> Iterator[Any]:
 
 
 def _masks(space: Any, mask: Any) -> Iterator[Any]:
+    """Yield each part's mask from a nested mask, with None for a part that the mask leaves out."""
     if not isinstance(space, NESTED):
         yield mask
         return

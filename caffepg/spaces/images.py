@@ -1,4 +1,4 @@
-"""Which Boxes are images, and where their channels are."""
+"""Decides which Boxes are images, and finds their channel axis."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ import numpy as np
 from gymnasium import spaces
 
 _CHANNELS = (1, 3, 4)
-_SMALLEST_SIDE = 8  # of an image of floats; a smaller table of fractions is left as it is
+_SMALLEST_SIDE = 8  # A Box of floats with a shorter side is not taken for an image.
 
 
 def could_be_image(space: Any) -> bool:
-    """(H, W), with channels before or after, and perhaps stacked."""
+    """Return whether a space is a Box of (H, W), with optional axes for channels and a stack."""
     return isinstance(space, spaces.Box) and 2 <= len(space.shape) <= 4
 
 
@@ -22,7 +22,10 @@ def is_byte_image(space: Any) -> bool:
 
 
 def is_image(space: Any) -> bool:
-    """Bytes up to 255; or floats from 0 to 1, or to 255, with 1, 3 or 4 channels."""
+    """Return whether a space is treated as an image.
+
+    An image holds bytes up to 255, or holds floats from 0 to 1 or to 255 in 1, 3 or 4 channels.
+    """
     if is_byte_image(space):
         return True
     if not (could_be_image(space) and space.dtype.kind == "f" and len(space.shape) > 2):
@@ -38,6 +41,6 @@ def channels_last(space: Any) -> bool:
 
 
 def image_shape(space: Any) -> tuple[int, int, int]:
-    """As a net takes it: the channels of all stacked frames, the height and the width."""
+    """Return the shape that a net takes: the channels of all stacked frames, height and width."""
     height, width = space.shape[-3:-1] if channels_last(space) else space.shape[-2:]
     return math.prod(space.shape) // (height * width), height, width

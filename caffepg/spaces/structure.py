@@ -1,4 +1,7 @@
-"""Gymnasium spaces as plain data, so that a saved policy needs neither its env nor pickle."""
+"""Inspects and compares Gymnasium spaces, and converts them to and from plain data.
+
+A saved policy stores its spaces as plain data, so loading it needs neither its env nor pickle.
+"""
 
 from __future__ import annotations
 
@@ -16,11 +19,12 @@ NESTED = (spaces.Dict, spaces.Tuple)
 
 
 def children(space: Any) -> list[tuple[Any, Any]]:
-    """The (key, space) pairs of a Dict or a Tuple."""
+    """Return the (key, space) pairs of a Dict or a Tuple."""
     return list(space.items() if isinstance(space, spaces.Dict) else enumerate(space))
 
 
 def leaves(space: Any) -> Iterator[Any]:
+    """Yield the spaces inside nested Dicts and Tuples in order, and refuse unsupported spaces."""
     if isinstance(space, _LEAVES):
         yield space
     elif isinstance(space, NESTED) and len(space):
@@ -40,7 +44,7 @@ def leaves(space: Any) -> Iterator[Any]:
 
 
 def entries(space: Any) -> int:
-    """The numbers in one value of a space."""
+    """Return how many numbers one value of a space holds."""
     return sum(math.prod(leaf.shape) for leaf in leaves(space))
 
 
@@ -51,7 +55,7 @@ def is_supported(space: Any) -> bool:
 
 
 def choices(space: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The number of values, and the first value, of each entry of a discrete space."""
+    """Return the number of values, and the first value, of each entry of a discrete space."""
     if isinstance(space, spaces.MultiBinary):
         sizes = np.full(int(np.prod(space.shape)), 2)
         return sizes, np.zeros_like(sizes)
@@ -60,6 +64,7 @@ def choices(space: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def describe(space: Any) -> dict[str, Any]:
+    """Return a description of a space that JSON can store, and that `rebuild` reads."""
     if isinstance(space, NESTED):
         kind = "Dict" if isinstance(space, spaces.Dict) else "Tuple"
         return {"kind": kind, "spaces": [[key, describe(part)] for key, part in children(space)]}
@@ -76,10 +81,12 @@ def describe(space: Any) -> dict[str, Any]:
 
 
 def _compact(bound: np.ndarray) -> Any:
+    """Return a Box's bound as one number if all its entries are equal, and else as a list."""
     return bound.flat[0].item() if (bound == bound.flat[0]).all() else bound.tolist()
 
 
 def rebuild(description: dict[str, Any]) -> Any:
+    """Return the space that `describe` has described."""
     fields = dict(description)
     kind = fields.pop("kind")
     if kind in ("Dict", "Tuple"):
@@ -91,18 +98,18 @@ def rebuild(description: dict[str, Any]) -> Any:
         return spaces.Box(low, high, shape, dtype)
     if kind == "Discrete":
         space: Any = spaces.Discrete(fields["n"], start=fields["start"])
-        space.dtype = np.dtype(fields.get("dtype", "int64"))  # no argument before Gymnasium 1.2
+        space.dtype = np.dtype(fields.get("dtype", "int64"))  # Gymnasium 1.1 has no such argument.
         return space
     return getattr(spaces, kind)(**fields)
 
 
 def _key(stored: Any) -> Any:
-    """JSON has made a list of a key that was a tuple."""
+    """Restore a Dict's key. JSON turns a key that was a tuple into a list."""
     return tuple(map(_key, stored)) if isinstance(stored, list) else stored
 
 
 def same_layout(one: Any, other: Any) -> bool:
-    """Whether a net for one space fits the other. Dtypes and a Box's bounds do not matter."""
+    """Return whether a net for one space fits the other. Dtypes and a Box's bounds may differ."""
     if isinstance(one, spaces.Box) and isinstance(other, spaces.Box):
         return one.shape == other.shape
     if isinstance(one, NESTED) and type(one) is type(other):
