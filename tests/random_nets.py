@@ -11,7 +11,7 @@ from tests import toys
 SHAPE = (2, 5, 5)
 _FILLER = 'weight_filler { type: "xavier" }'
 _CONVOLUTION = "convolution_param { num_output: 4 %s " + _FILLER + " }"
-# Each layer's type and settings. These keep their bottom's shape, and may be put in place.
+# Each entry is a layer's type and settings. These layers keep the shape, and may work in place.
 SAME_SHAPE = [
     *((kind, "") for kind in ("TanH", "Sigmoid", "ReLU", "ELU", "BNLL", "AbsVal", "PReLU")),
     *((kind, "") for kind in ("Scale", "Bias", "Softmax", "Dropout", "Split", "Concat")),
@@ -45,7 +45,7 @@ RESHAPING = [
     ("Tile", "tile_param { tiles: 2 }"),
     ("Reduction", "reduction_param { operation: MEAN axis: 2 }"),
 ]
-# These join a blob with a branch of it.
+# These layers join a blob with a branch that starts from that blob.
 JOINING = [
     *(("Eltwise", f"eltwise_param {{ operation: {name} }}") for name in ("SUM", "PROD", "MAX")),
     ("Eltwise", "eltwise_param { coeff: 0.5 coeff: -2 }"),
@@ -56,10 +56,10 @@ JOINING = [
 
 
 class RandomNet(NamedTuple):
-    """The names of the layers that only `value` depends on start with v."""
+    """A net's prototxt. The names of the layers that only `value` depends on start with v."""
 
     text: str
-    critic_is_stopped: bool  # by `propagate_down: false`, from moving the trunk
+    critic_is_stopped: bool  # whether `propagate_down: false` keeps its gradient from the trunk
 
 
 def env():

@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 
 class Toy(gym.Env):
-    """Subclasses give `observe` and `reward`. An episode has `length` steps."""
+    """An env with episodes of `length` steps. Subclasses override `observe` and `reward`."""
 
     observation_space = spaces.Box(-10, 10, (1,))
     action_space = spaces.Discrete(2)
@@ -30,13 +30,8 @@ class Toy(gym.Env):
         reward = self.reward(action)
         self.t += 1
         over = self.t >= self.length
-        return (
-            self.observe(),
-            reward,
-            over and not self.truncates,
-            over and self.truncates,
-            self.info(),
-        )
+        terminated, truncated = over and not self.truncates, over and self.truncates
+        return self.observe(), reward, terminated, truncated, self.info()
 
     def observe(self):
         return np.array([self.t], np.float32)
@@ -85,7 +80,7 @@ class Aim(Sign):
 
 
 class Random(Toy):
-    """Random observations from any space, and rewards that depend on the action."""
+    """Draws observations from any space, and gives rewards that depend on the action."""
 
     length = 5
 
@@ -98,22 +93,22 @@ class Random(Toy):
 
 
 class Masked(Random):
-    """One random action is illegal in each state. It would pay best, and taking it is an error."""
+    """Masks one random action in each state, and raises an error if that action is taken."""
 
     action_space = spaces.Discrete(3)
 
     def observe(self):
-        self.illegal = int(self.np_random.integers(3))
+        self.masked = int(self.np_random.integers(3))
         return super().observe()
 
     def mask(self):
-        return (np.arange(3) != self.illegal).astype(np.int8)
+        return (np.arange(3) != self.masked).astype(np.int8)
 
     def info(self):
         return {"action_mask": self.mask()}
 
     def reward(self, action):
-        assert action != self.illegal, "a masked action was taken"
+        assert action != self.masked, "a masked action was taken"
         return float(action)
 
 
@@ -126,7 +121,7 @@ class MaskedByMethod(Masked):
 
 
 class Ragged(Sign):
-    """Episodes of 1 to 12 steps, by their seed."""
+    """Has episodes of 1 to 12 steps, depending on their seed."""
 
     def reset(self, *, seed=None, options=None):
         result = super().reset(seed=seed)
@@ -135,7 +130,7 @@ class Ragged(Sign):
 
 
 class Square(Toy):
-    """A picture with a bright square on its left or its right. The action must say which."""
+    """Shows a picture with a bright square on its left or its right. The action must say which."""
 
     observation_space = spaces.Box(0, 255, (10, 10, 3), np.uint8)
 
@@ -150,7 +145,7 @@ class Square(Toy):
 
 
 class Failing(Sign):
-    """Goes wrong in step `at` of its life; with `rank`, only in that MPI rank."""
+    """Fails in the way `how` at its step number `at`. With `rank`, only that MPI rank fails."""
 
     how, at, rank = "raise", 30, None
 
@@ -190,8 +185,10 @@ class Seam(Toy):
 
 
 class Parts(Sign):
-    """Pays for three parts of an action, each of which has to follow the observation. `pick`
-    cannot be 0. info has the pay of `stop` alone."""
+    """Pays for three parts of an action, each of which has to follow the observation.
+
+    The action mask forbids a `pick` of 0. The info has the reward for `stop` alone.
+    """
 
     action_space = spaces.Dict(
         aim=spaces.Box(-np.pi, np.pi, (2,)), pick=spaces.Discrete(3), stop=spaces.MultiBinary(1)
@@ -240,18 +237,7 @@ class Token(Toy):
 
 
 for toy in (
-    Token,
-    Reporting,
-    Counter,
-    Bandit,
-    Sign,
-    Aim,
-    Masked,
-    Ragged,
-    Square,
-    Failing,
-    Recall,
-    Seam,
-    Parts,
+    *(Token, Reporting, Counter, Bandit, Sign, Aim, Masked),
+    *(Ragged, Square, Failing, Recall, Seam, Parts),
 ):
     gym.register(f"{toy.__name__}-v0", toy)

@@ -1,4 +1,4 @@
-"""Each of these would abort Caffe or ruin training in silence. That the test ends is the point."""
+"""A file that would abort Caffe or silently ruin training raises an error instead."""
 
 import re
 
@@ -26,7 +26,7 @@ NETS = {
     "type typo": (with_layer("InnerProdcut"), "line 4, layer 'odd'.*mean 'InnerProduct'"),
     "curly quotes": (net_text().replace('"fc"', "“fc”"), "line 2.*straight quotes"),
     "bottom typo": (net_text(last="fx"), "layer 'logits'.*unknown bottom 'fx'"),
-    "two makers": (net_text(layer("odd", "TanH", "obs", "fc")), "'odd'.*already made"),
+    "one top twice": (net_text(layer("odd", "TanH", "obs", "fc")), "'odd'.*already made"),
     "one name twice": (net_text(dense("fc", "fc")), "line 4.*of its own"),
     "mixed syntax": (net_text('layers { name: "r" type: RELU }'), "mixes"),
     "shape mismatch": (with_layer("Eltwise", 'bottom: "obs"', "sum"), "layer 'odd'.*shape"),
@@ -71,7 +71,18 @@ NETS = {
 }
 
 
-@pytest.mark.parametrize("text, cause", NETS.values(), ids=NETS.keys())
+# These refusals come from protobuf's parser or from Caffe itself, so they run on both bindings.
+ON_BOTH = {"field typo", "curly quotes", "type typo", "shape mismatch", "missing module"}
+ON_BOTH |= {"no closing brace", "no backward pass", "in-place chain"}
+
+
+@pytest.mark.parametrize(
+    "text, cause",
+    [
+        pytest.param(*case, id=name, marks=[pytest.mark.binding] * (name in ON_BOTH))
+        for name, case in NETS.items()
+    ],
+)
 def test_bad_net(train, tmp_path, text, cause):
     with refused("net.prototxt", cause):
         train(net=written(text), out="run")
@@ -95,17 +106,20 @@ SOLVERS = {
 }
 
 
+@pytest.mark.binding
 @pytest.mark.parametrize("text, cause", SOLVERS.values(), ids=SOLVERS.keys())
 def test_bad_solver(train, text, cause):
     with refused("solver.prototxt", cause):
         train(solver=written(text, "solver.prototxt"))
 
 
+@pytest.mark.binding
 def test_bad_caffemodel(train):
-    good = (train().path / "model.caffemodel").read_bytes()
+    run = train()
+    good = (run.path / "model.caffemodel").read_bytes()
     other = train(net=written(net_text().replace("fc", "pi_fc1")))
     nan = np.float32("nan").tobytes()
-    first = train().policy.params()["pi_fc1.0"].tobytes()[:8]
+    first = run.policy.params()["pi_fc1.0"].tobytes()[:8]
     for data, cause in [
         (b"", "matches no layer"),
         (good[: len(good) // 2], "cut short"),
@@ -125,6 +139,7 @@ def test_a_path_that_is_no_file(train, option):
         train(**{option: "/dev/null"})
 
 
+@pytest.mark.binding
 def test_a_damaged_solverstate():
     with in_memory("a2c", toys.Sign) as trainer:
         solver = trainer.components.learner.optimizer.solver
@@ -144,19 +159,7 @@ SOURCES = [
     TOKEN.findall(re.sub("#.*", "", spec.shipped("nets")[name].read_text()))
     for name in ("shared", "small_cnn")
 ]
-TYPES = [
-    "Reshape",
-    "Pooling",
-    "Concat",
-    "Split",
-    "Exp",
-    "Log",
-    "MVN",
-    "LRN",
-    "Tile",
-    "ArgMax",
-    "Data",
-]
+TYPES = "Reshape Pooling Concat Split Exp Log MVN LRN Tile ArgMax Data".split()
 SWAPS = {
     "number": ["0", "-1", "1", "7", "40", "99999999", "4294967296", "1e9", "nan"],
     "string": [f'"{word}"' for word in (*TYPES, "", "obs", "fc1", "logits", "value", "\\xff")],

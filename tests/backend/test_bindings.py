@@ -1,4 +1,4 @@
-"""The C interface beside pycaffe, which is the reference."""
+"""Compares the C interface with pycaffe, which is the reference."""
 
 import gc
 import os
@@ -30,6 +30,8 @@ from tests.helpers import (
     written,
 )
 
+pytestmark = pytest.mark.binding
+
 REFERENCE = Path(os.environ.get("CAFFEPG_ENV", ROOT / ".conda" / "env"), "bin", "python")
 c_interface = pytest.mark.skipif(HAS_PYCAFFE, reason="this Python has pycaffe")
 both = pytest.mark.skipif(
@@ -44,6 +46,7 @@ CASES = {
 
 
 def gradients_and_updates(path):
+    """Save a gradient and an update for each of CASES, on this Python's binding."""
     found = {}
     for name, (env, options) in CASES.items():
         with caffepg.Agent(env, batch_size=24, learning_rate=0.01, **options) as agent:

@@ -1,4 +1,4 @@
-"""Embed layers on integer observations."""
+"""Tests Embed layers on integer observations."""
 
 import numpy as np
 import pytest
@@ -35,7 +35,7 @@ def agent_on(space, text=NET, **options):
     ],
     ids=str,
 )
-def test_it_looks_up_the_observation_which_is_never_normalised(space, obs, indices):
+def test_embed_looks_up_the_observation_which_is_never_normalised(space, obs, indices):
     with agent_on(space, normalize_obs=True) as agent:
         randomize(agent.policy)
         rollout = agent.collect(20)

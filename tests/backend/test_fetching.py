@@ -1,4 +1,4 @@
-"""The first use, against a channel of two tiny packages in a local folder."""
+"""Tests the first installation of Caffe, against a local channel with two tiny packages."""
 
 import hashlib
 import io
@@ -58,7 +58,7 @@ def test_the_pins_are_those_of_environment_yml():
     assert all(f" {pin}\n" in text for pin in REAL_PINS)
 
 
-def test_it_fetches_once_with_a_notice_and_needs_no_channel_afterwards(channel, capfd):
+def test_caffe_is_fetched_once_with_a_notice_and_needs_no_channel_afterwards(channel, capfd):
     prefix = cache.fetched()
     assert prefix.parent == Path("my cache").resolve()
     assert (prefix / "lib/helper").read_text() == '"2"'
@@ -68,7 +68,7 @@ def test_it_fetches_once_with_a_notice_and_needs_no_channel_afterwards(channel, 
     assert cache.fetched() == prefix
 
 
-def test_a_try_that_was_cut_short_does_not_count(channel):
+def test_an_interrupted_installation_does_not_count(channel):
     package = channel / "linux-64" / "helper-2-b_1.tar.bz2"
     whole = package.read_bytes()
     package.write_bytes(whole[:100])
@@ -91,7 +91,7 @@ def test_of_several_processes_at_once_one_fetches(channel):
 
 
 def test_without_a_network(channel, monkeypatch):
-    with socket.socket() as silent:  # a port of ours on which nothing listens
+    with socket.socket() as silent:  # This reserves a port on which nothing listens.
         silent.bind(("127.0.0.1", 0))
         monkeypatch.setenv("CAFFEPG_CHANNEL", f"http://127.0.0.1:{silent.getsockname()[1]}/c")
         with refused("cannot fetch Caffe", "needs the network"):
@@ -115,7 +115,7 @@ def test_a_channel_that_lacks_a_pin(channel, monkeypatch):
     ],
     ids=str,
 )
-def test_a_machine_that_cannot_have_it(channel, monkeypatch, module, name, value, cause):
+def test_an_unsuitable_machine_is_refused(channel, monkeypatch, module, name, value, cause):
     monkeypatch.setattr(module, name, lambda *_: value)
     with refused(cause):
         cache.fetched()

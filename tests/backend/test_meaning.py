@@ -1,4 +1,4 @@
-"""What changes the result in Caffe is honoured, or refused by name. What is ignored is said."""
+"""A setting that changes Caffe's result is honoured or refused. An ignored setting is logged."""
 
 import logging
 import signal
@@ -32,7 +32,7 @@ NORM = "batch_norm_param { use_global_stats: true }"
 
 
 @pytest.fixture(autouse=True)
-def _hear_notices(caplog):
+def _capture_notices(caplog):
     caplog.set_level(logging.INFO, "caffepg")
 
 
@@ -86,6 +86,7 @@ def test_a_transform_that_cannot_be_applied_is_named(setting):
         agent_on(after_data(f"transform_param {{ {setting} }}"), pictures)
 
 
+@pytest.mark.binding
 def test_the_nets_state_chooses_its_layers_and_their_phase():
     rules = {"a": 'include { stage: "deep" }', "b": "include { phase: TRAIN }"}
     middle = "".join(layer(name, "TanH", "fc", "fc", rule) for name, rule in rules.items())
@@ -96,9 +97,9 @@ def test_the_nets_state_chooses_its_layers_and_their_phase():
 
 
 def test_a_shared_param_keeps_what_a_dropped_layer_says_of_it():
-    owner = dense("old", "obs", more='param { name: "w" lr_mult: 0 }')
-    owner = owner.replace('type: "xavier"', "value: 0.5")
-    text = INPUT + owner + dense("fc", "obs", more='param { name: "w" }')
+    dropped = dense("old", "obs", more='param { name: "w" lr_mult: 0 }')
+    dropped = dropped.replace('type: "xavier"', "value: 0.5")
+    text = INPUT + dropped + dense("fc", "obs", more='param { name: "w" }')
     with agent_on(text + dense("logits", "fc") + dense("value", "fc")) as agent:
         assert gradients_of(agent)["fc.1"].all()
         agent.step()
@@ -138,6 +139,7 @@ def test_a_shared_scale_adds_up_its_gradient_at_a_batch_of_one(fast):
         assert_allclose(gradients_of(one)["a.0"], gradients_of(three)["a.0"], rtol=1e-4)
 
 
+@pytest.mark.binding
 @needs_pycaffe
 def test_a_python_layer_that_overwrites_its_gradient_still_adds_up():
     module = """import caffe
@@ -171,6 +173,7 @@ def test_weights_whose_shape_follows_the_batch_are_refused():
         agent_on(net_text(layer("b", "Bias", "fc", more="bias_param { axis: 0 }"), "b"))
 
 
+@pytest.mark.binding
 @pytest.mark.parametrize(
     "kind, more, cause",
     [
@@ -189,6 +192,7 @@ def test_a_forks_layer_matters_only_where_it_is_needed(caplog, kind, more, cause
         agent_on(net_text(fork).replace('bottom: "fc" top: "value"', "\n" + 'botom: "fc"'))
 
 
+@pytest.mark.binding
 def test_scalar_params_train_and_are_saved(train):
     middle = layer("p", "PReLU", "fc", more="prelu_param { channel_shared: true }")
     middle += layer("s", "Scale", "p", more="scale_param { num_axes: 0 bias_term: true }")
@@ -197,9 +201,10 @@ def test_scalar_params_train_and_are_saved(train):
     assert params["s.0"].shape == () and params["s.0"] != 1 and params["p.0"] != 0.25
 
 
+@pytest.mark.binding
 def test_hdf5_weights_load(train):
-    twins = [dense(name, "fc", more='param { name: "w" }') for name in ("a", "b")]
-    text = net_text(twins[0] + twins[1].replace('bottom: "fc"', 'bottom: "a"'), "b")
+    sharers = [dense(name, "fc", more='param { name: "w" }') for name in ("a", "b")]
+    text = net_text(sharers[0] + sharers[1].replace('bottom: "fc"', 'bottom: "a"'), "b")
     settings = f'{SOLVER} net: "{written(text)}" snapshot_format: HDF5 snapshot_prefix: "w"'
     with as_file(settings + " solver_mode: CPU") as path:
         solver = caffe().solver(path)
@@ -224,7 +229,7 @@ def test_hdf5_weights_load(train):
             agent_on(text, weights=weights)
 
 
-def test_what_is_ignored_is_said(caplog):
+def test_ignored_settings_are_logged(caplog):
     solver = written(SOLVER + "solver_mode: GPU random_seed: 1 max_iter: 9 display: 5", "s")
     text = net_text(layer("r", "ReLU", "fc", "fc", "relu_param { engine: CUDNN }"))
     text = text.replace('type: "xavier"', 'type: "gaussian" sparse: 4')

@@ -1,4 +1,4 @@
-"""Users' nets, solvers and weights, as they really come."""
+"""Tests users' own nets, solvers and caffemodels, in the many forms that such files have."""
 
 import shutil
 
@@ -41,6 +41,7 @@ layers { name: "p" type: SOFTMAX bottom: "scores" top: "p" }
 MODERN = net_text(layer("t", "TanH", "fc", "fc"))
 
 
+@pytest.mark.binding
 def test_v1_syntax_with_other_blob_names_trains_as_the_modern_net_does(train):
     old = train(net=written(V1, "old.prototxt"), blobs={"logits": "scores", "value": "logits"})
     assert same_weights(old.policy, train(net=written(MODERN)).policy)
@@ -83,6 +84,7 @@ def test_files_as_people_save_them(train, save):
     assert same_weights(clean.policy, odd.policy)
 
 
+@pytest.mark.binding
 def test_odd_paths_and_names_cannot_change_what_we_write(train):
     name = r"f\" } layer { name: \"ö\n"
     folder = 'it\'s "a" földer #1'
@@ -125,6 +127,7 @@ def test_a_batch_size_written_into_a_reshape_follows_the_slots(train):
     assert same_weights(run.policy, train(net=written(net_text())).policy)
 
 
+@pytest.mark.binding
 @needs_pycaffe
 def test_a_python_layer_trains_and_travels_with_its_run(train):
     module = """import caffe
@@ -144,6 +147,7 @@ class Double(caffe.Layer):
     assert "Python layer" in shell(*CAFFEPG, "export", run.path, "--out", "d", status=2).stderr
 
 
+@pytest.mark.binding
 @needs_pycaffe
 def test_two_runs_whose_layers_modules_share_a_name_each_use_their_own(train):
     module = """import caffe
@@ -187,6 +191,7 @@ def test_weights_are_loaded_and_frozen_layers_stay(train, caplog, fast):
     assert not np.array_equal(after["logits.0"], before["logits.0"])
 
 
+@pytest.mark.binding
 def test_a_v1_caffemodel_loads(train):
     model = proto().NetParameter()
     blobs = model.layers.add(name="fc", type="INNER_PRODUCT").blobs
@@ -232,6 +237,7 @@ def test_the_reported_rate_is_the_one_that_caffe_applied(policy):
             assert moved == pytest.approx(rate * 1e-2, rel=0.01)
 
 
+@pytest.mark.binding
 @pytest.mark.parametrize("kind", solver_spec.TYPES)
 def test_every_solver_type_resumes_exactly(train, kind):
     text = f'solver_type: {kind.upper()} base_lr: 0.01 lr_policy: "fixed" weight_decay: 0.01'
@@ -259,6 +265,7 @@ def test_pytorch_init_is_uniform_within_the_root_of_each_layers_inputs():
         caffepg.Agent("CartPole-v1", pytorch_init=True, ortho_init=True)
 
 
+@pytest.mark.binding
 @pytest.mark.parametrize("kind", ["nets", "heads"])
 def test_stock_caffe_loads_every_shipped_file(kind):
     for path in spec.shipped(kind).values():
@@ -267,6 +274,7 @@ def test_stock_caffe_loads_every_shipped_file(kind):
         assert len(net.layer_names) >= path.read_text().count("layer {")
 
 
+@pytest.mark.binding
 @needs_pycaffe
 def test_stock_caffe_loads_a_runs_own_files(train, monkeypatch):
     import caffe

@@ -38,7 +38,7 @@ def test_a_random_net_is_refused_by_name_or_has_right_gradients(net, batch_size,
                 errors = agent.values(rollout)[0] - targets
                 return np.mean(-weights * agent.log_probs(rollout) + has_critic * errors**2 / 2)
 
-            # A long step can cross a kink, and a short one drowns in rounding.
+            # A long step can cross a kink, and a short step has a large rounding error.
             slopes = np.array([(loss(h) - loss(-h)) / (2 * h) for h in (3e-2, 3e-3, 3e-4)])
             slope = np.vdot(found, direction)
             assert abs(slopes - slope).min() < 1e-3 + 0.02 * abs(slope), (name, slope, slopes)

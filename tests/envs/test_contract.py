@@ -1,4 +1,4 @@
-"""Envs as users really write them."""
+"""Tests envs that bend or break Gymnasium's API in the ways that users' envs do."""
 
 import functools
 import multiprocessing
@@ -72,7 +72,7 @@ class ByObservation(toys.Masked):
     )
 
     def observe(self):
-        self.illegal = int(self.np_random.integers(3))
+        self.masked = int(self.np_random.integers(3))
         return {"observation": OBS, "action_mask": self.mask()}
 
     def info(self):
@@ -88,7 +88,7 @@ class ByObservation(toys.Masked):
     ],
 )
 def test_a_mask_is_obeyed_wherever_it_is(train, make):
-    """The toys raise at an illegal action."""
+    """The toy envs raise an error if a masked action is taken."""
     assert len(caffepg.evaluate(train(env=make()).policy, make())) == 20
 
 
@@ -117,7 +117,7 @@ def test_whole_episodes_without_shared_memory_have_real_steps_only():
 
 
 class Agents(gym.vector.VectorEnv):
-    """As SuperSuit makes of a PettingZoo env: one agent's spaces, lists of infos, and no mode."""
+    """Acts like SuperSuit's PettingZoo envs: it has one agent's spaces, info lists and no mode."""
 
     num_envs, observation_space, action_space = 2, spaces.Box(0, 9, (1,)), spaces.Discrete(2)
 
@@ -144,7 +144,7 @@ def test_a_vector_env_that_names_no_mode(same_step, caplog):
 
 
 class Lives(gym.Wrapper):
-    """Ends an episode after every second step of a game, and resets only once that is over."""
+    """Ends an episode at every second step, and resets the inner env only once that has ended."""
 
     over = True
 
@@ -157,7 +157,7 @@ class Lives(gym.Wrapper):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_a_recorded_game_is_scored_whole(train, workers):
+def test_a_recorded_episode_is_scored_whole(train, workers):
     def make():
         return Lives(gym.wrappers.RecordEpisodeStatistics(toys.Toy(length=6)))
 
@@ -175,10 +175,10 @@ def test_a_recorder_alone_changes_no_score_and_resumes(train):
 
 def test_evaluation_cuts_off_an_episode_that_goes_nowhere(train, caplog):
     policy = train(env=toys.Toy).policy
-    rows_without_action = functools.partial(toys.Toy, length=np.inf, observe=lambda: OBS)
-    assert caffepg.evaluate(policy, rows_without_action, 2).tolist() == [limits.STUCK_STEPS + 1] * 2
+    endless = functools.partial(toys.Toy, length=np.inf, observe=lambda: OBS)
+    assert caffepg.evaluate(policy, endless, 2).tolist() == [limits.STUCK_STEPS + 1] * 2
     assert "2 episode(s) were cut off" in caplog.text
-    assert caffepg.evaluate(policy, gym.wrappers.TimeLimit(rows_without_action(), 3000), 1) == 3000
+    assert caffepg.evaluate(policy, gym.wrappers.TimeLimit(endless(), 3000), 1) == 3000
 
 
 def test_a_long_evaluation_gives_way_to_a_signal():
@@ -222,6 +222,6 @@ def test_an_env_in_a_worker_can_end_its_programs_and_take_its_time_to_close():
     assert Path("closed").exists()
 
 
-def test_workers_inside_a_pool_are_refused():
+def test_workers_inside_a_multiprocessing_pool_are_refused():
     with multiprocessing.get_context("fork").Pool(1) as pool, refused("workers=0"):
         pool.apply(caffepg.Agent, [toys.Toy], {"workers": 1})

@@ -1,4 +1,4 @@
-"""envpool's envs, against the Gymnasium envs that they stand in for."""
+"""Compares envpool's envs with the Gymnasium envs that they replace."""
 
 import importlib.util
 import sys
@@ -59,11 +59,12 @@ def test_an_atari_game_has_the_same_pixels(name, kwargs, arguments, frames):
     env_factory = EnvFactory(
         name, kwargs, [{"AtariPreprocessing": {"noop_max": 1, **arguments}}], frames
     )
-    pool, env = env_factory.envpool(name, 1), env_factory.make(name)
-    assert (pool.observation_space, pool.action_space) == (env.observation_space, env.action_space)
-    assert_array_equal(pool.start([0])[0].squeeze(), env.reset(seed=0)[0])
+    vec_env, env = env_factory.make_envpool(name, 1), env_factory.make(name)
+    assert vec_env.observation_space == env.observation_space
+    assert vec_env.action_space == env.action_space
+    assert_array_equal(vec_env.start([0])[0].squeeze(), env.reset(seed=0)[0])
     for action in np.random.default_rng(0).integers(env.action_space.n, size=300):
-        obs, rewards, ended, _ = pool.step([0], [action])
+        obs, rewards, ended, _ = vec_env.step([0], [action])
         expected, reward, terminated, _, _ = env.step(action)
         assert (rewards[0], ended) == (reward, {0: True} if terminated else {})
         if terminated:
@@ -89,7 +90,7 @@ def test_the_atari_preset_trains_resumes_evaluates_and_exports():
 @needs_envpool
 def test_what_is_learnt_holds_on_the_gymnasium_env():
     run = caffepg.train("ppo", "CartPole-v1", 15_000, envpool=True)
-    assert caffepg.evaluate(run.policy, "CartPole-v1", 5).mean() > 80  # random: 22
+    assert caffepg.evaluate(run.policy, "CartPole-v1", 5).mean() > 80  # A random policy gets 22.
 
 
 @needs_envpool
@@ -133,6 +134,7 @@ def test_what_envpool_cannot_do_is_refused(env, options, cause):
         caffepg.Agent(env, envpool=True, **options)
 
 
+@pytest.mark.binding
 def test_without_the_package(monkeypatch):
     monkeypatch.setitem(sys.modules, "envpool", None)
     with refused(r"\.\[envpool\]" if sys.version_info >= (3, 11) else "Python 3.11"):

@@ -1,4 +1,4 @@
-"""What the learner sees of its envs."""
+"""Tests the transitions that an agent collects from each kind of env."""
 
 import functools
 
@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import caffepg
 from caffepg import limits
 from tests import toys
-from tests.helpers import refused, same_weights
+from tests.helpers import CAFFEPG, refused, same_weights, shell
 
 FORMS = {
     "sync": SyncVectorEnv,
@@ -27,7 +27,7 @@ def test_every_autoreset_mode_gives_transitions_only(form, mode):
     env = FORMS[form](
         [toys.Counter, lambda: toys.Counter(length=2, truncates=True)], autoreset_mode=mode
     )
-    SyncVectorEnv([toys.Counter])  # overwrites the mode in the shared metadata
+    SyncVectorEnv([toys.Counter])  # This overwrites the mode in the shared metadata.
     with caffepg.Agent(env) as agent:
         rollouts = [agent.collect(5) for _ in range(3)]
     env.close()
@@ -117,19 +117,19 @@ def test_nan_names_the_slot_and_the_step_and_leaves_the_checkpoint(train, how):
 @pytest.mark.parametrize("toy", [toys.Masked, toys.MaskedByMethod])
 @pytest.mark.parametrize("algorithm", ["reinforce", "qac", "a2c", "ppo", "rloo", "grpo", "c51"])
 def test_a_masked_action_is_never_taken(train, algorithm, toy):
-    policy = train(algorithm, toy, steps=300).policy  # the toy asserts it
+    policy = train(algorithm, toy, steps=300).policy  # The toy env raises at a masked action.
     assert len(caffepg.evaluate(policy, toy)) == 20
     masks = np.eye(3)[[0, 1, 2] * 20]
     assert_array_equal(policy.act(np.zeros((60, 1)), False, masks), [0, 1, 2] * 20)
     assert policy.act([0], action_mask=[False, True, False]) == 1
 
 
-def test_a_state_with_no_legal_action(train):
+def test_a_state_in_which_every_action_is_masked(train):
     class Stuck(toys.Masked):
         def mask(self):
             return super().mask() * (self.t != self.stuck_at)
 
-    policy = train(env=lambda: Stuck(stuck_at=5)).policy  # the final state may be stuck
+    policy = train(env=lambda: Stuck(stuck_at=5)).policy  # The final state needs no allowed action.
     with refused("slot 0, step 2", "no legal action"):
         train(env=lambda: Stuck(stuck_at=2))
     with refused("no legal action"):
@@ -174,8 +174,6 @@ def test_an_episode_that_never_ends(train, monkeypatch):
     "name, extra", [("Box2D", "box2d"), ("mujoco", "mujoco"), ("ale_py", "atari")]
 )
 def test_a_missing_package_gives_its_install_command(name, extra):
-    from tests.helpers import CAFFEPG, shell
-
     env = {"box2d": "LunarLander-v3", "mujoco": "Hopper-v5", "atari": "ALE/Pong-v5"}[extra]
     script = (
         f"import sys; sys.modules['{name}'] = None; from caffepg.cli import main; sys.exit(main())"

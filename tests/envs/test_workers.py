@@ -1,3 +1,5 @@
+"""Tests envs in worker processes."""
+
 import os
 import signal
 import sys
@@ -81,6 +83,7 @@ for workers in (0, 2):
 """
 
 
+@pytest.mark.binding
 def test_beside_jax_a_worker_is_a_new_interpreter_that_still_has_the_scripts_env():
     assert shell(sys.executable, written(BESIDE_JAX, "script.py")).stdout == "the script runs\n"
     assert same_weights(caffepg.load("0"), caffepg.load("2"))

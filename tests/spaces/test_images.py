@@ -1,4 +1,4 @@
-"""Bytes or floats, alone or in a Dict, channels first or last: learnt alike."""
+"""An image is learnt alike as bytes or floats, alone or in a Dict, with channels first or last."""
 
 import functools
 
@@ -13,7 +13,7 @@ from tests.helpers import INPUT, dense, flat, layer, written
 
 
 class Shown(toys.Square):
-    """The square's picture in another form."""
+    """Shows the picture of `toys.Square` with another range, dtype, axis order or nesting."""
 
     def __init__(self, top=255, dtype=np.uint8, first=False, in_dict=False):
         super().__init__(top=top, dtype=dtype, first=first, in_dict=in_dict)
@@ -30,7 +30,7 @@ class Shown(toys.Square):
 
 
 @pytest.mark.parametrize("in_dict", [False, True])
-def test_every_form_trains_to_the_same_weights_and_reopens(train, in_dict):
+def test_every_form_trains_to_the_same_parameters_and_reopens(train, in_dict):
     forms = [(255, np.uint8, False), (1, np.float32, False), (255, np.float64, True)]
     envs = [functools.partial(Shown, *form, in_dict) for form in forms]
     runs = [train(env=env, normalize_obs=True) for env in envs]

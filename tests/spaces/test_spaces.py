@@ -1,3 +1,5 @@
+"""Every supported space can be encoded, stored and trained on. Other spaces are refused."""
+
 import copy
 import functools
 import inspect
@@ -189,4 +191,4 @@ def test_any_space_survives_train_load_evaluate_resume_and_export(observations, 
     loaded = caffepg.load(run.path)
     assert_array_equal(*(caffepg.evaluate(policy, env, 2) for policy in (loaded, run.policy)))
     assert same_weights(caffepg.resume(run.path, 12, env).policy, whole.policy)
-    assert export(loaded, run.path / "deploy")  # which compares it with the policy
+    assert export(loaded, run.path / "deploy")  # `export` compares its net with the policy.
