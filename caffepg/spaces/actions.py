@@ -24,7 +24,7 @@ from caffepg.spaces.structure import choices
 
 _NEARLY_ONE = 1 - 1e-12  # The tanh of a finite number never reaches a bound.
 TURN = np.float32(2 * np.pi)
-# This is just under 1 / TURN, so that a net whose angle ends at exactly ±π is not wrapped by rounding.
+# This is just under 1 / TURN, so that rounding does not wrap an angle that ends at exactly ±π.
 TURNS_PER_RADIAN = np.float32((1 - 1e-6) / (2 * np.pi))
 
 

@@ -144,7 +144,7 @@ def assert_same(ours, theirs):
 def test_every_kernel_is_replaced_and_tested():
     assert native.available()
     assert not [name for name, value in vars(kernels).items() if inspect.isfunction(value)]
-    assert NAMES == [name for name, value in vars(kernels).items() if inspect.isbuiltin(value)]
+    assert [name for name, value in vars(kernels).items() if inspect.isbuiltin(value)] == NAMES
 
 
 @pytest.mark.parametrize("name", NAMES)
