@@ -4,13 +4,11 @@ On a few rows, numpy's cost for each call is far above the work itself. So when 
 loads, it replaces each function here with its C++ version from backend/tuned/kernels.cpp. That
 version gives the same bits, and it hands any arguments that it does not know to the function here.
 Callers must write `kernels.NAME`, because a name that they import would miss the replacement.
-
-Nothing here checks its arguments.
 """
 
 from __future__ import annotations
 
-from typing import Any, Mapping, Sequence, Union
+from typing import Any, Mapping, Union
 
 import numpy as np
 
@@ -21,6 +19,24 @@ Rows = Union[np.ndarray, slice]  # The array holds indices.
 def all_finite(array: np.ndarray) -> bool:
     """Return whether an array holds neither NaN nor infinity."""
     return bool(np.isfinite(array).all())
+
+
+def finite_copy(values: Any, shape: tuple[int, ...]) -> np.ndarray | None:
+    """Return the values as a new float32 array, or None unless they are finite and of `shape`."""
+    return _finite_array(values, shape, np.float32)
+
+
+def finite_numbers(values: Any, count: int) -> np.ndarray | None:
+    """Return the values as a new float64 array, or None unless they are `count` finite numbers."""
+    return _finite_array(values, (count,), np.float64)
+
+
+def _finite_array(values: Any, shape: tuple[int, ...], dtype: Any) -> np.ndarray | None:
+    try:
+        array = np.array(values, dtype, order="C")
+    except (TypeError, ValueError, LookupError):
+        return None
+    return array if array.shape == shape and all_finite(array) else None
 
 
 # These move rows into and out of a net's blobs.
@@ -93,11 +109,6 @@ def interpolate(targets: Arrays, sources: Arrays, tau: float) -> None:
 # These serve one step of all slots.
 
 
-def stack(observations: Sequence[Any]) -> np.ndarray:
-    """Return a new float32 array with a row for each observation."""
-    return np.array(observations, np.float32, order="C")
-
-
 def best(
     scores: np.ndarray, noise: np.ndarray | None, mask: np.ndarray | None, sizes: np.ndarray
 ) -> np.ndarray:
@@ -109,6 +120,11 @@ def best(
     if len(sizes) == 1:
         return scores.argmax(1, keepdims=True)
     return np.stack([part.argmax(1) for part in np.split(scores, sizes.cumsum()[:-1], 1)], 1)
+
+
+def gaussian(mean: np.ndarray, log_std: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    """Return mean + exp(log_std) × noise. The exp is in float64, on which libraries agree."""
+    return mean + np.exp(log_std, dtype=float).astype(np.float32) * noise
 
 
 def clip(values: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:

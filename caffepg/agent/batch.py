@@ -13,7 +13,7 @@ from caffepg.backend.prototxt import heads
 from caffepg.data.samplers import Minibatch
 from caffepg.data.samples import Samples
 from caffepg.errors import CaffePGError, unknown
-from caffepg.estimators.checks import floats, number
+from caffepg.estimators.checks import number, singles
 from caffepg.nn.parameters import DIVERGED
 from caffepg.spaces.observations import Inputs
 
@@ -27,6 +27,7 @@ class _Epoch(NamedTuple):
     inputs: Inputs
     columns: np.ndarray  # (samples, picks): the terms that each row's action selects
     critic_columns: np.ndarray  # (samples, 1): the same for the critic's output
+    critic_width: int
     records: list[LossRecord]
 
 
@@ -35,10 +36,10 @@ def batches(
 ) -> Iterator[Batch]:
     """Yield batches of `size` rows on each rank, or without a size one batch of all rows."""
     model, actions = learner.model, samples.raw_actions
-    is_table = model.outputs.critic_width > 1  # The critic then has a Q value for each action.
-    critic_columns = actions if is_table else np.zeros((len(actions), 1), np.intp)
+    width = model.outputs.critic_width  # Above 1, the critic has a Q value for each action.
+    critic_columns = actions if width > 1 else np.zeros((len(actions), 1), np.intp)
     columns = model.distribution.columns(actions)
-    epoch = _Epoch(samples, learner.inputs(samples), columns, critic_columns, [])
+    epoch = _Epoch(samples, learner.inputs(samples), columns, critic_columns, width, [])
     for minibatch in learner.sampler.sample(samples, size, rng):
         yield Batch(learner, epoch, minibatch)
 
@@ -163,12 +164,12 @@ class Batch:
             critic = model.outputs.critic
             if critic is None:
                 raise CaffePGError("targets need a critic; add 'value' to the outputs")
-            errors = floats("targets", targets, self.values.shape, _FLOAT32) - self.values
+            errors = singles("targets", targets, self.values.shape) - self.values
             factor, values = self._coefficient("vf_coef", vf_coef, 2 * scale), errors
             if not isinstance(factor, float):
                 factor, values = 1.0, errors * factor
             masks[heads.mask_of(critic)] = kernels.scatter(
-                values, factor, self._epoch.critic_columns, self.rows, model.outputs.critic_width
+                values, factor, self._epoch.critic_columns, self.rows, self._epoch.critic_width
             )
         if isinstance(ent_coef, np.ndarray) or ent_coef != 0:
             if self.entropies is None:
@@ -184,20 +185,20 @@ class Batch:
 
         learner.network.backpropagate(self._pass, masks)
         self._masks, learner.records = masks, self._epoch.records
-        learner.records.append(LossRecord(terms, weights, self.entropies, errors))
+        learner.records.append((terms, weights, self.entropies, errors))
 
     def _checked_weights(self, given: ArrayLike) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the terms that the weights multiply, the weights, and the weight of each pick."""
         distribution = self._learner.model.distribution
         if distribution.parts and np.ndim(given) == 2:
-            weights = floats("weights", given, (len(self), len(distribution.parts)), _FLOAT32)
+            weights = singles("weights", given, (len(self), len(distribution.parts)))
             return self.part_log_probs, weights, weights[:, distribution.part_of_pick]
         if self._learner.settings.part_rewards:
             raise CaffePGError(
                 "part_rewards needs an algorithm that gives each part its own weights, as "
                 "reinforce and rloo do"
             )
-        weights = floats("weights", given, self._terms.shape, _FLOAT32)
+        weights = singles("weights", given, self._terms.shape)
         return self._terms, weights, weights
 
     def _dense_mask(self, pick_weights: np.ndarray, scale: float) -> np.ndarray:
@@ -211,7 +212,7 @@ class Batch:
         for name, values in grads.items():
             if name not in outputs:
                 raise CaffePGError(f"grads: {unknown('output', name, outputs)}")
-            gradient = floats(f"grads[{name!r}]", values, outputs[name].shape, _FLOAT32)
+            gradient = singles(f"grads[{name!r}]", values, outputs[name].shape)
             gradient = gradient.reshape(self._pass.outputs[name].shape)
             masks[heads.mask_of(name)] = masks.get(heads.mask_of(name), 0) - gradient * scale
 
@@ -238,4 +239,4 @@ class Batch:
     def _coefficient(self, name: str, values: ArrayLike, scale: float) -> np.ndarray | float:
         if isinstance(values, float) or np.ndim(values) == 0:
             return number(name, values) * scale
-        return (floats(name, values, self.rows.shape) * scale).astype(_FLOAT32)
+        return singles(name, values, self.rows.shape) * np.float32(scale)

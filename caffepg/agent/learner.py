@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, Optional, Tuple
 
 import numpy as np
 
@@ -21,14 +21,9 @@ from caffepg.nn.base_network import BaseNetwork, ForwardPass
 from caffepg.nn.optimizer import Optimizer
 from caffepg.spaces.observations import Inputs
 
-
-class LossRecord(NamedTuple):
-    """The rows of one backward pass. A field is None if the pass had no such term."""
-
-    terms: np.ndarray | None  # what the weights multiply
-    weights: np.ndarray | None
-    entropies: np.ndarray | None
-    errors: np.ndarray | None  # of the critic
+# The record of a backward pass has the terms that the weights multiply, the weights, the entropies
+# and the critic's errors. Each is None if the pass had no such term.
+LossRecord = Tuple[Optional[np.ndarray], ...]
 
 
 class Learner:

@@ -14,7 +14,10 @@ from caffepg.estimators import checks
 
 
 def standardized(values: ArrayLike, comm: Comm) -> np.ndarray:
-    values = checks.shaped("values", values, dtype=np.float32)
+    if type(values) is np.ndarray and values.ndim:  # This usual case has a quicker conversion.
+        values = checks.singles("values", values, values.shape)
+    else:
+        values = checks.shaped("values", values, dtype=np.float32)
     count, total, squares = comm.allreduce_scalars(*kernels.moments(values))
     if not math.isfinite(squares):
         raise CaffePGError("the values to standardise hold NaN or infinity")

@@ -7,6 +7,7 @@ from typing import Any, Iterator, Mapping
 
 import numpy as np
 
+from caffepg import kernels
 from caffepg.backend.params import Params
 from caffepg.backend.prototxt import heads
 from caffepg.backend.prototxt.builder import Builder
@@ -74,7 +75,7 @@ class Gaussian(Distribution):
 
     def sample(self, blobs: Blobs, action_mask: Mask, noise: Any) -> np.ndarray:
         centre, log_std = blobs
-        return centre.copy() if noise is None else centre + np.exp(log_std) * noise
+        return centre.copy() if noise is None else kernels.gaussian(centre, log_std, noise)
 
     def deploy(self, net: Builder, blobs: Mapping[str, str]) -> str:
         """Bring the mean within the action's bounds, as is done for the env."""

@@ -6,7 +6,7 @@ Each slot plays one trajectory, and has one row in the net that acts.
 from __future__ import annotations
 
 import math
-from typing import Any, Callable, NamedTuple, Sequence, Union
+from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
 
@@ -15,8 +15,6 @@ from caffepg.envs.vec_env import Ended, Masks, VecEnv
 from caffepg.errors import CaffePGError
 from caffepg.spaces.composite import Actions, masks_in_observations
 from caffepg.spaces.observations import Inputs, Observations, first_bad_row
-
-Rewards = Union[Sequence[float], np.ndarray]  # It has a reward for each slot.
 
 
 class EpisodeEnds(NamedTuple):
@@ -57,7 +55,8 @@ class Slots:
         self.vec_env, self.size, self.clock = vec_env, vec_env.size, 0
         self._encode, self._actions = observations.encode, actions
         self._commands = actions.commands if vec_env.independent else actions.decode
-        self._space = observations.space
+        self._space, row = observations.space, observations.plain_shape
+        self._plain_shape: Any = row and (vec_env.size, *row)
         self._may_carry_masks = masks_in_observations([], self._space, actions) is not None
         self._next_seed, self._first = next_seed, first
         self._all = list(range(vec_env.size))
@@ -82,7 +81,7 @@ class Slots:
         if self.action_mask is not None:
             self._check_masks(self.action_mask)
 
-    def step(self, raw_actions: np.ndarray) -> tuple[Rewards, EpisodeEnds | None]:
+    def step(self, raw_actions: np.ndarray) -> tuple[np.ndarray, EpisodeEnds | None]:
         """Take each slot's action, and start a new episode where one has ended."""
         slots, commands = self._all, self._commands(raw_actions)
         if self._finished and self.vec_env.independent:
@@ -90,9 +89,17 @@ class Slots:
             commands = [commands[slot] for slot in slots]
             self.obs = {name: array.copy() for name, array in self.obs.items()}
         self.clock += 1
-        obs, rewards, ended, masks = self.vec_env.step(slots, commands)
-        self._see(slots, obs, masks)
-        rewards = self._checked(slots, rewards)
+        obs, given, ended, masks = self.vec_env.step(slots, commands)
+        # The usual case takes two calls. The general methods also find the cause of an error.
+        is_usual = self._plain_shape and masks is self.action_mask is None and slots is self._all
+        stacked = kernels.finite_copy(obs, self._plain_shape) if is_usual else None
+        if stacked is None:
+            self._see(slots, obs, masks)
+        else:
+            self.obs = {"obs": stacked}
+        rewards = kernels.finite_numbers(given, self.size)
+        if rewards is None:
+            rewards = self._checked(slots, given)
         if self.idle:
             self.idle = list(self._finished)
         ends = self._end(ended) if ended else None
@@ -183,25 +190,17 @@ class Slots:
         elif masks is not None:
             raise self._error(slots[0], "an action mask, although its first reset gave none")
 
-    def _checked(self, slots: list[int], given: Any) -> Rewards:
+    def _checked(self, slots: list[int], given: Any) -> np.ndarray:
         """Return a finite reward for every slot, given the rewards of `slots`."""
+        rewards = np.zeros(self.size)
         if type(given) is np.ndarray:  # This comes from a vector env.
-            if given.ndim == 1 and given.dtype.kind in "iuf":
-                array = given.astype(float)
-                if kernels.all_finite(array):
-                    return array
+            if given.shape[:1] != (self.size,):
+                raise self._error(0, f"rewards of the shape {given.shape} for {self.size} envs")
             given = given.tolist()
-        try:
-            rewards = list(map(float, given))
-        except (TypeError, ValueError):
-            rewards = [as_number(reward) for reward in given]
-        if not math.isfinite(sum(rewards)):
-            for slot, reward, original in zip(slots, rewards, given):
-                if not math.isfinite(reward):
-                    raise self._error(slot, f"the reward {original!r} (NaN, infinite or no number)")
-        if len(slots) < self.size:
-            by_slot = dict(zip(slots, rewards))
-            return [by_slot.get(slot, 0.0) for slot in self._all]
+        for slot, value in zip(slots, given):
+            rewards[slot] = reward = float(value) if isinstance(value, float) else as_number(value)
+            if not math.isfinite(reward):
+                raise self._error(slot, f"the reward {value!r} (NaN, infinite or no number)")
         return rewards
 
     def _check_masks(self, action_mask: np.ndarray) -> None:

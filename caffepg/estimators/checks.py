@@ -42,6 +42,12 @@ def floats(
     return array
 
 
+def singles(name: str, values: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
+    """Return what `floats` returns as a new float32 array, which is what a net takes."""
+    array = kernels.finite_copy(values, shape)  # Where this refuses, `floats` gives the reason.
+    return floats(name, values, shape, _SINGLE) if array is None else array
+
+
 def precision(values: ArrayLike) -> Any:
     """Return float32 for what a net has computed, and float64 for anything else."""
     return _SINGLE if getattr(values, "dtype", None) is _SINGLE else np.float64

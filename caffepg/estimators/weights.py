@@ -61,7 +61,7 @@ def ppo_weights(ratio: ArrayLike, advantages: ArrayLike, *, clip_range: float) -
     ratio = shaped("ratio", ratio, dtype=precision(ratio))
     advantages = shaped("advantages", advantages, ratio.shape, ratio.dtype)
     weights = ratio * advantages
-    np.putmask(weights, is_clipped(ratio, advantages, number("clip_range", clip_range, 0)), _ZERO)
+    weights[is_clipped(ratio, advantages, number("clip_range", clip_range, 0))] = _ZERO
     if not kernels.all_finite(weights):
         raise CaffePGError("ratio or advantages hold NaN or infinity; try a lower learning_rate")
     return weights

@@ -109,7 +109,7 @@ class BoxActions:
         self.space, self.squash = space, squash
         self.width = self.entries = math.prod(space.shape)
         self.low, self.high = space.low.ravel(), space.high.ravel()
-        self._shape, self._dtype = space.shape, space.dtype
+        self._is_plain = len(space.shape) == 1 and space.dtype == np.float32
         if squash and not space.is_bounded():
             raise CaffePGError(f"squash needs finite bounds, and the action space is {space}")
         if squash:
@@ -120,9 +120,9 @@ class BoxActions:
         if self.squash:
             raw = self.low + (np.tanh(raw) + 1) * (self.high / 2 - self.low / 2)
         bounded = kernels.clip(raw, self.low, self.high)
-        if len(self._shape) != 1:
-            bounded = bounded.reshape(len(raw), *self._shape)
-        return np.asarray(bounded, self._dtype)
+        if self._is_plain and bounded.itemsize == 4:
+            return bounded
+        return bounded.reshape(len(raw), *self.space.shape).astype(self.space.dtype, copy=False)
 
     def unclipped(self, raw: np.ndarray) -> np.ndarray:
         if self.squash:  # This is in float64, since float32 would round many actions onto a bound.

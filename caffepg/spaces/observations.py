@@ -118,10 +118,10 @@ class Observations:
             math.prod(shape) * (1 if name in self._of_bytes else 4)
             for name, shape in shapes.items()
         )
-        # In the usual case, the observations only need to be stacked.
+        # In the usual case, the input `obs` is just the stacked observations, of this shape.
         is_special = self.images or self.indices
         plain = is_numeric(space) and not is_special and space.shape == self.shapes["obs"]
-        self._plain_shape = space.shape if plain else None
+        self.plain_shape = space.shape if plain else None
 
     def fits(self, space: Any) -> bool:
         if self.per_key and isinstance(space, spaces.Dict):
@@ -134,9 +134,9 @@ class Observations:
     def encode(self, batch: Sequence[Any]) -> Inputs:
         """Return new arrays with a row for each observation: float32, except for byte images."""
         try:
-            if self._plain_shape:
-                array = kernels.stack(batch)
-                if array.shape[1:] == self._plain_shape:
+            if self.plain_shape:
+                array = np.array(batch, np.float32)
+                if array.shape[1:] == self.plain_shape:
                     return {"obs": array}
             return {
                 name: self._encode(name, column(batch, name) if self.per_key else batch)

@@ -29,6 +29,9 @@ class Arguments:
             spoil,
         )
 
+    def one_of(self, options):
+        return options[self.rng.integers(len(options))]
+
     def floats(self, *shape):
         return self.spoil(self.rng.normal(size=shape).astype(np.float32))
 
@@ -41,8 +44,8 @@ class Arguments:
 
     def selection(self, length):
         chosen = self.rng.permutation(length)[: self.rows]
-        options = [chosen, chosen - length, slice(None), slice(self.rows), slice(1, None, 2)]
-        return options[self.rng.integers(len(options))]
+        slices = [slice(None), slice(self.rows), slice(1, None, 2)]
+        return self.one_of([chosen, chosen - length, *slices])
 
     def columns(self):
         picks = self.rng.integers(1, self.width + 1)
@@ -54,6 +57,17 @@ class Arguments:
         for _ in range(self.rng.integers(2) * bool(self.rows)):
             array.flat[self.rng.integers(array.size)] = self.rng.choice([np.nan, np.inf, -np.inf])
         return (array,)
+
+    def finite_copy(self):
+        (table,) = self.all_finite()
+        forms = [table, list(table), table.tolist(), [*table[:1], *table[1:].astype(float)]]
+        shapes = [(self.rows, self.width)] * 3 + [(self.rows,), (self.width, self.rows)]
+        return self.one_of(forms), self.one_of(shapes)
+
+    def finite_numbers(self):
+        odd = [np.nan, "a", None, np.ones(2), np.float16(2), True]
+        kinds = [0.5, 3, np.float32(0.1), np.float64(0.1)] * 9 + odd
+        return [self.one_of(kinds) for _ in range(self.rows)], self.one_of([self.rows] * 5 + [3])
 
     def feed(self):
         sources = self.sources(30)
@@ -87,11 +101,6 @@ class Arguments:
         targets = self.blobs(self.rows)
         return targets, {**self.blobs(self.rows), "c": self.spoil(targets["c"] + 1)}, 0.005
 
-    def stack(self):
-        table = self.floats(self.rows, self.width)
-        options = [table, list(table), table.tolist(), [*table[:1], *table[1:].astype(float)]]
-        return (options[self.rng.integers(len(options))],)
-
     def best(self):
         sizes = self.rng.integers(1, 5, self.rng.integers(1, 4))
         shape = (self.rows, sizes.sum())
@@ -100,6 +109,10 @@ class Arguments:
         scores = self.floats(*shape).round()  # Rounding makes ties.
         scores[self.rng.random(shape) < 0.003] = np.nan
         return scores, noise, mask, sizes
+
+    def gaussian(self):
+        mean, log_std, noise = (self.floats(self.rows, self.width) for _ in range(3))
+        return mean, self.one_of([log_std, log_std.round()]), noise
 
     def clip(self):
         values, low = self.floats(self.rows, self.width), self.floats(self.width)
@@ -138,12 +151,13 @@ def assert_same(ours, theirs):
     elif isinstance(ours, np.ndarray):
         assert_array_equal(ours, theirs, strict=True)
     else:
-        assert ours == theirs
+        assert ours is theirs or ours == theirs
 
 
 def test_every_kernel_is_replaced_and_tested():
     assert native.available()
-    assert not [name for name, value in vars(kernels).items() if inspect.isfunction(value)]
+    in_python = [name for name, value in vars(kernels).items() if inspect.isfunction(value)]
+    assert all(name.startswith("_") for name in in_python)
     assert [name for name, value in vars(kernels).items() if inspect.isbuiltin(value)] == NAMES
 
 
@@ -176,7 +190,6 @@ def test_bad_arguments_raise_numpys_errors_and_write_nothing_out_of_bounds():
         (IndexError, kernels.pick, table, columns, rows),
         (IndexError, kernels.scatter, table[:, 0].copy(), 1.0, columns, rows, 2),
         (IndexError, kernels.store, {0: table}, {0: table[0]}, 4),
-        (ValueError, kernels.stack, [table[0], table[0, :1]]),
         (TypeError, kernels.clip, table),
     ]:
         with pytest.raises(error):

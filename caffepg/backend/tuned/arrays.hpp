@@ -4,6 +4,7 @@
 #define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
 #include <Python.h>
 #include <numpy/arrayobject.h>
+#include <numpy/arrayscalars.h>
 
 #include <algorithm>
 #include <memory>
@@ -72,6 +73,10 @@ struct Table {
   template <class Other>
   bool HasRowsLike(const Table<Other>& other) const {
     return std::equal(shape + 1, shape + axes, other.shape + 1, other.shape + other.axes);
+  }
+  template <class Other>
+  bool HasShapeOf(const Table<Other>& other) const {
+    return rows == other.rows && HasRowsLike(other);
   }
 };
 

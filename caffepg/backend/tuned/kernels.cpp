@@ -31,6 +31,49 @@ Owned AllFinite(Arguments given) {
   return nullptr;
 }
 
+// Copies a float32 or float64 array with this shape, and returns whether `from` was one.
+bool CopyAsSingles(PyObject* from, const npy_intp* shape, int axes, float* to) {
+  const auto copy = [&](auto table) {
+    const bool fits = std::equal(shape, shape + axes, table.shape, table.shape + table.axes);
+    if (fits) std::copy_n(table.data, table.size(), to);
+    return fits;
+  };
+  if (Holds<float>(from)) return copy(Table<float>(from));
+  return Holds<double>(from) && copy(Table<double>(from));
+}
+
+Owned FiniteCopy(Arguments given) {
+  PyObject* values = given[0];
+  if (!IsPlain(values) && !PyList_CheckExact(values)) return nullptr;
+  npy_intp shape[8];
+  const int axes = PyArray_IntpFromSequence(given[1], shape, 8);
+  Require(0 < axes && axes <= 8);
+  Owned result = New<float>(shape[0], shape + 1, axes - 1);
+  const Table<float> copy(result.get());
+  if (PyList_CheckExact(values)) {
+    if (PyList_GET_SIZE(values) != copy.rows || copy.rows == 0) return nullptr;
+    for (npy_intp i = 0; i < copy.rows; ++i) {
+      if (!CopyAsSingles(PyList_GET_ITEM(values, i), shape + 1, axes - 1, copy[i])) return nullptr;
+    }
+  } else if (!CopyAsSingles(values, shape, axes, copy.data)) {
+    return nullptr;
+  }
+  return IsFinite(copy) ? std::move(result) : None();
+}
+
+Owned FiniteNumbers(Arguments given) {
+  if (!PyList_CheckExact(given[0]) || PyList_GET_SIZE(given[0]) != Count(given[1])) return nullptr;
+  Owned result = New<double>(Count(given[1]), nullptr, 0);
+  const Table<double> numbers(result.get());
+  for (npy_intp i = 0; i < numbers.rows; ++i) {
+    PyObject* item = PyList_GET_ITEM(given[0], i);
+    if (!PyFloat_Check(item) && !PyLong_Check(item) && !PyArray_IsScalar(item, Float)) return nullptr;
+    numbers.data[i] = PyFloat_AsDouble(item);
+  }
+  Require(!PyErr_Occurred());
+  return IsFinite(numbers) ? std::move(result) : None();
+}
+
 // Copies the first `count` of `rows` from a table to consecutive rows.
 template <class T>
 void Gather(Table<T> from, const Rows& rows, npy_intp count, float* to) {
@@ -166,7 +209,7 @@ Owned Interpolate(Arguments given) {
     ForItems(given[0], [&](PyObject* name, PyObject* array) {
       const auto target = Target<float>(array);
       const Table<float> source(Item(given[1], name));
-      Require(target.rows == source.rows && target.HasRowsLike(source));
+      Require(target.HasShapeOf(source));
       if (!is_checked) return;
       std::transform(target.data, target.data + target.size(), source.data, target.data,
                      [=](float ours, float theirs) { return kept * ours + taken * theirs; });
@@ -175,35 +218,12 @@ Owned Interpolate(Arguments given) {
   return None();
 }
 
-template <class T>
-Owned StackOf(PyObject* list) {
-  const Table<T> first(PyList_GET_ITEM(list, 0));
-  Owned result = New<float>(PyList_GET_SIZE(list), first.shape, first.axes);
-  const Table<float> stacked(result.get());
-  for (npy_intp i = 0; i < stacked.rows; ++i) {
-    if (!Holds<T>(PyList_GET_ITEM(list, i))) return nullptr;
-    const Table<T> row(PyList_GET_ITEM(list, i));
-    Require(row.rows == first.rows && row.HasRowsLike(first));
-    std::copy_n(row.data, stacked.width, stacked[i]);
-  }
-  return result;
-}
-
-Owned Stack(Arguments given) {
-  PyObject* batch = given[0];
-  if (Holds<float>(batch)) return Own(PyArray_NewCopy(AsArray(batch), NPY_CORDER));
-  if (!PyList_CheckExact(batch) || PyList_GET_SIZE(batch) == 0) return nullptr;
-  if (Holds<float>(PyList_GET_ITEM(batch, 0))) return StackOf<float>(batch);
-  if (Holds<double>(PyList_GET_ITEM(batch, 0))) return StackOf<double>(batch);
-  return nullptr;
-}
-
 // Returns the values of an optional table that is shaped like `scores`, or null for None.
 template <class T>
 const T* Optional(PyObject* object, Table<float> scores) {
   if (object == Py_None) return nullptr;
   const Table<T> table(object);
-  Require(table.rows == scores.rows && table.HasRowsLike(scores));
+  Require(table.HasShapeOf(scores));
   return table.data;
 }
 
@@ -238,6 +258,22 @@ Owned Best(Arguments given) {
   return result;
 }
 
+Owned Gaussian(Arguments given) {
+  if (!std::all_of(given, given + 3, Holds<float>)) return nullptr;
+  const Table<float> mean(given[0]), log_std(given[1]), noise(given[2]);
+  Require(mean.HasShapeOf(log_std) && mean.HasShapeOf(noise));
+  Owned result = NewLike<float>(mean, mean.rows);
+  const Table<float> sample(result.get());
+  for (npy_intp j = 0; j < mean.width; ++j) {
+    float deviation;  // In most nets it is the same for all rows.
+    for (npy_intp i = 0; i < mean.rows; ++i) {
+      if (i == 0 || log_std[i][j] != log_std[i - 1][j]) deviation = std::exp(double(log_std[i][j]));
+      sample[i][j] = mean[i][j] + deviation * noise[i][j];
+    }
+  }
+  return result;
+}
+
 Owned Clip(Arguments given) {
   if (!std::all_of(given, given + 3, Holds<float>)) return nullptr;
   const Table<float> values(given[0]), low(given[1]), high(given[2]);
@@ -253,15 +289,8 @@ Owned Clip(Arguments given) {
   return result;
 }
 
-// Copies an array of the column's own type and shape, or a list of floats, and returns whether the
-// values were one of those.
+// Copies an array of the column's own type and shape, and returns whether `values` was one.
 bool StoreOne(PyObject* column, PyObject* values, npy_intp step) {
-  if (PyList_CheckExact(values) && Holds<double>(column)) {
-    const auto table = Target<double>(column);
-    if (table.axes != 2 || table.width != PyList_GET_SIZE(values)) return false;
-    for (npy_intp i = 0; i < table.width; ++i) table[step][i] = Number(PyList_GET_ITEM(values, i));
-    return true;
-  }
   if (!IsPlain(values)) return false;
   PyArrayObject *to = AsArray(column), *from = AsArray(values);
   const npy_intp *outer = PyArray_DIMS(to), *inner = PyArray_DIMS(from);
@@ -309,6 +338,8 @@ PyMethodDef Define(const char* name) {
 
 PyMethodDef definitions[] = {
     Define<AllFinite, 1>("all_finite"),
+    Define<FiniteCopy, 2>("finite_copy"),
+    Define<FiniteNumbers, 2>("finite_numbers"),
     Define<Feed, 3>("feed"),
     Define<Read, 2>("read"),
     Define<Write, 3>("write"),
@@ -317,8 +348,8 @@ PyMethodDef definitions[] = {
     Define<Moments, 1>("moments"),
     Define<Rescale, 3>("rescale"),
     Define<Interpolate, 3>("interpolate"),
-    Define<Stack, 1>("stack"),
     Define<Best, 4>("best"),
+    Define<Gaussian, 3>("gaussian"),
     Define<Clip, 3>("clip"),
     Define<Store, 3>("store"),
 };

@@ -115,7 +115,7 @@ __attribute__((always_inline)) inline void Tile(A a, const Panel& b, Strided sta
     }
   };
   if constexpr (std::is_same_v<A, Strided>) {  // Only dense layers have an activation.
-    if (activation.kind == Activation::kTanh) return store(Tanh);
+    if (activation.kind == Activation::kTanh) return store([](Vector x) { return Tanh(x); });
     const auto relu = [&](Vector x) { return activation.Relu(x, x); };
     if (activation.kind == Activation::kRelu) return store(relu);
   }

@@ -9,7 +9,7 @@
 
 namespace {
 
-// Caffe's Step runs a forward and a backward pass before each update. The driver runs those itself,
+// Caffe's Step runs a forward and a backward pass before each update. caffepg runs those itself,
 // so it needs the update alone, which Caffe keeps protected.
 class Updater {
  public:
@@ -31,7 +31,9 @@ class Tuned : public Stock, public Updater {
   }
 
  protected:
-  // Moves the weights of one blob against `scale` times their gradient, and clears that.
+  // Moves the parameters of one blob against `scale` times their gradient, and clears the gradient.
+  // The loop must read all its arrays before it writes any. Blobs often lie a multiple of 4096 bytes
+  // apart, and a CPU then stalls a load that follows a store, which doubles the time.
   virtual void Descend(int id, float scale, float rate) = 0;
 
   void ApplyUpdate() override {
@@ -58,7 +60,7 @@ class Tuned : public Stock, public Updater {
     return norm > limit ? limit / norm : 1.f;
   }
 
-  float rate_factor_ = 1.f;  // This comes from the driver's learning-rate schedule.
+  float rate_factor_ = 1.f;  // This comes from the run's learning-rate schedule.
 };
 
 class AdamSolver : public Tuned<caffe::AdamSolver<float>> {
@@ -79,11 +81,11 @@ class AdamSolver : public Tuned<caffe::AdamSolver<float>> {
     float* v = history_[id + params.size()]->mutable_cpu_data();
 #pragma omp simd
     for (int i = 0; i < n; ++i) {
-      const float g = scale * dw[i];
-      m[i] = beta1 * m[i] + (1.f - beta1) * g;
-      v[i] = beta2 * v[i] + (1.f - beta2) * g * g;
-      w[i] -= rate * m[i] / (std::sqrt(v[i]) + delta);
-      dw[i] = 0;
+      const float g = scale * dw[i], before = w[i];
+      const float mean = beta1 * m[i] + (1.f - beta1) * g;
+      const float square = beta2 * v[i] + (1.f - beta2) * g * g;
+      dw[i] = 0, m[i] = mean, v[i] = square;
+      w[i] = before - rate * mean / (std::sqrt(square) + delta);
     }
   }
 
@@ -104,10 +106,10 @@ class RMSPropSolver : public Tuned<caffe::RMSPropSolver<float>> {
     float* v = history_[id]->mutable_cpu_data();
 #pragma omp simd
     for (int i = 0; i < n; ++i) {
-      const float g = scale * dw[i];
-      v[i] = decay * v[i] + (1.f - decay) * g * g;
-      w[i] -= rate * g / (std::sqrt(v[i]) + delta);
-      dw[i] = 0;
+      const float g = scale * dw[i], before = w[i];
+      const float square = decay * v[i] + (1.f - decay) * g * g;
+      dw[i] = 0, v[i] = square;
+      w[i] = before - rate * g / (std::sqrt(square) + delta);
     }
   }
 };

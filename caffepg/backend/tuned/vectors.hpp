@@ -159,7 +159,7 @@ inline Vector Clamped(Vector x, float low, float high) {
 }
 
 // This is a rational fit on [-9, 9], beyond which tanh is 1 in float32. Its error is below 5e-7.
-inline Vector Tanh(Vector x) {
+__attribute__((always_inline)) inline Vector Tanh(Vector x) {
   x = Clamped(x, -9, 9);
   const Vector u = x * x;
   const Vector p =
