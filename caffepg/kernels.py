@@ -8,7 +8,8 @@ Callers must write `kernels.NAME`, because a name that they import would miss th
 
 from __future__ import annotations
 
-from typing import Any, Mapping, Union
+import math
+from typing import Any, Callable, Mapping, Union
 
 import numpy as np
 
@@ -89,15 +90,24 @@ def scatter(
     return mask
 
 
-def moments(values: np.ndarray) -> tuple[float, float, float]:
-    """Return the count, the sum and the sum of squares, added up in order and in float64."""
-    wide = np.append(0.0, values.astype(float))
-    return float(values.size), float(wide.cumsum()[-1]), float(np.square(wide).cumsum()[-1])
+def standardize(values: np.ndarray, allreduce: Callable[..., Any] | None) -> np.ndarray | None:
+    """Return (values − mean) / (std + 1e-8) in float32, or None if a value is not finite.
 
-
-def rescale(values: np.ndarray, centre: float, factor: float) -> np.ndarray:
-    """Return (values − centre) × factor in float32."""
-    return (values - np.float32(centre)) * np.float32(factor)
+    `allreduce(count, total, squares)` adds those three sums up over the MPI ranks.
+    """
+    values = np.array(values, np.float32)
+    wide = np.append(
+        0.0, values.astype(float)
+    )  # The sums are in float64, and cumsum fixes their order.
+    sums = float(values.size), float(wide.cumsum()[-1]), float(np.square(wide).cumsum()[-1])
+    count, total, squares = allreduce(*sums) if allreduce else sums
+    if not math.isfinite(squares):
+        return None
+    if count < 2:
+        return values
+    centre = total / count
+    deviation = math.sqrt(max(squares - total * centre, 0) / (count - 1))
+    return (values - np.float32(centre)) * np.float32(1 / (deviation + 1e-8))
 
 
 def interpolate(targets: Arrays, sources: Arrays, tau: float) -> None:

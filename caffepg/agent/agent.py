@@ -16,6 +16,7 @@ from caffepg import comm, estimators, kernels
 from caffepg.agent import saving
 from caffepg.agent.batch import Batch, batches
 from caffepg.agent.components import Components, settings_for
+from caffepg.agent.learner import CLOSED
 from caffepg.agent.model import Model
 from caffepg.agent.policy import Policy, encode
 from caffepg.backend.prototxt import heads
@@ -79,7 +80,8 @@ class Agent:
 
     @property
     def _open(self) -> Components:
-        self._learner.check_open()
+        if self._learner.is_closed:
+            raise CaffePGError(CLOSED)
         return self._components
 
     def __enter__(self) -> Agent:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from caffepg import kernels
-from caffepg.agent.learner import Learner, LossRecord
+from caffepg.agent.learner import CLOSED, Learner, LossRecord
 from caffepg.backend.prototxt import heads
 from caffepg.data.samplers import Minibatch
 from caffepg.data.samples import Samples
@@ -56,7 +56,8 @@ class Batch:
     """
 
     def __init__(self, learner: Learner, epoch: _Epoch, minibatch: Minibatch) -> None:
-        learner.check_open()
+        if learner.is_closed:
+            raise CaffePGError(CLOSED)
         self._learner, self._epoch, model = learner, epoch, learner.model
         rows, chunks, self._total = minibatch
         self._pass = learner.latest = learner.network.run(epoch.inputs, chunks)
@@ -218,7 +219,8 @@ class Batch:
 
     def _check_current(self) -> None:
         learner = self._learner
-        learner.check_open()
+        if learner.is_closed:
+            raise CaffePGError(CLOSED)
         if self._pass.version != learner.model.parameters.version:
             raise CaffePGError(
                 "this batch is stale: the weights have changed since its forward pass. Call "

@@ -21,6 +21,8 @@ from caffepg.nn.base_network import BaseNetwork, ForwardPass
 from caffepg.nn.optimizer import Optimizer
 from caffepg.spaces.observations import Inputs
 
+CLOSED = "this agent is closed; only its policy can still be used"
+
 # The record of a backward pass has the terms that the weights multiply, the weights, the entropies
 # and the critic's errors. Each is None if the pass had no such term.
 LossRecord = Tuple[Optional[np.ndarray], ...]
@@ -117,7 +119,3 @@ class Learner:
         if errors:
             metrics["train/value_loss"] = mean(np.square(np.concatenate(errors)))
         return {**metrics, **self.model.distribution.metrics(self.latest.outputs)}
-
-    def check_open(self) -> None:
-        if self.is_closed:
-            raise CaffePGError("this agent is closed; only its policy can still be used")

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -14,18 +12,12 @@ from caffepg.estimators import checks
 
 
 def standardized(values: ArrayLike, comm: Comm) -> np.ndarray:
-    if type(values) is np.ndarray and values.ndim:  # This usual case has a quicker conversion.
-        values = checks.singles("values", values, values.shape)
-    else:
-        values = checks.shaped("values", values, dtype=np.float32)
-    count, total, squares = comm.allreduce_scalars(*kernels.moments(values))
-    if not math.isfinite(squares):
+    if not (type(values) is np.ndarray and values.ndim and values.dtype.kind == "f"):
+        values = checks.shaped("values", values)
+    result = kernels.standardize(values, comm.allreduce_scalars if comm.size > 1 else None)
+    if result is None:
         raise CaffePGError("the values to standardise hold NaN or infinity")
-    if count < 2:
-        return values
-    centre = total / count
-    deviation = math.sqrt(max(squares - total * centre, 0) / (count - 1))
-    return kernels.rescale(values, centre, 1 / (deviation + 1e-8))
+    return result
 
 
 def standardized_within(values: ArrayLike, groups: ArrayLike, comm: Comm) -> np.ndarray:

@@ -58,7 +58,7 @@ def ppo_weights(ratio: ArrayLike, advantages: ArrayLike, *, clip_range: float) -
     Raises:
         CaffePGError: The shapes differ, `clip_range` is negative, or a weight is not finite.
     """
-    ratio = shaped("ratio", ratio, dtype=precision(ratio))
+    ratio = shaped("ratio", ratio, None, precision(ratio))
     advantages = shaped("advantages", advantages, ratio.shape, ratio.dtype)
     weights = ratio * advantages
     weights[is_clipped(ratio, advantages, number("clip_range", clip_range, 0))] = _ZERO

@@ -124,6 +124,8 @@ class BoxActions:
             return bounded
         return bounded.reshape(len(raw), *self.space.shape).astype(self.space.dtype, copy=False)
 
+    commands = decode
+
     def unclipped(self, raw: np.ndarray) -> np.ndarray:
         if self.squash:  # This is in float64, since float32 would round many actions onto a bound.
             raw = self._centre + np.tanh(raw, dtype=float) * self._radius
@@ -137,9 +139,6 @@ class BoxActions:
                 raise CaffePGError(f"with squash, every action must lie within {self.space}")
             raw = np.arctanh(squashed.clip(-_NEARLY_ONE, _NEARLY_ONE))
         return raw.astype(np.float32)
-
-    def commands(self, raw: np.ndarray) -> Any:
-        return self.decode(raw)
 
     def features(self, raw: np.ndarray) -> np.ndarray:
         return np.tanh(raw) if self.squash else raw.clip(self.low, self.high)
@@ -176,6 +175,8 @@ class AngleActions(BoxActions):
 
     def decode(self, raw: np.ndarray) -> np.ndarray:
         return super().decode(self.wrapped(raw))
+
+    commands = decode
 
     def unclipped(self, raw: np.ndarray) -> np.ndarray:
         return super().unclipped(self.wrapped(raw))

@@ -18,6 +18,10 @@ from tests.helpers import same_weights, shell
 pytestmark = pytest.mark.binding  # The kernels are compiled for each Python and numpy.
 
 
+def with_another_rank(count, total, squares):
+    return [count + 2, total + 3, squares + 5]
+
+
 class Arguments:
     """Draws the arguments of each kernel. `spoil` may give an array another layout or type."""
 
@@ -91,11 +95,9 @@ class Arguments:
         weights = self.floats(self.rows, *columns.shape[1:] * self.rng.integers(2))
         return weights, self.rng.normal(), columns, rows, self.width
 
-    def moments(self):
-        return (self.floats(self.rows, self.width) + 100,)
-
-    def rescale(self):
-        return self.floats(self.rows, self.width), self.rng.normal(), self.rng.normal()
+    def standardize(self):
+        values = self.one_of([self.floats(self.rows, self.width) + 100, *self.all_finite()])
+        return values, self.one_of([None, with_another_rank])
 
     def interpolate(self):
         targets = self.blobs(self.rows)
@@ -191,6 +193,7 @@ def test_bad_arguments_raise_numpys_errors_and_write_nothing_out_of_bounds():
         (IndexError, kernels.scatter, table[:, 0].copy(), 1.0, columns, rows, 2),
         (IndexError, kernels.store, {0: table}, {0: table[0]}, 4),
         (TypeError, kernels.clip, table),
+        (ZeroDivisionError, kernels.standardize, table, lambda count, total, _: count / total),
     ]:
         with pytest.raises(error):
             kernel(*arguments)

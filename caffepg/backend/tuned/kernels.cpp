@@ -179,25 +179,29 @@ Owned Scatter(Arguments given) {
   return result;
 }
 
-Owned Moments(Arguments given) {
-  if (!Holds<float>(given[0])) return nullptr;
-  const Table<float> values(given[0]);
-  double total = 0, squares = 0;
+Owned Standardize(Arguments given) {
+  if (!Holds<float>(given[0]) && !Holds<double>(given[0])) return nullptr;
+  const npy_intp* shape = PyArray_DIMS(AsArray(given[0]));
+  const int axes = PyArray_NDIM(AsArray(given[0]));
+  Owned result = New<float>(shape[0], shape + 1, axes - 1);
+  const Table<float> values(result.get());
+  CopyAsSingles(given[0], shape, axes, values.data);
+  double count = values.size(), total = 0, squares = 0;
   for (npy_intp i = 0; i < values.size(); ++i) {
     const double value = values.data[i];
     total += value;
     squares += value * value;
   }
-  return Own(Py_BuildValue("ddd", double(values.size()), total, squares));
-}
-
-Owned Rescale(Arguments given) {
-  if (!Holds<float>(given[0])) return nullptr;
-  const Table<float> values(given[0]);
-  const float centre = Number(given[1]), factor = Number(given[2]);
-  Owned result = NewLike<float>(values, values.rows);
-  std::transform(values.data, values.data + values.size(), Table<float>(result.get()).data,
-                 [=](float value) { return (value - centre) * factor; });
+  if (given[1] != Py_None) {
+    const Owned sums(PyObject_CallFunction(given[1], "ddd", count, total, squares));
+    if (!sums || !PyArg_Parse(sums.get(), "(ddd)", &count, &total, &squares)) return nullptr;
+  }
+  if (!std::isfinite(squares)) return None();
+  if (count < 2) return result;
+  const double centre = total / count;
+  const double deviation = std::sqrt(std::max(squares - total * centre, 0.0) / (count - 1));
+  const float shift = centre, factor = 1 / (deviation + 1e-8);
+  for (npy_intp i = 0; i < values.size(); ++i) values.data[i] = (values.data[i] - shift) * factor;
   return result;
 }
 
@@ -320,6 +324,7 @@ PyObject* Call(PyObject* in_numpy, Arguments given, Py_ssize_t count) {
   try {
     Require(count == kArguments);
     if (Owned result = Kernel(given)) return result.release();
+    if (PyErr_Occurred()) return nullptr;  // It is from Python code that the kernel has called.
   } catch (Unsupported) {
     PyErr_Clear();
   }
@@ -345,8 +350,7 @@ PyMethodDef definitions[] = {
     Define<Write, 3>("write"),
     Define<Pick, 3>("pick"),
     Define<Scatter, 5>("scatter"),
-    Define<Moments, 1>("moments"),
-    Define<Rescale, 3>("rescale"),
+    Define<Standardize, 2>("standardize"),
     Define<Interpolate, 3>("interpolate"),
     Define<Best, 4>("best"),
     Define<Gaussian, 3>("gaussian"),
