@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import caffepg
+from tests.helpers import needs_pycaffe
 
 settings.register_profile(
     "seeded",
@@ -13,6 +14,14 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Add the mark that selects the tests for pycaffe to those that cannot run without it."""
+    for item in items:
+        if needs_pycaffe.mark in item.iter_markers():
+            item.add_marker("binding")
 
 
 @pytest.fixture(autouse=True)

@@ -34,15 +34,15 @@ def shapes(graph: Graph, running: Graph | None = None) -> Shapes:
     `running` is the tuned form of the graph, if that is what this process will load.
     """
     running = running or graph
-    key = running.net.SerializeToString()
+    key = graph.text(), running.text()  # The child inherits the texts of the layers.
     if key not in _tried:
-        if len(_tried) >= 256:
+        if len(_tried) >= 1024:
             _tried.clear()
         _tried[key] = Shapes(*isolated(functools.partial(_set_up, graph, running), graph.origin))
     return _tried[key]
 
 
-_tried: dict[bytes, Shapes] = {}
+_tried: dict[tuple[str, str], Shapes] = {}
 
 
 def _set_up(graph: Graph, running: Graph, mark: Mark) -> Shapes:

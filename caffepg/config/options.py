@@ -127,7 +127,8 @@ def whole_number(name: str, given: Any, at_least: int) -> int:
     return Option(name, kinds.INT, rules={"at_least": at_least}).convert(given)
 
 
-def declared(settings: type) -> dict[str, Option]:
+@functools.lru_cache(maxsize=64)
+def declared(settings: type) -> Mapping[str, Option]:
     """Return the options of a settings class by name, and refuse a faulty declaration."""
     found: dict[str, Option] = {}
     for base in reversed(settings.__mro__):

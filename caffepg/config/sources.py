@@ -5,6 +5,7 @@ The sources are the defaults, a preset, a config file and the arguments. A later
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import math
 import os
@@ -118,7 +119,7 @@ def resolve(
 ) -> S:
     """Return the checked settings of the class `kind`, merged from all four sources."""
     common = options.values(AgentSettings())
-    defaults = {name: option.default for name, option in options.declared(kind).items()}
+    defaults = {name: copy.deepcopy(x.default) for name, x in options.declared(kind).items()}
     own_defaults = {n: x for n, x in defaults.items() if n not in common or x != common[n]}
     from_file = {}
     if config:

@@ -63,7 +63,7 @@ class DiscreteActions:
             raise CaffePGError(f"action {allowed.argmin()} is one that its action mask forbids")
 
     def commands(self, raw: np.ndarray) -> Sequence[Any]:
-        """Return Discrete actions as ints, which envs check faster than numpy's scalars."""
+        """Return the actions for plain envs. A Discrete action is a Python int."""
         if self._plain:
             return raw.ravel().tolist()
         return list(self.decode(raw)) if self.space.shape else self.decode(raw).tolist()

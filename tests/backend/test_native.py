@@ -28,12 +28,13 @@ from tests.helpers import (
 
 
 def both_passes(net):
-    """On the values that the inputs hold, with the losses of the file and of any heads."""
+    """Run both passes on the values that the inputs hold, with all losses of the graph."""
     last = len(net.handle.layer_names) - 1
     net.handle.forward(0, last)
     net.handle.backward(last, 0)
 
 
+@pytest.mark.binding
 def test_it_compiles_here_and_replaces_the_layers():
     assert native.available()
     graph = spec.read_net(spec.shipped("nets")["policy"])
@@ -91,6 +92,33 @@ def test_inner_products_of_any_shape(rows, inputs, hidden, outputs):
         assert np.linalg.norm(blob.diff - expected) < 1e-5 * np.linalg.norm(expected) + rounding
 
 
+@settings(max_examples=40)
+@given(SIZES, SIZES, SIZES, st.sampled_from(["TanH", "ReLU"]), st.sampled_from([0, 0.25]))
+@example(7, 300, 20, "TanH", 0)  # The product goes through several panels before its activation.
+def test_a_product_with_its_activation_for_any_shape(rows, inputs, hidden, kind, slope):
+    activation = layer("f", kind, "h", "h", f"relu_param {{ negative_slope: {slope} }}")
+    text = INPUT + layer("x", "Bias", "obs") + dense("h", "x", hidden) + activation
+    graph = spec.parse_net(text + dense("y", "h", 3, "loss_weight: 1"), "test")
+    assert f"TunedInnerProduct{kind}" in {x.type for x in rewriting.tuned(graph).layers}
+    check_against_stock(graph.bind(rows, {"obs": (inputs,)}), ["h"], scale=inputs**-0.25)
+
+
+@pytest.mark.parametrize(
+    "product, activation",
+    [
+        ("", layer("f", "TanH", "h", "h", "propagate_down: false")),
+        ("", layer("f", "TanH", "h", "g") + layer("sum", "Eltwise", "g", "y", 'bottom: "h"')),
+        ("transpose: true", layer("f", "TanH", "h", "h")),
+    ],
+)
+def test_an_activation_stays_apart_where_fusing_it_would_change_the_result(product, activation):
+    first = dense("h", "obs").replace("num_output", f"{product} num_output")
+    last = dense("out", "y" if "sum" in activation else "h", 1, "loss_weight: 1")
+    graph = spec.parse_net(INPUT + first + activation + last, "test")
+    assert "TunedTanH" in {x.type for x in rewriting.tuned(graph).layers}
+    check_against_stock(graph, ["h"])
+
+
 CONVOLUTIONS = st.fixed_dictionaries(
     {
         "num_output": st.sampled_from([8, 8, 16, 24, 72, 6]),
@@ -105,7 +133,7 @@ CONVOLUTIONS = st.fixed_dictionaries(
 
 
 def convolution_passes(fields, rows, image, fast, frozen=""):
-    """The output, and the gradients of the image and of each parameter after two passes."""
+    """Return the output, and the gradients of the image and the parameters after two passes."""
     param = " ".join(f"{key}: {value}" for key, value in fields.items())
     text = INPUT + layer("x", "Bias", "obs", "x", "bias_param { num_axes: 0 }")
     text += layer("y", "Convolution", "x", "y", f"{frozen} convolution_param {{ {param} }}")
@@ -158,7 +186,7 @@ def test_a_bias_on_any_axes(axes, top):
 
 
 def check_against_stock(graph, blobs, scale=1.0):
-    """These blobs and all gradients, from random inputs and weights."""
+    """Compare these blobs and all gradients, from random inputs and parameters."""
     results = []
     for fast in (True, False):
         net, rng = Net.load(graph, fast), np.random.default_rng(0)
@@ -168,7 +196,7 @@ def check_against_stock(graph, blobs, scale=1.0):
             both_passes(net)
         results.append([*map(net.view, blobs), flat({n: b.diff for n, b in net.blobs.items()})])
     for tuned, stock in zip(*results):
-        assert distance(tuned, stock) < 1e-5
+        assert np.linalg.norm(tuned - stock) <= 1e-5 * np.linalg.norm(stock)
 
 
 @settings(max_examples=30)
@@ -214,6 +242,7 @@ def test_a_convolution_rounds_alike_on_any_number_of_threads():
 DECAYING = 'type: "Adam" base_lr: 1e-3 momentum: 0.9 lr_policy: "fixed" weight_decay: 0.1'
 
 
+@pytest.mark.binding
 @pytest.mark.parametrize("solver", ["adam", "rmsprop", "sgd", DECAYING + " clip_gradients: 0.1"])
 def test_a_scheduled_run_ends_where_the_stock_one_does(train, solver):
     solver = written(solver, "solver.prototxt") if ":" in solver else solver
@@ -223,7 +252,6 @@ def test_a_scheduled_run_ends_where_the_stock_one_does(train, solver):
         assert_allclose(tuned[name], stock[name], atol=2e-6)
 
 
-@pytest.mark.hypothesis
 @pytest.mark.parametrize("name", ["AVX2", "SSE2"])
 def test_each_narrower_instruction_set_passes_too(name):
     if name not in native.instruction_sets()[1:]:
@@ -242,6 +270,7 @@ def test_saved_files_hold_stock_layers_only(train):
     assert files and not [path for path in files if b"Tuned" in path.read_bytes()]
 
 
+@pytest.mark.binding
 def test_without_a_compiler_it_trains_on_stock_layers_and_says_so():
     script = (
         "import sys, shutil; from caffepg.backend import runtime; runtime.caffe();"

@@ -223,6 +223,29 @@ def test_what_is_not_a_run_and_a_run_from_a_later_release(train, tmp_path):
         caffepg.load("run")
 
 
+class WithNetwork(caffepg.Algorithm):
+    """A stored run names this class. It has a greedy policy, an extra output and a Network."""
+
+    outputs = ("q", "vf_fc1")
+
+    def begin(self, agent):
+        self.other = agent.network("value", outputs=["vf_fc1"], shapes={"vf_fc1": 8})
+
+    def update(self, agent):
+        for batch in agent.batches(agent.collect(8, epsilon=0.2)):
+            errors = batch.outputs["vf_fc1"] - self.other.forward(batch.inputs)["vf_fc1"]
+            batch.backward(targets=np.ones(len(batch)), grads={"vf_fc1": errors})
+            self.other.backward({"vf_fc1": -errors})
+            agent.step()
+            self.other.step()
+
+    def state(self):
+        return self.other
+
+    def restore(self, state):
+        self.other = state
+
+
 STORED = sorted((ROOT / "tests" / "fixtures").glob("v*/*.npz"))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from dataclasses import dataclass, field
 from typing import Any, Iterable, Mapping, Sequence
 
@@ -80,7 +81,10 @@ class Graph:
         return f"{self.places.get(layer, self.origin)}, layer {layer!r}"
 
     def text(self) -> str:
-        return text_format.MessageToString(self.net)
+        rest = copy.deepcopy(self.net)
+        rest.ClearField("layer")
+        layers = (_layer_text(layer.SerializeToString()) for layer in self.layers)
+        return text_format.MessageToString(rest) + "".join(layers)
 
     def copy(self) -> Graph:
         return Graph(copy.deepcopy(self.net), self.origin, dict(self.places), dict(self.faults))
@@ -201,3 +205,10 @@ class Graph:
                 raise CaffePGError(f"{other.where(layer.name)}: {self.origin} has that name too")
             self.add(layer, other.places[layer.name])
         self.check_wiring()
+
+
+@functools.lru_cache(maxsize=4096)
+def _layer_text(serialized: bytes) -> str:
+    """Return a layer as text. Printing is slow, and a run's nets share most of their layers."""
+    layer = proto().LayerParameter.FromString(serialized)
+    return text_format.MessageToString(proto().NetParameter(layer=[layer]))

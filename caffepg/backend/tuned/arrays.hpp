@@ -1,6 +1,10 @@
 // What the kernels need of Python and numpy: views of arguments, and new arrays.
 #pragma once
 
+// Python 3.8 would include crypt.h, which it does not need and which conda's compiler lacks.
+#include <pyconfig.h>
+#undef HAVE_CRYPT_H
+
 #define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
 #include <Python.h>
 #include <numpy/arrayobject.h>
