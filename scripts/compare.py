@@ -58,7 +58,7 @@ def main() -> None:
     plots.save(drawing, out / "curves.png")
     raw = {"hardware": report.hardware(), "options": options, **results}
     (out / "results.json").write_text(json.dumps(raw) + "\n")
-    table = comparison.table(results, race.for_peers(args.algorithm, options)["twin"])
+    table = comparison.table(results, race.for_peers(args.algorithm, options)["uses_copy"])
     (out / "table.md").write_text(table)
     print(table, f"written to {out}", sep="")
 

@@ -1,7 +1,9 @@
 """The docs' examples run, and their links and lists are true."""
 
+import contextlib
 import json
 import re
+import runpy
 import shutil
 import sys
 from pathlib import Path
@@ -34,7 +36,7 @@ def blocks(page, language):
 
 def test_the_worked_example():
     shutil.copytree(ROOT / "examples", "examples")
-    written('#!/bin/sh\nexec "$@"\n', "scripts/run").chmod(0o755)  # this is that environment
+    written('#!/bin/sh\nexec "$@"\n', "scripts/run").chmod(0o755)  # The tests run in it already.
     environ = {**ENVIRON, "PATH": f"{Path(sys.executable).parent}:{ENVIRON['PATH']}"}
     # A busy machine may need more than the page's seconds to get to its first checkpoint.
     patient = """timeout() {
@@ -64,12 +66,15 @@ def test_the_posts_walk_through_learns():
 
 
 @pytest.mark.parametrize("script", sorted(BENCHMARKS.glob("*.py")), ids=lambda path: path.name)
-def test_a_benchmarks_help_runs_nothing(script):
+def test_a_benchmarks_help_runs_nothing(script, monkeypatch, capsys):
     def written_at():
         return {path: path.stat().st_mtime_ns for path in (ROOT / "docs").rglob("*")}
 
-    before, output = written_at(), shell(sys.executable, script, "--help").stdout
-    assert output.startswith("usage:") == ('"__main__"' in script.read_text())
+    before = written_at()
+    monkeypatch.setattr(sys, "argv", [str(script), "--help"])
+    with contextlib.suppress(SystemExit):
+        runpy.run_path(str(script), run_name="__main__")
+    assert capsys.readouterr().out.startswith("usage:") == ('"__main__"' in script.read_text())
     assert written_at() == before
 
 
@@ -155,6 +160,14 @@ def test_the_python_of_the_page_on_own_algorithms():
     environ = {**ENVIRON, "PATH": f"{Path(sys.executable).parent}:{ENVIRON['PATH']}"}
     commands = blocks("docs/own-algorithm.md", "sh")[0]
     assert shell("bash", "-ec", commands, env=environ).stdout.count("run saved in") == 2
+
+
+def test_the_python_of_the_page_on_networks():
+    critic, exact_kl = blocks("docs/network.md", "python")
+    exec(critic, found := {})
+    assert found["dq_da"].item() == pytest.approx(1, abs=0.2)
+    exec(exact_kl, found)
+    assert found["kl_gradient"].any()
 
 
 def test_the_interquartile_mean_and_its_interval():

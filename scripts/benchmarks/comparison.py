@@ -18,14 +18,15 @@ from caffepg.training import settings_of
 
 Results = Dict[str, List[Dict[str, Any]]]  # by library, one entry for each seed
 LIBRARIES = ("caffepg", "sb3")
-_OF_A_TWIN = """
-Stable-Baselines3 trained this net's twin, from the same first weights. A twin is slower than a
-module written by hand, and its process has loaded Caffe too, so its last three figures are a bound.
+_OF_A_COPY = """
+Stable-Baselines3 trained a PyTorch copy of this net, from the same first weights. The copy is
+slower than a module written by hand, and its process has loaded Caffe too. So its last three
+figures are only bounds.
 """
 
 
 def options_for(algorithm: str, env: str, given: dict[str, Any], config: Any) -> dict[str, Any]:
-    """Those that differ from the algorithm's defaults, as `train` would have them."""
+    """Return the options that differ from the algorithm's defaults, as `train` would have them."""
     kind = algorithms.find(algorithm)
     settings, defaults = settings_of(kind, env, given, config, preset=True)[0], kind.Settings()
     return {n: value for n, value in vars(settings).items() if value != getattr(defaults, n)}
@@ -48,7 +49,7 @@ def compare(algorithm: str, env: str, options: dict[str, Any], seeds: int, jobs:
     return {name: runs[index :: len(LIBRARIES)] for index, name in enumerate(LIBRARIES)}
 
 
-def table(results: Results, has_twin: bool) -> str:
+def table(results: Results, uses_copy: bool) -> str:
     score = "final score: IQM [95%]" if len(results["caffepg"]) > 1 else "final score"
     rows = [
         [
@@ -61,7 +62,7 @@ def table(results: Results, has_twin: bool) -> str:
         for name, runs in results.items()
     ]
     header = ["library", score, "steps/s", "first update (s)", "peak MB"]
-    return report.markdown(header, rows) + _OF_A_TWIN * has_twin
+    return report.markdown(header, rows) + _OF_A_COPY * uses_copy
 
 
 def draw(axes: Any, results: Results, against: str) -> None:

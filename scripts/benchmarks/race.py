@@ -119,7 +119,7 @@ def for_peers(algorithm: str, options: dict[str, Any]) -> dict[str, Any]:
     is_changed = any(settings[name] != defaults[name] for name in _OF_THE_NET)
     is_changed |= settings["activation"] not in (None, "tanh", "relu")
     shared = {name: settings[name] for name in SHARED if name in settings}
-    return {**shared, "twin": is_changed or not has_own_form}
+    return {**shared, "uses_copy": is_changed or not has_own_form}
 
 
 def main() -> None:

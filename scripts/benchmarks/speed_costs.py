@@ -10,7 +10,7 @@ import timeit
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, Callable
 from unittest import mock
 
 import numpy as np
@@ -22,8 +22,6 @@ from caffepg import backend
 from caffepg.backend.install import compiler
 from caffepg.backend.runtime import caffe
 from caffepg.backend.tuned import native
-
-_SOURCES = {"the tuned layers": "tuned/library.cpp", "the C interface": "binding/interface.cpp"}
 
 
 def growth() -> None:
@@ -53,20 +51,23 @@ def memory() -> None:
     report.table("runs.md", "memory", ["steps", "peak MB"], rows)
 
 
-def _compile_seconds(what: str) -> float:
-    """Into an empty folder, with an empty cache."""
-    source, libcaffe = Path(backend.__file__).parent / _SOURCES[what], caffe().libcaffe()
-    flags = native.compiler_flags() if source.parent.name == "tuned" else []
+def _compile_seconds(compile_into: Callable[[Path], Path]) -> float:
+    """Time a compilation into an empty folder, with an empty cache."""
     with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, CAFFEPG_CACHE=empty):
-        work = partial(compiler.compiled, source, what, libcaffe, Path(empty), flags)
-        return timeit.timeit(work, number=1)
+        return timeit.timeit(partial(compile_into, Path(empty)), number=1)
 
 
 def start() -> None:
     command = [Path(sys.executable).with_name("caffepg"), "--help"]
     run = partial(subprocess.run, command, check=True, capture_output=True)
     seconds = {"`caffepg --help`": round(median(timeit.repeat(run, number=1, repeat=TURNS)), 3)}
-    for what in _SOURCES:
-        seconds[f"compiling {what}, once for each install"] = round(_compile_seconds(what), 1)
+    interface = Path(backend.__file__).parent / "binding" / "interface.cpp"
+    libraries: dict[str, Callable[[Path], Path]] = {
+        "the tuned layers": native.compiled_layers,
+        "the array kernels": native.compiled_kernels,
+        "the C interface": partial(compiler.compiled, interface, "C", caffe().libcaffe()),
+    }
+    for what, compile_into in libraries.items():
+        seconds[f"compiling {what}, once"] = round(_compile_seconds(compile_into), 1)
     report.store("speed", "start", seconds)
     report.table("speed.md", "start", ["", "seconds"], list(seconds.items()))

@@ -28,14 +28,18 @@ def _one_core() -> Iterator[None]:
         os.sched_setaffinity(0, cores)
 
 
-def flops_in_a_step(trainer: Any) -> int:
-    """One forward pass to act or to value. Then in each epoch a forward pass, the weights'
-    gradients, and the inputs' gradients, which the first layers do not need."""
-    epochs, total = getattr(trainer.settings, "n_epochs", 1), 0
-    for name, weights in trainer.components.model.params.items():
-        if weights.ndim == 2:
-            total += 2 * weights.size * (1 + epochs * (2 if "fc1" in name else 3))
-    return total
+def _flops_in_a_step(trainer: Any) -> tuple[int, int]:
+    """Return the FLOPs of the products for one env step: in all, and in the training passes alone.
+
+    A step needs one forward pass to act or to value. In each epoch it needs a forward pass, the
+    parameters' gradients, and the inputs' gradients, which the first layers do not need.
+    """
+    epochs, forward, training = getattr(trainer.settings, "n_epochs", 1), 0, 0
+    for name, matrix in trainer.components.model.params.items():
+        if matrix.ndim == 2:
+            forward += 2 * matrix.size
+            training += 2 * matrix.size * epochs * (2 if "fc1" in name else 3)
+    return forward + training, training
 
 
 def _env_seconds(name: str) -> float:
@@ -62,18 +66,25 @@ def _time_calls(owner: Any, method: str, totals: dict[str, float], key: str) -> 
     setattr(owner, method, timed)
 
 
-def _measure(task: Task) -> tuple[list[float], int]:
-    """The seconds of each part of a step and of the env alone, and the step's FLOPs."""
+def _measure(task: Task) -> tuple[list[float], tuple[int, int]]:
+    """Return the seconds of a step, of each of its parts and of the env alone, and its FLOPs."""
     samples = []
     with in_memory(task.algorithm, task.env, threads=1, **task.options) as trainer:
-        spent = dict.fromkeys(("envs", "collect", "learner"), 0.0)
-        collector = trainer.components.collector
-        for method in ("step", "restart"):
-            _time_calls(collector.slots.vec_env, method, spent, "envs")
-        _time_calls(collector, "collect", spent, "collect")
-        for method in ("forward", "backward", "step"):
-            _time_calls(trainer.components.learner, method, spent, "learner")
         trainer.update()
+        collector, solver = (
+            trainer.components.collector,
+            trainer.components.learner.optimizer.solver,
+        )
+        timed = {
+            "envs": [(collector.slots.vec_env, "step"), (collector.slots.vec_env, "restart")],
+            "collect": [(collector, "collect")],
+            "values": [(trainer.agent, "log_probs"), (trainer.agent, "advantages")],
+            "caffe": [(solver.net, "_forward"), (solver.net, "_backward"), (solver, "_update")],
+        }
+        spent = dict.fromkeys(timed, 0.0)
+        for key, methods in timed.items():
+            for owner, method in methods:
+                _time_calls(owner, method, spent, key)
         for _ in range(TURNS):
             spent.update(dict.fromkeys(spent, 0.0))
             first, total, began = trainer.steps, 0.0, time.perf_counter()
@@ -81,11 +92,11 @@ def _measure(task: Task) -> tuple[list[float], int]:
                 trainer.update()
                 total = time.perf_counter() - began
             assert all(spent.values()), f"a timed method was not called: {spent}"
-            envs, collect, learner = spent.values()
-            parts = [total, envs, collect - envs, learner, total - collect - learner]
+            envs, collect, values, caffe = spent.values()
+            parts = [total, envs, collect - envs, values, caffe, total - collect - values - caffe]
             steps = trainer.steps - first
             samples.append([*(part / steps for part in parts), _env_seconds(task.env)])
-        return np.median(samples, axis=0).tolist(), flops_in_a_step(trainer)
+        return np.median(samples, axis=0).tolist(), _flops_in_a_step(trainer)
 
 
 def floor() -> None:
@@ -96,13 +107,20 @@ def floor() -> None:
                 measured[name] = _measure(task)
                 rates.append(product_rate.measured())
     rate, kernel = max(rates)
-    microseconds = {
-        name: [round(1e6 * part, 1) for part in (*parts, flops / rate / 1e9)]
-        for name, (parts, flops) in measured.items()
-    }
-    flops = {name: count for name, (_, count) in measured.items()}
-    raw = {"gflops": rate, "kernel": kernel, "flops": flops, "microseconds": microseconds}
-    report.store("speed", "floor", raw)
-    header = ["task", "all", "envs", "acting", "the learner", "the rest", "floor: envs"]
+    steps, batches = {}, {}
+    for name, (parts, flops) in measured.items():
+        products, in_training = (count / rate / 1e9 for count in flops)
+        steps[name] = [round(1e6 * part, 1) for part in (*parts, products)]
+        options = TASKS[name].options
+        if options.get("batch_size") == 64:
+            caffe, rest = parts[4:6]
+            split = (caffe + rest, caffe, in_training, rest)
+            batches[name] = [round(1e6 * part * 64 / options["n_epochs"]) for part in split]
+    flops_by_task = {name: counts for name, (_, counts) in measured.items()}
+    raw = {"gflops": rate, "kernel": kernel, "flops": flops_by_task}
+    report.store("speed", "floor", {**raw, "microseconds": steps, "batches": batches})
+    header = ["task", "all", "envs", "acting", "values", "Caffe", "the rest", "floor: envs"]
     header.append(f"floor: products at {rate:.0f} GFLOP/s")
-    report.table("speed.md", "floor", header, [[name, *row] for name, row in microseconds.items()])
+    report.table("speed.md", "floor", header, [[name, *row] for name, row in steps.items()])
+    header = ["task", "one batch", "Caffe", "of that, the products' floor", "the rest"]
+    report.table("speed.md", "batch", header, [[name, *row] for name, row in batches.items()])

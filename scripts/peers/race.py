@@ -66,7 +66,7 @@ def make_model(job: dict[str, Any]) -> Any:
     name = "MultiInputPolicy" if is_dict else "MlpPolicy"
     name = "CnnPolicy" if is_image_space(envs.observation_space) else name
     algorithm = getattr(library, job["algorithm"].upper())
-    if options["net"] == "lstm" and not options["twin"]:
+    if options["net"] == "lstm" and not options["uses_copy"]:
         from sb3_contrib import RecurrentPPO
 
         algorithm, name = RecurrentPPO, "MlpLstmPolicy"
@@ -76,7 +76,7 @@ def make_model(job: dict[str, Any]) -> Any:
     policy.update({k: options[k] for k in ("net_arch", "ortho_init") if options[k] is not None})
     if options["pytorch_init"]:
         policy["ortho_init"] = False
-    if options["twin"]:
+    if options["uses_copy"]:
         import wrapped_policy
 
         name = wrapped_policy.WrappedPolicy

@@ -77,17 +77,17 @@ def own_net(more=""):
 
 
 @pytest.mark.parametrize("way", WAYS, ids=str)
-@pytest.mark.parametrize("twin", [gaussian, von_mises, sde, bernoulli])
-def test_a_distribution(twin, way):
-    space = spaces.MultiBinary(3) if twin is bernoulli else spaces.Box(-np.pi, np.pi, (3,))
-    options = {"net": own_net(), "distribution": twin.__name__, "batch_size": 16, **way}
+@pytest.mark.parametrize("reference", [gaussian, von_mises, sde, bernoulli])
+def test_a_distribution(reference, way):
+    space = spaces.MultiBinary(3) if reference is bernoulli else spaces.Box(-np.pi, np.pi, (3,))
+    options = {"net": own_net(), "distribution": reference.__name__, "batch_size": 16, **way}
     env = toys.Random(action_space=space, observation_space=spaces.Box(-1, 1, (4,)))
     with caffepg.Agent(env, outputs=("policy",), **options) as agent:
         randomize(agent.policy, 0.7)
         rollout, w = agent.collect(40), tracked(agent.policy)
         weights = np.random.default_rng(0).normal(size=40)
         ours, log_probs = gradient(agent, rollout, weights, ent_coef=ENT), agent.log_probs(rollout)
-    theirs = twin(w, linear(w, "fc", tensor(rollout.obs)).tanh())
+    theirs = reference(w, linear(w, "fc", tensor(rollout.obs)).tanh())
     expected = theirs.log_prob(tensor(rollout.actions)).sum(1)
     loss = -(tensor(weights) * expected + ENT * theirs.entropy().sum(1)).mean()
     assert np.allclose(log_probs, expected.detach(), atol=1e-5)

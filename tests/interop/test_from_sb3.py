@@ -186,7 +186,7 @@ def test_compare_takes_a_users_net_and_env_from_the_working_directory():
     more = ["blobs={logits: ip2}", "critic_net=value", "normalize_obs=true", "n_epochs=2"]
     shell(sys.executable, ROOT / "scripts" / "compare.py", *flags.split(), *more)
     table = Path("out/table.md").read_text()
-    assert "twin" in table and "[" not in table and Path("out/curves.png").exists()
+    assert "PyTorch copy" in table and "[" not in table and Path("out/curves.png").exists()
 
 
 def test_both_sides_of_a_comparison_read_a_schedule_at_the_same_moment(train):
