@@ -1,11 +1,14 @@
 """Tests that `caffepg gradcheck` passes sound nets, and names the layers with wrong gradients."""
 
 import importlib.util
+import math
 
 import pytest
 
 from caffepg import cli
 from caffepg.distributions.gaussian import Gaussian
+from caffepg.interop.gradcheck import losses as loss_table
+from caffepg.interop.gradcheck.references import FiniteDifferences
 from tests.helpers import ROOT, layer, needs_pycaffe, net_text, recurrent_text, written
 
 REFERENCES = [name for name in ("torch", "jax") if importlib.util.find_spec(name)] + ["differences"]
@@ -72,6 +75,16 @@ def test_a_wrong_head_fails(gradcheck, monkeypatch):
     )
     status, layers = gradcheck("separate", "Pendulum-v1", "--with", REFERENCES[0])
     assert status == 1 and "mean" in layers and "value" not in layers
+
+
+@pytest.mark.parametrize("loss", ["reinforce", "kl", "entropy"])
+def test_a_nan_in_any_one_loss_is_reported(gradcheck, monkeypatch, loss):
+    def differences(self, checked, gradients):
+        yield "tuned", "logits", math.nan if checked is loss_table.POLICY_LOSSES[loss] else 0.0
+
+    monkeypatch.setattr(FiniteDifferences, "differences", differences)
+    assert gradcheck("separate", "CartPole-v1", "--with", "differences") == (1, ["logits"])
+    assert f"DIFFERS in {loss}" in gradcheck.out
 
 
 @needs_pycaffe

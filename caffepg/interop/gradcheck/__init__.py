@@ -33,7 +33,7 @@ _PATHS = {"tuned": True, "stock": False}  # the option `fast` for each path thro
 class Cell(NamedTuple):
     """The result for one layer, one reference and one path."""
 
-    difference: float  # the largest over the losses
+    difference: float  # the largest over the losses; NaN counts as larger than any number
     loss: str  # the loss with that difference
     is_wrong: bool
 
@@ -63,7 +63,11 @@ def check(
     for outputs in _outputs_of(env, options):
         for key, cell in _best_attempts(env, options, outputs, references):
             names[cell.loss] = None
-            if key not in table or not cell.difference <= table[key].difference:
+            if (
+                key not in table
+                or np.isnan(cell.difference)
+                or cell.difference > table[key].difference
+            ):
                 table[key] = cell
     return table, list(names)
 
