@@ -12,6 +12,7 @@ from caffepg.distributions.greedy import Greedy
 from caffepg.envs.make import EnvFactory
 from caffepg.errors import CaffePGError, optional_import
 from caffepg.interop.portable.program import PortablePolicy
+from caffepg.spaces.batches import mapped
 from caffepg.spaces.composite import masks_in_observations
 from caffepg.spaces.observations import Inputs, ObservationError, first_bad_row
 
@@ -28,11 +29,7 @@ class Encoded(NamedTuple):
 
     def shaped(self, results: Any) -> Any:
         """Remove the batch axis of `results`, if the observation had none."""
-        if isinstance(results, dict):
-            return {key: self.shaped(part) for key, part in results.items()}
-        if isinstance(results, tuple):
-            return tuple(map(self.shaped, results))
-        return results[0] if self.single else results
+        return mapped(lambda array: array[0], results) if self.single else results
 
 
 class Policy:

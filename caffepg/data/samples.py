@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from caffepg.spaces.batches import mapped
 from caffepg.spaces.composite import Actions
 from caffepg.spaces.observations import Inputs, Observations
 
@@ -47,7 +48,7 @@ class Samples:
     @functools.cached_property
     def actions(self) -> Any:
         """The actions as the env got them, except that an action in a Box is not clipped."""
-        return _read_only(self.codecs.actions.unclipped(self.raw_actions))
+        return mapped(_read_only, self.codecs.actions.unclipped(self.raw_actions))
 
     @property
     def inputs(self) -> Inputs:
@@ -56,18 +57,14 @@ class Samples:
 
     def _obs_at(self, rows: Any) -> Any:
         raw = {name: array[rows] for name, array in self.raw_inputs.items()}
-        return _read_only(self.codecs.observations.decode(raw))
+        return mapped(_read_only, self.codecs.observations.decode(raw))
 
     def _inputs_at(self, rows: Any) -> Inputs:
-        return _read_only({name: self.net_inputs[name][rows] for name in self.raw_inputs})
+        return mapped(_read_only, {name: self.net_inputs[name][rows] for name in self.raw_inputs})
 
 
-def _read_only(value: Any) -> Any:
-    """Return read-only views. The net is fed from the fields, so an edit could go unnoticed."""
-    if isinstance(value, dict):
-        return {key: _read_only(part) for key, part in value.items()}
-    if isinstance(value, tuple):
-        return tuple(map(_read_only, value))
-    view = value.view()
+def _read_only(array: np.ndarray) -> np.ndarray:
+    """Return a read-only view. The net is fed from the fields, so an edit could go unnoticed."""
+    view = array.view()
     view.flags.writeable = False
     return view

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 import numpy as np
-from gymnasium import spaces
 
-from caffepg.spaces.structure import NESTED, children
+from caffepg.spaces.structure import NESTED, children, container
 
 
 class Columns:
@@ -22,7 +21,9 @@ class Columns:
     def __getitem__(self, row: int) -> Any:
         if row >= self._size:
             raise IndexError(row)
-        return _like(self.space, {key: column(self, key)[row] for key, _ in children(self.space)})
+        return container(
+            self.space, {key: column(self, key)[row] for key, _ in children(self.space)}
+        )
 
 
 def of_vector_env(space: Any, values: Any, size: int) -> Any:
@@ -37,6 +38,15 @@ def column(batch: Any, key: Any) -> Sequence[Any]:
         values = batch.parts[key]
         return of_vector_env(batch.space[key], values, len(batch))
     return [value[key] for value in batch]
+
+
+def mapped(function: Callable[[Any], Any], arrays: Any) -> Any:
+    """Apply `function` to an array, or to each array in nested dicts and tuples."""
+    if isinstance(arrays, dict):
+        return {key: mapped(function, part) for key, part in arrays.items()}
+    if isinstance(arrays, tuple):
+        return tuple(mapped(function, part) for part in arrays)
+    return function(arrays)
 
 
 def rows(batch: Any, slots: Sequence[int]) -> Any:
@@ -59,9 +69,5 @@ def replaced(batch: Any, new: Mapping[int, Any]) -> Any:
 def cast(space: Any, arrays: Any) -> Any:
     """Return an array or a nest of arrays with the dtypes of `space`, and its order of keys."""
     if isinstance(arrays, (dict, tuple)):
-        return _like(space, {key: cast(part, arrays[key]) for key, part in children(space)})
+        return container(space, {key: cast(part, arrays[key]) for key, part in children(space)})
     return np.asarray(arrays, space.dtype)
-
-
-def _like(space: Any, parts: dict[Any, Any]) -> Any:
-    return parts if isinstance(space, spaces.Dict) else tuple(parts.values())

@@ -13,7 +13,7 @@ from gymnasium import spaces
 from caffepg.errors import CaffePGError
 from caffepg.spaces.actions import BoxActions, DiscreteActions
 from caffepg.spaces.batches import Columns, column
-from caffepg.spaces.structure import NESTED, children
+from caffepg.spaces.structure import NESTED, children, leaf_values, nested
 
 Simple = Union[DiscreteActions, BoxActions]
 
@@ -56,15 +56,15 @@ class CompositeActions:
 
     def decode(self, raw: np.ndarray) -> Any:
         """Return the actions as a dict or tuple of arrays, as a vector env takes them."""
-        return _nested(self.space, (part.decode(own) for part, own in self._each(raw)))
+        return nested(self.space, (part.decode(own) for part, own in self._each(raw)))
 
     def unclipped(self, raw: np.ndarray) -> Any:
-        return _nested(self.space, (part.unclipped(own) for part, own in self._each(raw)))
+        return nested(self.space, (part.unclipped(own) for part, own in self._each(raw)))
 
     def commands(self, raw: np.ndarray) -> Sequence[Any]:
         """Return a list with one nested action for each row, as single envs take them."""
         by_part = [part.commands(own) for part, own in self._each(raw)]
-        return [_nested(self.space, iter(row)) for row in zip(*by_part)]
+        return [nested(self.space, iter(row)) for row in zip(*by_part)]
 
     def features(self, raw: np.ndarray) -> np.ndarray:
         return self.joined([part.features(own) for part, own in self._each(raw)])
@@ -81,7 +81,7 @@ class CompositeActions:
 
     def _leaves(self, value: Any, what: str) -> list[Any]:
         try:
-            return list(_leaves(self.space, value))
+            return leaf_values(self.space, value)
         except (LookupError, TypeError):
             raise CaffePGError(f"{value!r:.80} is not {what} of {self.space}") from None
 
@@ -162,22 +162,6 @@ def masks_in_observations(
     if isinstance(batch, Columns) and "action_mask" in batch.parts:
         return column(batch, "action_mask")
     return [obs.get("action_mask") for obs in batch]
-
-
-def _nested(space: Any, leaves: Iterator[Any]) -> Any:
-    """Arrange the values `leaves` in dicts and tuples, as `space` is nested."""
-    if not isinstance(space, NESTED):
-        return next(leaves)
-    parts = {key: _nested(child, leaves) for key, child in children(space)}
-    return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
-
-
-def _leaves(space: Any, value: Any) -> Iterator[Any]:
-    if isinstance(space, NESTED):
-        for key, child in children(space):
-            yield from _leaves(child, value[key])
-    else:
-        yield value
 
 
 def _masks(space: Any, mask: Any) -> Iterator[Any]:

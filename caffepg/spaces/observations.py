@@ -10,9 +10,10 @@ from gymnasium import spaces
 
 from caffepg import kernels, limits
 from caffepg.errors import CaffePGError
+from caffepg.spaces import structure
 from caffepg.spaces.batches import column
 from caffepg.spaces.images import channels_last, image_shape, is_byte_image
-from caffepg.spaces.structure import children, choices, entries, is_supported, leaves, same_layout
+from caffepg.spaces.structure import NESTED, children, choices, leaves, same_layout
 
 Inputs = Dict[str, np.ndarray]  # It has an array for each input of a net, with the rows first.
 Shape = Tuple[int, ...]
@@ -104,7 +105,9 @@ class Observations:
         indexed: Iterable[str] = (),
     ) -> None:
         if per_key:  # A key that no input takes may hold anything, such as text.
-            supported = [(key, part) for key, part in children(space) if is_supported(part)]
+            supported = [
+                (key, part) for key, part in children(space) if structure.is_supported(part)
+            ]
             space = spaces.Dict(supported)
         self.space, self.shapes, self.per_key = space, dict(shapes), per_key
         self.spaces = {name: space[name] if per_key else space for name in shapes}
@@ -201,14 +204,14 @@ def _extra_axes(space: Any, obs: Any) -> int:
         first = obs[0] if len(obs) else ()
         if isinstance(first, tuple) or np.ndim(first) > len(space[0].shape or ()):
             raise ValueError("a list of observations")
-    if isinstance(space, (spaces.Dict, spaces.Tuple)):
+    if isinstance(space, NESTED):
         key, child = children(space)[0]
         return _extra_axes(child, obs[key])
     return 1 if np.shape(obs) == (0,) else np.ndim(obs) - len(space.shape)
 
 
 def _items(space: Any, batch: Any) -> Sequence[Any]:
-    if not isinstance(space, (spaces.Dict, spaces.Tuple)):
+    if not isinstance(space, NESTED):
         return batch
     keys, parts = zip(*((key, _items(part, batch[key])) for key, part in children(space)))
     if len(set(map(len, parts))) > 1:
@@ -225,7 +228,7 @@ def _stacked(space: Any, batch: Sequence[Any], dtype: Any) -> np.ndarray:
 
 def _flattened(space: Any, batch: Sequence[Any], one_hot: bool = True) -> np.ndarray:
     """Do what gymnasium.spaces.flatten does, but for a whole batch at once, and with checks."""
-    if isinstance(space, (spaces.Dict, spaces.Tuple)):
+    if isinstance(space, NESTED):
         parts = [_flattened(part, column(batch, key), one_hot) for key, part in children(space)]
         return np.concatenate(parts, axis=1)
     if not one_hot:
@@ -244,13 +247,11 @@ def _flattened(space: Any, batch: Sequence[Any], one_hot: bool = True) -> np.nda
 
 def _unflattened(space: Any, array: np.ndarray, one_hot: bool = True) -> Any:
     """Undo `_flattened`."""
-    if isinstance(space, (spaces.Dict, spaces.Tuple)):
-        parts, start = {}, 0
-        for key, part in children(space):
-            size = width(part) if one_hot else entries(part)
-            parts[key] = _unflattened(part, array[:, start : start + size], one_hot)
-            start += size
-        return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
+    if isinstance(space, NESTED):
+        parts = list(leaves(space))
+        ends = np.cumsum([width(leaf) if one_hot else structure.entries(leaf) for leaf in parts])
+        own = zip(parts, np.split(array, ends[:-1], axis=1))
+        return structure.nested(space, (_unflattened(leaf, part, one_hot) for leaf, part in own))
     if one_hot and not is_numeric(space):
         sizes, starts = choices(space)
         hot = array.nonzero()[1].reshape(len(array), len(sizes))

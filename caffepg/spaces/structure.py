@@ -43,6 +43,25 @@ def leaves(space: Any) -> Iterator[Any]:
         )
 
 
+def leaf_values(space: Any, value: Any) -> list[Any]:
+    """Return the part of `value` for each leaf of `space`, in the order of `leaves`."""
+    if not isinstance(space, NESTED):
+        return [value]
+    return [leaf for key, child in children(space) for leaf in leaf_values(child, value[key])]
+
+
+def nested(space: Any, values: Iterator[Any]) -> Any:
+    """Undo `leaf_values`: arrange a value for each leaf in dicts and tuples, as `space` is."""
+    if not isinstance(space, NESTED):
+        return next(values)
+    return container(space, {key: nested(child, values) for key, child in children(space)})
+
+
+def container(space: Any, parts: dict[Any, Any]) -> Any:
+    """Return the values of a space's children as a dict for a Dict, and as a tuple for a Tuple."""
+    return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
+
+
 def entries(space: Any) -> int:
     """Return how many numbers one value of a space holds."""
     return sum(math.prod(leaf.shape) for leaf in leaves(space))

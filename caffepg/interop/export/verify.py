@@ -15,9 +15,9 @@ from caffepg.backend.params import of_layer
 from caffepg.backend.prototxt import heads
 from caffepg.errors import CaffePGError
 from caffepg.interop.export.deploy import outputs_of
-from caffepg.interop.portable.trunk import STATE_IN, leaf_values, raw_shape, states_for
+from caffepg.interop.portable.trunk import STATE_IN, raw_shape, states_for
 from caffepg.spaces.observations import Inputs
-from caffepg.spaces.structure import NESTED, children, choices
+from caffepg.spaces.structure import choices, leaf_values, leaves, nested
 
 _CASES = 64
 _RELATIVE, _ABSOLUTE = 2e-4, 1e-7  # tolerances; the first is relative to a score's largest size
@@ -109,7 +109,7 @@ def _rounding_error(
 def _random_case(policy: Policy, rng: np.random.Generator) -> tuple[Inputs, np.ndarray]:
     """Return one random row of each raw input, and the outputs that the policy gives for it."""
     model, observations = policy.model, policy.model.observations
-    obs = _random_obs(observations.space, rng)
+    obs = nested(observations.space, (_random_value(x, rng) for x in leaves(observations.space)))
     inputs = {}
     for name, space in observations.spaces.items():
         if isinstance(space, spaces.Box) and model.normalizer and name in model.normalizer.affine:
@@ -117,8 +117,8 @@ def _random_case(policy: Policy, rng: np.random.Generator) -> tuple[Inputs, np.n
             mean, scale = (part.reshape(space.shape) for part in model.normalizer.affine[name])
             near = (mean + 3 * rng.normal(size=space.shape) / scale).astype(np.float32)
             obs = {**obs, name: near} if observations.per_key else near
-        leaves = leaf_values(space, obs[name] if observations.per_key else obs)
-        values = np.concatenate([np.ravel(value).astype(np.float32) for _, value in leaves])
+        parts = leaf_values(space, obs[name] if observations.per_key else obs)
+        values = np.concatenate([np.ravel(value).astype(np.float32) for value in parts])
         inputs[name] = values.reshape(1, *raw_shape(space))
     net_inputs, next_states = model.normalized(encode(model, obs, to_act=False).raw_inputs), []
     if model.recurrent_state:
@@ -132,10 +132,7 @@ def _random_case(policy: Policy, rng: np.random.Generator) -> tuple[Inputs, np.n
     return inputs, np.hstack([model.distribution.exported(outputs), *next_states])[0]
 
 
-def _random_obs(space: Any, rng: np.random.Generator) -> Any:
-    if isinstance(space, NESTED):
-        parts = {key: _random_obs(part, rng) for key, part in children(space)}
-        return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
+def _random_value(space: Any, rng: np.random.Generator) -> Any:
     if isinstance(space, spaces.Box) and space.low.dtype.kind in "iu" and space.is_bounded():
         return rng.integers(space.low, space.high, dtype=space.low.dtype, endpoint=True)
     if isinstance(space, spaces.Box):

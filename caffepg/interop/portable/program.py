@@ -16,7 +16,7 @@ from caffepg.backend.params import Params
 from caffepg.errors import CaffePGError
 from caffepg.interop.portable import operators, trunk
 from caffepg.interop.portable.framework import Framework
-from caffepg.spaces.structure import entries
+from caffepg.spaces.structure import entries, leaf_values, leaves
 
 if TYPE_CHECKING:
     from caffepg.agent.model import Model
@@ -95,8 +95,8 @@ class PortablePolicy:
         inputs, ranks = {}, set()
         for name, space in self._observations.spaces.items():
             if name in self._shapes:
-                leaves = trunk.leaf_values(space, obs[name] if self._observations.per_key else obs)
-                arrays = [(leaf, framework.floats(value)) for leaf, value in leaves]
+                values = leaf_values(space, obs[name] if self._observations.per_key else obs)
+                arrays = list(zip(leaves(space), map(framework.floats, values)))
                 ranks |= {array.ndim > len(leaf.shape) for leaf, array in arrays}
                 flat = framework.concat(*(_as_rows(*pair) for pair in arrays), axis=1)
                 inputs[name] = flat.reshape(-1, *self._shapes[name])

@@ -19,19 +19,12 @@ from caffepg.errors import CaffePGError
 from caffepg.interop.portable import layers
 from caffepg.interop.portable.operators import UnsupportedLayer
 from caffepg.spaces.observations import is_numeric
-from caffepg.spaces.structure import NESTED, children, choices, entries, leaves
+from caffepg.spaces.structure import choices, entries, leaves
 
 if TYPE_CHECKING:
     from caffepg.agent.model import Model
 
 STATE_IN, STATE_OUT = "state_in", "state_out"
-
-
-def leaf_values(space: Any, value: Any) -> list[tuple[Any, Any]]:
-    """Return each leaf of a nested space, paired with the leaf's part of `value`."""
-    if not isinstance(space, NESTED):
-        return [(space, value)]
-    return [pair for key, part in children(space) for pair in leaf_values(part, value[key])]
 
 
 def raw_shape(space: Any) -> tuple[int, ...]:
