@@ -94,7 +94,7 @@ class Components:
         has_mask = any(comm.allgather(self.collector.slots.action_mask is not None, "masks"))
         stats = self.stats = EpisodeStats(settings.steps)
         self.run_context = RunContext(comm, lambda: stats.remaining, model.observations)
-        self.learner = Learner(model, solver, settings, has_mask, comm, lambda: stats.remaining)
+        self.learner = Learner(model, solver, settings, has_mask, self.run_context)
 
         work = sum(array.size for array in model.params.values()) * self.learner.sampler.capacity
         cores = min(len(os.sched_getaffinity(0)), 8) if comm.size == 1 else 1

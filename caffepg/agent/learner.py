@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Callable, Optional, Tuple
+from typing import Any, Optional, Tuple
 
 import numpy as np
 
 from caffepg.agent.model import Model
 from caffepg.backend.prototxt import adapt, heads, recurrent
-from caffepg.comm import Comm
 from caffepg.config.settings import AgentSettings
 from caffepg.data.rollout import Rollout
 from caffepg.data.samplers import MinibatchSampler, SequenceSampler
@@ -18,6 +17,7 @@ from caffepg.distributions.greedy import Greedy
 from caffepg.errors import CaffePGError
 from caffepg.estimators.diagnostics import mean
 from caffepg.nn.base_network import BaseNetwork, ForwardPass
+from caffepg.nn.network import RunContext
 from caffepg.nn.optimizer import Optimizer
 from caffepg.spaces.observations import Inputs
 
@@ -36,8 +36,7 @@ class Learner:
         solver: A SolverParameter.
         settings: The run's settings.
         has_mask: Whether the env gives action masks.
-        comm: The ranks that learn together.
-        remaining: Returns the share of the run that is still to come.
+        run: The ranks that learn together, and the progress that a schedule follows.
 
     Attributes:
         latest: The latest forward pass. Only its batch may still go backward.
@@ -45,20 +44,17 @@ class Learner:
     """
 
     def __init__(
-        self,
-        model: Model,
-        solver: Any,
-        settings: AgentSettings,
-        has_mask: bool,
-        comm: Comm,
-        remaining: Callable[[], float],
+        self, model: Model, solver: Any, settings: AgentSettings, has_mask: bool, run: RunContext
     ) -> None:
-        self.model, self.settings, self.comm, self._has_mask = model, settings, comm, has_mask
-        capacity, distribution = math.ceil(settings.rows_in_net() / comm.size), model.distribution
-        self.sampler: Any = MinibatchSampler(capacity, comm)
+        self.model, self.settings, self.comm, self._has_mask = model, settings, run.comm, has_mask
+        capacity, distribution = (
+            math.ceil(settings.rows_in_net() / run.comm.size),
+            model.distribution,
+        )
+        self.sampler: Any = MinibatchSampler(capacity, run.comm)
         graph = model.graph.bind(capacity)
         if model.recurrent_state:
-            self.sampler = SequenceSampler(capacity, settings.steps_in_sequence(), comm)
+            self.sampler = SequenceSampler(capacity, settings.steps_in_sequence(), run.comm)
             graph = recurrent.unrolled(graph, self.sampler.steps, self.sampler.sequences)
         distribution.add_head(graph, has_mask)
 
@@ -73,17 +69,15 @@ class Learner:
             heads.gather_loss(graph, distribution.terms, distribution.picks)
         # The backward pass skips the last heads until they are used, so the rare ones come last.
         entropy = [] if isinstance(distribution, Greedy) else [heads.ENTROPY]
-        blobs = dict.fromkeys(
-            [*filter(None, [model.outputs.critic]), *entropy, *model.outputs.blobs]
-        )
+        critic = [model.outputs.critic] if model.outputs.critic else []
+        blobs = dict.fromkeys([*critic, *entropy, *model.outputs.blobs])
         for blob in blobs:
             heads.mask_loss(graph, blob, shape(blob))
-        graph = adapt.with_whole_gradients(
-            graph.pruned(x.top[0] for x in graph.layers if x.loss_weight)
-        )
+        losses = [layer.top[0] for layer in graph.layers if layer.loss_weight]
+        graph = adapt.with_whole_gradients(graph.pruned(losses))
 
-        schedule = remaining if isinstance(settings.learning_rate, str) else None
-        self.optimizer = Optimizer(solver, graph, model.parameters, comm, schedule)
+        schedule = run.remaining if isinstance(settings.learning_rate, str) else None
+        self.optimizer = Optimizer(solver, graph, model.parameters, run.comm, schedule)
         outputs = [distribution.terms, *blobs]
         self.network = BaseNetwork(graph, model.parameters, self.optimizer, outputs)
         self.latest: ForwardPass | None = None

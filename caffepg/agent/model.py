@@ -38,12 +38,7 @@ class Model:
     """
 
     def __init__(
-        self,
-        graph: Graph,
-        observations: Observations,
-        outputs: Outputs,
-        fast: bool = True,
-        seed: int = 0,
+        self, graph: Graph, observations: Observations, outputs: Outputs, fast: bool, seed: int = 0
     ) -> None:
         self.graph, self.outputs, self.distribution = graph, outputs, outputs.distribution
         self.observations, self.actions = observations, self.distribution.actions
@@ -207,9 +202,8 @@ class Model:
         if source:
             python_layers.take_modules_from(source, graph)
         shapes = {name: graph.inputs[name][1:] for name in saved["inputs"]}
-        space, action_space = (
-            structure.rebuild(saved[f"{x}_space"]) for x in ("observation", "action")
-        )
+        space = structure.rebuild(saved["observation_space"])
+        action_space = structure.rebuild(saved["action_space"])
         special = (saved.get("float_images", ()), saved.get("indexed", ()))
         observations = Observations(space, shapes, saved["per_key"], *special)
         names = saved.get("distributions", {})

@@ -235,13 +235,10 @@ def encode(model: Model, obs: Any, action_mask: Any = None, to_act: bool = True)
     bad = first_bad_row(inputs)
     if bad is not None:
         raise CaffePGError(f"observation {bad} holds NaN or infinity")
-    if action_mask is None:
-        masks = (
-            masks_in_observations(batch, model.observations.space, model.actions)
-            if to_act
-            else None
-        )
-    else:
+    masks = None
+    if action_mask is None and to_act:
+        masks = masks_in_observations(batch, model.observations.space, model.actions)
+    elif action_mask is not None:
         is_nested = isinstance(action_mask, tuple) and bool(model.distribution.parts)
         sized = isinstance(action_mask, (list, tuple)) or np.ndim(action_mask) > 0
         may_be_rows = sized and not (single or is_nested)
@@ -251,9 +248,7 @@ def encode(model: Model, obs: Any, action_mask: Any = None, to_act: bool = True)
         return Encoded(inputs, None, rows, single)
 
     action_mask = model.actions.encode_masks(masks)
-    rows_without_action = model.actions.rows_without_action(action_mask)
-    if len(rows_without_action):
-        raise CaffePGError(
-            f"the action mask of observation {rows_without_action[0]} leaves no legal action"
-        )
+    blocked = model.actions.rows_without_action(action_mask)
+    if len(blocked):
+        raise CaffePGError(f"the action mask of observation {blocked[0]} leaves no legal action")
     return Encoded(inputs, action_mask, rows, single)

@@ -13,7 +13,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from caffepg import files, process
+from caffepg import files as files
+from caffepg import process
 from caffepg.algorithms.base import Algorithm
 from caffepg.config import options
 from caffepg.config.settings import Settings
@@ -77,8 +78,7 @@ def presets(algorithm: str) -> dict[str, Any]:
     """Return all presets of a shipped algorithm. Each key is an env id or a glob pattern."""
     from caffepg.config import yamltext  # `caffepg --help` need not wait for PyYAML.
 
-    path = Path(__file__).with_name("presets") / f"{algorithm}.yaml"
-    return yamltext.parse(files.read_text(path), str(path))
+    return yamltext.read(Path(__file__).with_name("presets") / f"{algorithm}.yaml")
 
 
 def _class_name(name: str) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from caffepg import limits
+from caffepg import files, limits
 from caffepg.errors import CaffePGError
 
 _EXPONENT = re.compile(r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$")  # text in YAML 1.1
@@ -88,6 +88,10 @@ def parse(text: str, origin: str) -> Any:
         raise CaffePGError(f"{origin}{line}: {error.problem}") from None
     except (yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError) as error:
         raise CaffePGError(f"{origin} is not valid YAML: {error}") from None
+
+
+def read(path: Path) -> Any:
+    return parse(files.read_text(path), str(path))
 
 
 def dump(data: Any) -> str:

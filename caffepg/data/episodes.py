@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import collections
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import Any, Mapping, NamedTuple
 
 import numpy as np
 
 from caffepg import limits
 from caffepg.data.rollout import Rollout
-from caffepg.envs import infos
+from caffepg.envs.infos import InfoMetrics, means
 
 _RECENT = 100  # The statistics are means over this many episodes.
 
@@ -102,7 +102,7 @@ class EpisodeStats:
         self.info_means: dict[str, float] = {}
         self._uses_recorded = False
         self._recent: collections.deque[Episode] = collections.deque(maxlen=_RECENT)
-        self._recent_infos: collections.deque[infos.InfoMetrics] = collections.deque(maxlen=_RECENT)
+        self._recent_infos: collections.deque[InfoMetrics] = collections.deque(maxlen=_RECENT)
 
     def read_schedules(self) -> None:
         self.remaining = max(1 - self.steps / self.total_steps, 0.0)
@@ -110,11 +110,14 @@ class EpisodeStats:
     def add(
         self,
         steps: int,
-        episodes: Sequence[Episode],
-        recorded: Sequence[Episode] = (),
-        info_metrics: Sequence[infos.InfoMetrics] = (),
+        episodes: list[Episode],
+        recorded: list[Episode],
+        finals: list[InfoMetrics],
     ) -> None:
-        """Count a rollout. Once the env has `recorded` an episode itself, only those count."""
+        """Count a rollout's steps and episodes, and the metrics `finals` from their last infos.
+
+        Once the env has `recorded` an episode itself, only recorded episodes count.
+        """
         self.steps += steps
         if recorded and not self._uses_recorded:
             self._uses_recorded = True
@@ -125,10 +128,10 @@ class EpisodeStats:
             self._recent.extend(episodes)
             for name, values in zip(("ep_rew_mean", "ep_len_mean"), zip(*self._recent)):
                 self.episode_means[f"rollout/{name}"] = sum(values) / len(values)
-        if info_metrics:
-            self._recent_infos.extend(info_metrics)
-            means = infos.means(self._recent_infos)
-            self.info_means = {f"rollout/{name}": mean for name, mean in means.items()}
+        if finals:
+            self._recent_infos.extend(finals)
+            by_name = means(self._recent_infos)
+            self.info_means = {f"rollout/{name}": mean for name, mean in by_name.items()}
 
     def state(self) -> dict[str, Any]:
         return {
@@ -142,5 +145,5 @@ class EpisodeStats:
 
     def restore(self, state: Mapping[str, Any]) -> None:
         episodes = [Episode(*pair) for pair in state["recent_episodes"]]
-        self.add(state["steps"], episodes, (), list(map(dict, state.get("recent_figures", ()))))
+        self.add(state["steps"], episodes, [], list(map(dict, state.get("recent_figures", ()))))
         self.episodes, self._uses_recorded = state["episodes"], state.get("counts_games", False)

@@ -72,11 +72,7 @@ class Distribution(abc.ABC):
         self.sample_blobs = tuple(blob_of(part, name) for name in self.blob_names)
         self.export_blobs = self.sample_blobs[:1]
         self.sizes = dict.fromkeys(self.sample_blobs, actions.width)  # the values in each row
-
-    @property
-    def leaves(self) -> Sequence[Distribution]:
-        """The distribution of each part of the action, or this one if there are no parts."""
-        return [self]
+        self.leaves: Sequence[Distribution] = [self]  # With parts, it has each part's distribution.
 
     # The net
 

@@ -24,7 +24,7 @@ class Composite(Distribution):
     """The parts' terms stand side by side, and an action selects from those of each part."""
 
     def __init__(self, actions: CompositeActions, leaves: Sequence[Distribution]) -> None:
-        self.actions, self._leaves, self.parts = actions, leaves, list(actions.parts)
+        self.actions, self.leaves, self.parts = actions, leaves, list(actions.parts)
         self.sizes = {blob: size for leaf in leaves for blob, size in leaf.sizes.items()}
         self.sample_blobs = tuple(blob for leaf in leaves for blob in leaf.sample_blobs)
         self.export_blobs = tuple(blob for leaf in leaves for blob in leaf.export_blobs)
@@ -34,15 +34,11 @@ class Composite(Distribution):
         self._columns = spans([leaf.width for leaf in leaves])
         self._blobs = spans([len(leaf.sample_blobs) for leaf in leaves])
 
-    @property
-    def leaves(self) -> Sequence[Distribution]:
-        return self._leaves
-
     def _by_part(self, actions: np.ndarray, action_mask: Mask) -> Iterator[tuple[Any, Any, Mask]]:
-        return zip(self._leaves, self.actions.split(actions), self.actions.split_masks(action_mask))
+        return zip(self.leaves, self.actions.split(actions), self.actions.split_masks(action_mask))
 
     def adapt(self, graph: Graph, settings: AgentSettings) -> Distribution:
-        leaves = [_as_written(leaf, graph, settings) for leaf in self._leaves]
+        leaves = [_as_written(leaf, graph, settings) for leaf in self.leaves]
         lacking: dict[tuple[str, ...], list[str]] = {}
         for leaf in sorted(leaves, key=lambda leaf: leaf.is_continuous):
             if leaf.export_blobs[0] not in graph.blobs and leaf.blob_names[0] in graph.blobs:
@@ -52,7 +48,7 @@ class Composite(Distribution):
         return Composite(self.actions, [leaf.adapt(graph, settings) for leaf in leaves])
 
     def add_head(self, graph: Graph, has_mask: bool) -> None:
-        for leaf in self._leaves:
+        for leaf in self.leaves:
             leaf.add_head(graph, has_mask)
         sum_type = "Eltwise" if self.parts[1:] else "Power"  # Eltwise needs two bottoms.
         for kind, blob in (("Concat", heads.LOG_PROBS), (sum_type, heads.ENTROPY)):
@@ -63,12 +59,12 @@ class Composite(Distribution):
         return {name: array for inputs in by_part for name, array in inputs.items()}
 
     def columns(self, actions: np.ndarray) -> np.ndarray:
-        by_part = zip(self._leaves, self.actions.split(actions), self._columns)
+        by_part = zip(self.leaves, self.actions.split(actions), self._columns)
         return np.hstack([leaf.columns(own) + span.start for leaf, own, span in by_part])
 
     def metrics(self, outputs: Mapping[str, np.ndarray]) -> dict[str, float]:
         """Return the mean of each metric over the parts that have it."""
-        by_part = [leaf.metrics(outputs) for leaf in self._leaves]
+        by_part = [leaf.metrics(outputs) for leaf in self.leaves]
         names = dict.fromkeys(name for own in by_part for name in own)
         return {x: mean(np.array([own[x] for own in by_part if x in own])) for x in names}
 
@@ -80,18 +76,18 @@ class Composite(Distribution):
         return sum(log_probs), sum(entropies)
 
     def noise(self, sampling: Sampling) -> Iterator[Any]:
-        return zip(*(leaf.noise(sampling) for leaf in self._leaves))
+        return zip(*(leaf.noise(sampling) for leaf in self.leaves))
 
     def sample(self, blobs: Blobs, action_mask: Mask, noise: Any) -> np.ndarray:
-        noises = noise or [None] * len(self._leaves)
-        by_part = zip(self._leaves, self._blobs, self.actions.split_masks(action_mask), noises)
+        noises = noise or [None] * len(self.leaves)
+        by_part = zip(self.leaves, self._blobs, self.actions.split_masks(action_mask), noises)
         return self.actions.joined([leaf.sample(blobs[span], *own) for leaf, span, *own in by_part])
 
     def deploy(self, net: Builder, blobs: Mapping[str, str]) -> str:
-        return net.joined([leaf.deploy(net, blobs) for leaf in self._leaves], axis=1)
+        return net.joined([leaf.deploy(net, blobs) for leaf in self.leaves], axis=1)
 
     def exported(self, blobs: Blobs) -> np.ndarray:
-        return np.hstack([x.exported(blobs[span]) for x, span in zip(self._leaves, self._blobs)])
+        return np.hstack([x.exported(blobs[span]) for x, span in zip(self.leaves, self._blobs)])
 
 
 def _as_written(leaf: Distribution, graph: Graph, settings: AgentSettings) -> Distribution:

@@ -17,17 +17,22 @@ STEP = "step(self, action), and return (obs, reward, terminated, truncated, info
 _OUR_OPTIONS = {"NormalizeObservation": "normalize_obs", "NormalizeReward": "normalize_reward"}
 
 
+def wrapper_names(env: Any) -> Iterator[str]:
+    """Yield the class name of each wrapper of an env or a vector env, from the outside in."""
+    while isinstance(env, (gym.Wrapper, gym.vector.VectorWrapper)):
+        yield type(env).__name__
+        env = env.env
+
+
 def check_wrappers(env: Any) -> None:
     """Warn if an env or a vector env has a wrapper whose statistics a run cannot store."""
-    while isinstance(env, (gym.Wrapper, gym.vector.VectorWrapper)):
-        name = type(env).__name__
+    for name in wrapper_names(env):
         if name in _OUR_OPTIONS:
             log.warning(
                 "%s keeps its statistics in the env, so evaluation, resume and export start "
                 "without them. The option %s keeps them with the run",
                 *(name, _OUR_OPTIONS[name]),
             )
-        env = env.env
 
 
 def spaces_of(env: Any, prefix: str = "") -> tuple[Any, Any]:

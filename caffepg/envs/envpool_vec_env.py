@@ -149,9 +149,8 @@ class EnvPoolVecEnv(GymVecEnv):
         threads = min(len(seeds), len(os.sched_getaffinity(0)))
         config = {**self._task.config, "num_envs": len(seeds), "num_threads": threads}
         with warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", ".*precision lowered"
-            )  # This is about its spaces' bounds.
+            # This warning is about the bounds of envpool's spaces.
+            warnings.filterwarnings("ignore", ".*precision lowered")
             env = self._envpool.make_gymnasium(self._task.name, seed=list(seeds), **config)
             _ = env.observation_space, env.action_space  # Their first use makes the spaces.
         return env

@@ -110,9 +110,8 @@ class GymVecEnv:
         if isinstance(latest, dict) and latest.keys().isdisjoint(("final_info", *keys)):
             return [{}] * len(slots)
         for slot in slots:
-            info = _entry(
-                latest, slot, "final_info"
-            )  # If there is one, the rest is from the reset.
+            # If there is a final_info, the other entries are from the reset.
+            info = _entry(latest, slot, "final_info")
             if info is None:
                 info = {key: _entry(latest, slot, key) for key in keys}
             found.append({key: info[key] for key in keys if info.get(key) is not None})

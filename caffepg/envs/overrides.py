@@ -10,6 +10,7 @@ from typing import Any, Mapping, NamedTuple
 
 import gymnasium as gym
 
+from caffepg.envs import contract
 from caffepg.envs.make import EnvFactory, is_object
 from caffepg.envs.vec_env import SerialVecEnv, VecEnv
 from caffepg.errors import CaffePGError, log
@@ -67,11 +68,7 @@ class _WithOptions(gym.Wrapper):
 
 def _check_wrappers(factory: EnvFactory, env: gym.Env, is_used_as_it_is: bool) -> None:
     """Warn if the env lacks one of the run's wrappers, or has one of them twice."""
-    present = []
-    while isinstance(env, gym.Wrapper):
-        present.append(type(env).__name__)
-        env = env.env
-    wanted = factory.wrapper_names()
+    present, wanted = list(contract.wrapper_names(env)), factory.wrapper_names()
     for name in dict.fromkeys(wanted):
         if is_used_as_it_is and name not in present:
             log.warning("an env object is used as it is, and this one lacks the run's %s", name)

@@ -28,7 +28,7 @@ from caffepg.errors import CaffePGError, log, unknown
 from caffepg.estimators.checks import floats, fraction
 from caffepg.nn import initialization, net_file
 from caffepg.nn.base_network import BaseNetwork, ForwardPass
-from caffepg.nn.network_spec import NetworkSpec, names_in, read_graph
+from caffepg.nn.network_spec import NetworkSpec, fit_graph, names_in
 from caffepg.nn.optimizer import Optimizer
 from caffepg.nn.parameters import Parameters
 from caffepg.spaces.observations import Inputs, Observations
@@ -396,10 +396,9 @@ def _read_spec(
     if isinstance(rate, str) and not run.remaining:
         raise CaffePGError("a schedule follows a run's steps, so it needs agent.network")
     solver = solver_spec.read(options["solver"], scheduled(rate, 1), options["max_grad_norm"])
-    name = Option("prototxt", kinds.FILE).convert(prototxt)
-    graph, outputs, unused = read_graph(
-        name, shapes, outputs, options["batch_size"], phase == "test", run.observations
-    )
+    whole = net_file.read_file(Option("prototxt", kinds.FILE).convert(prototxt), phase == "test")
+    batch_size = options["batch_size"]
+    graph, outputs, unused = fit_graph(whole, shapes, outputs, batch_size, run.observations)
     # A deploy net may end in a layer that has no backward pass, such as ArgMax.
     trunk = recurrent.with_zero_state(graph, probe.shapes(graph).blobs)
     found = probe.behaviour(trunk, outputs, backward=phase == "train")

@@ -64,20 +64,18 @@ class NetworkSpec:
         return cls(**{**fields, "graph": graph, "solver": solver})
 
 
-def read_graph(
-    name: str,
+def fit_graph(
+    whole: Graph,
     shapes: Any,
     outputs: Any,
     batch_size: int | None,
-    test_phase: bool,
     observations: Observations | None,
 ) -> tuple[Graph, list[str], list[str]]:
-    """Return the layers that the outputs need with their final shapes, the outputs, and the rest.
+    """Return the layers of `whole` that the outputs need, the outputs, and the unused inputs.
 
-    The rest are the inputs that `forward` accepts and ignores. With `observations`, the net takes
-    them as an agent's samples have them.
+    The layers have their final shapes. `forward` accepts the unused inputs and ignores them. With
+    `observations`, the net takes its observations in the form that an agent's samples have.
     """
-    whole = net_file.read_file(name, test_phase)
     outputs = _unread_tops(whole) if outputs is None else names_in("output", outputs, whole.blobs)
     if not outputs:
         raise CaffePGError(f"{whole.origin}: a network needs at least one output")

@@ -115,7 +115,7 @@ def train(
             if verbose:
                 progress.say(progress.banner(name, trainer.components, source_names))
         config_text = sources.dump(name, env_factory.id, settings)
-        loop = TrainingLoop(trainer, writer, config_text, verbose, stack)
+        loop = TrainingLoop(trainer, writer, config_text, verbose)
         path, stopped_by = loop.run(callback, received, new=True)
     return _finish(trainer, path, stopped_by)
 
@@ -207,7 +207,7 @@ def resume(
             source_names = [f"those of step {trainer.steps:,}"]
             progress.say(progress.banner(name, trainer.components, source_names))
         config_text = sources.dump(name, factory.id, settings)
-        loop = TrainingLoop(trainer, writer, config_text, verbose, stack)
+        loop = TrainingLoop(trainer, writer, config_text, verbose)
         path, stopped_by = loop.run(callback, received, new=False)
     return _finish(trainer, path, stopped_by)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 from pathlib import Path
 from typing import Any, Callable, Dict, Optional
@@ -30,16 +29,10 @@ class TrainingLoop:
         writer: The writer of the run directory. Only rank 0 has a writer, and records anything.
         config_text: The config.yaml that goes into each checkpoint.
         verbose: Whether to show the progress.
-        stack: Closes the files and the progress bar.
     """
 
     def __init__(
-        self,
-        trainer: Trainer,
-        writer: RunWriter | None,
-        config_text: str,
-        verbose: bool,
-        stack: contextlib.ExitStack,
+        self, trainer: Trainer, writer: RunWriter | None, config_text: str, verbose: bool
     ) -> None:
         self._trainer, self._writer, self._config_text = trainer, writer, config_text
         self._events: Any = None
@@ -47,16 +40,16 @@ class TrainingLoop:
         self._warned_keys: set[Any] = set()
         if writer:
             self._metrics = MetricsFile(writer, trainer.steps)
-            stack.callback(self._metrics.close)
+            trainer.stack.callback(self._metrics.close)
         if writer and trainer.settings.tensorboard:
             tensorboardx = optional_import("tensorboardX", "tensorboard")
             folder = str(writer.path.resolve() / "tensorboard")
             # purge_step hides the events that an interrupted run wrote after its checkpoint.
             self._events = tensorboardx.SummaryWriter(folder, purge_step=trainer.steps + 1)
-            stack.callback(self._events.close)
+            trainer.stack.callback(self._events.close)
         if writer and verbose:
             self._progress = Progress(trainer.steps, trainer.settings.steps)
-            stack.callback(self._progress.close)
+            trainer.stack.callback(self._progress.close)
         self._next_save = time.monotonic() + _SECONDS_BETWEEN_SAVES
 
     def run(self, callback: Callback, received: list[int], new: bool) -> tuple[Path, int]:

@@ -19,6 +19,7 @@ from caffepg.comm import Comm, world
 from caffepg.config import options
 from caffepg.config.settings import AgentSettings, Settings
 from caffepg.config.sources import Config
+from caffepg.envs import infos
 from caffepg.envs.make import EnvFactory, is_object
 from caffepg.errors import CaffePGError, log, optional_import
 from caffepg.estimators.diagnostics import mean
@@ -49,6 +50,7 @@ class Trainer:
     `restore` for a trainer that was given a checkpoint.
 
     Attributes:
+        stack: Closes what the run has opened, when the run ends.
         updates: The number of updates so far.
         seconds: The training time so far.
         best_score: The highest mean return of any evaluation.
@@ -69,6 +71,7 @@ class Trainer:
         if getattr(self.algorithm, "settings", None) is not settings:
             name = algorithm.__name__
             raise CaffePGError(f"{name}.__init__ must call super().__init__(settings)")
+        self.stack = stack
         self._first_values = copy.deepcopy(options.values(settings))
         _check_settings(settings, env)
         outputs = self.algorithm.outputs
@@ -261,12 +264,7 @@ def _mean_over_ranks(by_rank: list[dict[str, float]]) -> dict[str, float]:
     """Average each metric over the ranks. NaN, as from a rank with an empty batch, is left out."""
     if len(by_rank) == 1:  # Adding 0.0 turns an int into a float and -0.0 into 0.0, as below.
         return {name: value + 0.0 for name, value in by_rank[0].items() if not math.isnan(value)}
-    found: dict[str, list[float]] = {}
-    for metrics in by_rank:
-        for name, value in metrics.items():
-            if not math.isnan(value):
-                found.setdefault(name, []).append(value)
-    return {name: sum(values) / len(values) for name, values in found.items()}
+    return infos.means({n: x for n, x in own.items() if not math.isnan(x)} for own in by_rank)
 
 
 @contextlib.contextmanager

@@ -6,7 +6,6 @@ import json
 from pathlib import Path
 from typing import Any, Dict, Mapping
 
-from caffepg import files
 from caffepg.config import kinds, options, sb3_names, yamltext
 from caffepg.errors import CaffePGError
 
@@ -16,13 +15,13 @@ _FORM = "a list of choices, or {low: X, high: Y} with low below high, and perhap
 
 def shipped(algorithm: str) -> Space:
     """Return the algorithm's space from spaces.yaml, or the common space if it has none there."""
-    by_algorithm = _parsed(Path(__file__).with_name("spaces.yaml"))
+    by_algorithm = yamltext.read(Path(__file__).with_name("spaces.yaml"))
     return dict(by_algorithm.get(algorithm, by_algorithm["common"]))
 
 
 def read(path: Path, settings: type) -> Space:
     """Read a user's search space, and check it against the options of the class `settings`."""
-    space, declared = _parsed(path), options.declared(settings)
+    space, declared = yamltext.read(path), options.declared(settings)
     if not (isinstance(space, dict) and space):
         raise CaffePGError(f"{path} must hold lines of the form `option: choices or range`")
     for name, values in space.items():
@@ -39,10 +38,6 @@ def read(path: Path, settings: type) -> Space:
             number = int if declared[name].kind is kinds.INT else float
             space[name] = {**values, "low": number(values["low"]), "high": number(values["high"])}
     return space
-
-
-def _parsed(path: Path) -> Any:
-    return yamltext.parse(files.read_text(path), str(path))
 
 
 def _extremes(name: str, values: Any) -> list[Any]:

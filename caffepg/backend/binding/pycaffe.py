@@ -105,6 +105,7 @@ class _Net:
 class _Solver:
     def __init__(self, solver: Any) -> None:
         self._inner, self.net = solver, _Net(solver.net)
+        self.snapshot, self.restore = solver.snapshot, solver.restore
 
     @property
     def iteration(self) -> int:
@@ -112,9 +113,3 @@ class _Solver:
 
     def step(self) -> None:
         self._inner.step(1)
-
-    def snapshot(self) -> None:
-        self._inner.snapshot()
-
-    def restore(self, path: str) -> None:
-        self._inner.restore(path)

@@ -28,6 +28,10 @@ class Builder:
         self.params: Params = {}
         self.sources: dict[str, str] = {}  # for each layer, where the user's own layer is written
 
+    def where(self, layer: str) -> str:
+        """Return the place of a layer in the user's file if it has one, for an error message."""
+        return self.sources.get(layer) or self.graph.where(layer)
+
     def adopt(self, layer: Any, blobs: Iterable[Any]) -> None:
         """Append a copy of `layer`, with `blobs` as its parameters."""
         name = self.graph.add(layer).name

@@ -28,8 +28,8 @@ def export(policy: Policy, out: Path, onnx: bool = False) -> list[Path]:
     comparison = runtimes.Comparison(deployed, caffe, cases)
 
     if onnx:
-        shapes, metadata = comparison.shapes, {"caffepg.manifest": manifest_text}
-        contents["policy.onnx"] = deploy.to_onnx(graph, params, shapes, deployed.sources, metadata)
+        metadata = {"caffepg.manifest": manifest_text}
+        contents["policy.onnx"] = deploy.to_onnx(deployed, comparison.shapes, metadata)
         onnxruntime = runtimes.OnnxRuntime()
         if onnxruntime.missing:
             log.warning("policy.onnx was not checked in onnxruntime: %s", onnxruntime.missing)

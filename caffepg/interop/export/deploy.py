@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping
+from typing import Any
 
 import numpy as np
 
 from caffepg.agent.model import Model
-from caffepg.backend.params import Params
 from caffepg.backend.prototxt.builder import Builder
 from caffepg.backend.prototxt.graph import Graph
 from caffepg.errors import CaffePGError, optional_import
@@ -37,22 +36,12 @@ def build(model: Model) -> Builder:
     return net
 
 
-def to_onnx(
-    graph: Graph,
-    params: Params,
-    shapes: dict[str, list[int]],
-    sources: Mapping[str, str] | None = None,
-    metadata: Mapping[str, str] | None = None,
-) -> bytes:
-    """Return the contents of an ONNX file that computes what the deploy net `graph` does.
-
-    `shapes` has the shape of each blob. `sources` has the place of each layer in the user's file,
-    for error messages.
-    """
+def to_onnx(net: Builder, shapes: dict[str, list[int]], metadata: dict[str, str]) -> bytes:
+    """Return the contents of an ONNX file for the deploy net. `shapes` has each blob's shape."""
     helper, onnx = optional_import("onnx.helper", "onnx"), optional_import("onnx", "onnx")
     from_array = optional_import("onnx.numpy_helper", "onnx").from_array
     try:
-        program = operators.convert(graph, params, shapes, outputs_of(graph), sources or {})
+        program = operators.convert(net, shapes, outputs_of(net.graph))
     except operators.UnsupportedLayer as error:
         raise CaffePGError(f"{error} cannot be written as ONNX, {ONNX_ADVICE}") from None
 
@@ -71,10 +60,11 @@ def to_onnx(
         from_array(array.astype(np.float32 if array.dtype.kind == "f" else np.int64), name)
         for name, array in program.constants.items()
     ]
-    inputs, outputs = list(map(value_info, graph.inputs)), list(map(value_info, program.outputs))
+    inputs = list(map(value_info, net.graph.inputs))
+    outputs = list(map(value_info, program.outputs))
     body = helper.make_graph(nodes, "policy", inputs, outputs, constants)
     opsets = [helper.make_opsetid("", _OPSET)]
     model = helper.make_model(body, producer_name="caffepg", opset_imports=opsets)
     model.ir_version = 7  # the IR version that goes with this opset
-    helper.set_model_props(model, dict(metadata or {}))
+    helper.set_model_props(model, metadata)
     return model.SerializeToString()

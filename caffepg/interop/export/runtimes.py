@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import copy
 import importlib
 import math
 import signal
@@ -14,10 +15,9 @@ import numpy as np
 from caffepg import limits
 from caffepg.backend import probe
 from caffepg.backend.net import Net
-from caffepg.backend.params import Params, load_caffemodel, to_caffemodel
+from caffepg.backend.params import load_caffemodel, to_caffemodel
 from caffepg.backend.prototxt import spec
 from caffepg.backend.prototxt.builder import Builder
-from caffepg.backend.prototxt.graph import Graph
 from caffepg.backend.sandbox import Mark, isolated
 from caffepg.errors import CaffePGError
 from caffepg.interop.export.deploy import ACTION, outputs_of, to_onnx
@@ -57,7 +57,7 @@ class Runtime(abc.ABC):
         yield
 
     @abc.abstractmethod
-    def load(self, graph: Graph, params: Params, shapes: dict[str, list[int]]) -> Runner:
+    def load(self, net: Builder, shapes: dict[str, list[int]]) -> Runner:
         """Load a net into the runtime, and return a function that runs the net."""
 
 
@@ -80,17 +80,18 @@ class OpenCV(Runtime):
         finally:
             self.module.setNumThreads(threads)
 
-    def load(self, graph: Graph, params: Params, shapes: dict[str, list[int]]) -> Runner:
-        cv2, contents = self.module, (graph.text().encode(), to_caffemodel(graph, params))
-        net = cv2.dnn.readNetFromCaffe(*(np.frombuffer(data, np.uint8) for data in contents))
+    def load(self, net: Builder, shapes: dict[str, list[int]]) -> Runner:
+        cv2, graph = self.module, net.graph
+        contents = (graph.text().encode(), to_caffemodel(graph, net.params))
+        loaded = cv2.dnn.readNetFromCaffe(*(np.frombuffer(data, np.uint8) for data in contents))
 
         def run(inputs: Inputs) -> np.ndarray:
             for name in graph.inputs:
                 array = inputs[name]
                 if hasattr(cv2, "Mat"):  # OpenCV would read the last of three axes as colours.
                     array = cv2.Mat(array, wrap_channels=False)
-                net.setInput(array, name)
-            return _side_by_side(net.forward(outputs_of(graph)), inputs)
+                loaded.setInput(array, name)
+            return _side_by_side(loaded.forward(outputs_of(graph)), inputs)
 
         return run
 
@@ -98,15 +99,15 @@ class OpenCV(Runtime):
 class OnnxRuntime(Runtime):
     name = module_name = "onnxruntime"
 
-    def load(self, graph: Graph, params: Params, shapes: dict[str, list[int]]) -> Runner:
+    def load(self, net: Builder, shapes: dict[str, list[int]]) -> Runner:
         options = self.module.SessionOptions()
         options.intra_op_num_threads = 1
-        model = to_onnx(graph, params, shapes)
+        model = to_onnx(net, shapes, metadata={})
         session = self.module.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
         def run(inputs: Inputs) -> np.ndarray:
-            given = {name: inputs[name] for name in graph.inputs}
-            return _side_by_side(session.run(outputs_of(graph), given), inputs)
+            given = {name: inputs[name] for name in net.graph.inputs}
+            return _side_by_side(session.run(outputs_of(net.graph), given), inputs)
 
         return run
 
@@ -150,7 +151,7 @@ class Comparison:
         cases = self.cases
         rows, batch = [0], [index % len(cases) for index in range(_BATCH)]
         try:
-            run = runtime.load(self.deployed.graph, self.deployed.params, self.shapes)
+            run = runtime.load(self.deployed, self.shapes)
             for rows in [*([index] for index in range(len(cases))), batch]:
                 signal.alarm(limits.PROBE_SECONDS)  # Each forward pass gets the whole time limit.
                 cause = cases.mismatch(rows, run(cases.batch(rows)))
@@ -165,7 +166,7 @@ class Comparison:
         """Return the place of the first layer that `runtime` does not compute as Caffe does."""
         graph = self.deployed.graph
         for count, layer in enumerate(graph.layers[:-1], 1):
-            where = self.deployed.sources.get(layer.name) or graph.where(layer.name)
+            where = self.deployed.where(layer.name)
             mark(where)
             tops = layer.top if layer.type != "Input" and layer.name != STATE_OUT else ()
             if not all(self._agrees(runtime, rows, count, top) for top in tops):
@@ -184,7 +185,7 @@ class Comparison:
         expected, shape = np.concatenate(parts), self.shapes[blob]
         shapes = {**self.shapes, ACTION: [*shape[:1], math.prod(shape[1:])]}
         try:
-            run = runtime.load(_truncated(graph, count, blob), self.deployed.params, shapes)
+            run = runtime.load(_truncated(self.deployed, count, blob), shapes)
             run(self.cases.batch(rows[:1]))  # Some faults appear only when the batch size changes.
             found = run(self.cases.batch(rows)).reshape(expected.shape)
         except Exception:
@@ -193,11 +194,10 @@ class Comparison:
         return np.allclose(found, expected, 0, tolerance, equal_nan=True)
 
 
-def _truncated(graph: Graph, count: int, blob: str) -> Graph:
+def _truncated(deployed: Builder, count: int, blob: str) -> Builder:
     """Return a net whose output is `blob`, flattened, as the first `count` layers compute it."""
-    graph = graph.copy()
+    net, graph = copy.copy(deployed), deployed.graph.copy()
     del graph.net.layer[count:]
-    graph = graph.pruned([blob])
-    output = {"name": ACTION, "type": "Reshape", "bottom": [blob], "top": [ACTION]}
-    graph.net.layer.add(**output, reshape_param={"shape": {"dim": [0, -1]}})
-    return graph
+    net.graph = graph.pruned([blob])
+    net.graph.append("Reshape", [blob], [ACTION], reshape_param={"shape": {"dim": [0, -1]}})
+    return net

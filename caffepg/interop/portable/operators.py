@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 
 from caffepg.backend.params import Params, of_layer
-from caffepg.backend.prototxt.graph import Graph
+from caffepg.backend.prototxt.builder import Builder
 from caffepg.errors import CaffePGError
 
 STOP = "StopGradient"  # This operator is not ONNX's. Only the PyTorch and JAX copies use it.
@@ -34,22 +34,12 @@ class UnsupportedLayer(CaffePGError):
     """A layer cannot be converted. The message names the layer; the caller adds the consequence."""
 
 
-def convert(
-    graph: Graph,
-    params: Params,
-    shapes: dict[str, list[int]],
-    outputs: Sequence[str],
-    sources: Mapping[str, str],
-) -> Program:
-    """Return the program that computes the blobs `outputs`.
-
-    `shapes` has the shape of each blob. `sources` has the place of each layer in the user's file,
-    for error messages.
-    """
-    converter = _Converter(params, shapes)
-    for layer in graph.layers:
+def convert(net: Builder, shapes: dict[str, list[int]], outputs: Sequence[str]) -> Program:
+    """Return the program that computes the blobs `outputs`. `shapes` has each blob's shape."""
+    converter = _Converter(net.params, shapes)
+    for layer in net.graph.layers:
         if layer.type != "Input":
-            converter.add(layer, sources.get(layer.name) or graph.where(layer.name))
+            converter.add(layer, net.where(layer.name))
     made_by = {name: converter.latest[name] for name in outputs}
     return Program(converter.nodes, converter.constants, made_by)
 

@@ -119,7 +119,7 @@ def _converted(
         if trunk.STATE_OUT in net.graph.blobs:
             blobs["state"] = trunk.STATE_OUT
         shapes, wanted = probe.shapes(net.graph).blobs, list(blobs.values())
-        program = operators.convert(net.graph, net.params, shapes, wanted, net.sources)
+        program = operators.convert(net, shapes, wanted)
     except operators.UnsupportedLayer as error:
         raise operators.UnsupportedLayer(f"{error} has no counterpart in PyTorch or JAX") from None
     named = {name: program.outputs[blob] for name, blob in blobs.items()}
