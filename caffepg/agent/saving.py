@@ -14,7 +14,6 @@ from caffepg.config.settings import AgentSettings
 from caffepg.envs.make import EnvFactory
 from caffepg.errors import CaffePGError
 from caffepg.runs import checkpoints, directory
-from caffepg.runs.writer import check_unused, open_writer
 
 
 def load(path: str | os.PathLike[str], best: bool = False) -> Policy:
@@ -52,8 +51,8 @@ def save(components: Components, given: str | os.PathLike[str]) -> None:
 
 def write(path: Path, policy: Policy, settings: AgentSettings, state: dict[str, Any]) -> None:
     """Write a run that has one checkpoint, and no algorithm with which it could be resumed."""
-    check_unused(path)
-    with open_writer(path) as writer:
+    directory.check_unused(path)
+    with directory.open_writer(path) as writer:
         writer.start()
         settings = directory.keep_sources(writer, settings, policy.model.graph)
         contents = {**policy.model.to_files(), **checkpoints.pack(state)}

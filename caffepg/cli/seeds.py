@@ -16,7 +16,6 @@ from caffepg.config import options
 from caffepg.config.settings import Settings
 from caffepg.errors import CaffePGError, log
 from caffepg.runs import directory
-from caffepg.runs.writer import check_unused
 
 
 def train_each(
@@ -34,7 +33,7 @@ def train_each(
     folder = directory.fresh_path(*train.args) if out is None else directory.as_path(out)
     waiting = [(seed, folder / f"seed{seed}") for seed in seeds]
     for _, path in waiting:
-        check_unused(path)
+        directory.check_unused(path)
     train.keywords.setdefault("threads", 1)
 
     context, cores = multiprocessing.get_context("fork"), len(os.sched_getaffinity(0))

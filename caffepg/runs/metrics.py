@@ -15,7 +15,7 @@ from typing import Any, Mapping
 from caffepg import files
 from caffepg.errors import CaffePGError
 from caffepg.estimators.checks import is_scalar
-from caffepg.runs.writer import RunWriter
+from caffepg.runs.directory import RunWriter
 
 _NAME = re.compile(r'(?!time/)[^,"\x00-\x1f\x85\u2028\u2029]+')
 _is_name = functools.lru_cache(maxsize=1024)(_NAME.fullmatch)

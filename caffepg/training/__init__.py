@@ -18,7 +18,6 @@ from caffepg.envs.make import EnvFactory
 from caffepg.errors import CaffePGError, log
 from caffepg.report import progress
 from caffepg.runs import checkpoints, directory, metrics
-from caffepg.runs.writer import check_unused, open_writer, resume_command
 from caffepg.training.loop import Callback, TrainingLoop
 from caffepg.training.trainer import Trainer
 
@@ -97,7 +96,7 @@ def train(
         settings, source_names = settings_of(kind, env, options, config, preset)
         path = None if out is None else directory.as_path(out)
         if path and world.rank == 0:
-            check_unused(path)
+            directory.check_unused(path)
 
         env_factory, began_in = EnvFactory.of(env, vars(settings)), Path.cwd()
         trainer = Trainer(kind, copy.deepcopy(settings), env, env_factory, world, stack)
@@ -109,7 +108,7 @@ def train(
             base = Path() if Path.cwd() == began_in else began_in  # An env may have called chdir.
             words = (name, env_factory.id, f"seed{settings.seed}")
             path = base / path if path else directory.fresh_path(*words, base=base)
-            writer = stack.enter_context(open_writer(path))
+            writer = stack.enter_context(directory.open_writer(path))
             writer.start()
             settings = directory.keep_sources(writer, settings, trainer.components.model.graph)
             if verbose:
@@ -173,7 +172,7 @@ def resume(
         writer = found = None
         if world.rank == 0:
             directory.check_is_run(path)
-            writer = stack.enter_context(open_writer(path))
+            writer = stack.enter_context(directory.open_writer(path))
             found = checkpoints.latest(path / "checkpoints")
         checkpoint = world.allgather(found, "checkpoint")[0]
         saved = directory.settings_of(checkpoint)
@@ -221,6 +220,7 @@ def _finish(trainer: Trainer, path: Path, stopped_by: int) -> Run:
     """Return the finished run, or exit if the signal `stopped_by` has stopped the run."""
     if stopped_by:
         if trainer.comm.rank == 0:
-            log.warning("saved at step %d; continue with: %s", trainer.steps, resume_command(path))
+            command = directory.resume_command(path)
+            log.warning("saved at step %d; continue with: %s", trainer.steps, command)
         process.exit_for_signal(stopped_by)
     return Run(trainer.components.policy, path)

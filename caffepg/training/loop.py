@@ -12,8 +12,8 @@ from caffepg.backend.prototxt import solver_spec
 from caffepg.backend.prototxt.python_layers import as_written
 from caffepg.errors import log, optional_import
 from caffepg.report.progress import Progress
+from caffepg.runs.directory import RunWriter
 from caffepg.runs.metrics import MetricsFile, problem_with
-from caffepg.runs.writer import RunWriter
 from caffepg.training.trainer import Trainer, passed_multiple
 
 Callback = Optional[Callable[[Dict[str, float]], Any]]

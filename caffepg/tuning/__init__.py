@@ -13,7 +13,6 @@ from caffepg.config import yamltext
 from caffepg.config.options import whole_number
 from caffepg.errors import CaffePGError, log, optional_import
 from caffepg.runs import directory
-from caffepg.runs.writer import RunWriter, check_unused, open_writer
 from caffepg.tuning import results
 from caffepg.tuning.jobs import Jobs
 from caffepg.tuning.plan import FORMAT_VERSION, Plan
@@ -35,8 +34,8 @@ def run(plan: Plan, out: Any, trials: Any, confirm: Any, processes: Any = None) 
     optional_import("matplotlib", "tune")
     path = directory.as_path(out) if out else directory.fresh_path("tune", plan.algorithm, plan.env)
     if not (path / _PLAN).exists():
-        check_unused(path)
-    with open_writer(path) as writer:
+        directory.check_unused(path)
+    with directory.open_writer(path) as writer:
         _save_or_check_plan(plan, writer)
         search = Search(plan, writer.path.resolve() / "study.db")
         log.info("searching %s in %s", ", ".join(plan.space), path)
@@ -56,7 +55,7 @@ def run(plan: Plan, out: Any, trials: Any, confirm: Any, processes: Any = None) 
     return found
 
 
-def _save_or_check_plan(plan: Plan, writer: RunWriter) -> None:
+def _save_or_check_plan(plan: Plan, writer: directory.RunWriter) -> None:
     """Save a new study's plan, or check that `plan` is the plan of the existing study.
 
     Trials of different plans could not be compared.

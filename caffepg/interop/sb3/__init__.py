@@ -21,7 +21,6 @@ from caffepg.envs.make import EnvFactory
 from caffepg.errors import CaffePGError, log, optional_import
 from caffepg.interop.sb3 import envs, net
 from caffepg.runs import directory
-from caffepg.runs.writer import check_unused
 from caffepg.training import Run
 
 _TEST_OBSERVATIONS = 16
@@ -65,7 +64,7 @@ def from_sb3(
     if options.keys() - {"env_kwargs", "wrappers"} or not isinstance(env, (str, type(None))):
         raise CaffePGError("from_sb3 takes an env id, and of the options env_kwargs and wrappers")
     if out is not None:
-        check_unused(directory.as_path(out))
+        directory.check_unused(directory.as_path(out))
 
     setup = envs.setup_of(model, env, vec_normalize, options)
     translated = net.translate(sb3_policy, setup.observation_space)
