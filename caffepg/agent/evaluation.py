@@ -16,7 +16,7 @@ from caffepg.agent.policy import Policy
 from caffepg.config.options import whole_number
 from caffepg.envs import infos
 from caffepg.envs.episode_scores import with_recorded_episodes
-from caffepg.envs.overrides import EnvOverrides
+from caffepg.envs.make import EnvOverrides
 from caffepg.envs.slots import Slots
 from caffepg.envs.vec_env import SerialVecEnv, VecEnv
 from caffepg.errors import CaffePGError, log

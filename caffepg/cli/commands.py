@@ -25,7 +25,7 @@ from caffepg.backend.tuned import native
 from caffepg.cli import training_flags
 from caffepg.config import sources
 from caffepg.config.settings import AgentSettings
-from caffepg.envs.overrides import EnvOverrides
+from caffepg.envs.make import EnvOverrides
 from caffepg.errors import CaffePGError, log
 from caffepg.report import formatting
 from caffepg.runs import directory

@@ -8,20 +8,24 @@ SerialVecEnv.
 from __future__ import annotations
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import random
 import signal
+import sys
 import time
 import traceback
+import types
+import warnings
 from multiprocessing.connection import Connection, wait
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
+import cloudpickle
 import gymnasium as gym
 import numpy as np
 
 from caffepg import process
-from caffepg.envs import launch
 from caffepg.envs.episode_scores import EpisodeScore
 from caffepg.envs.vec_env import Result, SerialVecEnv, Start, unless_empty
 from caffepg.errors import CaffePGError, log
@@ -35,7 +39,7 @@ class SubprocVecEnv:
     independent = seeds_each = True
     has_time_limit = False
 
-    def __init__(self, maker: launch.EnvMaker, size: int, workers: int) -> None:
+    def __init__(self, maker: EnvMaker, size: int, workers: int) -> None:
         if multiprocessing.current_process().daemon:
             raise CaffePGError(
                 "a daemon process, as in a multiprocessing.Pool, cannot have env workers. Use "
@@ -51,7 +55,7 @@ class SubprocVecEnv:
                 self._pipes.append(ours)
                 count = len(range(worker, size, workers))
                 arguments = (theirs, self._pipes, count, os.getpid(), _seed_for(worker), worker)
-                self._processes.append(launch.start(_serve, maker, *arguments))
+                self._processes.append(_launch(maker, *arguments))
                 theirs.close()
             self.observation_space, self.action_space = self._receive(range(workers))[0]
         except BaseException:
@@ -168,6 +172,8 @@ def _serve(
     `parents` are the parent's ends of the pipes, which the worker has inherited. Each reply is a
     pair of an error message or None, and a result.
     """
+    if "torch" in sys.modules:  # A fork loses PyTorch's threads too, but it can do without them.
+        sys.modules["torch"].set_num_threads(1)
     for end in parents:
         end.close()
     # The parent handles a signal to the whole group, and the kernel kills the worker if the parent
@@ -191,3 +197,56 @@ def _serve(
         trace = f"an env worker failed:\n{traceback.format_exc().rstrip()}"
         with contextlib.suppress(OSError):
             pipe.send((str(error) if isinstance(error, CaffePGError) else trace, None))
+
+
+class EnvMaker(NamedTuple):
+    """A function that makes an env, with all that a new interpreter needs to call it."""
+
+    make: Callable[[], gym.Env]
+    spec: Any  # the EnvSpec of an env id, which only this process may have registered
+    from_main: dict[str, Any]  # the wrappers that are named __main__:NAME
+
+
+def _launch(maker: EnvMaker, *arguments: Any) -> Any:
+    """Start a worker that runs `_serve(make, *arguments)`, and return its process.
+
+    The worker is forked, so that an env function need not be picklable. But a forked child has none
+    of its parent's threads, and an env that computes with JAX would wait for them for ever. So once
+    JAX is imported, the worker is a new interpreter, provided that cloudpickle can pickle the env.
+    """
+    pickled = None
+    if "jax" in sys.modules:
+        with contextlib.suppress(Exception):  # An object's own __reduce__ can raise anything.
+            pickled = cloudpickle.dumps(maker)
+    make = functools.partial(_make_from_pickle, pickled) if pickled else maker.make
+    context: Any = multiprocessing.get_context("spawn" if pickled else "fork")
+    child = context.Process(target=_serve, args=(make, *arguments))
+    with process.global_lock(), _main_hidden() if pickled else _without_warning_of_threads():
+        child.start()
+    return child
+
+
+def _make_from_pickle(pickled: bytes) -> gym.Env:
+    maker = cloudpickle.loads(pickled)
+    if maker.spec:
+        gym.registry.setdefault(maker.spec.id, maker.spec)
+    vars(sys.modules["__main__"]).update(maker.from_main)
+    return maker.make()
+
+
+@contextlib.contextmanager
+def _main_hidden() -> Iterator[None]:
+    """Hide `__main__`, or multiprocessing would run the user's script again in the worker."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
+
+
+@contextlib.contextmanager
+def _without_warning_of_threads() -> Iterator[None]:
+    """Silence Python's warning about a fork with threads. The BLAS's threads are safe to fork."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        yield

@@ -15,7 +15,7 @@ import numpy as np
 from caffepg import files
 from caffepg.agent.evaluation import EvalSettings, play
 from caffepg.agent.policy import Policy
-from caffepg.envs.overrides import EnvOverrides
+from caffepg.envs.make import EnvOverrides
 from caffepg.envs.vec_env import SerialVecEnv
 from caffepg.errors import CaffePGError, optional_import
 

@@ -15,7 +15,7 @@ from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
 from caffepg import process
 from caffepg.agent.evaluation import run_evaluation
-from caffepg.envs.overrides import EnvOverrides
+from caffepg.envs.make import EnvOverrides
 from caffepg.errors import CaffePGError, log
 from caffepg.training.trainer import Trainer, in_memory
 
