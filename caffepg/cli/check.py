@@ -14,7 +14,7 @@ from caffepg import distributions
 from caffepg.algorithms.c51 import C51
 from caffepg.backend import probe
 from caffepg.backend.net import Net
-from caffepg.backend.prototxt import adapt, embeddings, heads, recurrent, time_major, validate
+from caffepg.backend.prototxt import adapt, embeddings, heads, recurrent, validate
 from caffepg.backend.prototxt.graph import Graph
 from caffepg.config.settings import AgentSettings
 from caffepg.envs.make import EnvFactory
@@ -76,7 +76,7 @@ def _refuse(problems: list[str]) -> None:
 
 
 def _needed_part(graph: Graph, blobs: list[str]) -> Graph:
-    return adapt.needed_part(time_major.as_rows(graph, blobs), blobs) if blobs else graph
+    return adapt.needed_part(recurrent.as_rows(graph, blobs), blobs) if blobs else graph
 
 
 def _for_env(settings: AgentSettings, name: str, env: str) -> tuple[Graph, list[str]]:

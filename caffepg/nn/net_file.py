@@ -8,15 +8,7 @@ import numpy as np
 
 from caffepg.backend import runtime
 from caffepg.backend.net import Net
-from caffepg.backend.prototxt import (
-    adapt,
-    embeddings,
-    python_layers,
-    recurrent,
-    spec,
-    time_major,
-    validate,
-)
+from caffepg.backend.prototxt import adapt, embeddings, python_layers, recurrent, spec, validate
 from caffepg.backend.prototxt.graph import Graph
 from caffepg.distributions import Distribution
 from caffepg.errors import CaffePGError, log, unknown
@@ -126,7 +118,7 @@ def needed_part(graph: Graph, needed: list[str], shipped: bool, extras: Sequence
                 f"{graph.origin} has no blob {output!r}. If one of its blobs "
                 f"({', '.join(graph.blobs[-12:])}) is that, say so: blobs {output}=NAME{advice}"
             )
-    graph = time_major.as_rows(graph, needed)
+    graph = recurrent.as_rows(graph, needed)
     graph = graph.pruned(needed) if shipped else adapt.needed_part(graph, needed)
     refuse(validate.problems(graph))
     return graph
