@@ -1,21 +1,27 @@
-"""Defines what a study searches. The plan is fixed at the start, and saved with the study."""
+"""Defines what a study searches. The plan is fixed at the start, and saved with the study.
+
+A search space has choices or a range for each option, in the form of spaces.yaml.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import json
 import math
 import os
-from typing import Any, Mapping
+from pathlib import Path
+from typing import Any, Dict, Mapping
 
 from caffepg import algorithms, comm
-from caffepg.config import options, sources
+from caffepg.config import kinds, options, sb3_names, sources, yamltext
 from caffepg.errors import CaffePGError, quiet
 from caffepg.runs import directory
 from caffepg.training import settings_of
 from caffepg.training.trainer import in_memory
-from caffepg.tuning import space as spaces
 
 FORMAT_VERSION = 1
+Space = Dict[str, Any]
+_FORM = "a list of choices, or {low: X, high: Y} with low below high, and perhaps log: true"
 
 
 @dataclasses.dataclass
@@ -25,7 +31,7 @@ class Plan:
     algorithm: str
     env: str
     seeds: int  # the number of runs in each trial, whose seeds count up from the option `seed`
-    space: spaces.Space
+    space: Space
     options: dict[str, Any]  # the value of every option, unless a trial changes it
     format_version: int = FORMAT_VERSION
 
@@ -59,13 +65,13 @@ def plan(
         pass  # Building a trainer refuses settings that no trial could run.
 
     if space_file:
-        space = spaces.read(directory.as_path(space_file), kind.Settings)
+        space = read_space(directory.as_path(space_file), kind.Settings)
         both = sorted(space.keys() & given.keys())
         if both:
             raise CaffePGError(f"{both[0]} is in the space, so it cannot be given too")
     else:
         fixed = {*given, *_inapplicable(kind, env, values)}
-        space = {n: v for n, v in spaces.shipped(algorithm).items() if n not in fixed}
+        space = {n: v for n, v in shipped_space(algorithm).items() if n not in fixed}
     if not space:
         raise CaffePGError("every option of the space is given, so there is nothing to search")
     seeds = options.whole_number("seeds", seeds, 1)
@@ -81,3 +87,58 @@ def _inapplicable(algorithm: Any, env: str, values: Mapping[str, Any]) -> list[s
             return []
     except CaffePGError:
         return ["net_arch", "activation"]
+
+
+def shipped_space(algorithm: str) -> Space:
+    """Return the algorithm's space from spaces.yaml, or the common space if it has none there."""
+    by_algorithm = yamltext.read(Path(__file__).with_name("spaces.yaml"))
+    return dict(by_algorithm.get(algorithm, by_algorithm["common"]))
+
+
+def read_space(path: Path, settings: type) -> Space:
+    """Read a user's search space, and check it against the options of the class `settings`."""
+    space, declared = yamltext.read(path), options.declared(settings)
+    if not (isinstance(space, dict) and space):
+        raise CaffePGError(f"{path} must hold lines of the form `option: choices or range`")
+    for name, values in space.items():
+        try:
+            if name not in declared:
+                raise CaffePGError(sb3_names.unknown_option(name, declared))
+            if name in ("seed", "steps"):
+                raise CaffePGError(f"all trials have the same {name}")
+            for value in _extremes(name, values):
+                declared[name].convert(value)
+        except CaffePGError as error:
+            raise CaffePGError(f"{path}: {error}") from None
+        if isinstance(values, dict):  # The option's type decides whether a range is of integers.
+            number = int if declared[name].kind is kinds.INT else float
+            space[name] = {**values, "low": number(values["low"]), "high": number(values["high"])}
+    return space
+
+
+def _extremes(name: str, values: Any) -> list[Any]:
+    """Check the form of an option's entry, and return its choices or the ends of its range."""
+    if isinstance(values, list) and values:
+        return values
+    if isinstance(values, dict) and values.keys() - {"log"} == {"low", "high"}:
+        ends = [values["low"], values["high"]]
+        are_numbers = all(type(end) in (int, float) for end in ends)
+        if are_numbers and ends[0] < ends[1] and (ends[0] > 0 or not values.get("log")):
+            return ends
+    raise CaffePGError(f"{name} must be {_FORM} if low is above 0, not {values!r:.80}")
+
+
+def suggested(trial: Any, space: Space) -> dict[str, Any]:
+    """Draw a trial's options. Optuna's choices must be scalars, so they are stored as JSON."""
+    for name, values in space.items():
+        if isinstance(values, list):
+            trial.suggest_categorical(name, [json.dumps(value) for value in values])
+        else:
+            suggest = trial.suggest_int if type(values["low"]) is int else trial.suggest_float
+            suggest(name, values["low"], values["high"], log=bool(values.get("log")))
+    return options_of(trial.params)
+
+
+def options_of(params: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options that an Optuna trial's `params` stand for."""
+    return {name: json.loads(v) if isinstance(v, str) else v for name, v in params.items()}

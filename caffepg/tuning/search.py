@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 from caffepg.errors import CaffePGError, log, optional_import
 from caffepg.report import formatting
-from caffepg.tuning import space
 from caffepg.tuning.jobs import JobReport, Jobs
-from caffepg.tuning.plan import Plan
+from caffepg.tuning.plan import Plan, options_of, suggested
 
 STAGES = 4  # A trial below the median may be pruned after any stage but the first and the last.
 _RANDOM_TRIALS, _UNPRUNED_TRIALS = 8, 4
@@ -59,7 +58,7 @@ class Search:
             state = "failed" if "failure" in trial.user_attrs else trial.state.name.lower()
             if state in ("complete", "pruned", "failed"):
                 score = math.nan if trial.value is None else trial.value
-                found.append(Trial(trial.number, state, score, space.options_of(trial.params)))
+                found.append(Trial(trial.number, state, score, options_of(trial.params)))
         return found
 
     def run(self, total: int, processes: int) -> None:
@@ -69,7 +68,7 @@ class Search:
             while ended < total:
                 while len(jobs) < min(processes, total - ended):
                     trial = self._study.ask()
-                    changes = space.suggested(trial, plan.space)
+                    changes = suggested(trial, plan.space)
                     running[trial.number] = trial
                     runs = [plan.options_with(changes, index) for index in range(plan.seeds)]
                     jobs.start(trial.number, runs, STAGES)

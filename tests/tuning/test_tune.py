@@ -10,7 +10,7 @@ import pytest
 import caffepg
 from caffepg import algorithms, cli
 from caffepg.config import options, sources
-from caffepg.tuning import space
+from caffepg.tuning.plan import shipped_space
 from tests.helpers import CAFFEPG, ROOT, children_of, is_alive, net_text, start, wait_until, written
 
 SIGN, AIM = "tests.toys:Sign-v0", "tests.toys:Aim-v0"
@@ -97,6 +97,6 @@ def test_a_bad_space_is_refused_before_anything_is_written(capsys, text, words):
 @pytest.mark.parametrize("name", algorithms.NAMES)
 def test_each_shipped_space_holds_values_of_its_algorithms_options(name):
     declared = options.declared(algorithms.find(name).Settings)
-    for option, values in space.shipped(name).items():
+    for option, values in shipped_space(name).items():
         for value in values if isinstance(values, list) else (values["low"], values["high"]):
             assert declared[option].convert(value) == value
