@@ -12,16 +12,10 @@ from gymnasium import spaces
 
 from caffepg import limits
 from caffepg.backend import probe, runtime
-from caffepg.backend.prototxt import (
-    adapt,
-    embeddings,
-    python_layers,
-    recurrent,
-    solver_spec,
-    validate,
-)
+from caffepg.backend.prototxt import adapt, embeddings, python_layers, solver_spec, validate
 from caffepg.backend.prototxt import spec as prototxt
 from caffepg.backend.prototxt.graph import Graph, rename_in
+from caffepg.backend.prototxt.recurrent import has_recurrence
 from caffepg.config.options import whole_number
 from caffepg.errors import CaffePGError, unknown
 from caffepg.nn import net_file
@@ -92,7 +86,7 @@ def fit_graph(
     shapes = {name: _row_shape(name, shape) for name, shape in (shapes or {}).items()}
     names_in("blob", list(shapes), whole.blobs)
 
-    if recurrent.has_recurrence(graph):
+    if has_recurrence(graph):
         if batch_size not in (None, graph.batch):
             raise CaffePGError(f"{graph.origin} is recurrent, so its file decides the batch size")
         for layer in graph.layers:

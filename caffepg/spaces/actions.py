@@ -47,8 +47,7 @@ class DiscreteActions:
             return raw.ravel().astype(self.space.dtype)
         return (raw + self.starts).reshape(len(raw), *self.space.shape).astype(self.space.dtype)
 
-    def unclipped(self, raw: np.ndarray) -> np.ndarray:
-        return self.decode(raw)
+    unclipped = decode
 
     def encode(self, actions: Any, rows: int) -> np.ndarray:
         raw = _as_rows(self.space, actions, rows) - self.starts

@@ -66,6 +66,9 @@ class Builder:
     def joined(self, blobs: list[str], axis: int) -> str:
         return self.layer("Concat", *blobs, concat_param={"axis": axis}) if blobs[1:] else blobs[0]
 
+    def eltwise(self, operation: str, *terms: str) -> str:
+        return self.layer("Eltwise", *terms, eltwise_param={"operation": operation})
+
     def affine(self, blob: str, scale: Any, shift: Any) -> str:
         both = tuple(np.broadcast_arrays(np.ravel(scale), np.ravel(shift)))
         return self.layer("Scale", blob, blobs=both, scale_param={"bias_term": True})
@@ -93,6 +96,6 @@ class Builder:
         """Clip as −max(−max(x, low), −high), which is exact. A clip made of ReLUs would round."""
         for bound in (low, -high):
             floor = self.affine(blob, 0, np.maximum(bound, -_LARGEST))
-            blob = self.layer("Eltwise", blob, floor, eltwise_param={"operation": "MAX"})
+            blob = self.eltwise("MAX", blob, floor)
             blob = self.layer("Power", blob, power_param={"scale": -1})
         return blob

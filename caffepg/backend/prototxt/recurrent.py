@@ -177,10 +177,6 @@ def has_recurrence(graph: Graph) -> bool:
     return any(layer.type in STATES for layer in graph.layers)
 
 
-def is_cont(layer: Any) -> bool:
-    return layer.top[0] in (CONT, CONT_STEPS)
-
-
 def states(graph: Graph) -> dict[str, str]:
     """Return the name of each state input, with the blob that holds that state one step later."""
     inputs = [name for name in graph.inputs if name.startswith(_STATE)]

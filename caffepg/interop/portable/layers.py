@@ -32,7 +32,7 @@ def append_canonical(
     """
     rewriter = _Rewriter(net, probe.shapes(trunk).blobs, names, keep_stops)
     for layer in trunk.layers:
-        if layer.type != "Input" and not recurrent.is_cont(layer):
+        if layer.type != "Input" and layer.top[0] not in (recurrent.CONT, recurrent.CONT_STEPS):
             first = len(net.graph.layers)
             rewriter.add(layer, of_layer(params, layer.name))
             for added in net.graph.layers[first:]:
@@ -121,16 +121,13 @@ class _Rewriter:
         param = {"power": power, "scale": scale, "shift": shift}
         return self.net.layer("Power", x, power_param=param)
 
-    def eltwise(self, operation: str, *terms: str) -> str:
-        return self.net.layer("Eltwise", *terms, eltwise_param={"operation": operation})
-
     def times(self, x: str, other: str) -> str:
         """Multiply `x` by `other`, which has the first axes of `x` and is broadcast to the rest."""
         return self.net.layer("Scale", x, other, scale_param={"axis": 0})
 
     def plus(self, x: str, other: str) -> str:
         """Add `other` to `x`, with the broadcasting of `times`."""
-        return self.eltwise("SUM", x, self.times(self.power(x, scale=0, shift=1), other))
+        return self.net.eltwise("SUM", x, self.times(self.power(x, scale=0, shift=1), other))
 
     def _reshape(self, x: str) -> Any:
         if not (self.shape and self.top_shape):
@@ -305,7 +302,7 @@ class _Rewriter:
         nearby = self.net.layer("Pooling", squares, pooling_param=mean)
         nearby = self.shaped(nearby, planes, self.shape)
         factor = self.power(nearby, -param.beta, param.alpha, 1 if within else param.k)
-        return self.eltwise("PROD", x, factor)
+        return self.net.eltwise("PROD", x, factor)
 
     def _scale(self, x: str, other: str | None = None) -> Any:
         """Rewrite a Scale or a Bias. A second bottom may take the place of the first parameter."""
@@ -316,7 +313,7 @@ class _Rewriter:
         if len(self.shape) < 2 or by_row != bool(other) or (other and self.blobs):
             return self.unchanged(x, *[other] if other else [])
         if other and operand == self.shape:
-            return self.eltwise("PROD" if scales else "SUM", x, other)
+            return self.net.eltwise("PROD" if scales else "SUM", x, other)
         if other:
             return self.times(x, other) if scales else self.plus(x, other)
 
@@ -337,12 +334,10 @@ def lstm(net: Builder, x: str, states: Sequence[str], blobs: Sequence[np.ndarray
     *sigmoids, candidate = net.slices(gates, [len(bias) // 4] * 4, axis=1)
     input_gate, forget_gate, output_gate = (net.layer("Sigmoid", gate) for gate in sigmoids)
 
-    def product(one: str, other: str) -> str:
-        return net.layer("Eltwise", one, other, eltwise_param={"operation": "PROD"})
-
-    remembered = product(forget_gate, c)
-    c = net.layer("Eltwise", remembered, product(input_gate, net.layer("TanH", candidate)))
-    h = product(output_gate, net.layer("TanH", c))
+    remembered = net.eltwise("PROD", forget_gate, c)
+    added = net.eltwise("PROD", input_gate, net.layer("TanH", candidate))
+    c = net.layer("Eltwise", remembered, added)
+    h = net.eltwise("PROD", output_gate, net.layer("TanH", c))
     return [h, h, c]
 
 

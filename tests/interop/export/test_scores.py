@@ -155,10 +155,10 @@ def test_an_exception_of_onnxruntime_becomes_an_error_with_the_layer(monkeypatch
 def test_a_crash_of_opencv_becomes_a_warning_with_the_layer(monkeypatch, caplog):
     load = runtimes.OpenCV.load
 
-    def crashing(self, graph, *more):
-        if "TanH" in graph.text():
+    def crashing(self, net, *more):
+        if "TanH" in net.graph.text():
             os.kill(os.getpid(), signal.SIGSEGV)
-        return load(self, graph, *more)
+        return load(self, net, *more)
 
     monkeypatch.setattr(runtimes.OpenCV, "load", crashing)
     export(policy_of(around(TANH)), OUT)
