@@ -188,7 +188,7 @@ class Agent:
             raise CaffePGError("samples needs at least one observation")
         raw_actions = model.actions.encode([actions] if given.single else actions, given.rows)
         if given.action_mask is not None:
-            model.actions.check_legal(raw_actions, given.action_mask)
+            model.actions.check_allowed(raw_actions, given.action_mask)
         if model.normalizer and model.normalizer.is_fresh:
             if given.rows < _FEW_ROWS:
                 log.warning("the normaliser takes its statistics from only %d rows", given.rows)
@@ -347,7 +347,7 @@ class Agent:
         return advantages, advantages + values
 
     def best_atoms(self, samples: Samples, *, under: Under = None) -> np.ndarray:
-        """With `Atoms`, compute the distribution of the return of each row's best legal action.
+        """With `Atoms`, compute the distribution of the return of each row's best allowed action.
 
         Args:
             samples: A rollout, or other samples.

@@ -55,7 +55,7 @@ class Policy:
             obs: One observation, or a batch.
             deterministic: Whether to take the likeliest action. Otherwise the action is sampled,
                 and a greedy policy acts at random one time in 20.
-            action_mask: A 1 for each legal action: one mask, or one for each row of a batch.
+            action_mask: A 1 for each allowed action: one mask, or one for each row of a batch.
 
         Returns:
             The action, ready for `env.step`; for a batch, what a vector env's `step` takes.

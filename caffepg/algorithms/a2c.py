@@ -61,7 +61,7 @@ class A2C(caffepg.Algorithm):
             advantages, targets = agent.advantages(rollout, gamma=s.gamma, lam=lam)
 
         for batch in agent.batches(rollout):
-            # Weights.
+            # Sample weights.
             weights = advantages[batch.rows]
             if s.normalize_advantage:
                 weights = agent.standardized(weights)

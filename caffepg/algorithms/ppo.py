@@ -77,7 +77,7 @@ class PPO(caffepg.Algorithm):
                     too_far = True
                     break
 
-                # Weights. A value that has moved too far is held there, and gets no gradient.
+                # Sample weights. A value that has moved too far is held there, and gets no gradient.
                 weights = estimators.ppo_weights(ratio, advantage, clip_range=clip_range)
                 value_weights = vf_coef
                 if s.clip_range_vf:
@@ -94,7 +94,7 @@ class PPO(caffepg.Algorithm):
             for name, live in agent.policy.params().items():
                 self.target_critic[name] += s.tau * (live - self.target_critic[name])
 
-        log_probs, ratio, advantage = np.hstack(this_epoch)  # the last one
+        log_probs, ratio, advantage = np.hstack(this_epoch)  # The metrics are of the last epoch.
         fit = estimators.explained_variance(targets - advantages, targets)
         return {
             "train/policy_loss": -agent.mean(advantage * log_probs),

@@ -46,7 +46,8 @@ class Rollout(Samples):
     next_row: np.ndarray
     slots: np.ndarray  # the slot of each piece
     finished: np.ndarray  # whether each piece has its episode's last step
-    from_start: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))  # or its first step
+    # Whether each piece has its episode's first step.
+    from_start: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
     episode_returns: np.ndarray = field(default_factory=lambda: np.zeros(0))
     part_rewards: np.ndarray | None = None
     version: int = -1  # of the parameters that acted

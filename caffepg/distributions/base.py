@@ -16,7 +16,7 @@ from caffepg.config.settings import AgentSettings
 from caffepg.spaces.observations import Inputs
 
 Blobs = Sequence[np.ndarray]
-Mask = Optional[np.ndarray]  # It is (rows, choices), and True for each legal choice.
+Mask = Optional[np.ndarray]  # It is (rows, choices), and True for each allowed choice.
 _NOISE_BLOCK = 2**14  # This many random numbers are drawn at once.
 _EPISODE_BLOCK = 64  # For whole episodes, which may end at any step, a block has at most so many.
 

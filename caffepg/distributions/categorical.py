@@ -14,7 +14,7 @@ from caffepg.distributions.base import Blobs, Distribution, Mask, Sampling
 from caffepg.spaces.actions import DiscreteActions
 from caffepg.spaces.observations import Inputs
 
-_ILLEGAL = np.float32(-1e8)
+_MASKED = np.float32(-1e8)
 
 
 class Categorical(Distribution):
@@ -35,7 +35,7 @@ class Categorical(Distribution):
         name = heads.of_part(heads.PENALTY, self.part)
         if action_mask is None:
             return {name: np.zeros((len(actions), self.width), np.float32)}
-        return {name: ~action_mask * _ILLEGAL}
+        return {name: ~action_mask * _MASKED}
 
     def columns(self, actions: np.ndarray) -> np.ndarray:
         return actions + self.actions.offsets

@@ -73,8 +73,8 @@ class Greedy(Distribution):
     def probs(self, blobs: Blobs, action_mask: Mask) -> np.ndarray:
         """Return each action's probability of being sampled outside training."""
         best = self.sample(blobs, action_mask, None)[:, 0]
-        legal = np.ones((len(best), self.actions.width)) if action_mask is None else action_mask
-        probs = EPSILON * legal / legal.sum(axis=1, keepdims=True)
+        mask = np.ones((len(best), self.actions.width)) if action_mask is None else action_mask
+        probs = EPSILON * mask / mask.sum(axis=1, keepdims=True)
         probs[np.arange(len(best)), best] += 1 - EPSILON
         return probs
 
@@ -114,7 +114,7 @@ class GreedyAtoms(Greedy):
         return scaled / scaled.sum(2, keepdims=True)
 
     def best_atoms(self, blobs: Blobs, action_mask: Mask) -> np.ndarray:
-        """Return the (rows, atoms) distribution of the return of each row's best legal action."""
+        """Return the (rows, atoms) distribution of the return of each row's best allowed action."""
         probs = self._atom_probs(blobs)
         best = kernels.best(probs @ self.support, None, action_mask, self.actions.sizes)
         return probs[np.arange(len(probs)), best[:, 0]]

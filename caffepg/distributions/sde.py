@@ -30,7 +30,7 @@ class StateDependent(Gaussian):
 
     def adapt(self, graph: Graph, settings: AgentSettings) -> Distribution:
         """Replace the net's log_std with one that depends on the features."""
-        is_adapted = self.sample_blobs[1] in graph.blobs  # A run's saved net is.
+        is_adapted = self.sample_blobs[1] in graph.blobs  # A run saves its net in this form.
         if self.mean not in graph.blobs or is_adapted:
             return self
         graph.rename({self.log_std: f"{self._scope}replaced"})

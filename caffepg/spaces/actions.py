@@ -56,7 +56,7 @@ class DiscreteActions:
             raise CaffePGError(f"{(raw + self.starts)[wrong][0]:g} is no action of {self.space}")
         return raw.astype(np.intp)
 
-    def check_legal(self, raw: np.ndarray, action_mask: np.ndarray) -> None:
+    def check_allowed(self, raw: np.ndarray, action_mask: np.ndarray) -> None:
         allowed = np.take_along_axis(action_mask, raw + self.offsets, 1).all(axis=1)
         if not allowed.all():
             raise CaffePGError(f"action {allowed.argmin()} is one that its action mask forbids")
@@ -145,7 +145,7 @@ class BoxActions:
     def encode_masks(self, masks: Sequence[Any]) -> np.ndarray:
         raise CaffePGError(f"an action mask needs discrete actions, and these are {self.space}")
 
-    def check_legal(self, raw: np.ndarray, action_mask: np.ndarray) -> None:
+    def check_allowed(self, raw: np.ndarray, action_mask: np.ndarray) -> None:
         """Do nothing, because `encode_masks` refuses every mask."""
 
     def rows_without_action(self, action_mask: np.ndarray) -> np.ndarray:

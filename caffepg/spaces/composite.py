@@ -117,10 +117,10 @@ class CompositeActions:
             f"discrete part under its key, and this one is {str(mask)[:80]}"
         )
 
-    def check_legal(self, raw: np.ndarray, action_mask: np.ndarray) -> None:
+    def check_allowed(self, raw: np.ndarray, action_mask: np.ndarray) -> None:
         for (part, own), own_mask in zip(self._each(raw), self.split_masks(action_mask)):
             if own_mask is not None:
-                part.check_legal(own, own_mask)
+                part.check_allowed(own, own_mask)
 
     def rows_without_action(self, action_mask: np.ndarray) -> np.ndarray:
         pairs = zip(self.parts.values(), self.split_masks(action_mask))

@@ -104,7 +104,7 @@ def upgraded(state: dict[str, Any], saved: Config) -> dict[str, Any]:
         own = {"reference": {name: array.copy() for name, array in start.params.items()}}
     elif saved.algorithm == "c51":
         replay = {**own["replay"], "capacity": saved.options["buffer_size"]}
-        if "next_legal" in replay["columns"]:  # C51 has no use for the masks before a step
+        if "next_legal" in replay["columns"]:  # Version 1 kept only the masks after a step.
             replay["columns"]["legal"] = np.ones_like(replay["columns"]["next_legal"])
         own = {"replay": {"$replay": replay}, "target": own["target"]}
     for rank in state["ranks"]:
