@@ -77,7 +77,7 @@ class PPO(caffepg.Algorithm):
                     too_far = True
                     break
 
-                # Sample weights. A value that has moved too far is held there, and gets no gradient.
+                # Sample weights. A value that has moved too far gets no gradient.
                 weights = estimators.ppo_weights(ratio, advantage, clip_range=clip_range)
                 value_weights = vf_coef
                 if s.clip_range_vf:

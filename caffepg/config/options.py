@@ -127,9 +127,13 @@ def whole_number(name: str, given: Any, at_least: int) -> int:
     return Option(name, kinds.INT, rules={"at_least": at_least}).convert(given)
 
 
-@functools.lru_cache(maxsize=64)
 def declared(settings: type) -> Mapping[str, Option]:
     """Return the options of a settings class by name, and refuse a faulty declaration."""
+    return _declared(settings)  # Through this function, mypy accepts a dataclass as hashable.
+
+
+@functools.lru_cache(maxsize=64)
+def _declared(settings: type) -> Mapping[str, Option]:
     found: dict[str, Option] = {}
     for base in reversed(settings.__mro__):
         annotated = vars(base).get("__annotations__", {})

@@ -32,7 +32,7 @@ class Indices:
                 sizes, own_starts = choices(leaf)
                 starts.append(own_starts)
                 highest.append(sizes - 1)
-            elif leaf.dtype.kind in "iu" and leaf.is_bounded() and leaf.low.min() >= 0:
+            elif np.dtype(leaf.dtype).kind in "iu" and leaf.is_bounded() and leaf.low.min() >= 0:
                 starts.append(np.zeros(leaf.high.size))
                 highest.append(leaf.high.ravel())
             else:

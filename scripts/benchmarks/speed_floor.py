@@ -75,7 +75,7 @@ def _measure(task: Task) -> tuple[list[float], tuple[int, int]]:
             trainer.components.collector,
             trainer.components.learner.optimizer.solver,
         )
-        timed = {
+        timed: dict[str, list[tuple[Any, str]]] = {
             "envs": [(collector.slots.vec_env, "step"), (collector.slots.vec_env, "restart")],
             "collect": [(collector, "collect")],
             "values": [(trainer.agent, "log_probs"), (trainer.agent, "advantages")],
