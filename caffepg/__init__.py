@@ -17,6 +17,8 @@ if TYPE_CHECKING:  # Type checkers read these imports, and take `X as X` for a p
     from caffepg.agent.saving import load as load
     from caffepg.algorithms.base import Algorithm as Algorithm
     from caffepg.config.kinds import Schedule as Schedule
+    from caffepg.config.off_policy import ContinuousControlSettings as ContinuousControlSettings
+    from caffepg.config.off_policy import OffPolicySettings as OffPolicySettings
     from caffepg.config.options import option as option
     from caffepg.config.settings import GroupSettings as GroupSettings
     from caffepg.config.settings import PolicyGradientSettings as PolicyGradientSettings
@@ -33,8 +35,10 @@ _MODULES = {
     "Agent": "caffepg.agent.agent",
     "Algorithm": "caffepg.algorithms.base",
     "Atoms": "caffepg.distributions.greedy",
+    "ContinuousControlSettings": "caffepg.config.off_policy",
     "GroupSettings": "caffepg.config.settings",
     "Network": "caffepg.nn.network",
+    "OffPolicySettings": "caffepg.config.off_policy",
     "PolicyGradientSettings": "caffepg.config.settings",
     "Schedule": "caffepg.config.kinds",
     "Settings": "caffepg.config.settings",

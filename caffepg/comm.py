@@ -36,6 +36,10 @@ class Comm:
         """Return the value of each rank. `topic` tells this call apart from other calls."""
         return [value]
 
+    def gather(self, value: Any, topic: str) -> list[Any]:
+        """Return what `allgather` does on rank 0. The other ranks get nothing, which saves RAM."""
+        return [value]
+
     def guard(self) -> contextlib.AbstractContextManager[Any]:
         """Return a context in which an exception ends all ranks, so that none waits forever."""
         return contextlib.nullcontext()
@@ -60,6 +64,8 @@ class _MPI(Comm):
         mpi = optional_import("mpi4py.MPI", "mpi")
         self._world, self._in_place = mpi.COMM_WORLD, mpi.IN_PLACE
         self._largest = mpi.MAX
+        # This form of the communicator can send objects above 2 GB, such as replay buffers.
+        self._objects = optional_import("mpi4py.util.pkl5", "mpi").Intracomm(self._world)
         self.rank, self.size = self._world.rank, self._world.size
 
     def _check_in_step(self, mark: int) -> None:
@@ -100,7 +106,11 @@ class _MPI(Comm):
 
     def allgather(self, value: Any, topic: str) -> list[Any]:
         self._check_in_step(-zlib.crc32(topic.encode()))
-        return self._world.allgather(value)
+        return self._objects.allgather(value)
+
+    def gather(self, value: Any, topic: str) -> list[Any]:
+        self._check_in_step(-zlib.crc32(topic.encode()))
+        return self._objects.gather(value) or []
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:

@@ -7,7 +7,7 @@ import os
 import re
 import stat
 from pathlib import Path
-from typing import Iterator
+from typing import Any, Iterator
 
 import webencodings
 
@@ -73,10 +73,10 @@ def writing(path: Path) -> Iterator[None]:
         raise CaffePGError(f"cannot write {path}: {error.strerror or error}") from None
 
 
-def write_synced(path: Path, data: bytes) -> None:
-    """Write a file, and wait until its data has reached the disk."""
+def write_synced(path: Path, *parts: Any) -> None:
+    """Write bytes or arrays to a file, and wait until the data has reached the disk."""
     with open(path, "wb") as file:
-        file.write(data)
+        file.writelines(parts)
         file.flush()
         os.fsync(file.fileno())
 

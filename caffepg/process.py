@@ -1,4 +1,4 @@
-"""Manages process-wide state: a global lock, and the handling of SIGINT and SIGTERM."""
+"""Manages process-wide state: a global lock, SIGINT and SIGTERM, and the limit of RAM."""
 
 from __future__ import annotations
 
@@ -8,11 +8,13 @@ import os
 import signal
 import threading
 import time
+from pathlib import Path
 from typing import Any, ContextManager, Iterator, NoReturn
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _ECHO_SECONDS = 2  # Launchers often pass the same signal on twice.
 _PR_SET_PDEATHSIG = 1
+_RAM_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _lock = threading.RLock()
 
 
@@ -70,3 +72,12 @@ def deferred_signals() -> Iterator[list[int]]:
     finally:
         for number, handler in before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def ram_bytes() -> int:
+    """Return the machine's RAM, or the limit of this process's container if that is lower."""
+    sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for path in _RAM_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # The text "max" stands for no limit.
+            sizes.append(int(Path(path).read_text()))
+    return min(sizes)

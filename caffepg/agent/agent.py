@@ -20,17 +20,19 @@ from caffepg.agent.learner import CLOSED
 from caffepg.agent.model import Model
 from caffepg.agent.policy import Policy, encode
 from caffepg.backend.prototxt import heads
-from caffepg.config import kinds, sources
+from caffepg.config import kinds
 from caffepg.config.kinds import Schedule
+from caffepg.config.off_policy import ACTION_NOISES
 from caffepg.config.options import Option, option, scheduled, whole_number
 from caffepg.config.settings import AgentSettings
 from caffepg.data.replay import ReplayBuffer
 from caffepg.data.rollout import Rollout
 from caffepg.data.samples import Samples
 from caffepg.data.standardize import standardized, standardized_within
+from caffepg.distributions.exploration import Exploration
 from caffepg.distributions.greedy import Greedy, GreedyAtoms
 from caffepg.envs.make import EnvFactory
-from caffepg.errors import CaffePGError, log
+from caffepg.errors import CaffePGError, log, unknown
 from caffepg.estimators import checks
 from caffepg.nn.network import Network
 from caffepg.nn.recurrent_state import NEEDS_ROLLOUTS
@@ -54,9 +56,10 @@ class Agent:
 
     Args:
         env: A Gymnasium id, a function that returns an env, an env, or a VectorEnv.
-        outputs: What the net predicts: "policy", alone or with the critic "value" or "q"; or, for
-            a greedy policy, "q" or `caffepg.Atoms` without "policy". Any other name is a blob of
-            the net that is kept, and that `grads` in `Batch.backward` can train.
+        outputs: What the net predicts: "policy", alone or with the critic "value" or "q"; or else
+            "q" or `caffepg.Atoms` for a greedy policy, and "mean" for a deterministic one. Any
+            other name is a blob of the net that is kept, and that `grads` in `Batch.backward` can
+            train.
         **options: The options of `train` for the env, the net and the solver, and `group_size`.
             No preset applies.
 
@@ -132,14 +135,25 @@ class Agent:
     # Data
 
     def collect(
-        self, n_steps: int | None = None, *, epsilon: float = 0.0, info_keys: Sequence[str] = ()
+        self,
+        n_steps: int | None = None,
+        *,
+        epsilon: float = 0.0,
+        action_noise: str | None = None,
+        noise_std: float = 0.1,
+        info_keys: Sequence[str] = (),
     ) -> Rollout:
         """Act in the envs.
 
         Args:
             n_steps: The steps to play in each slot, going on from the last rollout. Without it,
                 each slot plays one new whole episode.
-            epsilon: For a greedy policy, the share of actions that are taken at random.
+            epsilon: The share of actions that are drawn uniformly. It is for a greedy policy, or
+                for a Box with the option `squash`.
+            action_noise: For such a Box, "normal" or "ornstein-uhlenbeck" noise that is added to
+                each action while that is scaled to [-1, 1]. The sum is clipped, and is what the
+                rollout records. The second kind starts at zero in each episode.
+            noise_std: The σ of that noise.
             info_keys: The keys of `info` to keep in `rollout.infos`. Each step must have a number
                 or an array of numbers under each of them.
 
@@ -153,13 +167,12 @@ class Agent:
         own, model = self._open, self._components.model
         if n_steps is not None:
             n_steps = whole_number("n_steps", n_steps, at_least=1)
-        if checks.fraction("epsilon", epsilon) and not isinstance(model.distribution, Greedy):
-            raise CaffePGError("epsilon is for Atoms, or 'q' alone; a policy explores by sampling")
+        exploration = _exploration(model, epsilon, action_noise, noise_std)
         keys = _INFO_KEYS.convert(info_keys) if info_keys else ()
         model.parameters.check_finite()
         own.stats.read_schedules()
         model.follow_schedules(own.settings, own.stats.remaining)
-        rollout, *episodes = own.collector.collect(n_steps, epsilon, keys)
+        rollout, *episodes = own.collector.collect(n_steps, exploration, keys)
         for of_rank in own.comm.allgather((len(rollout), *episodes), "rollout"):
             own.stats.add(*of_rank)
         return rollout
@@ -198,24 +211,28 @@ class Agent:
         inputs = model.normalized(given.raw_inputs)
         return Samples(model.codecs, inputs, given.raw_inputs, given.action_mask, raw_actions)
 
-    def replay_buffer(self, capacity: int) -> ReplayBuffer:
+    def replay_buffer(self, capacity: int, *, renormalize: bool = False) -> ReplayBuffer:
         """Make an empty replay buffer.
 
         Args:
-            capacity: How many of the latest transitions it keeps.
+            capacity: How many of the latest transitions it keeps. Under MPI the ranks share them.
+            renormalize: With the option `normalize_reward`, whether to scale each reward by the
+                statistics of the time at which it is drawn, and not of the time when it was earned.
 
         Returns:
             A buffer with `add(rollout)` and `sample(size)`.
 
         Raises:
-            CaffePGError: The buffer is too large, the net is recurrent, or there are MPI ranks.
+            CaffePGError: The buffer cannot fit into the RAM, or the net is recurrent.
         """
-        return self._open.replay_buffer(capacity)
+        return self._open.replay_buffer(capacity, renormalize)
 
     def network(self, prototxt: str | os.PathLike[str], **options: Any) -> Network:
         """Make another network, whose `forward` takes the `inputs` of this agent's samples.
 
         It shares the run's threads and MPI ranks, and a linear schedule follows the run's steps.
+        With `start_from`, it starts from the network that the earlier run made at the same point,
+        if that has the same parameters.
 
         Args:
             prototxt: The path of a net, or the name of a shipped net.
@@ -229,14 +246,26 @@ class Agent:
         Raises:
             CaffePGError: An option or one of the files is wrong.
         """
-        own, settings = self._open, self._components.settings
-        seed = np.random.SeedSequence([settings.seed, 4, own.networks_made]).generate_state(1)[0]
-        defaults: dict[str, Any] = {"seed": int(seed), "fast": settings.fast}
-        if not sources.is_own_file("solver", options.get("solver")):
-            defaults["learning_rate"] = settings.learning_rate
-        network = Network(prototxt, **{**defaults, **options}, _run=own.run_context)
-        own.networks_made += 1
-        return network
+        return self._open.network(prototxt, options)
+
+    def critic(self, count: int = 1) -> Network:
+        """Make a network of Q-functions that take the action, as `network` makes any other.
+
+        Its layers are those of the option `critic_net`; or of `net`, if that has a blob `q` that
+        depends on an input `action`; or else of a shipped MLP, behind a CNN for images. It has the
+        run's `net_arch`, `activation`, `blobs`, solver and batch size.
+
+        Args:
+            count: The number of Q-functions, each with parameters of its own.
+
+        Returns:
+            A network that takes `{**samples.inputs, "action": samples.action_inputs}`, and whose
+                output `q` has the shape (rows, count).
+
+        Raises:
+            CaffePGError: The file is wrong, or is recurrent.
+        """
+        return self._open.critic(whole_number("count", count, at_least=1))
 
     # Forward passes
 
@@ -271,11 +300,11 @@ class Agent:
             An array with the shape (rows,), or with `Atoms` (rows, atoms).
 
         Raises:
-            CaffePGError: The samples or `under` do not fit, or the only output is "q".
+            CaffePGError: The samples or `under` do not fit, or the output is "q" or "mean" alone.
         """
         model, samples = self._seen(samples, under)
         if model.distribution.terms != heads.LOG_PROBS:
-            raise CaffePGError("with the output 'q' alone there are no log_probs; use values")
+            raise CaffePGError("with the output 'q' or 'mean' alone there are no log_probs")
         blobs, actions = [heads.LOG_PROBS], samples.raw_actions
         # A new rollout's values are wanted next, and the same pass gives them.
         rollout: Any = samples if self._has_acted(model, samples) else None
@@ -365,6 +394,35 @@ class Agent:
         logits, mask = self.forward(samples, under=under)["atom_logits"], samples.action_mask
         return distribution.best_atoms([logits], None if mask is None else mask[: len(logits)])
 
+    def kl_divergence(
+        self, samples: Samples, outputs: Mapping[str, ArrayLike], reference: Mapping[str, ArrayLike]
+    ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """Compute the exact KL divergence between two policies, over the allowed actions.
+
+        Args:
+            samples: A rollout, or other samples.
+            outputs: What `forward` returns for these samples under the policy π.
+            reference: What `forward` returns for them under the policy π_ref.
+
+        Returns:
+            KL(π ‖ π_ref) for each row, and its gradient with respect to the policy's `outputs`, in
+                the form that `grads` of `Batch.backward` takes.
+
+        Raises:
+            CaffePGError: The outputs do not fit the samples, or the policy does not sample.
+        """
+        model = self._open.model
+        samples, sizes = model.adopted(samples), model.distribution.sizes
+
+        def checked(what: str, given: Any) -> dict[str, np.ndarray]:
+            if not (isinstance(given, Mapping) and sizes.keys() <= given.keys()):
+                raise CaffePGError(f"{what} must be what forward returns, with {list(sizes)}")
+            shapes = {name: (len(samples), size) for name, size in sizes.items()}
+            return {x: checks.floats(f"{what}[{x!r}]", given[x], shapes[x]) for x in shapes}
+
+        both = checked("outputs", outputs), checked("reference", reference)
+        return model.distribution.kl(*both, samples.action_masks)
+
     def check_fits(self, other: Policy) -> None:
         """Check that a policy can be given as `under`.
 
@@ -409,6 +467,7 @@ class Agent:
         """Go through the samples once, in shuffled batches of `batch_size` rows.
 
         With `update="accumulate"` or `batch_size=None` there is one batch, which has all rows.
+        A batch that has all rows has them in their order.
 
         Args:
             samples: A rollout, or other samples.
@@ -444,6 +503,24 @@ class Agent:
     def clear_gradients(self) -> None:
         """Drop the gradients that have been added up, without a step."""
         self._open.learner.optimizer.clear_gradients()
+
+    def polyak_update(self, target: dict[str, np.ndarray], tau: float) -> None:
+        """Move the parameters of a target net towards the agent's own, in place.
+
+        Args:
+            target: What `policy.params()` has returned earlier, for use as `under`.
+            tau: The share of the way, from 0 to 1.
+
+        Raises:
+            CaffePGError: `target` has other arrays than that, or `tau` is out of range.
+        """
+        parameters, tau = self._open.model.parameters, checks.fraction("tau", tau)
+        arrays: Any = target.values() if isinstance(target, dict) else [None]
+        is_writable = all(isinstance(x, np.ndarray) and x.flags.writeable for x in arrays)
+        if not is_writable or {name: x.shape for name, x in target.items()} != parameters.shapes:
+            raise CaffePGError(f"target must be a dict from policy.params(), not {target!r:.80}")
+        parameters.check_finite()
+        kernels.interpolate(target, parameters.arrays, tau)
 
     def mean(self, values: ArrayLike) -> float:
         """Average over all ranks, so that all of them can take the same decision.
@@ -487,6 +564,23 @@ class Agent:
             CaffePGError: The directory is in use or cannot be written, or a parameter is NaN.
         """
         saving.save(self._open, path)
+
+
+def _exploration(model: Model, epsilon: Any, action_noise: Any, noise_std: Any) -> Exploration:
+    """Check the arguments of `collect` that say how it explores."""
+    epsilon = checks.fraction("epsilon", epsilon)
+    if epsilon and not (model.is_squashed or isinstance(model.distribution, Greedy)):
+        raise CaffePGError(
+            "epsilon is for Atoms, for 'q' alone, or for a Box with squash; any other policy "
+            "explores by sampling"
+        )
+    if action_noise is None:
+        return Exploration(epsilon)
+    if action_noise not in ACTION_NOISES:
+        raise CaffePGError(unknown("action_noise", action_noise, ACTION_NOISES))
+    if not model.is_squashed:
+        raise CaffePGError("action_noise needs a Box of actions, with the option squash")
+    return Exploration(epsilon, action_noise, checks.number("noise_std", noise_std, 0))
 
 
 def _finite(array: np.ndarray) -> np.ndarray:

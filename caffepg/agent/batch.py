@@ -50,9 +50,9 @@ class Batch:
     Attributes:
         rows: The indices of the rows among the samples.
         log_probs: log π(a|s) of the actions taken, under the current parameters. With `Atoms` it
-            has a column for each atom, and with the output "q" alone it is None.
+            has a column for each atom, and with the output "q" or "mean" alone it is None.
         values: V(s) or Q(s, a), or None without a critic.
-        entropies: The entropy of π(·|s), or None for a greedy policy.
+        entropies: The entropy of π(·|s), or None for a greedy or deterministic policy.
     """
 
     def __init__(self, learner: Learner, epoch: _Epoch, minibatch: Minibatch) -> None:
@@ -68,7 +68,7 @@ class Batch:
         if not kernels.all_finite(self._terms):
             raise CaffePGError(DIVERGED.format("weights, or the log-probabilities,"))
         self.rows: np.ndarray = rows
-        self.log_probs: Any = None if distribution.terms == critic else self._terms
+        self.log_probs: Any = self._terms if distribution.terms == heads.LOG_PROBS else None
         self.entropies: Any = outputs[heads.ENTROPY].ravel() if heads.ENTROPY in outputs else None
         self.values: Any = None
         if critic:
@@ -174,9 +174,7 @@ class Batch:
             )
         if isinstance(ent_coef, np.ndarray) or ent_coef != 0:
             if self.entropies is None:
-                raise CaffePGError(
-                    "ent_coef needs the output 'policy'; a greedy one has no entropy"
-                )
+                raise CaffePGError("ent_coef needs the output 'policy', which alone has an entropy")
             mask = masks[heads.mask_of(heads.ENTROPY)] = np.empty((len(self.rows), 1), _FLOAT32)
             mask[:, 0] = self._coefficient("ent_coef", ent_coef, scale)
         if grads is not None:
@@ -186,7 +184,8 @@ class Batch:
 
         learner.network.backpropagate(self._pass, masks)
         self._masks, learner.records = masks, self._epoch.records
-        learner.records.append((terms, weights, self.entropies, errors))
+        has_only_grads = terms is None and errors is None and grads is not None
+        learner.records.append((terms, weights, None if has_only_grads else self.entropies, errors))
 
     def _checked_weights(self, given: ArrayLike) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the terms that the weights multiply, the weights, and the weight of each pick."""

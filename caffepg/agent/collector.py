@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -13,6 +14,7 @@ from caffepg.config.settings import AgentSettings
 from caffepg.data.episodes import Episode, EpisodeTracker
 from caffepg.data.rollout import ACTIONS, INFO, MASK, RAW, REWARDS, Rollout, RolloutBuffer
 from caffepg.distributions.base import Sampling
+from caffepg.distributions.exploration import ActionNoise, Exploration
 from caffepg.envs.infos import FinalInfoReader, InfoMetrics
 from caffepg.envs.normalizers import RewardNormalizer
 from caffepg.envs.slots import EpisodeEnds, Slots
@@ -55,11 +57,16 @@ class Collector:
         self._states = model.recurrent_state.zeros(vec_env.size)
         self._final_infos = FinalInfoReader(settings.info_keys)
         _check_part_rewards(settings, model.distribution.parts)
-        self._rewards = RewardNormalizer(settings.gamma) if settings.normalize_reward else None
+        self.reward_normalizer = (
+            RewardNormalizer(settings.gamma) if settings.normalize_reward else None
+        )
+        self._action_noise = None
+        if model.is_squashed:
+            self._action_noise = ActionNoise(self._rng, vec_env.size, model.actions.width)
         self._groups_checked = settings.slots_per_group() == 1
 
     def collect(
-        self, n_steps: int | None, epsilon: float, info_keys: Sequence[str]
+        self, n_steps: int | None, exploration: Exploration, info_keys: Sequence[str]
     ) -> tuple[Rollout, list[Episode], list[Episode], list[InfoMetrics]]:
         """Play `n_steps` in each slot, or without that one whole episode.
 
@@ -79,7 +86,9 @@ class Collector:
         blobs = [self._views[name] for name in model.distribution.sample_blobs]
         keys = list(dict.fromkeys([*info_keys, *self._settings.part_rewards.values()]))
         self._mid_episode = False  # An exception would leave steps unrecorded.
-        for noise in self._noise(n_steps, epsilon):
+        explores = exploration.epsilon or exploration.action_noise
+        first_clock, action_noise = slots.clock, self._action_noise
+        for noise in self._noise(n_steps, exploration.epsilon):
             obs, action_mask, idle = slots.obs, slots.action_mask, slots.idle
             row: dict[Any, Any] = {**obs, **self._states}
             if normalizer:
@@ -90,7 +99,11 @@ class Collector:
                 row[MASK] = action_mask
             forward(row)
             row[ACTIONS] = actions = sample(blobs, action_mask, noise)
+            if action_noise and explores:
+                row[ACTIONS] = actions = action_noise.applied(actions, exploration)
             row[REWARDS], ends = slots.step(actions)
+            if action_noise and (ends or idle):
+                action_noise.reset([*idle, *(ends.slots if ends else ())])
             if ends:
                 info_metrics += self._final_infos.of(slots, ends.slots)
             if self._states:
@@ -107,6 +120,7 @@ class Collector:
             for name, array in normalizer(last).items():
                 rollout.net_inputs[name][len(rollout) :] = array
         ended = self._episodes.record(rollout)
+        rollout.clocks = (first_clock, slots.clock)
         rollout.version = model.parameters.version
         rollout.episode_returns = np.array([episode.total for episode in ended])
         self._shape_rewards(rollout)
@@ -126,6 +140,8 @@ class Collector:
     def _start_episodes(self, once: bool = False) -> None:
         self._saved_obs, self._states = None, self._model.recurrent_state.zeros(self._size)
         self._episodes.abandon()
+        if self._action_noise:
+            self._action_noise.reset(slice(None))
         self.slots.start(once)
 
     def _continue_episodes(self) -> None:
@@ -159,13 +175,16 @@ class Collector:
         """Clip, normalise and scale the rewards. The returns that are reported stay the env's."""
         settings, limit = self._settings, self._settings.clip_reward
         rewards = rollout.rewards.clip(-limit, limit) if limit else rollout.rewards
-        if self._rewards:
+        if self.reward_normalizer:
             carried, slots = self._episodes.discounted, rollout.slots
             before = carried[slots] * (np.diff(slots, prepend=-1) != 0)  # for a slot's first piece
-            returns = self._rewards.running_returns(rewards, rollout.starts, before)
+            returns = self.reward_normalizer.running_returns(rewards, rollout.starts, before)
             ends = returns[rollout.starts + rollout.lengths - 1]
             carried[slots] = ends * ~rollout.finished  # The last piece of each slot stays.
-            rewards = self._rewards(rewards, returns, self._comm.allreduce)
+            raw, rewards = rewards, self.reward_normalizer(rewards, returns, self._comm.allreduce)
+            factor = self.reward_normalizer.factor * settings.reward_scale
+            undo = (raw, rewards * settings.reward_scale, factor)
+            rollout.unnormalized = functools.partial(_unnormalized, *undo)
         rollout.rewards = rewards * settings.reward_scale
         if settings.part_rewards:
             parts = self._model.distribution.parts
@@ -194,6 +213,7 @@ class Collector:
             "memory": list(self._states.values()),
             "episodes": self._episodes.state(),
             "rewards": self.reward_statistics(),
+            "action_noise": self._action_noise and self._action_noise.state,
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
@@ -202,6 +222,8 @@ class Collector:
         self._rng.bit_generator.state = state["rng"]
         self._episodes.restore(state["episodes"])
         self._states.update(zip(self._states, state.get("memory", ())))
+        if self._action_noise and "action_noise" in state:
+            self._action_noise.state[...] = state["action_noise"]
         self._mid_episode, self._saved_obs = state["mid_episode"], state["obs"]
 
     def restart(self, states: Sequence[Mapping[str, Any]]) -> None:
@@ -215,11 +237,11 @@ class Collector:
         self.restore_reward_statistics(state["rewards"])
 
     def reward_statistics(self) -> dict[str, Any] | None:
-        return self._rewards.moments.state() if self._rewards else None
+        return self.reward_normalizer.moments.state() if self.reward_normalizer else None
 
     def restore_reward_statistics(self, state: Mapping[str, Any] | None) -> None:
-        if self._rewards and state:
-            self._rewards.moments.restore(state)
+        if self.reward_normalizer and state:
+            self.reward_normalizer.restore(state)
 
     def _replay(self, expected: Mapping[str, np.ndarray]) -> bool:
         """Play the unfinished episodes again, and return whether they end on `expected`."""
@@ -237,6 +259,13 @@ class Collector:
         if is_close:  # For example, Pendulum rounds differently with another numpy.
             log.info("the env rounds differently here, so the resume is not exact to the bit")
         return is_close
+
+
+def _unnormalized(
+    raw: np.ndarray, normalized: np.ndarray, factor: float, rewards: np.ndarray
+) -> np.ndarray:
+    """Return the env's rewards, plus whatever an algorithm has added to the normalised ones."""
+    return raw + (rewards - normalized) / factor
 
 
 def _check_part_rewards(settings: AgentSettings, parts: Sequence[str]) -> None:

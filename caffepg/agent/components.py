@@ -22,14 +22,15 @@ from caffepg.config import sources
 from caffepg.config.options import scheduled
 from caffepg.config.settings import AgentSettings
 from caffepg.data.episodes import EpisodeStats
-from caffepg.data.replay import ReplayBuffer
+from caffepg.data.replay import ReplayBuffer, ReplayContext
 from caffepg.envs.make import EnvFactory, is_object
 from caffepg.envs.normalizers import ObservationNormalizer
 from caffepg.envs.vec_env import VecEnv
 from caffepg.errors import CaffePGError, log
 from caffepg.nn import env_net, initialization, net_file
-from caffepg.nn.network import RunContext
-from caffepg.nn.outputs import Outputs
+from caffepg.nn.critic import critic_graph
+from caffepg.nn.network import Network, RunContext
+from caffepg.nn.outputs import ACTION, Outputs
 from caffepg.nn.recurrent_state import NEEDS_ROLLOUTS
 from caffepg.runs.checkpoints import Checkpoint
 from caffepg.spaces.actions import BoxActions
@@ -72,6 +73,7 @@ class Components:
         stack.enter_context(blas.threads(1))
         own_slots, vec_env = _own_envs(settings, env, env_factory, comm, stack)
         spaces = (vec_env.observation_space, vec_env.action_space)
+        settings.check_spaces(*spaces)
 
         overrides, warm_start = (scheduled(settings.learning_rate, 1), settings.max_grad_norm), None
         if checkpoint:
@@ -86,6 +88,7 @@ class Components:
                 _warn_of_settings(settings, model)
             solver = solver_spec.read(settings.solver, *overrides)
 
+        self._warm_start = warm_start
         self.model, self.collector = model, Collector(model, vec_env, own_slots, settings, comm)
         if warm_start:
             self.collector.restore_reward_statistics(warm_start.reward_statistics())
@@ -104,13 +107,47 @@ class Components:
         self.policy = Policy(model, env_factory, settings.seed + comm.rank)
         self.rng = np.random.default_rng([settings.seed, 2, comm.rank])
 
-    def replay_buffer(self, capacity: int) -> ReplayBuffer:
+    def replay_buffer(self, capacity: int, renormalize: bool) -> ReplayBuffer:
         model = self.model
-        if self.comm.size > 1:
-            raise CaffePGError("a replay buffer is not shared, so it does not run under MPI")
         if model.recurrent_state:
             raise CaffePGError(f"{NEEDS_ROLLOUTS}, so it cannot use a replay buffer")
-        return ReplayBuffer(capacity, model.codecs, model.normalized, model.adopted, self.rng)
+        of_model = (model.codecs, model.normalized, model.adopted, self.collector.reward_normalizer)
+        context = ReplayContext(self.settings, *of_model, self.rng, self.comm.size)
+        return ReplayBuffer(capacity, renormalize, context)
+
+    def network(self, prototxt: Any, options: Mapping[str, Any], initialize: Any = None) -> Network:
+        """Make the run's next network. `initialize(network, rng)` may replace its fillers' work."""
+        settings, number = self.settings, self.networks_made
+        seed = int(np.random.SeedSequence([settings.seed, 4, number]).generate_state(1)[0])
+        defaults: dict[str, Any] = {"seed": seed, "fast": settings.fast}
+        if not sources.is_own_file("solver", options.get("solver")):
+            defaults["learning_rate"] = settings.learning_rate
+        network = Network(prototxt, **{**defaults, **options}, _run=self.run_context)
+        network.number, self.networks_made = number, number + 1
+        if initialize:
+            initialize(network, np.random.default_rng(seed))
+        if self._warm_start:
+            self._warm_start.copy_into_network(network)
+        return network
+
+    def critic(self, count: int) -> Network:
+        """Make the network of `Agent.critic`."""
+        settings, model = self.settings, self.model
+        graph, is_shipped = critic_graph(settings, model.observations, count)
+
+        def initialize(network: Network, rng: np.random.Generator) -> None:
+            graph, params = network.graph, network.parameters.arrays
+            outputs = [f"q{number}/q" for number in range(count)] if count > 1 else ["q"]
+            if settings.ortho_init:
+                initialization.make_orthogonal(graph, params, dict.fromkeys(outputs, 1.0), rng)
+            elif is_shipped:
+                initialization.fill_as_pytorch(graph, params, rng)
+            net_file.refuse(initialization.learning_problems(graph, params, outputs))
+
+        options = {x: getattr(settings, x) for x in ("solver", "learning_rate", "max_grad_norm")}
+        options.update(outputs=["q"], shapes={ACTION: model.actions.width, "q": count})
+        options["batch_size"] = self.learner.sampler.capacity
+        return self.network(graph, options, initialize)
 
 
 def settings_for(

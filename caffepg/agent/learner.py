@@ -13,7 +13,6 @@ from caffepg.config.settings import AgentSettings
 from caffepg.data.rollout import Rollout
 from caffepg.data.samplers import MinibatchSampler, SequenceSampler
 from caffepg.data.samples import Samples
-from caffepg.distributions.greedy import Greedy
 from caffepg.errors import CaffePGError
 from caffepg.estimators.diagnostics import mean
 from caffepg.nn.base_network import BaseNetwork, ForwardPass
@@ -47,10 +46,10 @@ class Learner:
         self, model: Model, solver: Any, settings: AgentSettings, has_mask: bool, run: RunContext
     ) -> None:
         self.model, self.settings, self.comm, self._has_mask = model, settings, run.comm, has_mask
-        capacity, distribution = (
-            math.ceil(settings.rows_in_net() / run.comm.size),
-            model.distribution,
-        )
+        capacity = math.ceil(settings.rows_in_net() / run.comm.size)
+        distribution, sizes = model.distribution, model.network.batch_sizes
+        if capacity < sizes[-1]:  # Replayed batches are predicted on too, and then need no padding.
+            sizes[:] = sorted({*sizes, capacity})
         self.sampler: Any = MinibatchSampler(capacity, run.comm)
         graph = model.graph.bind(capacity)
         if model.recurrent_state:
@@ -68,7 +67,7 @@ class Learner:
         else:
             heads.gather_loss(graph, distribution.terms, distribution.picks)
         # The backward pass skips the last heads until they are used, so the rare ones come last.
-        entropy = [] if isinstance(distribution, Greedy) else [heads.ENTROPY]
+        entropy = [heads.ENTROPY] if distribution.is_stochastic else []
         critic = [model.outputs.critic] if model.outputs.critic else []
         blobs = dict.fromkeys([*critic, *entropy, *model.outputs.blobs])
         for blob in blobs:

@@ -25,6 +25,7 @@ from caffepg.nn.outputs import Outputs
 from caffepg.nn.parameters import Parameters
 from caffepg.nn.recurrent_state import RecurrentState
 from caffepg.spaces import structure
+from caffepg.spaces.actions import BoxActions
 from caffepg.spaces.observations import Inputs, Observations, count_rows
 
 
@@ -51,6 +52,7 @@ class Model:
         self.network = BaseNetwork(with_head, self.parameters)
         self.acting_blobs = (*self.distribution.sample_blobs, *self.recurrent_state.next_blobs)
         self._borrower: Model | None = None
+        self.is_squashed = type(self.actions) is BoxActions and self.actions.squash
 
     def normalized(self, inputs: Inputs) -> Inputs:
         return self.normalizer(inputs) if self.normalizer else inputs
@@ -74,6 +76,7 @@ class Model:
             self._borrower = Model(
                 self.graph, self.observations, self.outputs, self.parameters.fast
             )
+            self._borrower.network.batch_sizes = self.network.batch_sizes
         self._borrower.parameters.borrow(params)
         return self._borrower
 

@@ -54,7 +54,7 @@ class Policy:
         Args:
             obs: One observation, or a batch.
             deterministic: Whether to take the likeliest action. Otherwise the action is sampled,
-                and a greedy policy acts at random one time in 20.
+                a greedy policy acts at random one time in 20, and a deterministic one does not.
             action_mask: A 1 for each allowed action: one mask, or one for each row of a batch.
 
         Returns:
@@ -151,6 +151,8 @@ class Policy:
         if isinstance(model.distribution, Greedy):
             probs = model.probs(inputs, given.action_mask)
             return given.shaped(np.log(np.take_along_axis(probs, raw, 1)[:, 0]))
+        if not model.distribution.is_stochastic:
+            raise CaffePGError("this policy is deterministic, so its actions have no log_prob")
         (terms,) = model.predict([heads.LOG_PROBS], inputs, raw, given.action_mask)
         return given.shaped(model.log_probs(terms, raw))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Iterator
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from caffepg.agent.model import Model
 from caffepg.config import sources
 from caffepg.envs.make import is_object
 from caffepg.errors import CaffePGError, log
+from caffepg.nn.network import Network
 from caffepg.runs import checkpoints, directory
 from caffepg.spaces.observations import Inputs
 
@@ -68,6 +69,19 @@ class WarmStart:
         start = f"starting from {self.path}, at its step {int(checkpoint.path.name):,}"
         log.info("%s%s", start, f"; these layers are new: {', '.join(fresh)}" if fresh else "")
 
+    def copy_into_network(self, network: Network) -> None:
+        """Copy the parameters of the network that the earlier run made at the same point, if any.
+
+        Nothing is copied unless the two have the same parameters.
+        """
+        state = checkpoints.unpack(self._checkpoint.files)
+        for saved in _networks_in(state["ranks"][0] if "ranks" in state else state):
+            shapes = {name: array.shape for name, array in saved["params"].items()}
+            if saved.get("number") == network.number and shapes == network.parameters.shapes:
+                network.set_params(saved["params"])
+                return
+        log.info("%s has no network like %s, which starts afresh", self.path, network.graph.origin)
+
     def _check_acts_alike(self, source: Model, model: Model) -> None:
         """Raise CaffePGError unless both models choose the same actions."""
         ours, theirs = model.distribution, source.distribution
@@ -84,6 +98,15 @@ class WarmStart:
 
     def _error(self, cause: str) -> CaffePGError:
         return CaffePGError(f"cannot start from {self.path}: {cause}")
+
+
+def _networks_in(state: Any) -> Iterator[dict[str, Any]]:
+    """Yield the stored form of each network in a checkpoint's state."""
+    if isinstance(state, dict) and "$network" in state:
+        yield state["$network"]
+    elif isinstance(state, (dict, list)):
+        for item in state.values() if isinstance(state, dict) else state:
+            yield from _networks_in(item)
 
 
 def _probe(model: Model) -> Inputs:

@@ -20,7 +20,20 @@ from caffepg.config import options
 from caffepg.config.settings import Settings
 from caffepg.errors import CaffePGError, unknown
 
-NAMES = ("reinforce", "qac", "a2c", "ppo", "rloo", "grpo", "c51")
+NAMES = (
+    "reinforce",
+    "qac",
+    "a2c",
+    "ppo",
+    "trpo",
+    "rloo",
+    "grpo",
+    "dqn",
+    "c51",
+    "ddpg",
+    "td3",
+    "sac",
+)
 _SHIPPED = {name: f"{__name__}.{name}:{name.upper()}" for name in NAMES}
 
 

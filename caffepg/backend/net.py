@@ -58,6 +58,7 @@ class Net:
         self._head_ends = dict(zip(self.loss_inputs, ends[1:]))
         # A head that has never had an input holds no gradient, so the backward pass skips it.
         self._used_inputs: dict[str, np.ndarray] = {}
+        self._diffs: dict[str, np.ndarray] = {}
         self._backward = self._backward_from(ends[0])
 
     @classmethod
@@ -71,6 +72,12 @@ class Net:
 
     def shape(self, blob: str) -> tuple[int, ...]:
         return tuple(self.handle.blob(blob).shape)
+
+    def diff(self, blob: str) -> np.ndarray:
+        """Return a view of a blob's gradient. Ask for it only after a backward pass."""
+        if blob not in self._diffs:
+            self._diffs[blob] = self.handle.blob(blob).diff
+        return self._diffs[blob]
 
     def view(self, blob: str) -> np.ndarray:
         """Return a (batch, values) view of a blob. A blob without a batch axis is one row."""

@@ -63,6 +63,23 @@ def _schedule(value: Any) -> float | str:
     return _float(value)
 
 
+def _number_or_text(value: Any) -> float | str:
+    try:
+        return _float(value)
+    except ValueError:
+        return _text(value)
+
+
+def _train_freq(value: Any) -> int | str:
+    """Convert to a number of steps, or to "episode". Stable-Baselines3's pairs are read too."""
+    count, unit = value if isinstance(value, (list, tuple)) else (value, "step")
+    if value == "episode" or (count, unit) == (1, "episode"):
+        return "episode"
+    if unit != "step" or _int(count) < 1:
+        raise ValueError
+    return _int(count)
+
+
 def _text(value: Any) -> str:
     text = os.fspath(value)
     if not isinstance(text, str) or "\0" in text:
@@ -134,8 +151,8 @@ def _net_arch(value: Any) -> list[int] | dict[str, list[int]]:
         if isinstance(entry, str) and "=" in entry:
             role, widths = entry.split("=", 1)
             entry = {role: widths}
-        if isinstance(entry, dict):
-            by_role.update(entry)
+        if isinstance(entry, dict):  # Stable-Baselines3 calls the widths of a Q-function "qf".
+            by_role.update({"vf" if role == "qf" else role: x for role, x in entry.items()})
     if not by_role:
         return [width for entry in entries for width in _widths(entry)]
     has_widths_too = not all(isinstance(entry, dict) or "=" in str(entry) for entry in entries)
@@ -152,6 +169,8 @@ TEXT = OptionType(_text, "text", "NAME")
 FILE = OptionType(_file, "a path", "FILE")
 PATH = OptionType(lambda value: Path(_file(value)), "a path", "FILE")
 SCHEDULE = OptionType(_schedule, "a number, or lin_ and a number, such as lin_1e-3", "X")
+NUMBER_OR_TEXT = OptionType(_number_or_text, "a number or text", "X")
+TRAIN_FREQ = OptionType(_train_freq, "a number of steps from 1 up, or one episode", "N")
 WRAPPERS = OptionType(
     lambda value: [_wrapper(entry) for entry in _as_list(value or None)],
     "a list in which each item is a name, or {name: {arguments}}",
@@ -168,6 +187,7 @@ Schedule = Annotated[Union[float, str], SCHEDULE]
 "lin_0.2" falls linearly from 0.2 to 0 over the run. `Agent.scheduled` returns the current value.
 """
 File = Annotated[str, FILE]  # a path, or the name of a shipped file
+TrainFreq = Annotated[Union[int, str], TRAIN_FREQ]
 Wrappers = Annotated[List[Any], WRAPPERS]
 OneOrByKey = Annotated[Union[str, Dict[str, str]], ONE_OR_BY_KEY]
 NetArch = Annotated[Union[List[int], Dict[str, List[int]]], NET_ARCH]
@@ -188,6 +208,8 @@ def kind_of(annotation: Any) -> OptionType:
         return _PLAIN[annotation]
     if origin is Annotated:
         return arguments[1] if isinstance(arguments[1], OptionType) else kind_of(arguments[0])
+    if origin in _UNIONS and set(arguments) == {float, str}:
+        return NUMBER_OR_TEXT
     if origin is Literal:
         return _one_of(arguments)
     if origin in (list, collections.abc.Sequence):
@@ -201,7 +223,7 @@ def kind_of(annotation: Any) -> OptionType:
         return OptionType(functools.partial(_mapping, values), expected, "KEY=VALUE", "mapping")
     raise CaffePGError(
         f"an option cannot be a {annotation}. It can be an int, float, bool, str, Path, Literal or "
-        "caffepg.Schedule, a list, tuple or dict of one of those, or `X | None`"
+        "caffepg.Schedule, a list, tuple or dict of one of those, `float | str`, or `X | None`"
     )
 
 

@@ -22,6 +22,7 @@ _BOUNDS: dict[str, Callable[[Any, Any], bool]] = {
 }
 # No option may be named like an argument of `train`, a flag of `caffepg train` or `caffepg tune`,
 # or a key in the header of a config file.
+_NARROWED = [(kinds.FILE, kinds.TEXT), (kinds.TRAIN_FREQ, kinds.INT)]
 _RESERVED = {"algorithm", "env", "out", "callback", "config", "preset", "verbose"}
 _RESERVED |= {"help", "seeds", "no_preset", "caffe_log", "format_version"}
 _RESERVED |= {"trials", "space", "jobs", "confirm"}
@@ -186,9 +187,9 @@ def _redeclared(inherited: Option, own: Option, where: str) -> Option:
     """Return `own` with the inherited help text and rules, which the base class relies on."""
     if inherited.choices and not set(own.choices) <= set(inherited.choices):
         raise CaffePGError(f"{where}: that option exists, with other choices; choose another name")
-    # `net: str = "wide"` still names a file.
-    names_file = inherited.kind is kinds.FILE and own.kind is kinds.TEXT
-    kind = kinds.FILE if names_file else own.kind
+    # `net: str = "wide"` still names a file, and `train_freq: int = 4` can still be "episode".
+    keeps_kind = (inherited.kind, own.kind) in _NARROWED
+    kind = inherited.kind if keeps_kind else own.kind
     rules = {**inherited.rules, **own.rules}
     return Option(own.name, kind, own.optional or inherited.optional, own.default, rules)
 

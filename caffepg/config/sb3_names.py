@@ -34,7 +34,10 @@ _OURS: dict[str, tuple[str, ...] | str] = {
     "device": "caffepg runs on the CPU alone",
     "clip_obs": "caffepg clips normalised observations at 10",
     "stats_window_size": "caffepg's means are over 100 episodes",
-    **dict.fromkeys(("log_interval", "progress_bar"), "caffepg records and shows every update"),
+    "log_interval": "caffepg records every update, or with a replay buffer every `log_freq` steps",
+    "progress_bar": "caffepg shows the progress by itself",
+    "noise_type": ("action_noise",),
+    "optimize_memory_usage": "caffepg's replay buffer always stores each frame once",
 }
 
 

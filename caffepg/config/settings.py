@@ -109,7 +109,7 @@ class AgentSettings:
     )
 
     # The update
-    solver: File = option("adam", "a solver prototxt, or adam, rmsprop or sgd")
+    solver: File = option("adam", "a solver prototxt, or adam, torch_adam, rmsprop or sgd")
     learning_rate: Schedule | None = option(
         None, "lin_1e-3 falls linearly to 0; by default, the solver's base_lr", at_least=0
     )
@@ -164,6 +164,22 @@ class AgentSettings:
 
     def check(self) -> None:
         """Raise CaffePGError if options conflict. A subclass overrides this method."""
+
+    def check_spaces(self, observation_space: Any, action_space: Any) -> None:
+        """Raise CaffePGError if the algorithm cannot work on an env, before any net is built.
+
+        Args:
+            observation_space: The env's observation space.
+            action_space: The env's action space.
+        """
+
+    def has_separate_critic(self) -> bool:
+        """Tell whether the option `critic_net` is meant for `Agent.critic`.
+
+        Returns:
+            False, so that `critic_net` is a part of the agent's own net.
+        """
+        return False
 
     def rows_in_net(self) -> int:
         """Compute the batch size of the training net.
@@ -224,6 +240,18 @@ class Settings(AgentSettings):
             `eval_freq`; or 10,000 if only `target_score` is set; or None if neither is set.
         """
         return self.eval_freq or (None if self.target_score is None else 10_000)
+
+    def records_metrics(self, before: int, after: int) -> bool:
+        """Tell whether an update gets a row of metrics. An evaluation and the last update do.
+
+        Args:
+            before: The env steps before the update.
+            after: The env steps after it.
+
+        Returns:
+            True. An algorithm whose updates are very short overrides this method.
+        """
+        return True
 
 
 @dataclass

@@ -18,7 +18,7 @@ from caffepg.config import kinds, options, sb3_names, yamltext
 from caffepg.config.settings import AgentSettings
 from caffepg.errors import CaffePGError, log
 
-FORMAT_VERSION = 2  # of config files, run directories and checkpoints
+FORMAT_VERSION = 3  # of config files, run directories and checkpoints
 
 S = TypeVar("S", bound=AgentSettings)
 _SHIPPED_KINDS = {"net": "nets", "critic_net": "nets", "solver": "solvers"}

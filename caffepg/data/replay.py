@@ -1,148 +1,287 @@
-"""A ring buffer of past transitions. It stores observations unnormalised, and images as uint8."""
+"""A ring buffer of past transitions. It stores observations unnormalised, and each frame once."""
 
 from __future__ import annotations
 
+import math
 from typing import Any, Callable, Mapping, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from caffepg import limits
+from caffepg import limits, process
 from caffepg.config.options import whole_number
+from caffepg.config.settings import AgentSettings
+from caffepg.data.frames import Frames
+from caffepg.data.large_array import LargeArray
 from caffepg.data.rollout import Rollout
 from caffepg.data.samples import Codecs, Samples
+from caffepg.envs.normalizers import RewardNormalizer
 from caffepg.errors import CaffePGError
-from caffepg.estimators.checks import floats
+from caffepg.estimators.checks import floats, fraction
 from caffepg.spaces.observations import Inputs
 
-_SCALAR_BYTES = 8 + 8 + 1  # a transition's action, reward and `terminated`
+_SCALAR_BYTES = 4 + 1 + 8  # These hold a transition's reward, `terminated` and `following`.
+_SHARE_OF_RAM = 0.75  # The rest is left for the process, and for reading a checkpoint.
 
 
-class Transitions(NamedTuple):
-    """Transitions that were drawn from a replay buffer, with one row for each.
-
-    Attributes:
-        samples: The observations, and the actions that were taken.
-        rewards: The rewards, with the shape (rows,).
-        terminated: Whether the step led to a terminal state. A time limit does not count.
-        next_samples: The observations that the steps led to. Their actions have no meaning.
-    """
-
+class _Fields(NamedTuple):
     samples: Samples
     rewards: np.ndarray
     terminated: np.ndarray
     next_samples: Samples
 
 
+class Transitions(_Fields):
+    """Transitions from a replay buffer, with a row for each. It unpacks as its first four fields.
+
+    Attributes:
+        samples: The observations, and the actions that were taken.
+        rewards: The discounted sum of the rewards of up to `n_steps` steps, with the shape (rows,).
+        terminated: Whether those steps led to a terminal state. A time limit does not count.
+        next_samples: The observations that those steps led to. Their actions have no meaning.
+        discounts: γ to the power of the number of those steps, for the value of `next_samples`.
+        indices: The place of each transition in the buffer.
+    """
+
+    discounts: np.ndarray
+    indices: np.ndarray
+
+
+class ReplayContext(NamedTuple):
+    """What a replay buffer needs of its agent."""
+
+    settings: AgentSettings
+    codecs: Codecs
+    normalized: Callable[[Inputs], Inputs]  # It applies the current observation normaliser.
+    adopted: Callable[[Rollout], Rollout]  # It checks a rollout, and gives it the agent's encoding.
+    reward_normalizer: RewardNormalizer | None
+    rng: np.random.Generator
+    ranks: int
+
+
 class ReplayBuffer:
     """Keeps the latest transitions for off-policy learning. `Agent.replay_buffer` makes one.
 
     The public interface is `add`, `sample` and `len`. A buffer can be part of an algorithm's
-    `state()`.
+    `state()`. Under MPI each rank has its own buffer, with its share of the capacity.
 
     Args:
-        capacity: The number of transitions to keep.
-        codecs: The agent's encoders of observations and actions.
-        normalized: Applies the agent's current observation normaliser.
-        adopted: Checks that a rollout fits the agent, and returns it in the agent's encoding.
-        rng: Draws the samples.
+        capacity: The number of transitions to keep, over all ranks.
+        renormalize: Whether to normalise rewards when they are drawn, and not when they are added.
+        context: The parts of the agent.
 
     Raises:
         CaffePGError: `capacity` is below 1, or the buffer would need too much RAM.
     """
 
-    def __init__(
-        self,
-        capacity: int,
-        codecs: Codecs,
-        normalized: Callable[[Inputs], Inputs],
-        adopted: Callable[[Rollout], Rollout],
-        rng: np.random.Generator,
-    ) -> None:
-        self.capacity = whole_number("capacity", capacity, at_least=1)
-        self._codecs, self._normalized, self._rng = codecs, normalized, rng
-        self._adopted = adopted
-        self._row_bytes = 2 * codecs.observations.row_bytes + codecs.actions.width + _SCALAR_BYTES
-        size, advice = self.capacity * self._row_bytes, "lower buffer_size"
-        limits.check("the replay buffer", size, limits.BUFFER_BYTES, "bytes", advice)
-        self._added = 0
+    def __init__(self, capacity: int, renormalize: bool, context: ReplayContext) -> None:
+        self.capacity, self._context = whole_number("capacity", capacity, at_least=1), context
+        self._size = math.ceil(self.capacity / context.ranks)
+        self._rewards = context.reward_normalizer if renormalize else None
+        observations, actions = context.codecs
+        self._frames = {
+            name: Frames(shape, np.float32 if name in observations.float_images else np.uint8)
+            for name, shape in observations.shapes.items()
+            if name in observations.images
+        }
+        step_bytes = _SCALAR_BYTES + 8 * actions.entries + 2 * actions.mask_width
+        self._sample_bytes = step_bytes + 2 * observations.row_bytes
+        for name, shape in observations.shapes.items():
+            if name in self._frames:  # The first of four axes counts stacked frames.
+                *stacks, _, _, _ = (1, *observations.spaces[name].shape)
+                stacked = max(context.settings.frame_stack, stacks[-1] if stacks else 1)
+                step_bytes += self._frames[name].bytes_per_step(stacked)
+            else:
+                step_bytes += 2 * 4 * math.prod(shape)
+        limit = int(_SHARE_OF_RAM * process.ram_bytes())
+        advice = f"that is {_SHARE_OF_RAM:.0%} of this machine's RAM. Lower buffer_size"
+        limits.check("the replay buffer", self._size * step_bytes, limit, "bytes", advice)
+
         # The keys, which checkpoints store, are actions, rewards, terminated, obs/NAME and
-        # next_obs/NAME. Any action masks are under legal and next_legal.
+        # next_obs/NAME. Any action masks are under legal and next_legal. The column `following`
+        # has the number of the episode's next transition, or -1. Transitions are numbered from 0.
         self._columns: dict[str, np.ndarray] = {}
+        self._added = 0
+        self._unfinished: dict[int, int] = {}  # It has the latest transition of such slots.
+        self._clock = -1  # The latest rollout ended at this step of the collector.
 
     def __len__(self) -> int:
-        return min(self._added, self.capacity)
+        return min(self._added, self._size)
 
-    def add(self, rollout: Rollout) -> None:
+    def add(self, rollout: Rollout) -> np.ndarray:
         """Store a rollout's transitions. Once the buffer is full, they replace the oldest.
 
         Args:
             rollout: The result of `Agent.collect`.
+
+        Returns:
+            The index at which each transition has been stored.
 
         Raises:
             CaffePGError: `rollout` is not a rollout, or does not fit the agent.
         """
         if not isinstance(rollout, Rollout):
             raise CaffePGError(f"a replay buffer takes what collect returns, not {rollout!r:.80}")
-        rollout, steps = self._adopted(rollout), len(rollout)
+        is_own = rollout.codecs is self._context.codecs
+        rollout, steps = self._context.adopted(rollout), len(rollout)
+        rewards, next_row = floats("rewards", rollout.rewards, (steps,)), rollout.next_row
+        if self._rewards and rollout.unnormalized:
+            rewards = rollout.unnormalized(rewards)
         rows = {
             "actions": rollout.raw_actions,
-            "rewards": floats("rewards", rollout.rewards, (steps,)),
+            "rewards": rewards.astype(np.float32),
             "terminated": rollout.terminated,
+            "following": np.where(next_row < steps, next_row + self._added, -1),
         }
         for name, array in rollout.raw_inputs.items():
-            rows[f"obs/{name}"], rows[f"next_obs/{name}"] = array[:steps], array[rollout.next_row]
+            if name in self._frames:
+                array = self._frames[name].of_rollout(array, rollout)
+            rows[f"obs/{name}"], rows[f"next_obs/{name}"] = array[:steps], array.take(next_row, 0)
         if (mask := rollout.action_mask) is not None:
-            rows["legal"], rows["next_legal"] = mask[:steps], mask[rollout.next_row]
-        self._write(rows, np.arange(self._added, self._added + steps) % self.capacity)
-        self._added += steps
+            rows["legal"], rows["next_legal"] = mask[:steps], mask[next_row]
+        self._link(rollout, is_own)
+        return self._append(rows)
 
-    def _write(self, rows: Mapping[str, np.ndarray], places: np.ndarray) -> None:
+    def _link(self, rollout: Rollout, is_own: bool) -> None:
+        """Join the episodes that the previous rollout has cut off to their next steps."""
+        before = self._unfinished if is_own and rollout.clocks[0] == self._clock else {}
+        self._unfinished, self._clock = {}, rollout.clocks[1] if is_own else -1
+        pieces = (rollout.slots, rollout.starts, rollout.lengths, rollout.from_start)
+        for slot, start, length, from_start in zip(*map(np.ndarray.tolist, pieces)):
+            earlier = -1 if from_start else before.get(slot, -1)
+            if earlier >= self._added - len(self):
+                self._columns["following"][earlier % self._size] = self._added + start
+            self._unfinished[slot] = self._added + start + length - 1
+
+    def _append(self, rows: Mapping[str, np.ndarray]) -> np.ndarray:
+        first, count = self._added % self._size, len(rows["rewards"])
+        indices = np.arange(first, first + count)
+        places: Any = slice(first, first + count)
+        if places.stop > self._size:
+            places = indices = indices % self._size
         for name, array in rows.items():
             if name not in self._columns:
-                self._columns[name] = np.zeros((self.capacity, *array.shape[1:]), array.dtype)
+                self._columns[name] = np.zeros((self._size, *array.shape[1:]), array.dtype)
             self._columns[name][places] = array
+        self._added += count
+        return indices
 
-    def sample(self, size: int) -> Transitions:
-        """Draw transitions uniformly, with replacement.
+    def sample(
+        self,
+        size: int | None = None,
+        *,
+        n_steps: int = 1,
+        gamma: float | None = None,
+        indices: ArrayLike | None = None,
+    ) -> Transitions:
+        """Draw transitions uniformly and with replacement, or take those at given indices.
 
         Args:
-            size: The number of transitions.
+            size: The number of transitions. Under MPI each rank draws its share of them.
+            n_steps: The length of the n-step return. It is cut short at the end of an episode, and
+                at the latest step that has been added.
+            gamma: The discount; by default, the agent's option.
+            indices: In place of `size`, the indices to take, as a prioritised replay chooses them.
 
         Returns:
-            `samples, rewards, terminated, next_samples`. The net's inputs in the samples are
-                normalised with the current statistics.
+            `samples, rewards, terminated, next_samples`, with the attributes `discounts` and
+                `indices`. The net's inputs are normalised with the current statistics.
 
         Raises:
-            CaffePGError: The buffer is empty, or `size` is below 1 or too large.
+            CaffePGError: The buffer is empty, or an argument is out of range.
         """
-        size = whole_number("size", size, at_least=1)
-        limits.check("a sample", size * self._row_bytes, limits.BUFFER_BYTES, "bytes")
+        columns, context = self._columns, self._context
+        first = last = self._chosen(size, indices)
+        gamma = context.settings.gamma if gamma is None else fraction("gamma", gamma)
+        rewards, discounts = self._rewards_at(first), np.full(len(first), gamma)
+        for _ in range(whole_number("n_steps", n_steps, at_least=1) - 1):
+            following = columns["following"][last]
+            goes_on = following >= 0
+            last = np.where(goes_on, following % self._size, last)
+            rewards += goes_on * discounts * self._rewards_at(last)
+            discounts[goes_on] *= gamma
+
+        def samples(prefix: str, rows: np.ndarray) -> Samples:
+            raw = {}
+            for name in context.codecs.observations.shapes:
+                array = columns[f"{prefix}obs/{name}"].take(rows, 0)
+                raw[name] = self._frames[name].images(array) if name in self._frames else array
+            mask = columns[f"{prefix}legal"].take(rows, 0) if "legal" in columns else None
+            return Samples(context.codecs, context.normalized(raw), raw, mask, actions)
+
+        actions, terminated = columns["actions"].take(first, 0), columns["terminated"][last]
+        drawn = Transitions(samples("", first), rewards, terminated, samples("next_", last))
+        drawn.discounts, drawn.indices = discounts, first
+        return drawn
+
+    def _chosen(self, size: Any, indices: Any) -> np.ndarray:
+        if indices is None:
+            size = math.ceil(whole_number("size", size, at_least=1) / self._context.ranks)
+            limits.check("a sample", size * self._sample_bytes, limits.BUFFER_BYTES, "bytes")
+        elif size is not None:
+            raise CaffePGError("sample takes either a size or indices")
         if not len(self):
             raise CaffePGError("the replay buffer is empty; add a rollout first")
-        rows = self._rng.integers(len(self), size=size)
-        drawn = {name: column.take(rows, 0) for name, column in self._columns.items()}
+        if indices is None:
+            return self._context.rng.integers(len(self), size=size)
+        given = floats("indices", indices, (np.size(indices),))
+        if not len(given) or ((given < 0) | (given >= len(self)) | (given % 1 != 0)).any():
+            raise CaffePGError(f"indices must be some whole numbers from 0 to {len(self) - 1}")
+        return given.astype(np.intp)
 
-        def samples(prefix: str) -> Samples:
-            raw = {name: drawn[f"{prefix}obs/{name}"] for name in self._codecs.observations.shapes}
-            action_mask = drawn.get(f"{prefix}legal")
-            return Samples(self._codecs, self._normalized(raw), raw, action_mask, drawn["actions"])
-
-        return Transitions(samples(""), drawn["rewards"], drawn["terminated"], samples("next_"))
+    def _rewards_at(self, rows: np.ndarray) -> np.ndarray:
+        rewards = self._columns["rewards"][rows].astype(float)
+        if self._rewards:
+            return self._rewards.scaled(rewards) * self._context.settings.reward_scale
+        return rewards
 
     def state(self) -> dict[str, Any]:
-        """Report the buffer's contents, for a checkpoint.
+        """Report the buffer's contents, for a checkpoint. This is not public.
 
         Returns:
-            The capacity, the number of transitions ever added, and views of the rows in use.
+            Plain data, in which the columns are not copied.
         """
         used = {name: array[: len(self)] for name, array in self._columns.items()}
-        return {"capacity": self.capacity, "added": self._added, "columns": used}
+        frames = {
+            name: own.packed(np.stack([used.pop(f"obs/{name}"), used.pop(f"next_obs/{name}")], 1))
+            for name, own in self._frames.items()
+            if used
+        }
+        return {
+            "capacity": self.capacity,
+            **({"renormalize": True} if self._rewards else {}),
+            "added": self._added,
+            "columns": {name: LargeArray.of(array) for name, array in used.items()},
+            "frames": frames,
+            "unfinished": list(self._unfinished.items()),
+            "clock": self._clock,
+        }
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        """Fill an empty buffer from a checkpoint.
+        """Fill an empty buffer from a checkpoint. This is not public.
 
         Args:
-            state: The result of `state` for a buffer with the same capacity.
+            state: The result of `state`. Before run format 3 it had whole images, and no links.
         """
-        self._added = state["added"]
-        self._write(state["columns"], np.arange(len(self)))
+        rows = {name: np.asarray(column) for name, column in state["columns"].items()}
+        if not rows:
+            return
+        count, added = len(rows["rewards"]), state["added"]
+        for name, frames in self._frames.items():
+            keys = (f"obs/{name}", f"next_obs/{name}")
+            if "frames" in state:
+                references = frames.unpacked(state["frames"][name])
+            else:
+                pairs = zip(*map(rows.get, keys))  # type: ignore[call-overload]
+                references = np.array([[frames.shared(x, 0) for x in xs] for xs in pairs], object)
+            rows.update(zip(keys, references.swapaxes(0, 1)))
+        rows["rewards"] = rows["rewards"].astype(np.float32)
+        rows.setdefault("following", np.full(count, -1))
+        if count == min(added, self._size):
+            self._append(rows)
+            self._added, self._clock = added, state.get("clock", -1)
+            self._unfinished = dict(state.get("unfinished", ()))
+        else:  # The number of ranks has changed, and with it this rank's share of the capacity.
+            numbers = np.arange(added - min(count, self._size), added)
+            rows = {name: array[numbers % count] for name, array in rows.items()}
+            self._append({**rows, "following": np.maximum(rows["following"] - numbers[0], -1)})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, field
-from typing import Any, Mapping
+from typing import Any, Callable, Mapping
 
 import numpy as np
 
@@ -50,6 +50,9 @@ class Rollout(Samples):
     from_start: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
     episode_returns: np.ndarray = field(default_factory=lambda: np.zeros(0))
     part_rewards: np.ndarray | None = None
+    clocks: tuple[int, int] = (-1, -1)  # the collector's count of steps, before and after
+    # With a reward normaliser, this function undoes what that has done to `rewards`.
+    unnormalized: Callable[[np.ndarray], np.ndarray] | None = None
     version: int = -1  # of the parameters that acted
     # The critic's estimates under the parameters that acted, once a forward pass has found them.
     old_values: np.ndarray | None = field(default=None, init=False)

@@ -55,6 +55,20 @@ class Samples:
         """The encoded and normalised observations, as the mapping that `Network.forward` takes."""
         return self._inputs_at(slice(len(self)))
 
+    @property
+    def action_inputs(self) -> np.ndarray:
+        """The actions as the input `action` of a critic takes them.
+
+        Discrete actions are one-hot. An action in a Box is scaled to [-1, 1] with the option
+        `squash`, and is otherwise clipped to its bounds.
+        """
+        return self.codecs.actions.features(self.raw_actions)
+
+    @property
+    def action_masks(self) -> np.ndarray | None:
+        """Whether each choice is allowed in each row, or None if the env gives no action masks."""
+        return None if self.action_mask is None else _read_only(self.action_mask[: len(self)])
+
     def _obs_at(self, rows: Any) -> Any:
         raw = {name: array[rows] for name, array in self.raw_inputs.items()}
         return mapped(_read_only, self.codecs.observations.decode(raw))

@@ -13,6 +13,7 @@ from caffepg.backend.prototxt import heads
 from caffepg.backend.prototxt.builder import Builder
 from caffepg.backend.prototxt.graph import Graph
 from caffepg.config.settings import AgentSettings
+from caffepg.errors import CaffePGError
 from caffepg.spaces.observations import Inputs
 
 Blobs = Sequence[np.ndarray]
@@ -61,6 +62,7 @@ class Distribution(abc.ABC):
     name: str  # The option `distribution` and saved models call it by this name.
     blob_names: tuple[str, ...]  # The net must have these blobs. An export starts from the first.
     is_continuous = False
+    is_stochastic = True  # A greedy or deterministic policy has no entropy and no KL divergence.
     default_net = "separate"
     terms = heads.LOG_PROBS
     width = picks = 1
@@ -104,6 +106,13 @@ class Distribution(abc.ABC):
     def combine(self, picked: np.ndarray) -> np.ndarray:
         """Return what an algorithm weighs, from the (rows, picks) terms that were selected."""
         return picked.ravel() if self.picks == 1 else picked.sum(1)
+
+    def kl(self, ours: Inputs, theirs: Inputs, action_mask: Mask) -> tuple[np.ndarray, Inputs]:
+        """Return KL(ours ‖ theirs) of each row, and its gradient with respect to each of `ours`.
+
+        The arguments are two sets of the net's outputs, in float64.
+        """
+        raise CaffePGError("a greedy or deterministic policy has no KL divergence")
 
     def metrics(self, outputs: Mapping[str, np.ndarray]) -> dict[str, float]:
         """Return the metrics that describe the distribution, from the outputs of a batch."""

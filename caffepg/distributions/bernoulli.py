@@ -14,6 +14,7 @@ from caffepg.distributions.base import Blobs, Distribution, Mask
 from caffepg.distributions.categorical import Categorical
 from caffepg.errors import CaffePGError
 from caffepg.spaces.actions import DiscreteActions
+from caffepg.spaces.observations import Inputs
 
 
 class Bernoulli(Categorical):
@@ -36,20 +37,19 @@ class Bernoulli(Categorical):
         return bool((actions.sizes == 2).all()) and (has_one_each or ends_in_sigmoid)
 
     def adapt(self, graph: Graph, settings: AgentSettings) -> Distribution:
-        """Remove a final Sigmoid, or turn it into a copy, because the head applies the sigmoid."""
-        if self.logits in graph.blobs and graph.last_writer(self.logits).type == "Sigmoid":
-            sigmoid = graph.last_writer(self.logits)
-            if sigmoid.top == sigmoid.bottom:
-                graph.net.layer.remove(sigmoid)
-            else:
-                sigmoid.type = "Power"
-                sigmoid.ClearField("sigmoid_param")
+        """Remove a final Sigmoid, because the head applies the sigmoid."""
+        graph.skip_last_layer(self.logits, "Sigmoid")
         return self
 
     def add_head(self, graph: Graph, has_mask: bool) -> None:
         tag, pairs = heads.of_part("", self.part), heads.of_part("pg/bit_logits", self.part)
         heads.attach(graph, "bernoulli", tag, logits=self.logits, pairs=pairs)
         heads.categorical(graph, pairs, [2] * self.picks, has_mask, self.part)
+
+    def kl(self, ours: Inputs, theirs: Inputs, action_mask: Mask) -> tuple[np.ndarray, Inputs]:
+        ours, theirs = ({self.logits: self.exported([x[self.logits]])} for x in (ours, theirs))
+        kl, gradients = super().kl(ours, theirs, action_mask)
+        return kl, {self.logits: gradients[self.logits][:, 1::2]}
 
     def reference(
         self, xp: Any, floats: Any, outputs: Mapping[str, Any], actions: np.ndarray, mask: Mask
@@ -65,6 +65,6 @@ class Bernoulli(Categorical):
         return net.dense(blobs[self.logits], np.kron(np.eye(self.picks), [[0], [1]]))
 
     def exported(self, blobs: Blobs) -> np.ndarray:
-        pairs = np.zeros((len(blobs[0]), self.width), np.float32)
+        pairs = np.zeros((len(blobs[0]), self.width), blobs[0].dtype)
         pairs[:, 1::2] = blobs[0]
         return pairs

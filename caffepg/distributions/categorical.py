@@ -40,6 +40,18 @@ class Categorical(Distribution):
     def columns(self, actions: np.ndarray) -> np.ndarray:
         return actions + self.actions.offsets
 
+    def kl(self, ours: Inputs, theirs: Inputs, action_mask: Mask) -> tuple[np.ndarray, Inputs]:
+        penalty, cuts = 0 if action_mask is None else ~action_mask * -1e8, self.actions.offsets[1:]
+        by_entry = (np.hsplit(outputs[self.logits] + penalty, cuts) for outputs in (ours, theirs))
+        total, gradients = np.zeros(len(ours[self.logits])), []
+        for our_logits, their_logits in zip(*by_entry):
+            log_probs = log_softmax(np, our_logits)
+            probs, log_ratios = np.exp(log_probs), log_probs - log_softmax(np, their_logits)
+            kl = (probs * log_ratios).sum(axis=1)
+            total += kl
+            gradients.append(probs * (log_ratios - kl[:, None]))
+        return total, {self.logits: np.hstack(gradients)}
+
     def reference(
         self, xp: Any, floats: Any, outputs: Mapping[str, Any], actions: np.ndarray, mask: Mask
     ) -> tuple[Any, Any]:

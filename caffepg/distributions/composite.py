@@ -68,6 +68,11 @@ class Composite(Distribution):
         names = dict.fromkeys(name for own in by_part for name in own)
         return {x: mean(np.array([own[x] for own in by_part if x in own])) for x in names}
 
+    def kl(self, ours: Inputs, theirs: Inputs, action_mask: Mask) -> tuple[np.ndarray, Inputs]:
+        by_part = zip(self.leaves, self.actions.split_masks(action_mask))
+        terms, gradients = zip(*(leaf.kl(ours, theirs, mask) for leaf, mask in by_part))
+        return np.sum(terms, axis=0), {name: x for own in gradients for name, x in own.items()}
+
     def reference(
         self, xp: Any, floats: Any, outputs: Mapping[str, Any], actions: np.ndarray, mask: Mask
     ) -> tuple[Any, Any]:

@@ -60,7 +60,14 @@ class Gaussian(Distribution):
         return layer
 
     def metrics(self, outputs: Mapping[str, np.ndarray]) -> dict[str, float]:
-        return {"train/std": mean(np.exp(outputs[self.log_std][:1]))}
+        return {"train/std": mean(np.exp(outputs[self.log_std]))}
+
+    def kl(self, ours: Inputs, theirs: Inputs, action_mask: Mask) -> tuple[np.ndarray, Inputs]:
+        precision = np.exp(-2 * theirs[self.log_std])
+        shift, log_ratio = (ours[name] - theirs[name] for name in (self.mean, self.log_std))
+        excess = np.expm1(2 * log_ratio)  # This is the ratio of the variances, less 1.
+        kl = (excess + precision * shift * shift) / 2 - log_ratio
+        return kl.sum(axis=1), {self.mean: precision * shift, self.log_std: excess}
 
     def reference(
         self, xp: Any, floats: Any, outputs: Mapping[str, Any], actions: np.ndarray, mask: Mask
@@ -78,13 +85,16 @@ class Gaussian(Distribution):
         return centre.copy() if noise is None else kernels.gaussian(centre, log_std, noise)
 
     def deploy(self, net: Builder, blobs: Mapping[str, str]) -> str:
-        """Bring the mean within the action's bounds, as is done for the env."""
-        low, high, shape = self.actions.low, self.actions.high, self.actions.space.shape
-        blob = blobs[self.mean]
-        if self.actions.squash:
-            blob = net.affine(net.layer("TanH", blob), high / 2 - low / 2, high / 2 + low / 2)
-        blob = net.clip(blob, low, high)
-        return net.reshape(blob, shape) if len(shape) > 1 and not self.part else blob
+        return deploy_bounded(net, blobs[self.mean], self.actions, keeps_shape=not self.part)
 
     def exported(self, blobs: Blobs) -> np.ndarray:
         return self.actions.decode(blobs[0]).reshape(blobs[0].shape)
+
+
+def deploy_bounded(net: Builder, blob: str, actions: BoxActions, keeps_shape: bool) -> str:
+    """Append the layers that bring a raw action within its bounds, as is done for the env."""
+    low, high, shape = actions.low, actions.high, actions.space.shape
+    if actions.squash:
+        blob = net.affine(net.layer("TanH", blob), high / 2 - low / 2, high / 2 + low / 2)
+    blob = net.clip(blob, low, high)
+    return net.reshape(blob, shape) if len(shape) > 1 and keeps_shape else blob

@@ -38,12 +38,13 @@ class Atoms:
 class Greedy(Distribution):
     """Takes the action whose value in the blob `q` is highest. The terms are those values."""
 
-    name, blob_names, terms = "greedy", ("q",), "q"
+    name, blob_names, terms, default_net = "greedy", ("q",), "q", "dqn"
+    is_stochastic, algorithm = False, "dqn"
 
     def __init__(self, actions: Any) -> None:
         if not isinstance(actions.space, spaces.Discrete):
             cause = f"as every greedy policy does, not {actions.space}; ppo takes those"
-            raise CaffePGError(f"c51 needs Discrete actions, {cause}")
+            raise CaffePGError(f"{self.algorithm} needs Discrete actions, {cause}")
         super().__init__(actions)
         self.width = actions.width
 
@@ -86,6 +87,7 @@ class GreedyAtoms(Greedy):
     """The terms are the log-probabilities of the atoms, and an action selects all of its own."""
 
     blob_names, terms, default_net = ("atom_logits",), heads.LOG_PROBS, "c51"
+    algorithm = "c51"
 
     def __init__(self, actions: Any, support: ArrayLike) -> None:
         super().__init__(actions)

@@ -20,6 +20,9 @@ from caffepg.distributions.gaussian import Gaussian
 from caffepg.errors import CaffePGError
 from caffepg.estimators.diagnostics import mean
 from caffepg.spaces.actions import TURN, TURNS_PER_RADIAN, AngleActions
+from caffepg.spaces.observations import Inputs
+
+_NODES = (np.arange(32) + 0.5) / 32
 
 
 class VonMises(Gaussian):
@@ -50,6 +53,17 @@ class VonMises(Gaussian):
     def metrics(self, outputs: Mapping[str, np.ndarray]) -> dict[str, float]:
         return {"train/concentration": mean(np.exp(-2 * outputs[self.log_std][:1]))}
 
+    def kl(self, ours: Inputs, theirs: Inputs, action_mask: Mask) -> tuple[np.ndarray, Inputs]:
+        """With u = 1 − cos(a − μ), log π is −κ u − log Z, so the KL follows from means of u."""
+        k, their_k = (np.exp(-2 * x[self.log_std]) for x in (ours, theirs))
+        (log_z, mean_u, variance), their_log_z = _moments(k), _moments(their_k)[0]
+        shift = ours[self.mean] - theirs[self.mean]
+        their_mean_u = 2 * np.sin(shift / 2) ** 2 + mean_u * np.cos(shift)
+        kl = their_k * their_mean_u + their_log_z - k * mean_u - log_z
+        d_mean = their_k * (1 - mean_u) * np.sin(shift)
+        d_log_std = -2 * k * variance * (k - their_k * np.cos(shift))
+        return kl.sum(axis=1), {self.mean: d_mean, self.log_std: d_log_std}
+
     def reference(
         self, xp: Any, floats: Any, outputs: Mapping[str, Any], actions: np.ndarray, mask: Mask
     ) -> tuple[Any, Any]:
@@ -78,3 +92,15 @@ class VonMises(Gaussian):
         difference = {"coeff": [1, -float(TURN)]}
         wrapped = net.layer("Eltwise", angle, net.rounded(turns), eltwise_param=difference)
         return super().deploy(net, {self.mean: wrapped})
+
+
+def _moments(k: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return log ∫ exp(−k u) dθ, and the mean and the variance of u = 1 − cos θ.
+
+    This is the midpoint rule of the layer `VonMises` in backend/layers.py.
+    """
+    reach = np.minimum(12 / np.sqrt(k), np.pi)
+    u = 2 * np.sin(reach[..., None] * _NODES / 2) ** 2
+    density = np.exp(-k[..., None] * u)
+    mass, first, second = ((density * u**power).mean(-1) for power in range(3))
+    return np.log(2 * reach * mass), first / mass, second / mass - (first / mass) ** 2

@@ -127,7 +127,7 @@ class RewardNormalizer:
     """Divides rewards by the standard deviation of the discounted return so far."""
 
     def __init__(self, gamma: float) -> None:
-        self._gamma, self.moments = gamma, RunningMeanStd(1)
+        self._gamma, self.moments, self.factor = gamma, RunningMeanStd(1), 1.0
 
     def running_returns(
         self, rewards: np.ndarray, starts: np.ndarray, carried: np.ndarray
@@ -143,4 +143,13 @@ class RewardNormalizer:
     ) -> np.ndarray:
         self.moments.add(returns[:, None])
         self.moments.merge(allreduce)
-        return (rewards * self.moments.mean_and_scale()[1]).clip(-CLIP, CLIP)
+        self.factor = float(self.moments.mean_and_scale()[1][0])
+        return self.scaled(rewards)
+
+    def scaled(self, rewards: np.ndarray) -> np.ndarray:
+        """Normalise rewards without changing the statistics."""
+        return (rewards * self.factor).clip(-CLIP, CLIP)
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.moments.restore(state)
+        self.factor = float(self.moments.mean_and_scale()[1][0])

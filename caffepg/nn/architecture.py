@@ -19,6 +19,7 @@ from caffepg.nn.outputs import CRITICS, known_blobs
 from caffepg.spaces.images import image_shape, is_image
 from caffepg.spaces.structure import children, leaves
 
+_AFTER_CNN = ("lstm", "sac", "td3")  # For an image, a CNN's trunk goes in front of these nets.
 CNNS = ("nature_cnn", "small_cnn")
 _NATURE_FROM = 36  # The Nature DQN's kernels need at least this height and width.
 
@@ -111,7 +112,7 @@ def scale_to_one(cnn: Graph, space: Any) -> None:
 
 def needs_trunks(space: Any, net: str | None) -> bool:
     """Return whether the shipped net called `net` needs CNNs in front of it for this space."""
-    return _has_inner_image(space) or (net == "lstm" and is_image(space))
+    return _has_inner_image(space) or (net in _AFTER_CNN and is_image(space))
 
 
 def _has_inner_image(space: Any) -> bool:

@@ -52,7 +52,7 @@ class BaseNetwork:
     ) -> None:
         self.graph, self.parameters = graph, parameters
         row_size = sum(array[0].size for array in parameters.owner.inputs.values())
-        self._batch_sizes = (1, 16) if row_size > _LARGE_ROW else (1, 16, 64, 256)
+        self.batch_sizes = [1, 16] if row_size > _LARGE_ROW else [1, 16, 64, 256]
         self._nets: dict[tuple[tuple[str, ...], int], tuple[Net, Inputs]] = {}
         self._lock = threading.RLock()  # A net's blobs hold one batch at a time.
         self._loaded: ForwardPass | None = None  # the pass whose values the training net holds
@@ -73,8 +73,8 @@ class BaseNetwork:
         """
         parts = []
         with self._lock:
-            for sources, _, size, _ in chunks_of(range(rows), self._batch_sizes[-1]):
-                key = outputs, next(n for n in self._batch_sizes if n >= size)
+            for sources, _, size, _ in chunks_of(range(rows), self.batch_sizes[-1]):
+                key = outputs, next(n for n in self.batch_sizes if n >= size)
                 if key not in self._nets:
                     self._nets[key] = self.make_net(*key)
                 net, views = self._nets[key]

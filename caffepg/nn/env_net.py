@@ -78,7 +78,8 @@ def _choose_files(
     """
     name, critic_name, distribution = settings.net, settings.critic_net, outputs.distribution
     has_own_critic = outputs.critic and not isinstance(distribution, Greedy)
-    if settings.start_from and not has_own_critic:  # The earlier run's algorithm may have had one.
+    # An earlier run's algorithm may have had a critic.
+    if settings.has_separate_critic() or (settings.start_from and not has_own_critic):
         critic_name = None
     if critic_name and not has_own_critic:
         raise CaffePGError("critic_net is set, but with these settings no critic is learnt")
@@ -86,13 +87,16 @@ def _choose_files(
     if outputs.critic == "q" and is_shipped(name) and not is_discrete:
         critic_name = critic_name or "action_value"
     all_shipped = is_shipped(name) and is_shipped(critic_name)
-    needs_trunks = all_shipped and architecture.needs_trunks(space, name)
+    mlp = name or distribution.default_net
+    needs_trunks = all_shipped and architecture.needs_trunks(space, mlp)
     cnn = name if name in CNNS else None
-    if name is None and is_image(space):
+    if name is None and is_image(space) and not needs_trunks:
         name = cnn = architecture.cnn_for(space)
     elif name is None or (needs_trunks and cnn):
         name = distribution.default_net
-    if architecture.is_asked_for(settings) and not (_is_mlp(name) or _is_mlp(critic_name)):
+    has_mlp_critic = settings.has_separate_critic() and is_shipped(settings.critic_net)
+    has_mlp = _is_mlp(name) or _is_mlp(critic_name) or has_mlp_critic
+    if architecture.is_asked_for(settings) and not has_mlp:
         raise CaffePGError(
             f"net_arch and activation are for the shipped MLPs, and the net is {name}"
         )

@@ -25,7 +25,7 @@ from caffepg.config.settings import AgentSettings
 from caffepg.config.sources import converted
 from caffepg.data.samplers import chunks_of
 from caffepg.errors import CaffePGError, log, unknown
-from caffepg.estimators.checks import floats, fraction
+from caffepg.estimators.checks import floats, fraction, singles
 from caffepg.nn import initialization, net_file
 from caffepg.nn.base_network import BaseNetwork, ForwardPass
 from caffepg.nn.network_spec import NetworkSpec, fit_graph, names_in
@@ -118,20 +118,27 @@ class Network(BaseNetwork):
         optimizer = Optimizer(prototxt.solver, graph, parameters, _run.comm, schedule, average=True)
         super().__init__(graph, parameters, optimizer, prototxt.outputs)
         self._index_limits = list(net_file.index_columns(graph))
-        self._backward_nets: dict[tuple[tuple[str, ...], ...], Net] = {}
+        self._input_nets: dict[tuple[str, ...], tuple[Net, Inputs]] = {}
+        self._checked_backward: set[tuple[tuple[str, ...], ...]] = set()
+        self._held: tuple[Net, ForwardPass] | None = None  # This net has that pass's values.
         self._thread = threading.local()  # Each thread has its own latest forward pass.
         self._chunks_run = 0
+        self.number: int | None = None  # An agent numbers the networks that it makes.
         if options["threads"]:
             stack = contextlib.ExitStack()
             stack.enter_context(blas.threads(options["threads"]))
             weakref.finalize(self, stack.close)
 
-    def forward(self, inputs: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
+    def forward(
+        self, inputs: Mapping[str, ArrayLike], *, gradients_for: Sequence[str] = ()
+    ) -> dict[str, np.ndarray]:
         """Compute the outputs.
 
         Args:
             inputs: An array for each input of the net, with the rows on its first axis. Any number
                 of rows works, except in a net with batch statistics or recurrent layers.
+            gradients_for: The `inputs` of the `backward` with `params=False` that is to follow.
+                This changes no result, but it saves that call a second forward pass.
 
         Returns:
             A new float32 array for each output, with a row for each row of the inputs.
@@ -142,6 +149,7 @@ class Network(BaseNetwork):
         """
         arrays, rows = self._checked_inputs(inputs)
         own, batch, names = self._spec, self._net.batch, tuple(self._views)
+        wanted = self._input_names(gradients_for)
         with self._lock:
             if not self._chunks_run:
                 for cause in initialization.unfilled_layers(own.graph, self.params(), names):
@@ -153,6 +161,12 @@ class Network(BaseNetwork):
             self._chunks_run += len(chunks)
             if own.fixed_size:
                 latest = self.run(arrays, [chunks[0]._replace(sources=ALL_ROWS)])
+            elif wanted and len(chunks) == 1 and not own.is_random:
+                net, views = self._input_net(wanted)
+                net.forward(arrays, chunks[0].sources)
+                outputs = kernels.read(views, chunks[0].places)
+                latest = ForwardPass(outputs, arrays, chunks, self.parameters.version)
+                self._held = (net, latest)
             elif rows <= min(batch // 4, 16) and not own.is_random:  # A smaller net is quicker.
                 outputs = dict(zip(names, self.predict(names, arrays, rows)))
                 latest = ForwardPass(outputs, arrays, chunks, self.parameters.version)
@@ -200,19 +214,14 @@ class Network(BaseNetwork):
                 )
             rows, masks = sum(chunk.size for chunk in latest.chunks), {}
             for name in names_in("output", grads, self._spec.outputs):
-                values = floats(
-                    f"grads[{name!r}]", grads[name], self._shape(name, rows), np.float32
-                )
+                values = singles(f"grads[{name!r}]", grads[name], self._shape(name, rows))
                 masks[heads.mask_of(name)] = -values.reshape(latest.outputs[name].shape)
-            wanted = tuple(names_in("input", inputs, list(self._net.inputs)))
-            net = self._backward_net(wanted, tuple(grads))
+            wanted = self._input_names(inputs)
+            self._check_backward(wanted, tuple(grads))
+            found = self._input_gradients(wanted, latest, masks) if wanted else {}
             if params:
                 self.backpropagate(latest, masks)
-            parts: dict[str, list[np.ndarray]] = {name: [] for name in wanted}
-            for chunk in self._repeat(net, latest, masks) if wanted else ():
-                for name in wanted:
-                    parts[name].append(net.handle.blob(name).diff[chunk.places].copy())
-        return {name: np.concatenate(arrays) for name, arrays in parts.items()}
+        return found
 
     def step(self) -> None:
         """Clip the gradients that have been added up, update the parameters, and clear them.
@@ -281,8 +290,12 @@ class Network(BaseNetwork):
             CaffePGError: `source` has other parameters, or `tau` is out of range.
         """
         tau = fraction("tau", tau)
-        given = source.parameters.arrays if isinstance(source, Network) else source
-        theirs = self.parameters.checked(given, complete=True)
+        if isinstance(source, Network) and source.parameters.shapes == self.parameters.shapes:
+            source.parameters.check_finite()
+            theirs = source.parameters.arrays
+        else:
+            given = source.parameters.arrays if isinstance(source, Network) else source
+            theirs = self.parameters.checked(given, complete=True)
         with self._lock:
             kernels.interpolate(self.parameters.unique, theirs, tau)
             self.parameters.version += 1
@@ -306,6 +319,7 @@ class Network(BaseNetwork):
             "solver": solver.state() if solver.steps else None,
             "gradients": self.optimizer.unapplied(),
             "chunks_run": self._chunks_run,
+            "number": self.number,
         }
 
     @classmethod
@@ -318,7 +332,7 @@ class Network(BaseNetwork):
         if state["solver"]:
             self.optimizer.solver.restore(state["solver"], "a saved network's solver")
         self.optimizer.add_unapplied(state["gradients"])
-        self._chunks_run = state["chunks_run"]
+        self._chunks_run, self.number = state["chunks_run"], state.get("number")
         return self
 
     def _shape(self, blob: str, rows: int) -> tuple[int, ...]:
@@ -358,18 +372,43 @@ class Network(BaseNetwork):
             heads.mask_loss(graph, name, self._shapes[name])
         return adapt.with_whole_gradients(graph)
 
-    def _backward_net(self, inputs: tuple[str, ...], outputs: tuple[str, ...]) -> Net:
-        """Return the net that gives the gradients of `inputs`, after a trial in a child."""
-        if (inputs, outputs) not in self._backward_nets:
-            graph, net = self._trunk, self._net
-            _check_differentiable(graph, inputs, outputs)
-            if inputs:
-                graph = adapt.for_input_gradients(graph, inputs, self.parameters.arrays)
-            probe.behaviour(graph, self._spec.outputs)
-            if inputs:
-                net = Net.load(self._with_loss_heads(graph), self._spec.fast, self.parameters.owner)
-            self._backward_nets[inputs, outputs] = net
-        return self._backward_nets[inputs, outputs]
+    def _input_names(self, given: Any) -> tuple[str, ...]:
+        if type(given) is tuple and not given:
+            return ()
+        return tuple(names_in("input", given, list(self._net.inputs)))
+
+    def _check_backward(self, inputs: tuple[str, ...], outputs: tuple[str, ...]) -> None:
+        """Refuse a backward pass that would abort or be wrong, after a trial in a child."""
+        if (inputs, outputs) not in self._checked_backward:
+            _check_differentiable(self._trunk, inputs, outputs)
+            probe.behaviour(self._trunk_for(inputs), self._spec.outputs)
+            self._checked_backward.add((inputs, outputs))
+
+    def _trunk_for(self, inputs: tuple[str, ...]) -> Graph:
+        graph = self._trunk
+        return adapt.for_input_gradients(graph, inputs, self.parameters.arrays) if inputs else graph
+
+    def _input_net(self, inputs: tuple[str, ...]) -> tuple[Net, Inputs]:
+        """Return the net that gives only the gradients of `inputs`, and views of its outputs."""
+        if inputs not in self._input_nets:
+            _check_differentiable(self._trunk, inputs, ())
+            graph = self._with_loss_heads(self._trunk_for(inputs))
+            net = Net.load(graph, self._spec.fast, self.parameters.owner)
+            self._input_nets[inputs] = net, {name: net.view(name) for name in self._views}
+        return self._input_nets[inputs]
+
+    def _input_gradients(
+        self, names: tuple[str, ...], latest: ForwardPass, masks: Inputs
+    ) -> Inputs:
+        net, held, self._held = self._input_net(names)[0], self._held, None
+        chunks: Any = self._repeat(net, latest, masks)
+        if held and held[0] is net and held[1] is latest:
+            net.backward(masks, latest.chunks[0].places)
+            chunks = latest.chunks
+        parts = [{x: net.diff(x)[chunk.places].copy() for x in names} for chunk in chunks]
+        if len(parts) == 1:
+            return parts[0]
+        return {name: np.concatenate([part[name] for part in parts]) for name in names}
 
 
 def _check_differentiable(graph: Graph, inputs: Sequence[str], outputs: Sequence[str]) -> None:
@@ -396,7 +435,10 @@ def _read_spec(
     if isinstance(rate, str) and not run.remaining:
         raise CaffePGError("a schedule follows a run's steps, so it needs agent.network")
     solver = solver_spec.read(options["solver"], scheduled(rate, 1), options["max_grad_norm"])
-    whole = net_file.read_file(Option("prototxt", kinds.FILE).convert(prototxt), phase == "test")
+    whole = prototxt  # `Agent.critic` gives a graph.
+    if not isinstance(whole, Graph):
+        name = Option("prototxt", kinds.FILE).convert(prototxt)
+        whole = net_file.read_file(name, phase == "test")
     batch_size = options["batch_size"]
     graph, outputs, unused = fit_graph(whole, shapes, outputs, batch_size, run.observations)
     # A deploy net may end in a layer that has no backward pass, such as ArgMax.

@@ -10,6 +10,7 @@ from gymnasium import spaces
 from caffepg.backend.prototxt import recurrent
 from caffepg.backend.prototxt.graph import Graph
 from caffepg.distributions import DISTRIBUTIONS, Distribution
+from caffepg.distributions.deterministic import Deterministic
 from caffepg.distributions.greedy import Atoms, Greedy, GreedyAtoms
 from caffepg.errors import CaffePGError
 from caffepg.spaces.observations import Observations
@@ -40,14 +41,21 @@ class Outputs(NamedTuple):
         atoms = [name for name in names if isinstance(name, Atoms)]
         words = [name for name in names if isinstance(name, str)]
         ours = sorted(name for name in words if name in ("policy", *CRITICS))
-        allowed = [[]] if atoms else [["policy"], ["policy", "q"], ["policy", "value"], ["q"]]
+        is_deterministic = not ours and "mean" in words
+        allowed = (
+            [[]]
+            if atoms or is_deterministic
+            else [["policy"], ["policy", "q"], ["policy", "value"], ["q"]]
+        )
         if ours not in allowed or len(words) + bool(atoms) < len(names):
             raise CaffePGError(
-                "outputs must be 'policy', alone or with 'value' or 'q'; or 'q' or Atoms without "
-                f"it; and then any other blobs of the net. These are {names!r:.200}"
+                "outputs must be 'policy', alone or with 'value' or 'q'; or 'q', 'mean' or Atoms "
+                f"without it; and then any other blobs of the net. These are {names!r:.200}"
             )
         if atoms:
             distribution = GreedyAtoms(distribution.actions, atoms[0].support)
+        elif is_deterministic:
+            distribution = Deterministic(distribution)
         elif "policy" not in ours:
             distribution = Greedy(distribution.actions)
         extras = dict.fromkeys(x for x in words if x not in (*ours, *distribution.sizes))
@@ -102,11 +110,15 @@ class Outputs(NamedTuple):
         described = {"critic": self.critic, "support": None, **extras}
         if isinstance(distribution, Greedy):
             return {**described, "greedy": True}
+        if isinstance(distribution, Deterministic):
+            return {**described, "deterministic": True}
         return {**described, "distributions": {x.part: x.name for x in distribution.leaves}}
 
     @classmethod
     def from_description(cls, saved: Mapping[str, Any], distribution: Distribution) -> Outputs:
         names = [None if saved.get("greedy") else "policy", saved["critic"]]
+        if saved.get("deterministic"):
+            names = ["mean"]
         if saved["support"] is not None:
             names = [Atoms(saved["support"])]
         return cls.named([*filter(None, names), *saved.get("extra_outputs", ())], distribution)

@@ -36,7 +36,7 @@ class Parameters:
         self.arrays = self.owner.params
         self.unique = {name: self.arrays[name] for name in self.owner.learnable()}
         self.version = self._finite_version = 0
-        self._shapes = {name: array.shape for name, array in self.arrays.items()}
+        self.shapes = {name: array.shape for name, array in self.arrays.items()}
         self._borrowed: Params = {}
         self._reads_in_place = False
 
@@ -73,13 +73,13 @@ class Parameters:
             raise CaffePGError(f"params must be a dict like policy.params(), not {params!r:.80}")
         arrays = {}
         for name, values in params.items():
-            if name not in self._shapes:
-                raise CaffePGError(unknown("param", name, self._shapes))
+            if name not in self.shapes:
+                raise CaffePGError(unknown("param", name, self.shapes))
             is_tensor = hasattr(values, "detach")  # PyTorch's tensors have this method.
             values = values.detach().cpu() if is_tensor else values
-            arrays[name] = floats(f"the param {name}", values, self._shapes[name], np.float32)
-        if complete and len(arrays) < len(self._shapes):
-            raise CaffePGError(f"the params lack {', '.join(self._shapes.keys() - arrays.keys())}")
+            arrays[name] = floats(f"the param {name}", values, self.shapes[name], np.float32)
+        if complete and len(arrays) < len(self.shapes):
+            raise CaffePGError(f"the params lack {', '.join(self.shapes.keys() - arrays.keys())}")
         return arrays
 
     def check_finite(self) -> None:

@@ -7,22 +7,25 @@ import io
 import json
 import shutil
 from pathlib import Path
-from typing import Any, Mapping, NamedTuple
+from typing import Any, Iterable, Mapping, NamedTuple
 
 import numpy as np
 
 from caffepg import files
+from caffepg.data.large_array import LargeArray
 from caffepg.errors import CaffePGError, log
 
 KEEP = 3
 _SUMS = "checksums.json"
+# The columns of a large replay buffer have files of their own, which only a resume reads.
+_LARGE, _LARGE_BYTES = "replay.", 2**20
 
 
 class Checkpoint(NamedTuple):
     """A checkpoint's folder, and the verified contents of its files by name."""
 
     path: Path
-    files: dict[str, bytes]
+    files: dict[str, Any]  # The values are bytes, or for a replay buffer's files mapped arrays.
 
     @property
     def source(self) -> Path:
@@ -34,16 +37,17 @@ class Checkpoint(NamedTuple):
         return {n[len(prefix) :]: data for n, data in self.files.items() if n.startswith(prefix)}
 
 
-def save(folder: Path, step: int, contents: Mapping[str, bytes]) -> None:
+def save(folder: Path, step: int, contents: Mapping[str, bytes | LargeArray]) -> None:
     """Write a checkpoint into `folder`, and delete all but the newest `KEEP` checkpoints."""
     draft, final = folder / "draft", folder / f"{step:012d}"
-    sums = {name: hashlib.sha256(data).hexdigest() for name, data in contents.items()}
+    parts = {name: x.parts if isinstance(x, LargeArray) else [x] for name, x in contents.items()}
+    sums = {name: _checksum(own) for name, own in parts.items()}
     with files.writing(final):
         shutil.rmtree(draft, ignore_errors=True)
         try:
             draft.mkdir(parents=True)
-            for name, data in {**contents, _SUMS: json.dumps(sums, indent=1).encode()}.items():
-                files.write_synced(draft / name, data)
+            for name, own in {**parts, _SUMS: [json.dumps(sums, indent=1).encode()]}.items():
+                files.write_synced(draft / name, *own)
             files.sync_folder(draft)
             draft.rename(final)
             files.sync_folder(folder)
@@ -54,12 +58,15 @@ def save(folder: Path, step: int, contents: Mapping[str, bytes]) -> None:
             shutil.rmtree(draft, ignore_errors=True)
 
 
-def latest(folder: Path) -> Checkpoint:
-    """Return the newest intact checkpoint, and warn of each newer one that is damaged."""
+def latest(folder: Path, to_resume: bool = False) -> Checkpoint:
+    """Return the newest intact checkpoint, and warn of each newer one that is damaged.
+
+    The files of a large replay buffer are read and checked only with `to_resume`.
+    """
     damage = []
     for path in _newest_first(folder):
         try:
-            return Checkpoint(path, _verified(path))
+            return Checkpoint(path, _verified(path, to_resume))
         except (OSError, ValueError, TypeError, AttributeError) as error:
             damage.append(f"the checkpoint {path} is damaged ({error})")
             log.warning("%s; trying the one before it", damage[-1])
@@ -80,7 +87,14 @@ def _newest_first(folder: Path) -> list[Path]:
     return sorted((path for path in folder.glob("*") if path.name.isdigit()), reverse=True)
 
 
-def _verified(path: Path) -> dict[str, bytes]:
+def _checksum(parts: Iterable[Any]) -> str:
+    total = hashlib.sha256()
+    for part in parts:
+        total.update(part)
+    return total.hexdigest()
+
+
+def _verified(path: Path, with_large: bool) -> dict[str, Any]:
     """Return a checkpoint's files, or raise an error if one does not match its checksum."""
     try:
         sums = dict(json.loads((path / _SUMS).read_bytes()))
@@ -88,32 +102,45 @@ def _verified(path: Path) -> dict[str, bytes]:
         raise ValueError(f"{_SUMS} cannot be read") from None
     if "state.json" not in sums:
         raise ValueError(f"{_SUMS} is incomplete")
-    contents = {name: (path / Path(name).name).read_bytes() for name in sums}
+    contents: dict[str, Any] = {}
+    for name in sums:
+        if not name.startswith(_LARGE):
+            contents[name] = (path / Path(name).name).read_bytes()
+        elif with_large:
+            contents[name] = np.asarray(np.memmap(path / Path(name).name, mode="r"))
     for name, data in contents.items():
-        if hashlib.sha256(data).hexdigest() != sums[name]:
+        if _checksum([data]) != sums[name]:
             raise ValueError(f"{name} does not match its checksum")
     return contents
 
 
-def pack(state: Any) -> dict[str, bytes]:
+def pack(state: Any) -> dict[str, Any]:
     """Encode nested data as state.json, with its arrays and bytes in state.npz, without pickle."""
     arrays: dict[str, np.ndarray] = {}
+    large: dict[str, LargeArray] = {}
 
-    def refer(value: Any) -> dict[str, str]:
+    def refer(value: Any) -> dict[str, Any]:
+        if isinstance(value, LargeArray) and value.nbytes >= _LARGE_BYTES:
+            name = f"{_LARGE}{len(large)}.bin"
+            large[name] = value
+            return {"$file": name, "dtype": value.dtype, "shape": value.shape}
         key, raw = str(len(arrays)), isinstance(value, bytes)
-        arrays[key] = np.frombuffer(value, np.uint8) if raw else value
+        arrays[key] = np.frombuffer(value, np.uint8) if raw else np.asarray(value)
         return {"$bytes" if raw else "$array": key}
 
     text, archive = json.dumps(state, default=refer), io.BytesIO()
     np.savez(archive, **arrays)
-    return {"state.json": text.encode(), "state.npz": archive.getvalue()}
+    return {"state.json": text.encode(), "state.npz": archive.getvalue(), **large}
 
 
-def unpack(contents: Mapping[str, bytes]) -> Any:
-    """Return the data that `pack` has encoded."""
+def unpack(contents: Mapping[str, Any]) -> Any:
+    """Return the data that `pack` has encoded. A large array is None if its file was not read."""
     arrays = np.load(io.BytesIO(contents["state.npz"]), allow_pickle=False)
 
     def resolve(node: dict[str, Any]) -> Any:
+        if "$file" in node:
+            data = contents.get(node["$file"])
+            return None if data is None else data.view(node["dtype"]).reshape(node["shape"])
         if "$bytes" in node:
             return arrays[node["$bytes"]].tobytes()
         return arrays[node["$array"]] if "$array" in node else node

@@ -78,7 +78,7 @@ class RunWriter:
     def write(self, name: str, data: bytes | str) -> None:
         files.write_atomic(self.path / name, data)
 
-    def save(self, step: int, contents: Mapping[str, bytes]) -> None:
+    def save(self, step: int, contents: Mapping[str, Any]) -> None:
         """Write a checkpoint, and publish its settings and parameters."""
         checkpoints.save(self.path / "checkpoints", step, contents)
         (self.path / _STARTING).unlink(missing_ok=True)

@@ -22,7 +22,7 @@ from caffepg.errors import CaffePGError
 from caffepg.estimators.checks import floats
 from caffepg.spaces.structure import choices
 
-_NEARLY_ONE = 1 - 1e-12  # The tanh of a finite number never reaches a bound.
+NEARLY_ONE = 1 - 1e-12  # The tanh of a finite number never reaches a bound.
 TURN = np.float32(2 * np.pi)
 # This is just under 1 / TURN, so that rounding does not wrap an angle that ends at exactly ±π.
 TURNS_PER_RADIAN = np.float32((1 - 1e-6) / (2 * np.pi))
@@ -136,7 +136,7 @@ class BoxActions:
             squashed = (raw - self._centre) / np.maximum(self._radius, 1e-300)
             if (np.abs(squashed) > 1 + 1e-6).any():
                 raise CaffePGError(f"with squash, every action must lie within {self.space}")
-            raw = np.arctanh(squashed.clip(-_NEARLY_ONE, _NEARLY_ONE))
+            raw = np.arctanh(squashed.clip(-NEARLY_ONE, NEARLY_ONE))
         return raw.astype(np.float32)
 
     def features(self, raw: np.ndarray) -> np.ndarray:

@@ -39,7 +39,7 @@ class Run:
 
     @functools.cached_property
     def metrics(self) -> list[dict[str, float]]:
-        """A dict of metrics for each update of the run, including those before a resume."""
+        """The rows of metrics.csv as dicts, including those from before a resume."""
         return metrics.parse(self._csv, self._csv_path)
 
 
@@ -173,7 +173,7 @@ def resume(
         if world.rank == 0:
             directory.check_is_run(path)
             writer = stack.enter_context(directory.open_writer(path))
-            found = checkpoints.latest(path / "checkpoints")
+            found = checkpoints.latest(path / "checkpoints", to_resume=True)
         checkpoint = world.allgather(found, "checkpoint")[0]
         saved = directory.settings_of(checkpoint)
         kind = algorithms.find_again(saved.algorithm, algorithm, path)

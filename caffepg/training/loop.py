@@ -18,7 +18,8 @@ from caffepg.training.trainer import Trainer, passed_multiple
 
 Callback = Optional[Callable[[Dict[str, float]], Any]]
 _SECONDS_BETWEEN_SAVES = 10
-_TRAINING_PER_SAVE = 20  # Training goes on for at least this many times as long as a save took.
+_SLOW_SAVE_SECONDS = 1
+_TRAINING_PER_SAVE = 25  # Training goes on for at least this many times as long as a save took.
 
 
 class TrainingLoop:
@@ -38,6 +39,7 @@ class TrainingLoop:
         self._events: Any = None
         self._progress: Progress | None = None
         self._warned_keys: set[Any] = set()
+        self._saves_are_slow = False
         if writer:
             self._metrics = MetricsFile(writer, trainer.steps)
             trainer.stack.callback(self._metrics.close)
@@ -56,7 +58,7 @@ class TrainingLoop:
         """Train until the run is finished, the callback returns False or a signal arrives.
 
         Args:
-            callback: Is called with the metrics of each update.
+            callback: Is called with each row of metrics.
             received: The list to which `process.deferred_signals` appends a signal.
             new: Whether the run still needs its prototxt files and its first checkpoint.
 
@@ -70,16 +72,18 @@ class TrainingLoop:
         every, stop = trainer.settings.checkpoint_freq, trainer.finished
         while not stop:
             before, metrics = trainer.steps, trainer.update(received)
-            answer = self._call_and_record(metrics, callback)
+            answer = self._call_and_record(metrics, callback) if metrics else None
             wants_stop = answer is False or answer is np.False_ or bool(received)
             if every:
                 wants_save = passed_multiple(every, before, trainer.steps)
             else:
                 wants_save = writer is not None and time.monotonic() >= self._next_save
+            # A new best model waits for the next regular checkpoint if checkpoints are slow.
+            wants_save |= trainer.improved and writer is not None and not self._saves_are_slow
             # All ranks stop, or save, if any rank wants to.
             stops, saves = zip(*allgather((wants_stop, wants_save), "vote"))
             stop = trainer.finished or any(stops)
-            if stop or trainer.improved or any(saves):
+            if stop or any(saves):
                 self._save()
         stopped_by = max(allgather(received[0] if received else 0, "signal"))
         return allgather(writer and writer.path, "path")[0], stopped_by
@@ -130,4 +134,5 @@ class TrainingLoop:
             self._metrics.sync()  # A checkpoint must never be ahead of the metrics.
             self._writer.save(self._trainer.steps, contents)
             now = time.monotonic()
+            self._saves_are_slow = now - began > _SLOW_SAVE_SECONDS
             self._next_save = now + max(_SECONDS_BETWEEN_SAVES, _TRAINING_PER_SAVE * (now - began))

@@ -70,7 +70,7 @@ def rebuild(value: Any, components: Components) -> Any:
         model = Model.from_files(value[tag], "the algorithm's state")
         return Policy(model, EnvFactory(), components.settings.seed)
     if tag == "$replay":
-        replay = components.replay_buffer(value[tag]["capacity"])
+        replay = components.replay_buffer(value[tag]["capacity"], "renormalize" in value[tag])
         replay.restore(value[tag])
         return replay
     content = rebuild(value[tag], components)

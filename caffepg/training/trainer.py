@@ -89,6 +89,7 @@ class Trainer:
         self.improved = False
         self._best_files: dict[str, bytes] = {}
         self._clock: float | None = None
+        self._unrecorded: dict[str, float] = {}  # These are from the updates since the last row.
 
     def begin(self) -> None:
         self.algorithm.begin(self.agent)
@@ -110,7 +111,8 @@ class Trainer:
     def update(self, signals: Sequence[int] = ()) -> dict[str, float]:
         """Run one update of the algorithm and any evaluation that is due, and return the metrics.
 
-        A long evaluation is abandoned as soon as `signals` is not empty.
+        The result is empty if the settings give this update no row of metrics. A long evaluation is
+        abandoned as soon as `signals` is not empty.
         """
         components, before, began = self.components, self.steps, self._clock or time.perf_counter()
         components.stats.read_schedules()
@@ -121,13 +123,20 @@ class Trainer:
             names = ", ".join(self._changed_options().keys() & _FIXED)
             raise CaffePGError(f"an update has changed {names}, which the agent reads only once")
         components.model.parameters.check_finite()
-        by_rank = self.comm.allgather({**components.learner.take_metrics(), **own}, "metrics")
-        metrics = _mean_over_ranks(by_rank)
-
         self.updates += 1
         self.improved = False
+        self._unrecorded.update(own)
         every, is_last = self.settings.evaluates_every(), self.steps >= self.settings.steps
-        if every and (passed_multiple(every, before, self.steps) or is_last):
+        evaluates = every and (passed_multiple(every, before, self.steps) or is_last)
+        if not (evaluates or is_last or self.settings.records_metrics(before, self.steps)):
+            components.learner.records = []  # A resumed run would not have these.
+            self._clock = time.perf_counter()
+            self.seconds += self._clock - began
+            return {}
+
+        own, self._unrecorded = {**components.learner.take_metrics(), **self._unrecorded}, {}
+        metrics = _mean_over_ranks(self.comm.allgather(own, "metrics"))
+        if evaluates:
             metrics.update(self._evaluate(signals))
         self._clock = time.perf_counter()
         self.seconds += self._clock - began
@@ -175,7 +184,7 @@ class Trainer:
         s = self.settings
         return EvalSettings(s.n_eval_episodes, s.seed + _EVALUATION_SEEDS, info_keys=s.info_keys)
 
-    def to_files(self) -> dict[str, bytes]:
+    def to_files(self) -> dict[str, Any]:
         """Return a checkpoint's files on rank 0, and nothing elsewhere. Every rank must call it."""
         components, solver = self.components, self.components.learner.optimizer.solver
         own = {
@@ -183,11 +192,12 @@ class Trainer:
             "policy_rng": components.policy.rng.bit_generator.state,
             "networks_made": components.networks_made,
             "changed_options": state.flatten(self._changed_options()),
+            "unrecorded": list(self._unrecorded.items()),
             "collector": components.collector.state(),
             "gradients": components.learner.optimizer.unapplied(),
             "algorithm": state.flatten(self.algorithm.state()),
         }
-        ranks = self.comm.allgather(own, "state")
+        ranks = self.comm.gather(own, "state")
         if self.comm.rank:
             return {}
         progress = {"updates": self.updates, "seconds": self.seconds, "best_score": self.best_score}
@@ -229,6 +239,7 @@ class Trainer:
         optimizer.has_gradients = ranks[0]["gradients"] is not None
         if type(self.algorithm).restore is Algorithm.restore:
             self.algorithm.begin(self.agent)
+        self._unrecorded = dict(own.get("unrecorded", ()))
         components.networks_made = own.get("networks_made", 0)
         self.algorithm.restore(state.rebuild(own["algorithm"], components))
         vars(self.settings).update(state.rebuild(own.get("changed_options", {}), components))

@@ -61,3 +61,41 @@ c51:
   gradient_steps: [2, 4, 8, 16]
   target_update_interval: [100, 500, 2000]
   exploration_fraction: {low: 0.05, high: 0.5}
+
+trpo:
+  <<: *common
+  learning_rate: {low: 3.0e-4, high: 1.0e-2, log: true}
+  n_steps: [512, 1024, 2048]
+  gae_lambda: *gae_lambda
+  target_kl: [0.005, 0.01, 0.02, 0.05]
+  cg_damping: [0.001, 0.01, 0.1]
+  n_critic_updates: [5, 10, 20]
+
+dqn:
+  <<: *common
+  learning_rate: &off_policy_rate {low: 1.0e-4, high: 3.0e-3, log: true}
+  max_grad_norm: [1, 10]
+  batch_size: [32, 64, 128]
+  train_freq: [1, 4, 8]
+  n_steps: &n_step_returns [1, 3, 5]
+  target_update_interval: [100, 500, 2000]
+  exploration_fraction: {low: 0.05, high: 0.5}
+  double_q: [false, true]
+
+sac: &continuous
+  learning_rate: *off_policy_rate
+  gamma: [0.9, 0.95, 0.98, 0.99, 0.995]
+  normalize_obs: [false, true]
+  net_arch: [[64, 64], [128, 128], [256, 256]]
+  batch_size: [64, 128, 256]
+  tau: [0.005, 0.01, 0.02, 0.05]
+  n_steps: *n_step_returns
+
+ddpg: &deterministic
+  <<: *continuous
+  action_noise: [normal, ornstein-uhlenbeck]
+  noise_std: {low: 0.05, high: 0.6}
+
+td3:
+  <<: *deterministic
+  target_policy_noise: [0.1, 0.2, 0.3]

@@ -172,6 +172,15 @@ class Graph:
     def last_writer(self, blob: str) -> Any:
         return next(layer for layer in reversed(self.layers) if blob in layer.top)
 
+    def skip_last_layer(self, blob: str, kind: str) -> None:
+        """If an activation of the type `kind` writes `blob` last, remove it or make it a copy."""
+        if blob in self.blobs and (layer := self.last_writer(blob)).type == kind:
+            if layer.top == layer.bottom:
+                self.net.layer.remove(layer)
+            else:
+                layer.type = "Power"
+                layer.ClearField(f"{kind.lower()}_param")
+
     def producer(self, blob: str) -> Any:
         """Return the layer that sets the size of `blob`."""
         for layer in reversed(self.layers):

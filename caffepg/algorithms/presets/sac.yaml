@@ -1,0 +1,21 @@
+# Tuned options by env id, or by a pattern. They start from those of the RL Baselines3 Zoo.
+Pendulum-v1:
+  steps: 20_000
+  learning_rate: 1.0e-3
+  net_arch: [64, 64]
+  batch_size: 128
+
+LunarLanderContinuous-v*:
+  steps: 300_000
+  learning_rate: lin_7.3e-4
+  learning_starts: 10_000
+  tau: 0.01
+  net_arch: [64, 64]
+  batch_size: 128
+
+HalfCheetah-v*: &mujoco
+  steps: 1_000_000
+  learning_starts: 10_000
+Hopper-v*: *mujoco
+Walker2d-v*: *mujoco
+Ant-v*: *mujoco

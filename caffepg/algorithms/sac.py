@@ -1,0 +1,143 @@
+"""Soft actor-critic (Haarnoja et al., 2018), with a learned temperature α.
+
+The actor samples u = μ + σ ε and plays a = tanh(u). The losses are
+
+    critic:       ½ Σₖ (Qₖ(s, a) − y)²,  y = r + γ (1 − terminated) (min Q̄(s′, a′) − α log π(a′|s′))
+    actor:        α log π(a|s) − min Q(s, a)
+    temperature:  −log α (log π(a|s) + target_entropy)
+
+where Q̄ is the target critic. Numpy differentiates each loss at the outputs of its net.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import caffepg
+from caffepg import Schedule, option
+
+LOG_STD_MIN, LOG_STD_MAX = -20.0, 2.0
+
+
+class SAC(caffepg.Algorithm):
+    @dataclass
+    class Settings(caffepg.ContinuousControlSettings):
+        ent_coef: float | str = option("auto", "α; auto learns it from 1, and auto_0.1 from 0.1")
+        target_entropy: float | str = option(
+            "auto", "what a learned α steers the entropy to; auto is minus the action's size"
+        )
+        target_update_interval: int = option(1, "gradient steps between target updates", at_least=1)
+        learning_rate: Schedule | None = 3e-4
+        net: str | None = "sac"
+
+        def initial_alpha(self) -> float:
+            if not isinstance(self.ent_coef, str):
+                return self.ent_coef
+            word, _, number = self.ent_coef.partition("_")
+            try:
+                return float(number or 1) if word == "auto" else math.nan
+            except ValueError:
+                return math.nan
+
+        def check(self) -> None:
+            if not (0 < self.initial_alpha() < math.inf or self.ent_coef == 0):
+                raise caffepg.CaffePGError(
+                    "ent_coef must be a number from 0 up, auto, or auto_ and a first value above 0 "
+                    f"such as auto_0.1, not {self.ent_coef!r}"
+                )
+            if isinstance(self.target_entropy, str) and self.target_entropy != "auto":
+                cause = f"must be a number or auto, not {self.target_entropy!r}"
+                raise caffepg.CaffePGError(f"target_entropy {cause}")
+
+    settings: Settings
+    outputs = ("policy",)
+
+    def begin(self, agent: caffepg.Agent) -> None:
+        s = self.settings
+        self.replay = agent.replay_buffer(s.buffer_size, renormalize=True)
+        self.critic = agent.critic(s.n_critics)
+        self.target_critic = self.critic.copy()
+        self.temperature = agent.network("scalar", solver=s.solver, learning_rate=s.learning_rate)
+        self.n_updates = 0
+
+    def update(self, agent: caffepg.Agent) -> dict[str, float]:
+        s, before = self.settings, agent.steps
+        noise: dict[str, Any] = {"action_noise": s.action_noise, "noise_std": s.noise_std}
+        epsilon = 1.0 if before < s.learning_starts else 0.0
+        self.replay.add(agent.collect(s.steps_per_rollout(), epsilon=epsilon, **noise))
+        metrics = {}
+        for _ in range(s.count_gradient_steps(before, agent.steps)):
+            metrics = self.gradient_step(agent)
+        return metrics
+
+    def gradient_step(self, agent: caffepg.Agent) -> dict[str, float]:
+        s = self.settings
+        drawn = self.replay.sample(s.batch_size, n_steps=s.n_steps)
+        samples, rewards, terminated, next_samples = drawn
+        inputs, rows = samples.inputs, len(samples)
+        (batch,) = agent.batches(samples)
+        actor = batch.outputs
+        actions, log_probs, offsets = sample(actor, agent.rng)
+        mean_log_prob = float(log_probs.sum()) / rows
+
+        # The temperature. Its net learns log(α / initial α).
+        alpha = s.initial_alpha()
+        if isinstance(s.ent_coef, str):
+            alpha *= math.exp(self.temperature.forward({"zero": [[0.0]]})["scalar"].item())
+            entropy = -actions.shape[1] if isinstance(s.target_entropy, str) else s.target_entropy
+            self.temperature.backward({"scalar": [[-(mean_log_prob + entropy)]]})
+            self.temperature.step()
+
+        # The critic. Termination removes the entropy term too.
+        next_actions, next_log_probs, _ = sample(agent.forward(next_samples), agent.rng)
+        next_q = self.target_critic.forward({**next_samples.inputs, "action": next_actions})["q"]
+        next_values = next_q.min(axis=1) - alpha * next_log_probs
+        targets = rewards + ~terminated * drawn.discounts * next_values
+        q = self.critic.forward({**inputs, "action": samples.action_inputs})["q"]
+        errors = q - targets[:, None]
+        self.critic.backward({"q": errors / rows})
+        self.critic.step()
+
+        # The actor. Each row follows the gradient of its lowest Q.
+        q = self.critic.forward({**inputs, "action": actions}, gradients_for=["action"])["q"]
+        is_lowest = q.argmin(axis=1)[:, None] == np.arange(s.n_critics)
+        dq_da = self.critic.backward({"q": is_lowest}, inputs=["action"], params=False)["action"]
+        d_mean = 2 * alpha * actions - (1 - actions * actions) * dq_da
+        is_unclipped = (actor["log_std"] >= LOG_STD_MIN) & (actor["log_std"] <= LOG_STD_MAX)
+        batch.backward(grads={"mean": d_mean, "log_std": (d_mean * offsets - alpha) * is_unclipped})
+        agent.step()
+
+        if self.n_updates % s.target_update_interval == 0:
+            self.target_critic.polyak_update(self.critic, s.tau)
+        self.n_updates += 1
+        return {
+            "train/actor_loss": alpha * mean_log_prob - float(q[is_lowest].sum()) / rows,
+            "train/critic_loss": float(np.vdot(errors, errors)) / (2 * rows),
+            "train/ent_coef": alpha,
+            "train/entropy": -mean_log_prob,
+            "train/n_updates": self.n_updates,
+        }
+
+    def state(self) -> tuple[Any, ...]:
+        return self.replay, self.critic, self.target_critic, self.temperature, self.n_updates
+
+    def restore(self, state: tuple[Any, ...]) -> None:
+        self.replay, self.critic, self.target_critic, self.temperature, self.n_updates = state
+
+
+def sample(
+    actor: dict[str, np.ndarray], rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return a = tanh(μ + σ ε), log π(a|s) and σ ε for each row of the actor's outputs."""
+    log_std = np.minimum(np.maximum(actor["log_std"], LOG_STD_MIN), LOG_STD_MAX)
+    noise = rng.standard_normal(log_std.shape, np.float32)
+    offsets = np.exp(log_std) * noise
+    u = actor["mean"] + offsets
+    # log(1 − tanh² u) = log 4 − 2 log(eᵘ + e⁻ᵘ), which stays finite where tanh rounds to 1.
+    terms = 2 * np.logaddexp(u, -u) - 0.5 * noise * noise - log_std
+    constant = u.shape[1] * (math.log(4) + 0.5 * math.log(2 * math.pi))
+    return np.tanh(u), terms.sum(axis=1) - constant, offsets
