@@ -38,6 +38,10 @@ def train(tmp_path):
         defaults = {"steps": 128, "n_envs": 4, "out": tmp_path / f"run{next(numbers)}"}
         if algorithm == "ppo":
             defaults.update(n_steps=16, n_epochs=2, batch_size=32)
+        if algorithm == "trpo":
+            defaults.update(n_steps=16, n_critic_updates=2, cg_max_steps=3)
+        if algorithm in ("dqn", "ddpg", "td3", "sac"):
+            defaults.update(learning_starts=32, batch_size=16, buffer_size=200, net_arch=[8])
         if algorithm == "c51":
             defaults.update(learning_starts=32, gradient_steps=2, batch_size=32, buffer_size=200)
         return caffepg.train(algorithm, env, **{**defaults, **options})

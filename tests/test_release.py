@@ -14,11 +14,12 @@ from caffepg.interop.export import export
 from tests.helpers import ROOT
 
 RELEASE = ROOT / "tests" / "fixtures" / "release_0_1"
+RELEASED = ("reinforce", "qac", "a2c", "ppo", "rloo", "grpo", "c51")
 RUNS = yaml.safe_load((RELEASE / "runs.yaml").read_text())
 
 
 def test_every_released_algorithm_has_a_run():
-    assert {run["algorithm"] for run in RUNS.values()} == set(algorithms.NAMES)
+    assert {run["algorithm"] for run in RUNS.values()} == set(RELEASED) <= set(algorithms.NAMES)
 
 
 @pytest.mark.parametrize("name", RUNS)

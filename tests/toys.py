@@ -236,6 +236,14 @@ class Token(Toy):
         return -abs(float(action[0]) - self.x)
 
 
+NEED_A_BOX = ("ddpg", "td3", "sac")
+
+
+def id_for(algorithm):
+    """Return the id of a toy whose actions suit a shipped algorithm."""
+    return f"tests.toys:{'Aim' if algorithm in NEED_A_BOX else 'Sign'}-v0"
+
+
 for toy in (
     *(Token, Reporting, Counter, Bandit, Sign, Aim, Masked),
     *(Ragged, Square, Failing, Recall, Seam, Parts),

@@ -61,7 +61,8 @@ class SAC(caffepg.Algorithm):
         self.replay = agent.replay_buffer(s.buffer_size, renormalize=True)
         self.critic = agent.critic(s.n_critics)
         self.target_critic = self.critic.copy()
-        self.temperature = agent.network("scalar", solver=s.solver, learning_rate=s.learning_rate)
+        solver = {"solver": s.solver, "learning_rate": s.learning_rate}
+        self.temperature = agent.network("scalar", shapes={"zero": 1}, **solver)
         self.n_updates = 0
 
     def update(self, agent: caffepg.Agent) -> dict[str, float]:

@@ -88,8 +88,8 @@ class ReplayBuffer:
         self._sample_bytes = step_bytes + 2 * observations.row_bytes
         for name, shape in observations.shapes.items():
             if name in self._frames:  # The first of four axes counts stacked frames.
-                *stacks, _, _, _ = (1, *observations.spaces[name].shape)
-                stacked = max(context.settings.frame_stack, stacks[-1] if stacks else 1)
+                stacks = math.prod(observations.spaces[name].shape[:-3])
+                stacked = max(context.settings.frame_stack, stacks)
                 step_bytes += self._frames[name].bytes_per_step(stacked)
             else:
                 step_bytes += 2 * 4 * math.prod(shape)
@@ -272,7 +272,7 @@ class ReplayBuffer:
             if "frames" in state:
                 references = frames.unpacked(state["frames"][name])
             else:
-                pairs = zip(*map(rows.get, keys))  # type: ignore[call-overload]
+                pairs = zip(rows[keys[0]], rows[keys[1]])
                 references = np.array([[frames.shared(x, 0) for x in xs] for xs in pairs], object)
             rows.update(zip(keys, references.swapaxes(0, 1)))
         rows["rewards"] = rows["rewards"].astype(np.float32)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from gymnasium import spaces
 
 from caffepg.backend.prototxt import spec
-from caffepg.backend.prototxt.graph import Graph, has_recurrence
+from caffepg.backend.prototxt.graph import Graph
+from caffepg.backend.prototxt.recurrent import has_recurrence
 from caffepg.config.settings import AgentSettings
 from caffepg.errors import CaffePGError
 from caffepg.nn import architecture, net_file

@@ -21,6 +21,7 @@ from caffepg import algorithms
 from caffepg.cli import main
 from caffepg.config import options, sources
 from caffepg.report import plots
+from tests import toys
 from tests.helpers import CAFFEPG, ENVIRON, ROOT, layer, net_text, same_weights, shell, written
 
 TOY = "tests.toys:Sign-v0"
@@ -54,7 +55,8 @@ def test_a_terminal_gets_a_progress_bar_and_caffes_log_can_be_asked_for():
 
 @pytest.mark.parametrize("algorithm", algorithms.NAMES)
 def test_each_driver_trains_and_its_help_has_every_option(algorithm, capsys, monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["driver", TOY, "--steps", "50", "--out", "run"])
+    arguments = [toys.id_for(algorithm), "--steps", "50", "--out", "run"]
+    monkeypatch.setattr(sys, "argv", ["driver", *arguments])
     with pytest.raises(SystemExit) as stopped:
         runpy.run_path(str(ROOT / "scripts" / f"{algorithm}.py"), run_name="__main__")
     assert stopped.value.code == 0

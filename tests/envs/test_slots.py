@@ -115,7 +115,9 @@ def test_nan_names_the_slot_and_the_step_and_leaves_the_checkpoint(train, how):
 
 
 @pytest.mark.parametrize("toy", [toys.Masked, toys.MaskedByMethod])
-@pytest.mark.parametrize("algorithm", ["reinforce", "qac", "a2c", "ppo", "rloo", "grpo", "c51"])
+@pytest.mark.parametrize(
+    "algorithm", ["reinforce", "qac", "a2c", "ppo", "trpo", "rloo", "grpo", "dqn", "c51"]
+)
 def test_a_masked_action_is_never_taken(train, algorithm, toy):
     policy = train(algorithm, toy, steps=300).policy  # The toy env raises at a masked action.
     assert len(caffepg.evaluate(policy, toy)) == 20

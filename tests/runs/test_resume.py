@@ -47,6 +47,11 @@ EVERYTHING = {"normalize_obs": True, "normalize_reward": True, "learning_rate": 
         ("rloo", "tests.toys:Ragged-v0", {}),
         ("grpo", "tests.toys:Aim-v0", {"batch_size": 8}),
         ("c51", "CartPole-v1", {"target_update_interval": 150}),
+        ("trpo", "tests.toys:Masked-v0", {}),
+        ("dqn", "tests.toys:Masked-v0", {"n_steps": 3, "tau": 0.5, "target_update_interval": 30}),
+        ("ddpg", "Pendulum-v1", {"action_noise": "ornstein-uhlenbeck", "workers": 2}),
+        ("td3", "Pendulum-v1", {"gradient_steps": 1, "policy_delay": 3, "fast": False}),
+        ("sac", "Pendulum-v1", {"n_steps": 3, "target_update_interval": 2, "eval_freq": 300}),
     ],
     ids=str,
 )
@@ -218,8 +223,8 @@ def test_what_is_not_a_run_and_a_run_from_a_later_release(train, tmp_path):
             with refused("not a run directory"):
                 function(path)
     config = train(out="run").path / "config.yaml"
-    config.write_text(config.read_text().replace("format_version: 2", "format_version: 3"))
-    with refused("version 3", "upgrade"):
+    config.write_text(config.read_text().replace("format_version: 3", "format_version: 4"))
+    with refused("version 4", "upgrade"):
         caffepg.load("run")
 
 

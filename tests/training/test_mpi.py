@@ -4,6 +4,7 @@ A program here takes its rank, or None when one process does the work of both ra
 """
 
 import os
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -34,7 +35,9 @@ from tests.helpers import (
 
 TWO = [Path(sys.executable).with_name("mpiexec"), "-n", 2]
 RAGGED = "tests.toys:Ragged-v0"
+AIM = "tests.toys:Aim-v0"
 ALGORITHMS = {
+    "trpo": {"n_steps": 10, "batch_size": 16, "cg_max_steps": 3, "n_critic_updates": 2},
     "reinforce": {"update": "sequential", "batch_size": 8},
     "qac": {},
     "caffepg.algorithms.ppo:PPO": {"net": "lstm", "n_steps": 9, "batch_size": 8, "n_epochs": 2},
@@ -215,6 +218,29 @@ def test_metrics_from_info_are_over_all_ranks(open_results):
     assert np.load("found0.npy") == pytest.approx(np.load("foundNone.npy"))
 
 
+def with_replay(rank):
+    sizes = {"steps": 240, "n_envs": 3, "batch_size": 16, "learning_starts": 30, "buffer_size": 100}
+    for name, env, own in [("sac", AIM, {"n_steps": 2}), ("td3", AIM, {}), ("c51", RAGGED, {})]:
+        options = {**sizes, **own, "net_arch": [8], "normalize_obs": True, "normalize_reward": True}
+        whole = caffepg.train(name, env, **options)
+        caffepg.train(name, env, out=name, callback=lambda _: rank == 0, **options)
+        if rank == 0:
+            shutil.copytree(name, f"{name}-stopped")
+        assert same_weights(caffepg.resume(name).policy, whole.policy)
+        np.save(f"{name}{rank}", flat(whole.policy.params()))
+    with caffepg.Agent(toys.Sign, n_envs=2) as agent:
+        replay = agent.replay_buffer(20)
+        replay.add(agent.collect(30))
+        assert (len(replay), len(replay.sample(8).samples)) == (10, 4)
+
+
+def test_each_rank_has_its_own_replay_buffer_and_the_ranks_stay_identical():
+    on_two_ranks(with_replay)
+    for name in ("sac", "td3", "c51"):
+        assert np.array_equal(np.load(f"{name}0.npy"), np.load(f"{name}1.npy"))
+        assert caffepg.resume(f"{name}-stopped").metrics[-1]["time/total_timesteps"] == 240
+
+
 def every_algorithm(rank):
     for name, options in ALGORITHMS.items():
         options = {"steps": 300, "n_envs": 5, "eval_freq": 100, **options}
@@ -264,10 +290,9 @@ def test_a_signal_saves_on_all_ranks():
     assert max(Path("run/checkpoints").iterdir()).name == f"{40 * rows_written('run'):012}"
 
 
-def test_the_command_line_reports_once_and_c51_refuses():
+def test_the_command_line_reports_once():
     output = shell(*TWO, *CAFFEPG, "train", "ppo", "CartPole-v1", "--steps", 512).stdout
     assert output.count("run saved in") == 1 and rows_written(output.split()[-1]) == 2
-    assert "under MPI" in shell(*TWO, *CAFFEPG, "train", "c51", RAGGED, status=None).stderr
 
 
 def test_a_launcher_that_does_not_tell_the_size_is_joined():

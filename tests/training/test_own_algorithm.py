@@ -17,6 +17,7 @@ from caffepg.cli import main
 from caffepg.config import sources
 from caffepg.runs import checkpoints
 from caffepg.training import state
+from tests import toys
 from tests.helpers import CAFFEPG, ROOT, refused, same_weights, shell, untimed, written
 
 TOY = "tests.toys:Ragged-v0"
@@ -62,12 +63,13 @@ class Forgetful(caffepg.Algorithm):
 def test_a_copy_of_a_shipped_algorithm_runs_from_another_folder(name, tmp_path, monkeypatch):
     shutil.copy(ROOT / "caffepg" / "algorithms" / f"{name}.py", "mine.py")
     monkeypatch.syspath_prepend(tmp_path)
+    env, steps = toys.id_for(name), 140 if name in toys.NEED_A_BOX else 1200
     try:
-        command = f"train mine:{name.upper()} {TOY} --steps 1200 --n-envs 4 --out copy"
+        command = f"train mine:{name.upper()} {env} --steps {steps} --n-envs 4 --out copy"
         assert main(command.split()) == 0
     finally:
         sys.modules.pop("mine", None)
-    shipped = caffepg.train(name, TOY, steps=1200, n_envs=4)
+    shipped = caffepg.train(name, env, steps=steps, n_envs=4)
     assert same_weights(caffepg.load("copy"), shipped.policy)
     assert sources.read("copy").algorithm == f"mine:{name.upper()}"
 

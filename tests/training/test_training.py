@@ -97,8 +97,9 @@ def test_every_preset_is_valid(algorithm):
     for values in presets.values():
         settings = sources.resolve(algorithms.find(algorithm).Settings, values, None, {})
         assert settings.steps == values["steps"]
-        assert settings.n_envs >= 2 * settings.slots_per_group()
-    assert "CartPole-v1" in presets
+        is_for_one_env = isinstance(settings, caffepg.OffPolicySettings)
+        assert is_for_one_env or settings.n_envs >= 2 * settings.slots_per_group()
+    assert ("Pendulum-v1" if algorithm in toys.NEED_A_BOX else "CartPole-v1") in presets
 
 
 def test_a_runs_own_config_repeats_it_without_the_original_files(train):
@@ -172,7 +173,7 @@ def test_bad_input_leaves_nothing_behind(train, tmp_path, options, cause):
         ),
         ("a: " + "[" * 1000, "nesting"),
         ("gamma: !!python/name:os.getcwd", "line 1"),
-        ("format_version: 3", "upgrade"),
+        ("format_version: 4", "upgrade"),
     ],
 )
 def test_bad_config_file(train, text, cause):
