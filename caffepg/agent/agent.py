@@ -286,8 +286,8 @@ class Agent:
             CaffePGError: The samples or `under` do not fit this agent.
         """
         model, samples = self._seen(samples, under)
-        blobs = model.predict(model.outputs.blobs, samples.net_inputs, samples.raw_actions)
-        return model.shaped(dict(zip(model.outputs.blobs, map(_finite, blobs))))
+        blobs = model.predict(model.output_blobs, samples.net_inputs, samples.raw_actions)
+        return model.shaped(dict(zip(model.output_blobs, map(_finite, blobs))))
 
     def log_probs(self, samples: Samples, *, under: Under = None) -> np.ndarray:
         """Compute log π(a|s) of the actions taken.

@@ -174,7 +174,7 @@ class Batch:
             )
         if isinstance(ent_coef, np.ndarray) or ent_coef != 0:
             if self.entropies is None:
-                raise CaffePGError("ent_coef needs the output 'policy', which alone has an entropy")
+                raise CaffePGError("ent_coef needs the output 'policy'; this agent has no entropy")
             mask = masks[heads.mask_of(heads.ENTROPY)] = np.empty((len(self.rows), 1), _FLOAT32)
             mask[:, 0] = self._coefficient("ent_coef", ent_coef, scale)
         if grads is not None:
@@ -206,15 +206,16 @@ class Batch:
         return kernels.scatter(pick_weights, scale, self._epoch.columns, self.rows, width)
 
     def _add_grads(self, masks: Inputs, grads: Mapping[str, ArrayLike], scale: float) -> None:
-        if not isinstance(grads, Mapping):
+        if not isinstance(grads, (dict, Mapping)):
             raise CaffePGError(f"grads must be a dict from outputs to arrays, not {grads!r:.80}")
         outputs = self._learner.model.shaped(self._pass.outputs)
         for name, values in grads.items():
             if name not in outputs:
                 raise CaffePGError(f"grads: {unknown('output', name, outputs)}")
             gradient = singles(f"grads[{name!r}]", values, outputs[name].shape)
-            gradient = gradient.reshape(self._pass.outputs[name].shape)
-            masks[heads.mask_of(name)] = masks.get(heads.mask_of(name), 0) - gradient * scale
+            mask, key = gradient.reshape(self._pass.outputs[name].shape), heads.mask_of(name)
+            mask *= np.array(-scale, _FLOAT32)
+            masks[key] = masks[key] + mask if key in masks else mask
 
     def _check_current(self) -> None:
         learner = self._learner

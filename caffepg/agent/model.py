@@ -44,7 +44,7 @@ class Model:
         self.graph, self.outputs, self.distribution = graph, outputs, outputs.distribution
         self.observations, self.actions = observations, self.distribution.actions
         self.codecs = Codecs(observations, self.actions)
-        self.recurrent_state = RecurrentState(graph)
+        self.recurrent_state, self.output_blobs = RecurrentState(graph), outputs.blobs
         self.normalizer: ObservationNormalizer | None = None
         self.parameters = Parameters(graph.bind(1), fast, seed)
         self.params, with_head = self.parameters.arrays, graph.copy()
@@ -115,7 +115,7 @@ class Model:
 
         An extra output has the shape of its blob, without a recurrent net's axis for the stream.
         """
-        shaped = {name: outputs[name] for name in self.outputs.blobs}
+        shaped = {name: outputs[name] for name in self.output_blobs}
         for name in self.outputs.extras:
             row = self.parameters.owner.shape(name)[1:]
             has_stream = self.recurrent_state and len(row) > 1 and row[0] == 1

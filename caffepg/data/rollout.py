@@ -15,6 +15,7 @@ from caffepg.spaces.observations import Inputs
 
 # These keys of a step in the buffer are numbers, so that no input of a net can have their names.
 ACTIONS, REWARDS, MASK, RAW, INFO = range(5)
+_FEW_STEPS = 16
 
 
 @dataclass(eq=False, repr=False)
@@ -114,37 +115,19 @@ class RolloutBuffer:
 
         The last observation of each piece is left as the env gave it, in `net_inputs` too.
         """
-        n_slots, n_cells = self._slots, self._steps * self._slots
-        cells = np.arange(n_cells).reshape(-1, n_slots).T.ravel()  # They go slot by slot.
-        if self._idle_cells:
-            is_transition = np.ones(n_cells, bool)
-            is_transition[self._idle_cells] = False
-            cells = cells[is_transition[cells]]
-        at_rest = {*self._idle_cells[-n_slots:], *self._last_cells[-n_slots:]}
-        cut = [slot for slot in range(n_slots) if n_cells - n_slots + slot not in at_rest]
-        # The last observations of the episodes that ended come first, and then the cut-off ones.
-        last_cells = self._last_cells + [n_cells - n_slots + slot for slot in cut]
-        is_terminal = [flag for end in self._ends for flag in end.terminated] + [False] * len(cut)
-
-        tail_of_cell = np.full(n_cells, -1)
-        tail_of_cell[last_cells] = np.arange(len(last_cells))
-        tail_of_row = tail_of_cell[cells]
-        is_last = tail_of_row >= 0
-        last_rows = is_last.nonzero()[0]
-        tail_of_piece, stops = tail_of_row[last_rows], last_rows + 1
-        starts = np.zeros(len(stops), np.intp)
-        starts[1:] = stops[:-1]
-        next_row = np.arange(1, len(cells) + 1)
-        next_row[last_rows] = len(cells) + tail_of_piece
-        terminated = np.zeros(len(cells), bool)
-        terminated[last_rows] = np.array(is_terminal, bool)[tail_of_piece]
+        terminal = [flag for end in self._ends for flag in end.terminated]
+        if terminal or self._idle_cells or self._steps > _FEW_STEPS:
+            layout = _layout(self._steps, self._slots, self._idle_cells, self._last_cells, terminal)
+        else:
+            layout = _layout_without_ends(self._steps, self._slots)
+        cells, cut, fields = layout
 
         def rows(key: Any, *tails: Any) -> np.ndarray:
             column = self._columns.pop(key)
             column = column.reshape(-1, *column.shape[2:])
             if not tails:
                 return column.take(cells, 0)
-            result = np.empty((len(cells) + len(last_cells), *column.shape[1:]), column.dtype)
+            result = np.empty((len(cells) + len(fields["starts"]), *column.shape[1:]), column.dtype)
             column.take(cells, 0, result[: len(cells)], "clip")  # This mode needs no buffer.
             np.concatenate(tails, out=result[len(cells) :])
             return result
@@ -160,12 +143,56 @@ class RolloutBuffer:
             action_mask = rows(MASK, *(end.action_mask for end in self._ends), action_mask[cut])
         return Rollout(
             *(codecs, net_inputs, raw_inputs, action_mask, rows(ACTIONS), rows(REWARDS)),
-            terminated=terminated,
-            truncated=is_last ^ terminated,
-            starts=starts,
-            lengths=stops - starts,
             infos={key[1]: rows(key) for key in list(self._columns)},
-            next_row=next_row,
-            slots=cells[starts] % n_slots,
-            finished=tail_of_piece < len(self._last_cells),
+            **{name: array.copy() for name, array in fields.items()},
         )
+
+
+def _layout(
+    steps: int, slots: int, idle_cells: list[int], end_cells: list[int], terminal: list[bool]
+) -> tuple[np.ndarray, np.ndarray, dict[str, Any]]:
+    """Divide the cells of a buffer into pieces of episodes.
+
+    Returns:
+        The cell of each row, the slots whose episodes are cut off, and the fields of `Rollout` that
+        describe the pieces.
+    """
+    n_cells = steps * slots
+    cells = np.arange(n_cells).reshape(-1, slots).T.ravel()  # They go slot by slot.
+    if idle_cells:
+        is_transition = np.ones(n_cells, bool)
+        is_transition[idle_cells] = False
+        cells = cells[is_transition[cells]]
+    at_rest = {*idle_cells[-slots:], *end_cells[-slots:]}
+    cut = [slot for slot in range(slots) if n_cells - slots + slot not in at_rest]
+    # The last observations of the episodes that ended come first, and then the cut-off ones.
+    last_cells = end_cells + [n_cells - slots + slot for slot in cut]
+
+    tail_of_cell = np.full(n_cells, -1)
+    tail_of_cell[last_cells] = np.arange(len(last_cells))
+    tail_of_row = tail_of_cell[cells]
+    is_last = tail_of_row >= 0
+    last_rows = is_last.nonzero()[0]
+    tail_of_piece, stops = tail_of_row[last_rows], last_rows + 1
+    starts = np.zeros(len(stops), np.intp)
+    starts[1:] = stops[:-1]
+    next_row = np.arange(1, len(cells) + 1)
+    next_row[last_rows] = len(cells) + tail_of_piece
+    terminated = np.zeros(len(cells), bool)
+    terminated[last_rows] = np.array(terminal + [False] * len(cut), bool)[tail_of_piece]
+    fields = {
+        "terminated": terminated,
+        "truncated": is_last ^ terminated,
+        "starts": starts,
+        "lengths": stops - starts,
+        "next_row": next_row,
+        "slots": cells[starts] % slots,
+        "finished": tail_of_piece < len(end_cells),
+    }
+    return cells, np.array(cut, np.intp), fields
+
+
+@functools.lru_cache(maxsize=4)
+def _layout_without_ends(steps: int, slots: int) -> tuple[np.ndarray, np.ndarray, dict[str, Any]]:
+    """Return the layout that most short rollouts have, which costs more than their steps do."""
+    return _layout(steps, slots, [], [], [])

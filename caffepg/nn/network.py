@@ -33,6 +33,7 @@ from caffepg.nn.optimizer import Optimizer
 from caffepg.nn.parameters import Parameters
 from caffepg.spaces.observations import Inputs, Observations
 
+_MAPPING = (dict, Mapping)  # The test for a dict is much quicker, so it comes first.
 FORMAT_VERSION = 1  # of a network in a checkpoint or a pickle
 
 
@@ -105,8 +106,9 @@ class Network(BaseNetwork):
         if not isinstance(prototxt, NetworkSpec):
             prototxt = _read_spec(prototxt, shapes, outputs, phase, options, _run)
         self._spec, self._run = prototxt, _run
-        self._shapes = probe.shapes(prototxt.graph).blobs
-        graph = self._trunk = recurrent.with_zero_state(prototxt.graph, self._shapes)
+        found = probe.shapes(prototxt.graph).blobs
+        self._shapes = {name: tuple(shape) for name, shape in found.items()}
+        graph = self._trunk = recurrent.with_zero_state(prototxt.graph, found)
         filler_seed = int(np.random.SeedSequence(prototxt.seed).generate_state(1)[0] >> 1)
         smallest = graph if prototxt.fixed_size else graph.bind(1)
         parameters = Parameters(smallest, prototxt.fast, filler_seed)
@@ -208,7 +210,7 @@ class Network(BaseNetwork):
                     "the weights have changed since the latest forward pass, as a step changes "
                     "them; call forward again"
                 )
-            if not (isinstance(grads, Mapping) and grads):
+            if not (isinstance(grads, _MAPPING) and grads):
                 raise CaffePGError(
                     f"grads must be a dict from outputs to arrays, not {grads!r:.80}"
                 )
@@ -337,22 +339,20 @@ class Network(BaseNetwork):
 
     def _shape(self, blob: str, rows: int) -> tuple[int, ...]:
         shape = self._shapes[blob]
-        return tuple(shape) if self._spec.fixed_size else (rows, *shape[1:])
+        return shape if self._spec.fixed_size else (rows, *shape[1:])
 
     def _checked_inputs(self, inputs: Any) -> tuple[Inputs, int]:
         """Return copies of the inputs, from which the pass can be repeated, and their rows."""
-        if not isinstance(inputs, Mapping):
+        if not isinstance(inputs, _MAPPING):
             raise CaffePGError(f"forward takes a dict from inputs to arrays, not {inputs!r:.80}")
         needed, arrays = self._net.inputs, {}
-        for name in inputs:
-            if name not in needed and name not in self._spec.unused_inputs:
+        for name in inputs.keys() - needed.keys():
+            if name not in self._spec.unused_inputs:
                 raise CaffePGError(unknown("input", name, needed))
         for name in needed:
             if name not in inputs:
                 raise CaffePGError(f"the input {name!r} is missing; the net takes {list(needed)}")
-            is_image = getattr(inputs[name], "dtype", None) == np.uint8  # Bytes take less memory.
-            dtype = np.uint8 if is_image else np.float32
-            arrays[name] = floats(f"the input {name!r}", inputs[name], None, dtype).copy()
+            arrays[name] = _input_copy(name, inputs[name])
         rows = len(arrays[next(iter(needed))])
         for name, array in arrays.items():
             if array.shape != self._shape(name, rows):
@@ -409,6 +409,17 @@ class Network(BaseNetwork):
         if len(parts) == 1:
             return parts[0]
         return {name: np.concatenate([part[name] for part in parts]) for name in names}
+
+
+def _input_copy(name: str, values: Any) -> np.ndarray:
+    """Return a finite copy in float32, or in bytes if the values are bytes, which take less RAM."""
+    if type(values) is np.ndarray and values.ndim:
+        if values.itemsize == 1 and values.dtype == np.uint8:
+            return values.copy()
+        array = kernels.finite_copy(values, values.shape)
+        if array is not None:
+            return array
+    return floats(f"the input {name!r}", values, None, np.float32).copy()
 
 
 def _check_differentiable(graph: Graph, inputs: Sequence[str], outputs: Sequence[str]) -> None:

@@ -6,8 +6,9 @@ import dataclasses
 import itertools
 import math
 from pathlib import Path
-from typing import Any, Iterable, Mapping, Sequence
+from typing import Any, Mapping, Sequence
 
+import numpy as np
 from gymnasium import spaces
 
 from caffepg import limits
@@ -109,7 +110,7 @@ def fit_graph(
 
 def names_in(what: str, given: Any, choices: Sequence[str]) -> list[str]:
     """Return one name or several as a list, and refuse any that is not among `choices`."""
-    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    names = list(given) if np.iterable(given) and not isinstance(given, str) else [given]
     for name in names:
         if not isinstance(name, str) or name not in choices:
             raise CaffePGError(unknown(what, name, choices))

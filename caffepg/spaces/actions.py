@@ -113,11 +113,12 @@ class BoxActions:
             raise CaffePGError(f"squash needs finite bounds, and the action space is {space}")
         if squash:
             self._radius = self.high.astype(float) / 2 - self.low.astype(float) / 2
+            self._half_range = self.high / 2 - self.low / 2
             self._centre = self.low + self._radius
 
     def decode(self, raw: np.ndarray) -> np.ndarray:
         if self.squash:
-            raw = self.low + (np.tanh(raw) + 1) * (self.high / 2 - self.low / 2)
+            raw = self.low + (np.tanh(raw) + 1) * self._half_range
         bounded = kernels.clip(raw, self.low, self.high)
         if self._is_plain and bounded.itemsize == 4:
             return bounded

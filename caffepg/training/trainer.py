@@ -263,7 +263,7 @@ def _check_settings(settings: Settings, env: Any) -> None:
 def _checked_metrics(metrics: Any, algorithm: str) -> dict[str, float]:
     """Check the metrics that an algorithm's `update` has returned, and convert them to floats."""
     where = f"{algorithm}.update"
-    if not (metrics is None or isinstance(metrics, Mapping)):
+    if not (metrics is None or isinstance(metrics, (dict, Mapping))):
         raise CaffePGError(f"{where} must return a dict of metrics, not {metrics!r:.80}")
     for name, value in (metrics or {}).items():
         if cause := problem_with(name, value):

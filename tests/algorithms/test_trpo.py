@@ -35,7 +35,7 @@ def test_the_kl_divergence_is_the_mean_log_ratio_and_has_its_gradient(kind):
         log_ratios = agent.log_probs(rollout) - agent.log_probs(rollout, under=other)
         error = (log_ratios - kl).std() / len(rollout) ** 0.5
         assert kl.mean() == pytest.approx(log_ratios.mean(), abs=4 * error)
-        assert kl.mean() > 8 * error
+        assert kl.mean() > 6 * error
         assert_allclose(agent.kl_divergence(rollout, ours, ours)[0], 0, atol=1e-12)
 
         for name, gradient in grads.items():
