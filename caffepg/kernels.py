@@ -19,7 +19,7 @@ Rows = Union[np.ndarray, slice]  # The array holds indices.
 
 def all_finite(array: np.ndarray) -> bool:
     """Return whether an array holds neither NaN nor infinity."""
-    return bool(np.isfinite(array).all())
+    return bool(np.count_nonzero(np.isfinite(array)) == array.size)
 
 
 def finite_copy(values: Any, shape: tuple[int, ...]) -> np.ndarray | None:
@@ -50,8 +50,10 @@ def feed(targets: Arrays, sources: Arrays, rows: Rows) -> None:
     cancel.
     """
     for name, target in targets.items():
-        part = sources[name][rows][: len(target)]
-        if len(part):
+        part = sources[name][rows]
+        if len(part) >= len(target):
+            target[...] = part[: len(target)]
+        elif len(part):
             target[: len(part)], target[len(part) :] = part, part[0]
 
 
@@ -73,6 +75,8 @@ def write(targets: Arrays, sources: Arrays, rows: Rows) -> None:
 
 def pick(table: np.ndarray, columns: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """Return the selected entries of each row of a table."""
+    if table.shape[1] == 1 == columns.shape[1]:
+        return table.copy()
     return table[np.arange(len(rows))[:, None], columns[rows]]
 
 
@@ -83,10 +87,11 @@ def scatter(
 
     The weights are one for each row, or one for each selected entry.
     """
+    values = (weights[:, None] if weights.ndim == 1 else weights) * np.array(scale, np.float32)
+    if width == 1:
+        return values.astype(np.float32)
     mask = np.zeros((len(rows), width), np.float32)
-    values = weights * np.float32(scale)
-    selected = np.arange(len(rows))[:, None], columns[rows]
-    mask[selected] = values[:, None] if values.ndim == 1 else values
+    mask[np.arange(len(rows))[:, None], columns[rows]] = values
     return mask
 
 
@@ -95,11 +100,10 @@ def standardize(values: np.ndarray, allreduce: Callable[..., Any] | None) -> np.
 
     `allreduce(count, total, squares)` adds those three sums up over the MPI ranks.
     """
-    values = np.array(values, np.float32)
-    wide = np.append(
-        0.0, values.astype(float)
-    )  # The sums are in float64, and cumsum fixes their order.
-    sums = float(values.size), float(wide.cumsum()[-1]), float(np.square(wide).cumsum()[-1])
+    values, sums = np.array(values, np.float32), (0.0, 0.0, 0.0)
+    if values.size:  # The sums are in float64, and cumsum fixes the order of their terms.
+        wide = values.ravel().astype(float)
+        sums = float(len(wide)), wide.cumsum().item(-1), (wide * wide).cumsum().item(-1)
     count, total, squares = allreduce(*sums) if allreduce else sums
     if not math.isfinite(squares):
         return None

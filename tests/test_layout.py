@@ -26,7 +26,7 @@ def test_an_algorithm_uses_public_names_alone(name):
     public = {"caffepg": caffepg.__all__, "estimators": caffepg.estimators.__all__}
     for node in ast.walk(ast.parse((ROOT / "caffepg" / "algorithms" / f"{name}.py").read_text())):
         if isinstance(node, ast.Import):
-            assert {alias.name for alias in node.names} <= {"caffepg", "numpy"}
+            assert {alias.name for alias in node.names} <= {"caffepg", "math", "numpy"}
         if isinstance(node, ast.ImportFrom) and "caffepg" in node.module:
             assert node.module == "caffepg"
             assert {alias.name for alias in node.names} <= set(caffepg.__all__)

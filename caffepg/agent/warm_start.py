@@ -85,7 +85,8 @@ class WarmStart:
     def _check_acts_alike(self, source: Model, model: Model) -> None:
         """Raise CaffePGError unless both models choose the same actions."""
         ours, theirs = model.distribution, source.distribution
-        if ours.export_blobs != theirs.export_blobs or ours.width != theirs.width:
+        layouts = [[(blob, x.sizes[blob]) for blob in x.export_blobs] for x in (ours, theirs)]
+        if layouts[0] != layouts[1]:
             raise self._error(f"it predicts {theirs.sizes}, and this run {ours.sizes}")
         if model.actions.squash != source.actions.squash:
             raise self._error(f"it has squash: {source.actions.squash}")
