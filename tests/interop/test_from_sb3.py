@@ -1,9 +1,11 @@
 """Tests that `from_sb3` gives a policy that acts as the Stable-Baselines3 model does."""
 
 import importlib.util
+import inspect
 import json
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -12,9 +14,12 @@ import race
 from gymnasium import spaces
 
 import caffepg
+from caffepg import algorithms
 from caffepg.interop.export import export
+from caffepg.training import settings_of
+from caffepg.training.trainer import in_memory
 from tests import toys
-from tests.helpers import ROOT, refused, shell, written
+from tests.helpers import ROOT, refused, same_weights, shell, written
 from tests.interop.export import readers
 
 sb3, torch = pytest.importorskip("stable_baselines3"), pytest.importorskip("torch")
@@ -39,8 +44,18 @@ def perturbed(model):
     return model
 
 
+def value_of(policy, tensor):
+    """Return V(s), the highest Q(s, a), or each critic's Q(s, a) where a is all 0.5."""
+    if hasattr(policy, "critic"):
+        action = torch.full((1, np.prod(policy.action_space.shape)), 0.5)
+        return [q.item() for q in policy.critic(tensor, action)]
+    return (
+        (policy.q_net if hasattr(policy, "q_net") else policy.predict_values)(tensor).max().item()
+    )
+
+
 def played(model, steps=40):
-    """Return raw observations in caffepg's form, with the model's actions and values for them."""
+    """Return raw observations in caffepg's form, with the model's actions and `value_of` them."""
     env, found = model.get_env(), []
     normalizer, seen = model.get_vec_normalize_env(), env.reset()
     for _ in range(steps):
@@ -49,7 +64,7 @@ def played(model, steps=40):
         normalizer.training = False
     for _ in range(8):
         seen = env.step([env.action_space.sample()])[0]
-        value = model.policy.predict_values(model.policy.obs_to_tensor(seen)[0]).item()
+        value = value_of(model.policy, model.policy.obs_to_tensor(seen)[0])
         raw = normalizer.get_original_obs() if normalizer else seen
         found.append((raw, model.predict(seen, deterministic=True)[0][0], value))
     raws, actions, values = zip(*found)
@@ -68,7 +83,58 @@ def model_of(env, algorithm="PPO", policy="MlpPolicy", use_sde=False, **more):
     return perturbed(model)
 
 
+def replaying(algorithm, env, policy="MlpPolicy", net_arch=(7, 5), options=(), **more):
+    options = {"seed": 0, "buffer_size": 1, **dict(options)}
+    more["net_arch"] = net_arch if isinstance(net_arch, dict) else list(net_arch)
+    return perturbed(getattr(sb3, algorithm)(policy, env, policy_kwargs=more, **options))
+
+
+def trpo():
+    contrib = pytest.importorskip("sb3_contrib")
+    options = {"seed": 0, "policy_kwargs": {"net_arch": [5]}}
+    return perturbed(contrib.TRPO("MlpPolicy", named_env("Pendulum-v1"), **options))
+
+
+KEYS = spaces.Dict(eye=IMAGE, far=spaces.Box(50, 60), near=BOX)
+SMALL_CNN = {"features_extractor_kwargs": {"features_dim": 6}}
+ACTORS = {
+    "sac": lambda: replaying(
+        "SAC",
+        vec.VecNormalize(random_env(action_space=BOX)),
+        net_arch={"pi": [6], "qf": [7, 5]},
+        options={"ent_coef": "auto_0.2"},
+        activation_fn=nn.PReLU,
+    ),
+    "sac, sde": lambda: replaying(
+        "SAC",
+        random_env(action_space=BOX),
+        options={"use_sde": True, "ent_coef": 0.2},
+        clip_mean=0.5,
+        n_critics=3,
+    ),
+    "td3, keys": lambda: replaying(
+        "TD3",
+        vec.VecNormalize(
+            random_env(observation_space=KEYS, action_space=BOX), norm_obs_keys=["far"]
+        ),
+        "MultiInputPolicy",
+        features_extractor_kwargs={"cnn_output_dim": 6},
+    ),
+    "ddpg, image": lambda: replaying(
+        "DDPG",
+        random_env(observation_space=IMAGE, action_space=BOX),
+        "CnnPolicy",
+        net_arch=[],
+        share_features_extractor=True,
+        **SMALL_CNN,
+    ),
+}
 MODELS = {
+    "trpo": trpo,
+    "dqn": lambda: replaying("DQN", vec.VecNormalize(named_env("Acrobot-v1"))),
+    "dqn, image": lambda: replaying(
+        "DQN", random_env(observation_space=IMAGE), "CnnPolicy", net_arch=[], **SMALL_CNN
+    ),
     "discrete": lambda: model_of(named_env("CartPole-v1"), "A2C"),
     "continuous, normalised": lambda: model_of(
         vec.VecNormalize(named_env("Pendulum-v1"), clip_obs=1.5, epsilon=0.01),
@@ -84,10 +150,7 @@ MODELS = {
         random_env(observation_space=spaces.Discrete(4), action_space=spaces.MultiDiscrete([2, 3]))
     ),
     "keys": lambda: model_of(
-        vec.VecNormalize(
-            random_env(observation_space=spaces.Dict(eye=IMAGE, far=spaces.Box(50, 60), near=BOX)),
-            norm_obs_keys=["near"],
-        ),
+        vec.VecNormalize(random_env(observation_space=KEYS), norm_obs_keys=["near"]),
         policy="MultiInputPolicy",
         share_features_extractor=False,
     ),
@@ -110,6 +173,44 @@ def test_the_run_and_its_exports_take_the_models_actions(name):
             runs = np.split(found, np.cumsum(action["sizes"])[:-1], axis=1)
             found = np.stack([run.argmax(1) for run in runs], 1).reshape(np.shape(actions))
         assert np.allclose(found, actions, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ACTORS)
+def test_an_actor_acts_as_the_model_does_and_a_fine_tune_has_its_critics(name, caplog):
+    model, algorithm = ACTORS[name](), name.split(",")[0]
+    obs, actions, values = played(model)
+    policy = caffepg.load(caffepg.from_sb3(model, out="run").path)
+    assert np.allclose(policy.act(obs), actions, rtol=0, atol=1e-5) and np.ptp(actions, 0).any()
+    assert ("n_critics=3" in caplog.text) == (len(values[0]) == 3)
+
+    env = model.get_env().unwrapped.envs[0]
+    options = {"start_from": "run", "n_critics": len(values[0]), "buffer_size": 8, "batch_size": 8}
+    with in_memory(algorithm, env, **options) as trainer:
+        tuned, inputs = trainer.algorithm, trainer.agent.samples(obs, actions).inputs
+        assert np.allclose(trainer.agent.policy.act(obs), actions, rtol=0, atol=1e-5)
+        for critic in (tuned.critic, tuned.target_critic):
+            q = critic.forward({**inputs, "action": np.full((8, 2), 0.5)})["q"]
+            assert np.allclose(q, values, rtol=1e-5, atol=1e-5)
+        if algorithm == "sac":
+            tuned.settings.learning_starts = 0
+            assert trainer.algorithm.update(trainer.agent)["train/ent_coef"] == pytest.approx(0.2)
+
+
+def test_sacs_log_std_stays_within_its_limits_and_the_run_exports():
+    model = replaying("SAC", random_env(action_space=BOX))
+    model.actor.log_std.bias.data[:] = torch.tensor([9.0, -40.0])
+    obs, actions, _ = played(model, 0)
+    policy = caffepg.from_sb3(model).policy
+    assert np.allclose(policy.to_torch()(obs)["log_std"].detach(), [2, -20])
+    export(policy, Path("out"), onnx=True)
+    assert np.allclose(readers.outputs(Path("out"), {"obs": obs}), actions, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("algorithm", ["dqn", "trpo"])
+def test_a_fine_tune_starts_from_the_models_parameters(algorithm):
+    run = caffepg.from_sb3(MODELS[algorithm](), out="run")
+    with in_memory(algorithm, run.policy.env_factory.id, start_from="run") as trainer:
+        assert same_weights(trainer.agent.policy, run.policy)
 
 
 @pytest.mark.parametrize("activation", ["ReLU", "LeakyReLU", "PReLU", "Sigmoid", "Softplus"])
@@ -167,7 +268,7 @@ def test_what_cannot_be_carried_over_is_named(caplog):
         ("features extractor Own", model_of(env, features_extractor_class=Own)),
         ("Halved computes something", model_of(env, policy=Halved)),
         ("VecFrameStack around", model_of(vec.VecFrameStack(vec.VecNormalize(env), 2))),
-        ("not a DQNPolicy", sb3.DQN("MlpPolicy", env, buffer_size=1)),
+        ("not a QNetwork", SimpleNamespace(policy=replaying("DQN", env).q_net)),
         ("as PPO.load returns, not a str", "model.zip"),
     ]:
         with refused(words):
@@ -177,6 +278,28 @@ def test_what_cannot_be_carried_over_is_named(caplog):
     doubled = gym.wrappers.TransformObservation(gym.make("CartPole-v1"), lambda x: 2 * x, None)
     assert caffepg.from_sb3(model_of(doubled)).policy.env_factory.id is None
     assert "not carried over: TransformObservation" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "algorithm, part",
+    [("SAC", "actor.log_std"), ("TD3", "actor"), ("TD3", "critic.qf1"), ("DQN", "q_net")],
+)
+def test_a_model_that_computes_more_than_its_layers_is_refused(algorithm, part):
+    model = replaying(algorithm, named_env("CartPole-v1" if algorithm == "DQN" else "Pendulum-v1"))
+    model.policy.get_submodule(part).register_forward_hook(lambda _, __, output: output / 2)
+    with refused("computes something that its layers do not show"):
+        caffepg.from_sb3(model, out="run")
+    assert not Path("run").exists()
+
+
+def test_the_zoos_entries_get_the_defaults_of_stable_baselines3():
+    contrib = pytest.importorskip("sb3_contrib")
+    file = written("policy: MlpPolicy", "zoo.yml")
+    for kind in (sb3.SAC, sb3.TD3, sb3.DDPG, sb3.DQN, contrib.TRPO):
+        ours = vars(settings_of(algorithms.find(kind.__name__.lower()), "Id", {}, file, True)[0])
+        theirs = inspect.signature(kind).parameters
+        shared = ours.keys() & theirs.keys() - {"seed"}
+        assert len(shared) > 8 and all(ours[name] == theirs[name].default for name in shared)
 
 
 def test_compare_takes_a_users_net_and_env_from_the_working_directory():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,8 @@ from caffepg.backend.params import Params
 from caffepg.backend.prototxt.graph import Graph
 from caffepg.backend.runtime import proto
 from caffepg.config.settings import ACTIVATION_OF_TORCH, ACTIVATIONS
-from caffepg.errors import CaffePGError
+from caffepg.errors import CaffePGError, optional_import
+from caffepg.nn.outputs import ACTION
 from caffepg.spaces.images import is_byte_image
 from caffepg.spaces.observations import input_shape
 
@@ -22,15 +24,47 @@ class Translated(NamedTuple):
     text: str
     params: Params
     options: dict[str, Any]  # the options that choose the action distribution
+    critics: list[Params]  # of each Q(s, a). The text has the layers of one of them.
 
 
-def translate(policy: Any, space: Any) -> Translated:
+def outputs_of(model: Any) -> tuple[str, ...]:
+    """Return the `outputs` of the agent that corresponds to a model, or refuse the model."""
+    sb3, policy = optional_import("stable_baselines3", "sb3"), getattr(model, "policy", None)
+    outputs = {
+        sb3.common.policies.ActorCriticPolicy: ("policy", "value"),
+        sb3.sac.policies.SACPolicy: ("policy",),
+        sb3.td3.policies.TD3Policy: ("mean",),
+        sb3.dqn.policies.DQNPolicy: ("q",),
+    }
+    for kind, names in outputs.items():
+        if isinstance(policy, kind) and not hasattr(policy, "lstm_actor"):
+            return names
+    raise CaffePGError(
+        "from_sb3 takes a PPO, A2C, TRPO, SAC, TD3, DDPG or DQN model without an LSTM, as "
+        f"PPO.load returns, not a {type(model if policy is None else policy).__name__}"
+    )
+
+
+def translate(policy: Any, outputs: tuple[str, ...], space: Any) -> Translated:
     """Return the policy as a net. `space` is the env's, so its images may have channels last."""
-    net = _Net(policy.normalize_images)
-    for name, part in space.items() if isinstance(space, spaces.Dict) else [("obs", space)]:
-        if not isinstance(name, str):
-            raise CaffePGError(f"the observation's key {name!r} cannot name a net's input")
-        net.graph.add_input(name, (1, *input_shape(part)))
+    net, options, critics = _Net(policy.normalize_images, space), {}, []
+    if outputs == ("policy", "value"):
+        options = _add_actor_and_value(net, policy, space)
+    elif outputs == ("q",):
+        features = net.features(policy.q_net.features_extractor, space, "features")
+        net.mlp(policy.q_net.q_net, features, "q", "q")
+    else:
+        add_actor = _add_gaussian_actor if outputs == ("policy",) else _add_deterministic_actor
+        features = net.features(policy.actor.features_extractor, space, "pi_features")
+        options = {"squash": True, **add_actor(net, policy.actor, features)}
+        count = len(policy.critic.q_networks)
+        nets = [net, *(_Net(policy.normalize_images, space) for _ in range(count - 1))]
+        critics = [_add_critic(own, policy.critic, n, space) for n, own in enumerate(nets)]
+    return Translated(net.graph.text(), net.params, options, critics)
+
+
+def _add_actor_and_value(net: _Net, policy: Any, space: Any) -> dict[str, Any]:
+    """Append the layers of an ActorCriticPolicy, and return the options for its distribution."""
     if policy.share_features_extractor:
         of_policy = of_critic = net.features(policy.features_extractor, space, "features")
     else:
@@ -42,15 +76,51 @@ def translate(policy: Any, space: Any) -> Translated:
     net.add(policy.action_net, latent, "mean" if is_box else "logits")
     net.add(policy.value_net, net.add(policy.mlp_extractor.value_net, of_critic, "vf"), "value")
 
-    options: dict[str, Any] = {}
     if policy.use_sde:
-        options = {"use_sde": True, "squash": policy.squash_output}
-        net.params["sde/log_stds.0"] = _array(policy.action_dist.get_std(policy.log_std).log()).T
-    elif is_box:
+        return {**_copy_sde(net, policy), "squash": policy.squash_output}
+    if is_box:
         net.params["log_std/log_std.0"] = _array(policy.log_std)
-    elif isinstance(policy.action_space, spaces.MultiBinary):
-        options = {"distribution": "bernoulli"}
-    return Translated(net.graph.text(), net.params, options)
+    is_bits = isinstance(policy.action_space, spaces.MultiBinary)
+    return {"distribution": "bernoulli"} if is_bits else {}
+
+
+def _add_gaussian_actor(net: _Net, actor: Any, features: str) -> dict[str, Any]:
+    """Append the layers of SAC's actor, and return the options for its distribution."""
+    from stable_baselines3.sac.policies import LOG_STD_MAX, LOG_STD_MIN
+
+    latent = net.add(actor.latent_pi, features, "pi")
+    if actor.use_sde and actor.clip_mean > 0:
+        mean = net.add(actor.mu[0], latent, "unclipped_mean")
+        net.clip(mean, -actor.clip_mean, actor.clip_mean, "mean")
+    else:
+        net.add(actor.mu, latent, "mean")
+    if actor.use_sde:
+        return _copy_sde(net, actor)
+    log_std = net.add(actor.log_std, latent, "unclipped_log_std")
+    net.clip(log_std, LOG_STD_MIN, LOG_STD_MAX, "log_std")
+    return {}
+
+
+def _add_deterministic_actor(net: _Net, actor: Any, features: str) -> dict[str, Any]:
+    """Append the layers of TD3's actor. The option `squash` takes the place of its final Tanh."""
+    net.mlp(actor.mu[:-1], features, "pi", "mean")
+    return {}
+
+
+def _add_critic(net: _Net, critic: Any, number: int, space: Any) -> Params:
+    """Append one Q(s, a) with its features extractor, and take its parameters out of `net`."""
+    of_actor, net.params = net.params, {}
+    features = net.features(critic.features_extractor, space, "q_features")
+    joined = net.with_action(features, math.prod(critic.action_space.shape), "q_input")
+    net.mlp(critic.q_networks[number], joined, "q", "q")
+    of_critic, net.params = net.params, of_actor
+    return of_critic
+
+
+def _copy_sde(net: _Net, actor: Any) -> dict[str, Any]:
+    """Copy the parameter of state-dependent noise, and return the option that adds its layers."""
+    net.params["sde/log_stds.0"] = _array(actor.action_dist.get_std(actor.log_std).log()).T
+    return {"use_sde": True}
 
 
 def _array(tensor: Any) -> np.ndarray:
@@ -60,10 +130,14 @@ def _array(tensor: Any) -> np.ndarray:
 class _Net:
     """A net under construction. Each method appends layers, and returns the last layer's top."""
 
-    def __init__(self, scales_images: bool) -> None:
+    def __init__(self, scales_images: bool, space: Any) -> None:
         self.graph = Graph(proto().NetParameter(name="from_sb3"), "the model's net")
         self.params: Params = {}
         self._scales_images = scales_images
+        for name, part in space.items() if isinstance(space, spaces.Dict) else [("obs", space)]:
+            if not isinstance(name, str):
+                raise CaffePGError(f"the observation's key {name!r} cannot name a net's input")
+            self.graph.add_input(name, (1, *input_shape(part)))
 
     def features(self, extractor: Any, space: Any, name: str, blob: str = "obs") -> str:
         """Append a features extractor that reads `blob`, which holds a value of `space`."""
@@ -104,11 +178,32 @@ class _Net:
             self.params[f"{name}.0"] = self.params[f"{name}.0"].reshape(())
         return self._layer(layer_type, [blob], name, **settings)
 
+    def mlp(self, modules: Any, blob: str, name: str, output: str) -> str:
+        """Append a Sequential whose last module makes the blob `output`."""
+        return self.add(modules[-1], self.add(modules[:-1], blob, name), output)
+
+    def clip(self, blob: str, low: float, high: float, name: str) -> str:
+        """Append low + relu(high − low − relu(high − x)), because Caffe 1.0 has no Clip layer."""
+        for side, shift in (("high", high), ("low", high - low)):
+            mirror = {"scale": -1, "shift": shift}
+            blob = self._layer("Power", [blob], f"{name}_to_{side}", power_param=mirror)
+            blob = self._layer("ReLU", [blob], f"{name}_within_{side}")
+        return self._layer("Power", [blob], name, power_param={"shift": low})
+
+    def with_action(self, features: str, size: int, name: str) -> str:
+        """Append an input for the action, and a layer that puts the action after the features."""
+        self._check_free(ACTION)
+        self.graph.add_input(ACTION, (1, size))
+        return self._layer("Concat", [features, ACTION], name)
+
     def _layer(self, kind: str, bottoms: list[str], name: str, **settings: Any) -> str:
-        if name in self.graph.blobs:
-            raise CaffePGError(f"the observation's key {name!r} is also a blob's name in the net")
+        self._check_free(name)
         self.graph.append(kind, bottoms, [name], **settings)
         return name
+
+    def _check_free(self, name: str) -> None:
+        if name in self.graph.blobs:
+            raise CaffePGError(f"the observation's key {name!r} is also a blob's name in the net")
 
 
 def _as_layer(module: Any) -> tuple[str, dict[str, Any]]:
