@@ -7,6 +7,7 @@ import dataclasses
 from typing import Any, Mapping
 
 from caffepg.config import kinds, options
+from caffepg.config.off_policy import ACTION_NOISES, ContinuousControlSettings, OffPolicySettings
 from caffepg.config.settings import ACTIVATION_OF_TORCH
 from caffepg.config.sources import Config
 from caffepg.errors import CaffePGError, log, unknown
@@ -16,11 +17,15 @@ _ZOO_KEYS = {"n_timesteps", "policy", "policy_kwargs", "normalize", "env_wrapper
 # The Zoo's defaults, where they differ from ours.
 _DEFAULTS: dict[str, dict[str, Any]] = {"ppo": {"n_steps": 2048}, "a2c": {"learning_rate": 7e-4}}
 _NETS = {"MlpPolicy": "separate", "CnnPolicy": "nature_cnn", "MultiInputPolicy": None}
+_TD3_AFTER_CNN = [256, 256]  # These are the hidden layers of TD3's and DDPG's CnnPolicy.
+_SAC_LOG_STD_INIT = -3.0
 _OF_POLICY = {"net_arch": "net_arch", "log_std_init": "log_std_init", "ortho_init": "ortho_init"}
 _OF_POLICY["squash_output"] = "squash"
 # Settings that have no option, with the value that they always have here.
 _FIXED = {"clip_obs": 10, "clip_reward": 10, "epsilon": 1e-8, "rms_prop_eps": 1e-5}
 _FIXED.update({"full_std": True, "use_expln": False, "normalize_images": True})
+_FIXED_WITH_REPLAY = {"replay_buffer_class": None, "handle_timeout_termination": True}
+_FIXED_WITH_REPLAY.update({"use_sde_at_warmup": False, "share_features_extractor": False})
 
 
 def translated(config: Config, settings: type, algorithm: str, env: str | None) -> Config:
@@ -38,14 +43,27 @@ def translated(config: Config, settings: type, algorithm: str, env: str | None) 
     if not isinstance(entry, dict):
         raise CaffePGError(f"{config.path}: {name} must hold lines of the form `option: value`")
 
-    reader = _Reader(declared)
+    reader = _Reader(settings, algorithm)
     for key, value in entry.items():
         reader.read(str(key), value)
     if reader.missing:
         where = f"{config.path}, entry {name}" if name else config.path
         raise CaffePGError(f"{where}: caffepg has no counterpart of {'; '.join(reader.missing)}")
     found = {"preset": False, "n_envs": 1, **_DEFAULTS.get(algorithm, {}), **reader.options}
+    if "target_entropy" in declared:
+        _settle_sde_of_sac(found)
     return dataclasses.replace(config, options=found, entry=name)
+
+
+def _settle_sde_of_sac(found: dict[str, Any]) -> None:
+    """Give `log_std_init` the meaning that it has in SAC, where only `use_sde` reads it."""
+    log_std_init = found.pop("log_std_init", _SAC_LOG_STD_INIT)
+    if found.get("use_sde"):
+        found["log_std_init"] = log_std_init
+        log.warning(
+            "SAC with use_sde differs from Stable-Baselines3's in two ways: the mean is not "
+            "clipped to ±2, and no gradient reaches the hidden layers through the noise's scale"
+        )
 
 
 def _entry_for(env: str | None, names: list[str], config: Config) -> str:
@@ -68,8 +86,15 @@ def _entry_for(env: str | None, names: list[str], config: Config) -> str:
 class _Reader:
     """Translates an entry key by key into `options`, and lists in `missing` what it cannot."""
 
-    def __init__(self, declared: Mapping[str, Any]) -> None:
-        self._declared = declared
+    def __init__(self, settings: type, algorithm: str) -> None:
+        self._declared = options.declared(settings)
+        self._has_replay = issubclass(settings, OffPolicySettings)
+        self._fixed_values = {**_FIXED, **(_FIXED_WITH_REPLAY if self._has_replay else {})}
+        self._nets: dict[str, Any] = _NETS
+        if issubclass(settings, ContinuousControlSettings):  # Images put a CNN in front of the net.
+            self._nets = dict.fromkeys(_NETS, self._declared["net"].default)
+        elif self._has_replay:
+            self._nets = {**_NETS, "MlpPolicy": "dqn" if algorithm == "dqn" else None}
         self.options: dict[str, Any] = {}
         self.missing: list[str] = []
 
@@ -78,7 +103,9 @@ class _Reader:
             if key == "n_timesteps":
                 self.options["steps"] = value
             elif key == "policy" and str(value) in _NETS:
-                self.options["net"] = _NETS[value]
+                self.options["net"] = self._nets[value]
+                if (value, self._nets[value]) == ("CnnPolicy", "td3"):
+                    self.options.setdefault("net_arch", _TD3_AFTER_CNN)
             elif key == "policy_kwargs":
                 self._policy_kwargs(_mapping(value))
             elif key == "normalize":
@@ -87,18 +114,30 @@ class _Reader:
                 self._wrappers(kinds.WRAPPERS.convert(value))
             elif key == "use_rms_prop":
                 self.options["solver"] = "rmsprop" if kinds.BOOL.convert(value) else "adam"
+            elif key == "use_sde":
+                self.options[key] = kinds.BOOL.convert(value)
+            elif key == "noise_type" and "action_noise" in self._declared:
+                self.options["action_noise"] = None if value is None else _noise(value)
+            elif key == "train_freq" and self._has_replay:
+                self.options[key] = kinds.TRAIN_FREQ.convert(value)
+            elif key == "optimize_memory_usage" and self._has_replay:
+                kinds.BOOL.convert(value)  # The replay buffer always stores each frame once.
+            elif key == "replay_buffer_kwargs" and self._has_replay:
+                for name, given in _mapping(value).items():
+                    self._fixed(name, given, f"replay_buffer_kwargs' {name}={given}")
             elif key in self._declared:
                 self.options[key] = value
             else:
-                self._fixed(key, value, f"policy {value}" if key == "policy" else key)
+                is_class = key in ("policy", "replay_buffer_class")
+                self._fixed(key, value, f"{key} {value}" if is_class else key)
         except CaffePGError as error:
             self.missing.append(f"{key}, since {error}")
         except (TypeError, ValueError, KeyError):
             self.missing.append(f"{key}: {value!r:.80}")
 
     def _fixed(self, key: str, value: Any, shown: str) -> None:
-        """Report a setting that has no option as missing, unless it has its value in `_FIXED`."""
-        if key not in _FIXED or value != _FIXED[key]:
+        """Report a setting that has no option as missing, unless it has its one value here."""
+        if key not in self._fixed_values or value != self._fixed_values[key]:
             self.missing.append(shown)
 
     def _policy_kwargs(self, given: Mapping[str, Any]) -> None:
@@ -106,6 +145,8 @@ class _Reader:
             activation = ACTIVATION_OF_TORCH.get(str(value).rpartition(".")[2])
             if key in _OF_POLICY:
                 self.options[_OF_POLICY[key]] = value
+            elif key == "n_critics" and key in self._declared:
+                self.options[key] = value
             elif key == "activation_fn" and activation:
                 self.options["activation"] = activation
             else:
@@ -129,6 +170,14 @@ class _Reader:
         """
         has_atari = any("AtariWrapper" in str(entry) for entry in wrappers)
         self.options["wrappers"] = ["RecordEpisodeStatistics"] * has_atari + wrappers
+
+
+def _noise(name: Any) -> str:
+    """Return the action noise that the Zoo chooses, which is the first whose name is in `name`."""
+    for noise in ACTION_NOISES:
+        if noise in str(name):
+            return noise
+    raise ValueError(name)
 
 
 def _mapping(value: Any) -> dict[str, Any]:

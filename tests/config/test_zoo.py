@@ -81,6 +81,71 @@ def test_one_error_lists_what_has_no_counterpart_and_no_snippet_runs():
     assert not Path("ran").exists()
 
 
+def test_an_entry_of_an_algorithm_with_replay_trains():
+    text = """
+      n_timesteps: 40
+      policy: MlpPolicy
+      learning_starts: 8
+      batch_size: 4
+      buffer_size: 50
+      train_freq: [1, "episode"]
+      gradient_steps: -1
+      noise_type: ornstein-uhlenbeck
+      noise_std: 0.5
+      optimize_memory_usage: True
+      policy_kwargs: "dict(net_arch=dict(pi=[3], qf=[4, 5]), n_critics=3)"
+    """
+    run = caffepg.train("td3", toys.Aim, config=written(text, "td3.yml"), out="run")
+    options = sources.read("run").options
+    expected = {"net": "td3", "net_arch": {"pi": [3], "vf": [4, 5]}, "n_critics": 3}
+    expected.update(action_noise="ornstein-uhlenbeck", noise_std=0.5, train_freq="episode")
+    assert {name: options[name] for name in expected} == expected
+    assert run.metrics[-1]["train/n_updates"] == 32
+
+
+@pytest.mark.parametrize(
+    "algorithm, nets, after_cnn",
+    [
+        ("sac", ["sac"] * 3, None),
+        ("td3", ["td3"] * 3, [256, 256]),
+        ("ddpg", ["td3"] * 3, [256, 256]),
+        ("dqn", ["dqn", "nature_cnn", None], None),
+        ("trpo", ["separate", "nature_cnn", None], None),
+    ],
+)
+def test_each_algorithm_has_its_own_net_for_a_policy(algorithm, nets, after_cnn):
+    policies = ("MlpPolicy", "CnnPolicy", "MultiInputPolicy")
+    found = [settings(f"policy: {name}", algorithm=algorithm) for name in policies]
+    assert [own.net for own in found] == nets
+    assert [own.net_arch for own in found] == [None, after_cnn, None]
+    given = "policy_kwargs: dict(net_arch=[9])\npolicy: CnnPolicy"
+    assert settings(given, algorithm=algorithm).net_arch == [9]
+
+
+def test_sacs_log_std_init_is_for_state_dependent_noise_alone(caplog):
+    assert settings("policy_kwargs: dict(log_std_init=-2)", algorithm="sac").log_std_init is None
+    assert not caplog.messages
+    assert settings("policy: MlpPolicy\nuse_sde: True", algorithm="sac").log_std_init == -3
+    assert "differs from Stable-Baselines3's" in caplog.text
+
+
+def test_what_an_algorithm_with_replay_lacks_is_named():
+    text = """
+      policy: MlpPolicy
+      noise_type: adaptive-param
+      train_freq: [2, episode]
+      replay_buffer_class: HerReplayBuffer
+      replay_buffer_kwargs: "dict(handle_timeout_termination=False)"
+      use_sde_at_warmup: True
+      policy_kwargs: "dict(share_features_extractor=True)"
+    """
+    words = ["adaptive-param", r"\[2, 'episode'\]", "HerReplayBuffer", "termination=False"]
+    with refused(*words, "use_sde_at_warmup", "share_features_extractor=True"):
+        settings(text, algorithm="sac")
+    with refused("noise_type; policy_kwargs' n_critics=2"):
+        settings("noise_type: normal\npolicy_kwargs: dict(n_critics=2)", algorithm="dqn")
+
+
 def test_stable_baselines3s_names_get_the_right_hint_everywhere(train, capsys):
     with refused("'n_timesteps'.*here that is 'steps'"):
         train(n_timesteps=10)
@@ -118,7 +183,7 @@ def test_net_arch_and_activation_are_refused_where_they_would_change_nothing(tra
         ("net is small_cnn", {"env": toys.Square, "net_arch": [8]}),
         ("one trunk", {"net": "shared", "net_arch": {"pi": [3], "vf": [4]}}),
         ("widths above 0", {"net_arch": [64, 0]}),
-        ("pi and vf", {"net_arch": {"qf": [3]}}),
+        ("pi and vf", {"net_arch": {"critic": [3]}}),
     ]:
         with refused(words):
             train(**options)
