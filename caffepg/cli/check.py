@@ -10,6 +10,8 @@ import contextlib
 import math
 from pathlib import Path
 
+from gymnasium import spaces
+
 from caffepg import distributions
 from caffepg.algorithms.c51 import C51
 from caffepg.backend import probe
@@ -17,9 +19,10 @@ from caffepg.backend.net import Net
 from caffepg.backend.prototxt import adapt, embeddings, heads, recurrent, validate
 from caffepg.backend.prototxt.graph import Graph
 from caffepg.config.settings import AgentSettings
+from caffepg.distributions.deterministic import Deterministic
 from caffepg.envs.make import EnvFactory
 from caffepg.errors import CaffePGError
-from caffepg.nn import env_net, initialization, net_file
+from caffepg.nn import architecture, env_net, initialization, net_file
 from caffepg.nn.outputs import ACTION, CRITICS, known_blobs
 from caffepg.report.formatting import aligned
 
@@ -41,6 +44,8 @@ def check(settings: AgentSettings, name: str, env: str | None) -> None:
             f"{graph.origin} has none of the outputs {', '.join(known_blobs())}; "
             "name its own, as in --blobs logits=fc3"
         )
+    if present == ["q"] and recurrent.has_recurrence(graph):
+        problems.append(f"{graph.origin} is recurrent, and a net that learns `q` cannot be")
     problems += validate.problems(graph)
     shapeless = [name for name, shape in graph.inputs.items() if not shape]
     if shapeless:
@@ -86,6 +91,8 @@ def _for_env(settings: AgentSettings, name: str, env: str) -> tuple[Graph, list[
     policy = distributions.for_space(action_space, distributions.chosen(action_space, settings))
     actions, aliases = policy.actions, net_file.aliases(policy)
     graph = net_file.read(name, settings.blobs, [*settings.blobs, *policy.sizes], aliases)
+    if policy.name == "gaussian" and not settings.distribution and _is_like_td3(graph):
+        policy = Deterministic(policy)
     policy = policy.adapt(graph, settings)
     blobs = [blob for blob in (*policy.sizes, *CRITICS, "atom_logits") if blob in graph.blobs]
     has_a_policy = {*policy.sizes, "logits", "mean", "log_std"} & set(graph.blobs)
@@ -95,14 +102,29 @@ def _for_env(settings: AgentSettings, name: str, env: str) -> tuple[Graph, list[
         return graph, blobs
 
     graph = _needed_part(graph, blobs)
-    graph, observations = env_net.bind_inputs(graph, space, actions, graph.batch)
+    is_mlp = net_file.is_shipped(name) and name not in architecture.CNNS
+    has_cnn = is_mlp and architecture.needs_trunks(space, name)
+    if has_cnn:
+        graph = architecture.with_trunks(graph, space, None)
+    graph, observations = env_net.bind_inputs(graph, space, actions, graph.batch, has_cnn)
     env_net.check_indices(graph, observations)
     takes_action = ACTION in graph.pruned(["q"]).inputs.keys() - observations.shapes.keys()
+    if blobs == ["q"] and not (takes_action or isinstance(action_space, spaces.Discrete)):
+        raise CaffePGError(
+            f"{graph.origin}: for {action_space}, `q` needs an input {ACTION!r}. Name the net's "
+            "own, as in --blobs action=control"
+        )
     sizes = {**policy.sizes, "value": 1, "q": 1 if takes_action else actions.width}
     sizes["atom_logits"] = C51.Settings.n_atoms * actions.width
     for blob in blobs:
         graph.resize(blob, sizes[blob])
     return graph, blobs
+
+
+def _is_like_td3(graph: Graph) -> bool:
+    """Return whether the net has a critic of the action, and a `mean` without a `log_std`."""
+    outputs = {"mean", "log_std", "value"}.intersection(graph.blobs)
+    return outputs == {"mean"} and ACTION in graph.pruned(["q"]).inputs
 
 
 def _print_table(graph: Graph, found: probe.Shapes) -> None:

@@ -1,7 +1,8 @@
-"""Tests that `caffepg gradcheck` passes sound nets, and names the layers with wrong gradients."""
+"""Tests that `caffepg gradcheck` and `check` pass sound nets, and name what is wrong in others."""
 
 import importlib.util
 import math
+import re
 
 import pytest
 
@@ -9,7 +10,16 @@ from caffepg import cli
 from caffepg.distributions.gaussian import Gaussian
 from caffepg.interop.gradcheck import losses as loss_table
 from caffepg.interop.gradcheck.references import FiniteDifferences
-from tests.helpers import ROOT, layer, needs_pycaffe, net_text, recurrent_text, written
+from tests.helpers import (
+    INPUT,
+    ROOT,
+    dense,
+    layer,
+    needs_pycaffe,
+    net_text,
+    recurrent_text,
+    written,
+)
 
 REFERENCES = [name for name in ("torch", "jax") if importlib.util.find_spec(name)] + ["differences"]
 SQUARE = """
@@ -38,9 +48,14 @@ def gradcheck(capsys):
 @pytest.mark.parametrize(
     "net, env, flags, losses",
     [
-        ("shared", "tests.toys:Masked-v0", "", "reinforce, ppo, kl, entropy, value, q"),
+        ("shared", "tests.toys:Masked-v0", "", "kl, entropy, value, q, dqn"),
         ("c51", "CartPole-v1", "", "c51"),
-        ("policy", "Pendulum-v1", "--distribution sde --critic-net action_value", "entropy, q"),
+        (
+            "policy",
+            "Pendulum-v1",
+            "--distribution sde --critic-net action_value",
+            "entropy, q, sac.",
+        ),
         (
             ROOT / "examples" / "sphere.prototxt",
             "examples.sphere:Sphere-v0",
@@ -66,6 +81,60 @@ def test_a_stock_layer_with_a_wrong_backward_pass_fails(gradcheck, reference):
     mvn = layer("mvn", "MVN", "fc", more="mvn_param { across_channels: true eps: 1 }")
     net = written(net_text(mvn, "mvn"))
     assert gradcheck(net, "CartPole-v1", "--with", reference) == (1, ["fc"])
+
+
+@pytest.fixture
+def one_attempt(monkeypatch):
+    """Save the time of the further attempts, which a planted fault would spoil too."""
+    monkeypatch.setattr("caffepg.interop.gradcheck._ATTEMPTS", 1)
+
+
+def wrong_after(bottom):
+    return layer("mvn", "MVN", bottom, more="mvn_param { across_channels: true eps: 1 }")
+
+
+def critic_text(middle="", action="action", hidden=""):
+    text = INPUT + INPUT.replace("obs", "action") + middle
+    text += layer("both", "Concat", "obs", more=f'bottom: "{action}"') + dense("fc", "both")
+    return text + hidden + dense("q", "mvn" if hidden else "fc")
+
+
+@pytest.mark.parametrize(
+    "net, env, losses",
+    [
+        ("sac", "Pendulum-v1", "entropy, td3, q, sac."),
+        ("dqn", "tests.toys:Masked-v0", "losses dqn."),
+    ],
+    ids=["sac", "dqn"],
+)
+def test_a_shipped_net_of_an_algorithm_with_replay_agrees(gradcheck, net, env, losses):
+    assert gradcheck(net, env, "--net-arch", "6", "--with", REFERENCES[0]) == (0, [])
+    assert losses in gradcheck.out and ("input/action" in gradcheck.out) == (net == "sac")
+
+
+def test_a_fault_in_the_net_of_dqn_is_found(gradcheck, one_attempt):
+    net = written(INPUT + dense("fc", "obs") + wrong_after("fc") + dense("q", "mvn"))
+    assert gradcheck(net, "CartPole-v1", "--with", REFERENCES[0]) == (1, ["fc"])
+    assert "DIFFERS in dqn" in gradcheck.out
+
+
+def test_a_fault_in_a_critic_shows_in_its_own_loss_and_in_each_actors(gradcheck, one_attempt):
+    """The two files have a layer of the same name, which a separate critic allows."""
+    actor = written(INPUT + dense("fc", "obs") + dense("mean", "fc") + dense("log_std", "fc"))
+    critic = written(critic_text(hidden=wrong_after("fc")), "critic.prototxt")
+    flags = ["--critic-net", str(critic), "--with", REFERENCES[0]]
+    status, layers = gradcheck(actor, "Pendulum-v1", *flags)
+    assert status == 1 and layers == ["fc", "mean", "log_std", "input/action", "q0/fc", "q1/fc"]
+    assert all(f"DIFFERS in {loss}" in gradcheck.out for loss in ("td3", "sac", "q"))
+
+
+def test_a_fault_that_only_the_actions_gradient_has_is_found(gradcheck, one_attempt):
+    """The file is a critic alone, and none of its parameters is in front of the fault."""
+    middle = layer("pair", "Concat", "action", more='bottom: "obs"') + wrong_after("pair")
+    net = written(critic_text(middle + layer("flat", "Flatten", "mvn"), "flat"))
+    status, layers = gradcheck(net, "tests.toys:Aim-v0", "--net-arch", "4", "--with", "differences")
+    assert status == 1 and layers[-1] == "input/action" and "mean" in layers
+    assert "backward pass of 'input/action'" in gradcheck.out
 
 
 def test_a_wrong_head_fails(gradcheck, monkeypatch):
@@ -105,3 +174,25 @@ def test_a_layer_that_pytorch_lacks_is_named(gradcheck):
     assert gradcheck(net, "CartPole-v1", "--with", "torch") == (2, [])
     assert "layer 'step': a Threshold layer has no counterpart" in gradcheck.err
     assert gradcheck(net, "CartPole-v1") == (0, []) and "finite differences" in gradcheck.err
+
+
+@pytest.mark.parametrize(
+    "net, env, shown",
+    [
+        ("sac", "Pendulum-v1", "outputs: mean, log_std, q"),
+        ("td3", "Pendulum-v1", "outputs: mean, q"),
+        ("dqn", "CartPole-v1", "outputs: q"),
+        ("dqn", "Pendulum-v1", "`q` needs an input 'action'"),
+        (critic_text(), "Pendulum-v1", "outputs: q"),
+        (
+            re.sub("logits|mean", r"\g<0>_", recurrent_text()).replace("value", "q"),
+            None,
+            "cannot be",
+        ),
+    ],
+    ids=["sac", "td3", "dqn", "dqn in a Box", "critic", "recurrent q"],
+)
+def test_check_knows_actors_and_critics(capsys, net, env, shown):
+    net = written(net) if "\n" in net else net
+    status = cli.main(["check", str(net), *(["--env", env] if env else [])])
+    assert shown in "".join(capsys.readouterr()) and status == (0 if "outputs" in shown else 2)

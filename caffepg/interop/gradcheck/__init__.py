@@ -7,21 +7,19 @@ import importlib.util
 from typing import Any, Dict, Iterator, Mapping, NamedTuple, Sequence, Tuple
 
 import numpy as np
-from gymnasium import spaces
 
 from caffepg.agent.agent import Agent
+from caffepg.agent.policy import Policy
 from caffepg.backend.params import Params
-from caffepg.backend.prototxt import recurrent
-from caffepg.config import sources
-from caffepg.config.settings import AgentSettings
+from caffepg.backend.prototxt import heads
+from caffepg.backend.prototxt.graph import Graph
 from caffepg.data.rollout import Rollout
-from caffepg.distributions.greedy import Atoms
-from caffepg.envs.make import EnvFactory
 from caffepg.errors import log, quiet
-from caffepg.interop.gradcheck import losses
-from caffepg.interop.gradcheck.references import REFERENCES, FiniteDifferences
+from caffepg.interop.gradcheck import cases
+from caffepg.interop.gradcheck.losses import Data
+from caffepg.interop.gradcheck.references import OFFSETS, REFERENCES, FiniteDifferences
 from caffepg.interop.portable.operators import UnsupportedLayer
-from caffepg.nn import net_file
+from caffepg.nn.network import Network
 from caffepg.report.formatting import aligned
 
 _SLOTS, _STEPS = 4, 8
@@ -60,8 +58,8 @@ def check(
 
     table: Table = {}
     names: dict[str, None] = {}
-    for outputs in _outputs_of(env, options):
-        for key, cell in _best_attempts(env, options, outputs, references):
+    for case in cases.find(env, options):
+        for key, cell in _best_attempts(env, case, references):
             names[cell.loss] = None
             if (
                 key not in table
@@ -72,33 +70,13 @@ def check(
     return table, list(names)
 
 
-def _outputs_of(env: str, options: Mapping[str, Any]) -> list[tuple[Any, ...]]:
-    """Return each value of an agent's `outputs` that the net supports on this env."""
-    settings = sources.resolve(AgentSettings, {}, None, options)
-    with contextlib.closing(EnvFactory.of(env, vars(settings)).make(env)) as instance:
-        is_discrete = isinstance(instance.action_space, spaces.Discrete)
-    files = filter(None, (settings.net, settings.critic_net))
-    with quiet():
-        graphs = [net_file.read(name, settings.blobs, [], {}) for name in files]
-    blobs = {blob for graph in graphs for blob in graph.blobs}
-    is_recurrent = recurrent.has_recurrence(graphs[0])
-
-    found: list[tuple[Any, ...]] = [("policy", "value")] * ("value" in blobs)
-    if "q" in blobs and (is_discrete or "action" in blobs) and not is_recurrent:
-        found.append(("policy", "q"))
-    has_atoms = "atom_logits" in blobs and is_discrete
-    if not found and ("logits" in blobs or not has_atoms):
-        found.append(("policy",))
-    return found + [(Atoms(np.linspace(-1, 1, 51)),)] * has_atoms
-
-
 def _best_attempts(
-    env: str, options: Mapping[str, Any], outputs: tuple[Any, ...], references: Sequence[str]
+    env: str, case: cases.Case, references: Sequence[str]
 ) -> Iterator[tuple[Key, Cell]]:
     """Try new seeds until the gradients agree, and return the best result for each key and loss."""
     best: dict[tuple[Key, str], Cell] = {}
     for seed in range(_ATTEMPTS):
-        for key, cell in _attempt(env, {**options, "seed": seed}, outputs, references):
+        for key, cell in _attempt(env, case, seed, references):
             if (key, cell.loss) not in best or cell.difference < best[key, cell.loss].difference:
                 best[key, cell.loss] = cell
         if not any(cell.is_wrong for cell in best.values()):
@@ -107,57 +85,70 @@ def _best_attempts(
 
 
 def _attempt(
-    env: str, options: Mapping[str, Any], outputs: tuple[Any, ...], references: Sequence[str]
+    env: str, case: cases.Case, seed: int, references: Sequence[str]
 ) -> Iterator[tuple[Key, Cell]]:
     """Compare the gradients of every loss on one random rollout, and yield each result."""
-    rng = np.random.default_rng(options["seed"])
-    options = {**options, "n_envs": _SLOTS, "batch_size": _SLOTS * _STEPS, "update": "accumulate"}
+    rng = np.random.default_rng(seed)
+    sizes = {"n_envs": _SLOTS, "batch_size": _SLOTS * _STEPS, "update": "accumulate"}
     with contextlib.ExitStack() as stack:
-        agents = {}
+        nets = {}
         for path, fast in _PATHS.items():
-            with quiet(options["seed"] > 0 or not fast):  # Only the first agent logs notices.
-                agent = Agent(env, outputs=outputs, fast=fast, **options)
-                agents[path] = stack.enter_context(agent)
-        first = agents["tuned"]
-        _perturb_params(first, rng)
-        agents["stock"].policy.set_params(first.policy.params())
+            with quiet(seed > 0 or not fast):  # Only the first agent logs notices.
+                nets[path] = stack.enter_context(case.build(env, seed=seed, fast=fast, **sizes))
+        (agent, critic), (stock_agent, stock_critic) = nets["tuned"], nets["stock"]
+        _perturb_params([agent.policy, stock_agent.policy], agent.policy.model.graph, rng)
+        if critic and stock_critic:
+            _perturb_params([critic, stock_critic], critic.graph, rng)
 
-        rollout = first.collect(_STEPS)
-        log_probs = first.log_probs(rollout)
-        ratios = rng.choice([0.6, 0.95, 1.1, 1.5], log_probs.shape)  # on each side of PPO's clip
-        advantages, targets = rng.normal(size=log_probs.shape), rng.normal(size=len(rollout))
-        data = losses.Data(advantages, log_probs - np.log(ratios), targets)
-        instances = [REFERENCES[name](first.policy, rollout, data) for name in references]
-
-        for name, loss in _losses_for(outputs).items():
-            ours = {path: _gradients(agent, rollout, loss, data) for path, agent in agents.items()}
+        rollout = agent.collect(_STEPS)
+        data = _random_data(agent, rollout, rng)
+        instances = [REFERENCES[name](agent.policy, critic, rollout, data) for name in references]
+        for name, loss in case.losses.items():
+            ours = {path: _gradients(*pair, rollout, loss, data) for path, pair in nets.items()}
             for reference in instances:
                 for path, layer, difference in reference.differences(loss, ours):
                     is_wrong = not difference <= reference.tolerance
                     yield (layer, reference.name, path), Cell(difference, name, is_wrong)
 
 
-def _perturb_params(agent: Agent, rng: np.random.Generator) -> None:
-    """Add noise to the parameters. Initial biases and outputs are near zero, which hides faults."""
-    graph, params = agent.policy.model.graph, agent.policy.params()
+def _perturb_params(
+    copies: Sequence[Policy | Network], graph: Graph, rng: np.random.Generator
+) -> None:
+    """Give all copies of a net the first copy's parameters, with noise.
+
+    Initial biases and outputs are near zero, which would hide faults.
+    """
+    params = copies[0].params()
     statistics = [layer.name for layer in graph.layers if layer.type == "BatchNorm"]
     for name, array in params.items():
         if name.rpartition(".")[0] not in statistics:
             array += 0.3 * rng.normal(size=array.shape) / np.sqrt(np.prod(array.shape[1:]))
-    agent.policy.set_params(params)
+    for net in copies:
+        net.set_params(params)
 
 
-def _losses_for(outputs: tuple[Any, ...]) -> dict[str, losses.Loss]:
-    if outputs[0] != "policy":
-        return {"c51": losses.ATOMS_LOSS}
-    return {**losses.POLICY_LOSSES, **dict.fromkeys(outputs[1:], losses.CRITIC_LOSS)}
+def _random_data(agent: Agent, rollout: Rollout, rng: np.random.Generator) -> Data:
+    has_log_probs = agent.policy.model.distribution.terms == heads.LOG_PROBS
+    log_probs = agent.log_probs(rollout) if has_log_probs else np.zeros(len(rollout))
+    ratios = rng.choice([0.6, 0.95, 1.1, 1.5], log_probs.shape)  # on each side of PPO's clip
+    advantages, targets = rng.normal(size=log_probs.shape), rng.normal(size=len(rollout))
+    noise = rng.normal(size=rollout.raw_actions.shape)
+    return Data(advantages, log_probs - np.log(ratios), targets, noise)
 
 
-def _gradients(agent: Agent, rollout: Rollout, loss: losses.Loss, data: losses.Data) -> Params:
+def _gradients(
+    agent: Agent, critic: Network | None, rollout: Rollout, loss: Any, data: Data
+) -> Params:
+    """Return Caffe's gradients for the net that learns from `loss`."""
     agent.clear_gradients()
-    for batch in agent.batches(rollout):
-        loss.backward(batch, losses.Data(*(column[batch.rows] for column in data)))
-    return agent.gradients()
+    if critic is None:
+        for batch in agent.batches(rollout):
+            loss.backward(batch, Data(*(column[batch.rows] for column in data)))
+        return agent.gradients()
+    critic.clear_gradients()
+    (batch,) = agent.batches(rollout)  # A batch of all rows has them in their order.
+    of_action = loss.backward(batch, critic, data)
+    return critic.gradients() if of_action is None else {**agent.gradients(), OFFSETS: of_action}
 
 
 def report(table: Table, losses: list[str]) -> int:

@@ -3,41 +3,75 @@
 from __future__ import annotations
 
 import abc
-from typing import Any, Callable, Iterator, Mapping, Tuple
+import dataclasses
+from typing import Any, Callable, Iterator, Mapping, Tuple, Union
 
 import numpy as np
 
 from caffepg.agent.policy import Policy
 from caffepg.backend.params import Params
+from caffepg.backend.prototxt.graph import Graph
 from caffepg.data.rollout import Rollout
-from caffepg.interop.gradcheck.losses import Data, Loss, Terms
-from caffepg.interop.portable.program import shared_and_frozen
+from caffepg.envs.normalizers import ObservationNormalizer
+from caffepg.interop.gradcheck import losses
+from caffepg.interop.gradcheck.losses import Data, Terms
+from caffepg.interop.portable.program import PortablePolicy, shared_and_frozen
+from caffepg.nn.network import Network
+from caffepg.nn.outputs import ACTION
+from caffepg.spaces.observations import Observations
 
+Loss = Union[losses.Loss, losses.LossWithCritic]
 Difference = Tuple[str, str, float]  # the path, the layer, and the relative difference there
 _FLOOR = 1e-2  # A layer's gradient counts as at least this share of the whole net's gradient.
+# The gradient with respect to a critic's input is treated as that of a layer with one parameter.
+_ACTION_LAYER = f"input/{ACTION}"
+OFFSETS = f"{_ACTION_LAYER}.0"
+
+
+@dataclasses.dataclass
+class _Critic:
+    """A separate critic, in the form from which copies for PyTorch and JAX are made."""
+
+    network: Network
+    graph: Graph
+    params: Params
+    observations: Observations
+    normalizer: ObservationNormalizer | None
+
+
+def _learnable(net: Any) -> dict[str, list[str]]:
+    """Return the names of each layer's learnable parameters."""
+    first_names, frozen = shared_and_frozen(net)
+    layers: dict[str, list[str]] = {}
+    for name in dict.fromkeys(first_names.values()):
+        if name not in frozen:
+            layers.setdefault(name.rpartition(".")[0], []).append(name)
+    return layers
 
 
 class Reference(abc.ABC):
-    """Gradients for one policy and one rollout, computed without Caffe's backward pass."""
+    """Gradients for a policy, its separate critic and a rollout, without Caffe's backward pass."""
 
     name: str
     tolerance = 1e-4
     xp: Any  # numpy, torch or jax.numpy
 
-    def __init__(self, policy: Policy, rollout: Rollout, data: Data) -> None:
+    def __init__(
+        self, policy: Policy, critic: Network | None, rollout: Rollout, data: Data
+    ) -> None:
         self.policy, self.model, self.rollout, self.data = policy, policy.model, rollout, data
-        first_names, frozen = shared_and_frozen(self.model)
-        self.layers: dict[str, list[str]] = {}  # the names of each layer's learnable parameters
-        for name in dict.fromkeys(first_names.values()):
-            if name not in frozen:
-                self.layers.setdefault(name.rpartition(".")[0], []).append(name)
+        self.layers, self.critic = _learnable(self.model), None
+        if critic:
+            inputs = (self.model.observations, self.model.normalizer)
+            self.critic = _Critic(critic, critic.graph.pruned(["q"]), critic.params(), *inputs)
+            self.layers.update({_ACTION_LAYER: [OFFSETS], **_learnable(self.critic)})
 
     @abc.abstractmethod
     def differences(self, loss: Loss, gradients: Mapping[str, Params]) -> Iterator[Difference]:
         """Yield how far Caffe's gradient is from the reference, for each path and each layer.
 
-        `gradients` has Caffe's gradients by path. A difference is relative to the size of the
-        layer's gradient.
+        `gradients` has Caffe's gradients by path, for the layers that learn from `loss`. A
+        difference is relative to the size of the layer's gradient.
         """
 
     @abc.abstractmethod
@@ -45,22 +79,32 @@ class Reference(abc.ABC):
         """Return `values` as a float array of `xp`."""
 
     def value_of(self, loss: Loss, outputs: Mapping[str, Any]) -> Any:
-        """Return the scalar loss for the net's `outputs` on the rollout."""
+        """Return the scalar loss for the net's `outputs`, or for the result of `with_critic`."""
+        data = Data(*map(self.floats, self.data))
+        if self.critic:
+            return loss.formula(self.xp, Terms(*map(outputs.get, Terms._fields)), data)
         model, actions, mask = self.model, self.rollout.raw_actions, self.rollout.action_mask
         mask = None if mask is None else mask[np.arange(len(self.rollout))]
         xp, critic = self.xp, model.outputs.critic
         log_probs, entropies = model.distribution.reference(xp, self.floats, outputs, actions, mask)
         values = model.outputs.critic_estimates(outputs[critic], actions) if critic else None
-        terms = Terms(log_probs, entropies, values)
-        return loss.formula(xp, terms, Data(*map(self.floats, self.data)))
+        return loss.formula(xp, Terms(log_probs, entropies, values), data)
+
+    def with_critic(
+        self, outputs: Mapping[str, Any], critic: Callable[[Any], Any], offsets: Any
+    ) -> Mapping[str, Any]:
+        """Return the terms of the losses, from the actor's `outputs` and a separate critic."""
+        noise = self.floats(self.data.noise)
+        return losses.terms_with_critic(self.xp, outputs, critic, noise, offsets)
 
     def flat(self, params: Mapping[str, Any], layer: str) -> np.ndarray:
         """Return the arrays that belong to `layer` as one vector."""
         return np.concatenate([np.ravel(params[name]) for name in self.layers[layer]], dtype=float)
 
     def sizes(self, gradients: Mapping[str, Any]) -> dict[str, float]:
-        """Return the norm of each layer's gradient, but at least `_FLOOR` of the whole norm."""
-        norms = {layer: float(np.linalg.norm(self.flat(gradients, layer))) for layer in self.layers}
+        """Return the norm of each gradient that is given, but at least `_FLOOR` of the whole."""
+        layers = [layer for layer, names in self.layers.items() if names[0] in gradients]
+        norms = {layer: float(np.linalg.norm(self.flat(gradients, layer))) for layer in layers}
         floor = max(_FLOOR * float(np.linalg.norm(list(norms.values()))), 1e-30)
         return {layer: max(norm, floor) for layer, norm in norms.items()}
 
@@ -74,7 +118,8 @@ class _Autodiff(Reference):
 
     def differences(self, loss: Loss, gradients: Mapping[str, Params]) -> Iterator[Difference]:
         expected = self.gradients(loss)
-        sizes = self.sizes(expected)
+        first = next(iter(gradients.values()))
+        sizes = self.sizes({name: array for name, array in expected.items() if name in first})
         for path, found in gradients.items():
             for layer, size in sizes.items():
                 error = self.flat(found, layer) - self.flat(expected, layer)
@@ -105,37 +150,65 @@ class _Autodiff(Reference):
 class Torch(_Autodiff):
     name = "torch"
 
-    def __init__(self, policy: Policy, rollout: Rollout, data: Data) -> None:
-        super().__init__(policy, rollout, data)
+    def __init__(
+        self, policy: Policy, critic: Network | None, rollout: Rollout, data: Data
+    ) -> None:
+        super().__init__(policy, critic, rollout, data)
         self._module = policy.to_torch().double()
         import torch
 
-        self.xp = torch
+        from caffepg.interop.portable.in_torch import TorchPolicy
+
+        self.xp, self._params = torch, dict(self._module.named_parameters())
+        if self.critic:
+            portable = PortablePolicy(self.critic, ["q"])
+            self._critic = TorchPolicy(portable, self.critic.params).double()
+            self._params.update(self._critic.named_parameters())
+            self._params[OFFSETS] = self.floats(0 * data.noise).requires_grad_()
 
     def floats(self, values: Any) -> Any:
         return self.xp.tensor(np.array(values, float))
 
     def gradients(self, loss: Loss) -> Mapping[str, Any]:
-        self._module.zero_grad()
-        value = self.value_of(loss, self.outputs(self._module))
+        for param in self._params.values():
+            param.grad = None
+        outputs = self.outputs(self._module)
+        if self.critic:
+            outputs = self.with_critic(outputs, self._q, self._params[OFFSETS])
+        value = self.value_of(loss, outputs)
         if value.requires_grad:  # The entropy is a constant if a schedule sets the concentration.
             value.backward()
-        params = self._module.named_parameters()
+        params = self._params.items()
         return {name: 0 * p.detach() if p.grad is None else p.grad for name, p in params}
+
+    def _q(self, actions: Any) -> Any:
+        return self._critic(self.rollout.obs, None, actions)["q"]
 
 
 class Jax(_Autodiff):
     name = "jax"
 
-    def __init__(self, policy: Policy, rollout: Rollout, data: Data) -> None:
-        super().__init__(policy, rollout, data)
+    def __init__(
+        self, policy: Policy, critic: Network | None, rollout: Rollout, data: Data
+    ) -> None:
+        super().__init__(policy, critic, rollout, data)
         apply, params = policy.to_jax()
         import jax
 
-        def all_outputs(params: Any) -> Any:
-            return self.outputs(lambda *inputs: apply(params, *inputs))
+        from caffepg.interop.portable.in_jax import function
 
         self.xp, self._grad = jax.numpy, jax.grad
+        if self.critic:
+            apply_q, of_critic = function(PortablePolicy(self.critic, ["q"]), self.critic.params)
+            params = {**params, **of_critic, OFFSETS: self.floats(0 * data.noise)}
+
+        def all_outputs(params: Any) -> Any:
+            def q(actions: Any) -> Any:
+                return apply_q(params, rollout.obs, None, actions)["q"]
+
+            outputs = self.outputs(lambda *inputs: apply(params, *inputs))
+            return self.with_critic(outputs, q, params[OFFSETS]) if critic else outputs
+
         self._outputs, self._to_params = jax.vjp(jax.jit(all_outputs), params)  # serves all losses
 
     def floats(self, values: Any) -> Any:
@@ -157,9 +230,19 @@ class FiniteDifferences(Reference):
     tolerance = 2e-2
     _STEPS = (3e-2, 3e-3, 3e-4)  # A long step can cross a kink; a short step suffers rounding.
 
-    def __init__(self, policy: Policy, rollout: Rollout, data: Data) -> None:
-        super().__init__(policy, rollout, data)
-        for name in _before_stop_gradients(self.model.graph):  # Their slope is not their gradient.
+    def __init__(
+        self, policy: Policy, critic: Network | None, rollout: Rollout, data: Data
+    ) -> None:
+        super().__init__(policy, critic, rollout, data)
+        self._start, self._offsets = policy.params(), 0 * data.noise
+        stopped = list(_before_stop_gradients(self.model.graph).places)
+        if self.critic:
+            self._start.update({**self.critic.params, OFFSETS: self._offsets})
+            of_critic = _before_stop_gradients(self.critic.graph)
+            stopped += of_critic.places
+            if ACTION in of_critic.inputs:
+                stopped += [_ACTION_LAYER, *self.model.graph.places]
+        for name in stopped:  # Their slope is not their gradient.
             self.layers.pop(name, None)
 
     def floats(self, values: Any) -> Any:
@@ -182,19 +265,36 @@ class FiniteDifferences(Reference):
     def _shifted_loss(self, loss: Loss, layer: str, shift: np.ndarray) -> float:
         """Return the loss with `shift` added to the parameters of `layer`, and undo the shift."""
         model, rollout = self.model, self.rollout
-        start = {name: model.params[name].copy() for name in self.layers[layer]}
+        start = {name: self._start[name] for name in self.layers[layer]}
         parts = np.split(shift, np.cumsum([array.size for array in start.values()])[:-1])
         shifted = {n: old + part.reshape(old.shape) for (n, old), part in zip(start.items(), parts)}
-        model.parameters.assign(shifted)
+        self._assign(shifted)
         if model.recurrent_state:
             rollout = model.recurrent_state.recomputed(model.network, rollout, from_stored=False)
         names = model.outputs.blobs
-        outputs = map(self.floats, model.predict(names, rollout.net_inputs, rollout.raw_actions))
-        model.parameters.assign(start)
-        return float(self.value_of(loss, dict(zip(names, outputs))))
+        blobs = model.predict(names, rollout.net_inputs, rollout.raw_actions)
+        outputs: Mapping[str, Any] = dict(zip(names, map(self.floats, blobs)))
+        if self.critic:
+            forward = self.critic.network.forward
+
+            def q(actions: np.ndarray) -> np.ndarray:
+                return self.floats(forward({**rollout.inputs, ACTION: actions})["q"])
+
+            outputs = self.with_critic(outputs, q, self._offsets)
+        self._assign(start)
+        return float(self.value_of(loss, outputs))
+
+    def _assign(self, params: Params) -> None:
+        """Set the parameters of one layer, in whichever net has that layer."""
+        if OFFSETS in params:
+            self._offsets = params[OFFSETS]
+        elif self.critic and params.keys() <= self.critic.params.keys():
+            self.critic.network.set_params(params)
+        else:
+            self.model.parameters.assign(params)
 
 
-def _before_stop_gradients(graph: Any) -> list[str]:
+def _before_stop_gradients(graph: Graph) -> Graph:
     """Return the layers before a `propagate_down: false` that does not belong to a constant."""
     stopped = [
         bottom
@@ -202,7 +302,7 @@ def _before_stop_gradients(graph: Any) -> list[str]:
         for bottom, propagates in zip(layer.bottom, layer.propagate_down)
         if not propagates and layer.power_param.scale != 0
     ]
-    return [layer.name for layer in graph.pruned(stopped).layers]
+    return graph.pruned(stopped)
 
 
 REFERENCES = {reference.name: reference for reference in (Torch, Jax, FiniteDifferences)}

@@ -7,7 +7,7 @@ Where the constants of the two programs differ, the number tells which value bel
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Mapping, NamedTuple, Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -17,9 +17,6 @@ from caffepg.errors import CaffePGError
 from caffepg.interop.portable import operators, trunk
 from caffepg.interop.portable.framework import Framework
 from caffepg.spaces.structure import entries, leaf_values, leaves
-
-if TYPE_CHECKING:
-    from caffepg.agent.model import Model
 
 _ACTION = "action"
 
@@ -40,7 +37,7 @@ class PortablePolicy:
         frozen: The first names of the parameters that do not learn.
     """
 
-    def __init__(self, model: Model, outputs: Sequence[str]) -> None:
+    def __init__(self, model: trunk.Source, outputs: Sequence[str]) -> None:
         self._observations = model.observations
         self.first_names, self.frozen = shared_and_frozen(model)
         names = list(dict.fromkeys(self.first_names.values()))
@@ -111,7 +108,7 @@ class PortablePolicy:
 
 
 def _converted(
-    model: Model, outputs: Sequence[str], params: Params
+    model: trunk.Source, outputs: Sequence[str], params: Params
 ) -> tuple[operators.Program, dict[str, tuple[int, ...]]]:
     """Return the program that computes `outputs`, and the shape of one row of each input."""
     try:
@@ -126,7 +123,7 @@ def _converted(
     return program._replace(outputs=named), {n: shape[1:] for n, shape in net.graph.inputs.items()}
 
 
-def shared_and_frozen(model: Model) -> tuple[dict[str, str], set[str]]:
+def shared_and_frozen(model: trunk.Source) -> tuple[dict[str, str], set[str]]:
     """Return the `first_names` and the `frozen` names that `PortablePolicy` describes."""
     layers = {layer.name: layer for layer in model.graph.layers}
     by_shared_name: dict[str, str] = {}

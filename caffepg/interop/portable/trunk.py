@@ -7,7 +7,7 @@ discrete values and normalise.
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, Sequence
+from typing import Any, Protocol, Sequence
 
 import numpy as np
 from gymnasium import spaces
@@ -15,16 +15,24 @@ from gymnasium import spaces
 from caffepg.backend.params import Params
 from caffepg.backend.prototxt import recurrent
 from caffepg.backend.prototxt.builder import Builder
+from caffepg.backend.prototxt.graph import Graph
+from caffepg.envs.normalizers import ObservationNormalizer
 from caffepg.errors import CaffePGError
 from caffepg.interop.portable import layers
 from caffepg.interop.portable.operators import UnsupportedLayer
-from caffepg.spaces.observations import is_numeric
+from caffepg.spaces.observations import Observations, is_numeric
 from caffepg.spaces.structure import choices, entries, leaves
 
-if TYPE_CHECKING:
-    from caffepg.agent.model import Model
-
 STATE_IN, STATE_OUT = "state_in", "state_out"
+
+
+class Source(Protocol):
+    """A net that reads an env's observations, such as an agent's model or its critic."""
+
+    graph: Graph
+    params: Params
+    observations: Observations
+    normalizer: ObservationNormalizer | None
 
 
 def raw_shape(space: Any) -> tuple[int, ...]:
@@ -32,13 +40,13 @@ def raw_shape(space: Any) -> tuple[int, ...]:
     return space.shape if isinstance(space, spaces.Box) and space.shape else (entries(space),)
 
 
-def states_for(model: Model, outputs: Sequence[str]) -> dict[str, str]:
+def states_for(model: Source, outputs: Sequence[str]) -> dict[str, str]:
     """Return the entries of `recurrent.states` that `outputs` depend on."""
     return recurrent.states(model.graph.pruned(outputs))
 
 
 def build(
-    model: Model, outputs: Sequence[str], params: Params, keep_stops: bool = False
+    model: Source, outputs: Sequence[str], params: Params, keep_stops: bool = False
 ) -> tuple[Builder, dict[str, str]]:
     """Return a net with a batch size of 1, and the name of its flat blob for each of `outputs`.
 
@@ -74,7 +82,7 @@ def build(
     return net, {name: net.reshape(blobs[name], (-1,)) for name in outputs}
 
 
-def _preprocessed(net: Builder, model: Model, name: str) -> str:
+def _preprocessed(net: Builder, model: Source, name: str) -> str:
     """Append the layers that turn a raw input into the trained net's, and return their top."""
     observations, normalizer = model.observations, model.normalizer
     space, shape = observations.spaces[name], observations.shapes[name]
