@@ -104,6 +104,32 @@ def test_raw_observations_go_in_and_the_normaliser_is_inside(space):
     assert np.allclose(logits.softmax(0).detach(), agent.policy.probs(one), atol=1e-5)
 
 
+@pytest.mark.usefixtures("quick_compilation")
+@pytest.mark.parametrize(
+    "output, net, names",
+    [("mean", "td3", ["mean"]), ("policy", "sac", ["mean", "log_std"]), ("q", "dqn", ["q"])],
+)
+def test_an_actor_or_a_greedy_policy_with_an_image_in_a_dict(output, net, names):
+    space = spaces.Dict(eye=spaces.Box(0, 255, (9, 9, 3), np.uint8), level=spaces.Discrete(3))
+    action_space = spaces.Discrete(3) if output == "q" else toys.Aim.action_space
+    env = toys.Random(observation_space=space, action_space=action_space)
+    with caffepg.Agent(env, outputs=[output], net=net, net_arch=[5], squash=True) as agent:
+        rollout = agent.collect(4)
+        (batch,) = agent.batches(rollout)
+        batch.backward(grads={name: 2 * batch.outputs[name] for name in names})
+        ours, expected = flat(agent.gradients()), batch.outputs
+
+    def loss(outputs, _):
+        return sum((outputs[name] ** 2).sum() for name in names) / 4
+
+    for framework in (in_torch, in_jax):
+        outputs, grads = framework(agent.policy, rollout.obs, loss)
+        assert sorted(outputs) == sorted(names) and distance(flat(grads), ours) < 1e-5
+        assert all(np.allclose(outputs[name], expected[name], atol=1e-5) for name in names)
+    if output != "q":
+        assert np.allclose(agent.policy.act(rollout.obs), 2.25 + 1.75 * np.tanh(outputs["mean"]))
+
+
 def test_the_copies_keep_shared_and_frozen_parameters_and_stop_gradients():
     shared = 'param { name: "w" }'
     middle = dense("float", "fc", more=shared) + dense("a.b", "float", more=shared)

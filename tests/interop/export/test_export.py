@@ -1,5 +1,6 @@
 """Tests that exported models act as their policies do in other runtimes."""
 
+import json
 import sys
 
 import numpy as np
@@ -25,6 +26,7 @@ from tests.interop.export.readers import outputs
 BOX = spaces.Box(-3, 3, (3,))
 BOUNDS = spaces.Box(np.float32([[0, -3], [-0.1, 1]]), np.float32([[0.1, 5], [0, 2]]))
 MIXED = spaces.Tuple([spaces.Discrete(3, start=2), BOX, spaces.MultiDiscrete([2, 3])])
+REPLAY = {"steps": 8, "buffer_size": 16, "batch_size": 4, "net_arch": [16], "activation": "tanh"}
 CASES = {
     "discrete": ("ppo", BOX, spaces.Discrete(4, start=1), {}),
     "normalised": ("ppo", spaces.Box(999, 1001, (3,)), spaces.Discrete(4), {"normalize_obs": True}),
@@ -37,6 +39,8 @@ CASES = {
     "channels last": ("a2c", spaces.Box(0, 255, (8, 9, 3), np.uint8), BOX, {}),
     "grey": ("a2c", spaces.Box(0, 255, (8, 9), np.uint8), BOX, {}),
     "c51": ("c51", BOX, spaces.Discrete(3), {}),
+    "sac": ("sac", MIXED, BOUNDS, {**REPLAY, "normalize_obs": True}),
+    "dqn": ("dqn", BOX, spaces.Discrete(4, start=1), REPLAY),
 }
 
 
@@ -68,6 +72,24 @@ def test_three_runtimes_act_as_the_policy_does(
             actions = policy.model.actions
             indices = [part.argmax(1) for part in np.split(found, actions.offsets[1:], axis=1)]
             assert_array_equal(np.transpose(indices) + actions.starts, expected.reshape(40, -1))
+
+
+@pytest.mark.parametrize("algorithm, action_space", [("ddpg", BOUNDS), ("dqn", spaces.Discrete(3))])
+def test_an_image_in_a_dict_and_the_manifest_of_a_policy_that_does_not_sample(
+    train, tmp_path, algorithm, action_space
+):
+    space = spaces.Dict(eye=spaces.Box(0, 255, (8, 9, 3), np.uint8), speed=BOX)
+    env = lambda: toys.Random(observation_space=space, action_space=action_space)  # noqa: E731
+    policy = train(algorithm, env, **REPLAY).policy
+    export(policy, tmp_path / "out", onnx=True)
+    manifest = json.loads((tmp_path / "out" / "manifest.json").read_text())
+    (action,), example = manifest["outputs"], manifest["examples"][0]
+    assert action["shape"] == [1, *(action_space.shape or [3])]
+    batch = {key: np.float32(value) for key, value in example["inputs"].items()}
+    for found in outputs(tmp_path / "out", batch):
+        assert_allclose(found.reshape(1, -1), example["outputs"]["action"], atol=1e-5)
+        is_scores = "sizes" in action["parts"][0]
+        assert_allclose(found.argmax(1) if is_scores else found, policy.act(batch), atol=1e-5)
 
 
 def test_a_normaliser_near_1000_acts_the_same_trained_loaded_and_exported(train, tmp_path):
