@@ -1,16 +1,18 @@
-"""Against PyTorch and Stable-Baselines3, as scripts/peers/reference.py stored their results."""
+"""Compares with the results of other libraries, as scripts/peers/reference.py stored them."""
 
 import parity
 import pytest
 
-GRADIENTS = [name for name, case in parity.cases().items() if "orders" not in case]
+GRADIENTS = [name for name, case in parity.cases().items() if parity.under(case, "gradient/")]
 UPDATES = [f"{a} {env}" for a in ("ppo", "a2c") for env in ("CartPole-v1", "Pendulum-v1")]
+REPLAYED = [n for n, case in parity.cases().items() if "positions" in case and "saturated" not in n]
+TRPO = [name for name in parity.cases() if name.startswith("trpo")]
 
 
-def test_every_algorithm_has_a_stored_gradient():
+def test_every_algorithm_has_a_stored_case():
     from caffepg.algorithms import NAMES
 
-    assert {name.split()[0] for name in GRADIENTS} == set(NAMES)
+    assert {name.split()[0] for name in [*GRADIENTS, *REPLAYED, *TRPO]} == set(NAMES)
 
 
 @pytest.mark.parametrize("fast, select", [(True, "mask"), (False, "mask"), (True, "gather")])
@@ -25,5 +27,29 @@ def test_whole_update(name, fast):
     assert parity.error(name, fast=fast) < 1e-4
 
 
-def test_the_comparison_notices_a_wrong_setting():
-    assert parity.error("ppo softmax", clip_range=0.6) > 1e-2
+@pytest.mark.parametrize("name", REPLAYED)
+def test_off_policy_updates(name):
+    errors = parity.errors(name)
+    assert all(error < 1e-4 for error in errors.values()), errors
+
+
+@pytest.mark.parametrize("name", TRPO)
+def test_trpo_update(name):
+    step, critic = parity.errors(name).values()
+    assert step < 1e-2 and critic < 1e-4
+
+
+@pytest.mark.parametrize(
+    "name, wrong, least",
+    [
+        ("ppo softmax", {"clip_range": 0.6}, 1e-2),
+        ("sac SGD 3-step", {"n_steps": 2}, 1e-2),
+        ("td3", {"target_noise_clip": 10}, 1e-3),
+        ("dqn SGD 3-step", {"max_grad_norm": None}, 1e-2),
+        ("dqn double", {"double_q": False}, 1e-3),
+        ("trpo Pendulum-v1 with a shortened step", {"line_search_shrinking_factor": 0.7}, 2e-2),
+    ],
+    ids=str,
+)
+def test_the_comparison_notices_a_wrong_setting(name, wrong, least):
+    assert parity.error(name, **wrong) > least

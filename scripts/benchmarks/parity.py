@@ -1,22 +1,25 @@
-"""Caffe's gradients and updates against the stored ones of PyTorch and Stable-Baselines3.
+"""Compare Caffe's gradients and updates with the stored ones of PyTorch and Stable-Baselines3.
 
     scripts/run python scripts/benchmarks/parity.py
 
-Each case goes through the algorithm's own `update`. The tests call `error` too.
+Each case goes through the algorithm's own `update`. The tests call `errors` too.
 """
 
 from __future__ import annotations
 
 import argparse
 import functools
+import itertools
 import json
 from pathlib import Path
-from typing import Any, Dict
+from typing import Any
 from unittest import mock
 
 import gymnasium as gym
 import numpy as np
+import parity_replay
 import report
+from parity_replay import Arrays, relative_error, under
 
 from caffepg.data.rollout import ACTIONS, REWARDS, Rollout, RolloutBuffer
 from caffepg.data.samples import Codecs
@@ -24,19 +27,16 @@ from caffepg.envs.slots import EpisodeEnds
 from caffepg.training.trainer import Trainer, in_memory
 
 PEERS = Path(__file__).resolve().parents[1] / "peers"
-Arrays = Dict[str, np.ndarray]
+_CRITIC_LAYERS = ("vf", "value")
 
 
 @functools.lru_cache(maxsize=None)
 def cases() -> dict[str, Arrays]:
     found: dict[str, Arrays] = {}
-    for key, array in np.load(PEERS / "reference.npz").items():
-        found.setdefault(key.split(":")[0], {})[key.split(":")[1]] = array
+    for file in ("reference.npz", "whole_updates.npz"):
+        for key, array in np.load(PEERS / file).items():
+            found.setdefault(key.split(":")[0], {})[key.split(":")[1]] = array
     return found
-
-
-def _under(arrays: Arrays, prefix: str) -> Arrays:
-    return {key[len(prefix) :]: array for key, array in arrays.items() if key.startswith(prefix)}
 
 
 class _Spaces(gym.Env):
@@ -73,12 +73,12 @@ def _start_as(trainer: Trainer, case: Arrays) -> None:
     rollout, real = _rollout(model.codecs, case), case["real"].T
     vars(agent)["collect"] = mock.Mock(return_value=rollout)
 
-    shuffles = mock.Mock(side_effect=list(case.get("orders", [])))
+    shuffles = mock.Mock(side_effect=itertools.cycle(case.get("orders", [])))
     trainer.components.rng = mock.Mock(
         permutation=shuffles, integers=lambda rows, size: np.arange(rows)
     )
     # An algorithm's reference policy or target net is a copy of the weights that it begins with.
-    others = _under(case, "other/")
+    others = under(case, "other/")
     model.parameters.assign({name: others[name] for name in model.params if name in others})
     trainer.begin()
     model.parameters.assign({name: case[f"before/{name}"] for name in model.params})
@@ -94,14 +94,21 @@ def _start_as(trainer: Trainer, case: Arrays) -> None:
 
 
 def error(name: str, **options: Any) -> float:
-    """|ours − theirs| / |theirs|, of the gradient or of the change in the weights."""
-    case = cases()[name]
-    gradient, before = _under(case, "gradient/"), _under(case, "before/")
+    """Return the largest of a case's `errors`."""
+    return float(np.max([*errors(name, **options).values()]))
+
+
+def errors(name: str, **options: Any) -> dict[str, float]:
+    """Return |ours − theirs| / |theirs| of the gradient, or of each net's change."""
+    case, algorithm = cases()[name], name.split()[0]
+    gradient, before = under(case, "gradient/"), under(case, "before/")
     options = {**json.loads(str(case["options"])), **options}
+    if "positions" in case:
+        return parity_replay.errors(algorithm, case, options)
     if gradient:
         options["batch_size"] = case["real"].size
     options.update(net=PEERS / "small.prototxt", ortho_init=True, n_envs=4)
-    with in_memory(name.split()[0], lambda: _Spaces(case), **options) as trainer:
+    with in_memory(algorithm, lambda: _Spaces(case), **options) as trainer:
         _start_as(trainer, case)
         agent = trainer.agent
         if gradient:
@@ -111,21 +118,29 @@ def error(name: str, **options: Any) -> float:
         else:
             trainer.algorithm.update(agent)
             ours = {key: after - before[key] for key, after in agent.policy.params().items()}
-            theirs = {key: after - before[key] for key, after in _under(case, "after/").items()}
-        gaps = [np.linalg.norm(ours[key] - theirs[key]) for key in {*ours, *theirs}]
-    return float(np.linalg.norm(gaps) / np.linalg.norm([*map(np.linalg.norm, theirs.values())]))
+            theirs = {key: after - before[key] for key, after in under(case, "after/").items()}
+    if algorithm != "trpo":
+        return {"the gradient" if gradient else "a whole update": relative_error(ours, theirs)}
+
+    def part(arrays: Arrays, of_critic: bool) -> Arrays:
+        return {k: x for k, x in arrays.items() if k.startswith(_CRITIC_LAYERS) == of_critic}
+
+    parts = {"the policy's step": False, "the critic's update": True}
+    return {what: relative_error(part(ours, x), part(theirs, x)) for what, x in parts.items()}
 
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     rows = []
     for name, case in cases().items():
-        errors = [
-            error(name, fast=fast, select=s) for fast in (True, False) for s in ("mask", "gather")
-        ]
-        report.store("parity", name, errors)
-        what = "a whole update" if "orders" in case else "the gradient"
-        rows.append([name, what, f"{max(errors[:2]):.0e}", f"{max(errors[2:]):.0e}"])
+        ways = itertools.product((True, False), ("mask", "gather"))
+        found = [errors(name, fast=fast, select=select) for fast, select in ways]
+        if "positions" in case:
+            found = [{"four updates": max(by_net.values())} for by_net in found]
+        for what in found[0]:
+            figures = [each[what] for each in found]
+            report.store("parity", name if len(found[0]) == 1 else f"{name}, {what}", figures)
+            rows.append([name, what, f"{max(figures[:2]):.0e}", f"{max(figures[2:]):.0e}"])
     report.table("comparison.md", "parity", ["case", "of", "tuned", "stock"], rows)
 
 

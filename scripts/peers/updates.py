@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Iterator
 from unittest import mock
 
 import gymnasium as gym
 import numpy as np
+import sb3_contrib
 import stable_baselines3 as sb3
+import torch
 from losses import Case
 from stable_baselines3.common.vec_env import DummyVecEnv
 
@@ -23,6 +26,12 @@ _PPO = {"batch_size": 48, "n_epochs": 4, "clip_range": 0.05, "clip_range_vf": 0.
 OPTIONS: dict[str, dict[str, Any]] = {
     "ppo": {**_SHARED, **_PPO, "learning_rate": 0.01},
     "a2c": {**_SHARED, "learning_rate": 0.01},
+}
+_TRPO = {"n_steps": 32, "gamma": 0.9, "gae_lambda": 0.9, "batch_size": 48, "n_critic_updates": 3}
+# The second of these has a KL limit that is so wide that the line search must shorten the step.
+TRPO_OPTIONS: dict[str, dict[str, Any]] = {
+    "": _TRPO,
+    " with a shortened step": {**_TRPO, "target_kl": 0.5, "sub_sampling_factor": 2},
 }
 
 
@@ -45,20 +54,24 @@ def _params(model: Any) -> dict[str, np.ndarray]:
     return {**named, "log_std.0": state["log_std"]} if "log_std" in state else named
 
 
-def _follow_caffes_epsilon(optimizer: Any, *_: Any) -> None:
+def follow_caffes_epsilon(delta: float, optimizer: Any, *_: Any) -> None:
     """Set Adam's eps to match Caffe, which adds it before the bias correction and not after."""
     steps = max((int(state["step"]) for state in optimizer.state.values()), default=0)
-    optimizer.param_groups[0]["eps"] = 1e-5 / np.sqrt(1 - 0.999 ** (steps + 1))
+    optimizer.param_groups[0]["eps"] = delta / np.sqrt(1 - 0.999 ** (steps + 1))
 
 
-def update(algorithm: str, env: str, match_epsilon: bool) -> dict[str, np.ndarray]:
+def update(
+    algorithm: str, env: str, options: dict[str, Any], match_epsilon: bool
+) -> dict[str, np.ndarray]:
     """Return the rollout, the minibatch orders, and the parameters before and after the update."""
     envs = DummyVecEnv([lambda: Recorded(env)] * 4)
     sizes = {"net_arch": [16, 16]}
-    kind = getattr(sb3, algorithm.upper())
-    model = kind("MlpPolicy", envs, seed=0, policy_kwargs=sizes, **OPTIONS[algorithm])
+    kind = getattr(sb3_contrib if algorithm == "trpo" else sb3, algorithm.upper())
+    model = kind("MlpPolicy", envs, seed=0, policy_kwargs=sizes, **options)
     if match_epsilon:
-        model.policy.optimizer.register_step_pre_hook(_follow_caffes_epsilon)
+        model.policy.optimizer.register_step_pre_hook(
+            functools.partial(follow_caffes_epsilon, 1e-5)
+        )
     arrays = {f"before/{name}": value for name, value in _params(model).items()}
     with mock.patch.object(model, "train"):
         model.learn(1)
@@ -73,7 +86,12 @@ def update(algorithm: str, env: str, match_epsilon: bool) -> dict[str, np.ndarra
 
     rng = np.random.default_rng(0)
     arrays["orders"] = np.array([rng.permutation(arrays["real"].size) for _ in range(4)])
-    with mock.patch("numpy.random.permutation", side_effect=list(arrays["orders"])):
+    if algorithm == "trpo":  # caffepg takes every n-th step before it shuffles, and not after.
+        arrays["orders"].sort()
+    # TRPO's conjugate gradients would start from small random numbers, where ours start from zero.
+    with mock.patch("numpy.random.permutation", side_effect=list(arrays["orders"])), mock.patch(
+        "torch.randn_like", torch.zeros_like
+    ):
         model.train()
     return {**arrays, **{f"after/{name}": value for name, value in _params(model).items()}}
 
@@ -81,7 +99,13 @@ def update(algorithm: str, env: str, match_epsilon: bool) -> dict[str, np.ndarra
 def cases() -> Iterator[Case]:
     for algorithm, options in OPTIONS.items():
         for env in ("CartPole-v1", "Pendulum-v1"):
-            yield f"{algorithm} {env}", options, update(algorithm, env, algorithm == "ppo")
+            yield f"{algorithm} {env}", options, update(algorithm, env, options, algorithm == "ppo")
             if algorithm == "ppo":
-                unmatched = update(algorithm, env, False)
+                unmatched = update(algorithm, env, options, False)
                 yield f"{algorithm} {env} with eps unmatched", options, unmatched
+
+
+def trpo_cases() -> Iterator[Case]:
+    for suffix, options in TRPO_OPTIONS.items():
+        for env in ("CartPole-v1", "Pendulum-v1"):
+            yield f"trpo {env}{suffix}", options, update("trpo", env, options, True)
