@@ -16,7 +16,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().with_name("benchmarks")))
 
 import comparison
-import race
+import peer_options
 import report
 
 from caffepg import CaffePGError
@@ -26,7 +26,7 @@ from caffepg.report import plots
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("algorithm", choices=["ppo", "a2c"])
+    parser.add_argument("algorithm", choices=list(peer_options.SHARED))
     parser.add_argument("env")
     parser.add_argument("--seeds", type=int, default=5, help="train seeds 0 to N - 1")
     parser.add_argument("--steps", type=int, help="default: the preset's")
@@ -58,7 +58,7 @@ def main() -> None:
     plots.save(drawing, out / "curves.png")
     raw = {"hardware": report.hardware(), "options": options, **results}
     (out / "results.json").write_text(json.dumps(raw) + "\n")
-    table = comparison.table(results, race.for_peers(args.algorithm, options)["uses_copy"])
+    table = comparison.table(results, peer_options.for_peers(args.algorithm, options)["uses_copy"])
     (out / "table.md").write_text(table)
     print(table, f"written to {out}", sep="")
 

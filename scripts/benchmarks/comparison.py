@@ -1,4 +1,4 @@
-"""Runs of caffepg and Stable-Baselines3 with the same settings, as a table and as curves."""
+"""Trains caffepg and Stable-Baselines3 with the same settings, and makes a table and curves."""
 
 from __future__ import annotations
 
@@ -49,14 +49,19 @@ def compare(algorithm: str, env: str, options: dict[str, Any], seeds: int, jobs:
     return {name: runs[index :: len(LIBRARIES)] for index, name in enumerate(LIBRARIES)}
 
 
+def _speed(runs: list[dict[str, Any]]) -> str:
+    speeds = [run["steady"] for run in runs if run["steady"]]
+    return f"{median(speeds):,.0f}" if speeds else "too short to time"
+
+
 def table(results: Results, uses_copy: bool) -> str:
     score = "final score: IQM [95%]" if len(results["caffepg"]) > 1 else "final score"
     rows = [
         [
             race.NAMES[name],
             intervals.shown([run["score"] for run in runs], 1),
-            f"{median(run['steady'] for run in runs):,.0f}",
-            f"{median(run['seconds'][0] for run in runs):.1f}",
+            _speed(runs),
+            f"{median(run['first'] for run in runs):.1f}",
             f"{median(run['peak_mb'] for run in runs):.0f}",
         ]
         for name, runs in results.items()

@@ -1,4 +1,4 @@
-"""One timed training run in a process of its own, by caffepg or by a peer.
+"""Times one training run of caffepg or of a peer, in a process of its own.
 
 `run` starts it. As a program, this file is caffepg's side; peers/race*.py are the others'. They run
 in this Python if it has them, and otherwise in the one that peers/run builds.
@@ -7,6 +7,7 @@ in this Python if it has them, and otherwise in the one that peers/run builds.
 from __future__ import annotations
 
 import argparse
+import bisect
 import importlib.util
 import json
 import math
@@ -18,6 +19,8 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any, Sequence
+
+from peer_options import check_library, for_peers, resolved
 
 HERE = Path(__file__).resolve().parent
 PEERS = HERE.with_name("peers")
@@ -35,21 +38,6 @@ _SIDES = {
     "rltools": ("rltools", "race_rltools.py"),
     "rejax": ("rejax", "race_rejax.py"),
 }
-_OF_THE_NET = ("critic_net", "blobs", "weights")
-# What the peers are given. Any other option must be at its default.
-SHARED = (
-    *("steps", "seed", "n_envs", "n_steps", "batch_size", "n_epochs", "learning_rate", "gamma"),
-    *("gae_lambda", "clip_range", "clip_range_vf", "ent_coef", "vf_coef", "max_grad_norm"),
-    *("target_kl", "normalize_advantage", "normalize_obs", "normalize_reward", "log_std_init"),
-    *("net", "env_kwargs", "wrappers", "frame_stack", "clip_reward"),
-    *("use_sde", "sde_sample_freq", "ortho_init", "pytorch_init", "net_arch", "activation"),
-    *_OF_THE_NET,
-)
-# What RLtools and Rejax take of those.
-_OF_PLAIN_PPO = {
-    *("steps", "seed", "n_envs", "n_steps", "batch_size", "n_epochs", "learning_rate", "gamma"),
-    *("gae_lambda", "clip_range", "ent_coef"),
-}
 
 
 def run(
@@ -64,16 +52,19 @@ def run(
 ) -> dict[str, Any]:
     """Train with `options` on top of caffepg's defaults, and evaluate on `episodes` episodes.
 
-    The run ends early with the first update that is `steady_seconds` later than the second.
-    The result has, for each update, the `seconds` since the process was started, the `steps` and
-    the mean `returns`; `score`, `peak_mb`, `total` seconds and `steady` steps per second; and for
-    a peer, the seconds that it took to `compile`.
+    Each side makes a record after each update, or every `log_freq` steps if it is off-policy. The
+    steady speed is timed from the second record after `learning_starts`, and the run ends early
+    with the first record that is `steady_seconds` later than that one.
+
+    For each record, the result has the `seconds` since the process was started, the `steps` and the
+    mean `returns`. It also has the `score`, `peak_mb`, the `total` seconds and the figures of
+    `_timing`. A peer's result has the seconds that it took to `compile`.
     """
     command = [*launcher, sys.executable, str(HERE / "race.py")]
+    learning_starts = resolved(algorithm, options).get("learning_starts", 0)
     if library != "caffepg":
         module, program = _SIDES[library]
-        if program != "race.py" and (algorithm != "ppo" or options.keys() - _OF_PLAIN_PPO):
-            raise SystemExit(f"{NAMES[library]} runs PPO, with {', '.join(sorted(_OF_PLAIN_PPO))}")
+        check_library(library, NAMES[library], algorithm, options)
         command = [sys.executable, str(PEERS / program)]
         if not importlib.util.find_spec(module):
             subprocess.run([PEERS / "run", "true"], check=True)  # not on the clock
@@ -87,6 +78,7 @@ def run(
         "env": env,
         "options": options,
         "steady_seconds": steady_seconds,
+        "learning_starts": learning_starts,
     }
     job.update(episodes=episodes, started=(started := time.time()))
     environ = {**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
@@ -99,27 +91,25 @@ def run(
     if process.returncode:
         raise SystemExit(f"{NAMES[library]} failed:\n{process.stderr}")
     result = json.loads(process.stdout.splitlines()[-1])
-    seconds, steps = result["seconds"], result["steps"]
-    warm = min(1, len(steps) - 2)  # the first two updates compile and allocate
-    steady = (steps[-1] - steps[warm]) / (seconds[-1] - seconds[warm]) if warm >= 0 else None
-    return {**result, "total": total, "steady": steady or steps[0] / seconds[0]}
+    return {
+        **result,
+        "total": total,
+        **_timing(result["seconds"], result["steps"], learning_starts),
+    }
 
 
-def for_peers(algorithm: str, options: dict[str, Any]) -> dict[str, Any]:
-    from caffepg import algorithms
-    from caffepg.config import sources
+def _timing(seconds: list[float], steps: list[int], learning_starts: int) -> dict[str, Any]:
+    """Return the `steady` steps per second, the seconds `timed`, and those to the `first` update.
 
-    kind = algorithms.find(algorithm).Settings
-    settings, defaults = vars(sources.resolve(kind, {}, None, options)), vars(kind())
-    for name, value in settings.items():
-        is_schedule = name == "ent_coef" and isinstance(value, str)
-        if is_schedule or (name not in SHARED and value != defaults[name]):
-            raise SystemExit(f"Stable-Baselines3 has nothing like {name}={value}")
-    has_own_form = settings["net"] in (None, "separate", "wide", "nature_cnn", "lstm")
-    is_changed = any(settings[name] != defaults[name] for name in _OF_THE_NET)
-    is_changed |= settings["activation"] not in (None, "tanh", "relu")
-    shared = {name: settings[name] for name in SHARED if name in settings}
-    return {**shared, "uses_copy": is_changed or not has_own_form}
+    The speed is None if the run was too short to separate it from the steps before learning.
+    """
+    first = min(bisect.bisect(steps, learning_starts), len(steps) - 1)
+    warm = min(first + 1, len(steps) - 2)  # The first two updates compile and allocate.
+    if warm < first:
+        steady = None if learning_starts else steps[0] / seconds[0]
+        return {"steady": steady, "timed": 0.0, "first": seconds[first]}
+    timed = seconds[-1] - seconds[warm]
+    return {"steady": (steps[-1] - steps[warm]) / timed, "timed": timed, "first": seconds[first]}
 
 
 def main() -> None:
@@ -134,8 +124,9 @@ def main() -> None:
         result["seconds"].append(time.time() - job["started"])
         result["steps"].append(metrics["time/total_timesteps"])
         result["returns"].append(metrics.get("rollout/ep_rew_mean"))
+        warm = bisect.bisect(result["steps"], job["learning_starts"]) + 1
         seconds, limit = result["seconds"], job["steady_seconds"] or math.inf
-        return len(seconds) < 3 or seconds[-1] - seconds[1] < limit
+        return warm >= len(seconds) or seconds[-1] - seconds[warm] < limit
 
     with tempfile.TemporaryDirectory() as folder:
         options = {"out": folder, "preset": False, "callback": note, "threads": 1, **job["options"]}

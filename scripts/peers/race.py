@@ -1,7 +1,8 @@
-"""Runs one job of ../benchmarks/race.py in Stable-Baselines3 or SBX."""
+"""Runs one job of ../benchmarks/race.py in Stable-Baselines3, sb3-contrib or SBX."""
 
 from __future__ import annotations
 
+import importlib
 import json
 import sys
 from typing import Any
@@ -17,6 +18,13 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from caffepg.envs.make import EnvFactory
 
+_SAME_NAMES = (
+    *("seed", "n_steps", "learning_rate", "gamma", "gae_lambda", "normalize_advantage"),
+    *("ent_coef", "vf_coef", "n_epochs", "clip_range", "clip_range_vf", "target_kl"),
+    *("cg_max_steps", "cg_damping", "n_critic_updates", "sub_sampling_factor"),
+    *("line_search_shrinking_factor", "line_search_max_iter"),
+)
+
 
 class RecordUpdates(BaseCallback):
     def __init__(self, recorder: Any) -> None:
@@ -27,7 +35,7 @@ class RecordUpdates(BaseCallback):
         return self.continues
 
     def _on_rollout_start(self) -> None:  # The previous update has just ended.
-        if self.model.num_timesteps and self.continues:
+        if self.continues and self.recorder.is_due(self.model.num_timesteps):
             returns = [episode["r"] for episode in self.model.ep_info_buffer]
             mean_return = sum(returns) / len(returns) if returns else None
             self.recorder.add_update(self.model.num_timesteps, mean_return)
@@ -42,7 +50,7 @@ def make_env(name: str, options: dict[str, Any]) -> gym.Env:
 
 def make_model(job: dict[str, Any]) -> Any:
     """Return the library's model with the settings that match caffepg's options."""
-    options = dict(job["options"])
+    options = job["options"]
 
     def monitored() -> gym.Env:
         env, limit = Monitor(make_env(job["env"], options)), options["clip_reward"]
@@ -59,47 +67,74 @@ def make_model(job: dict[str, Any]) -> Any:
         import sbx
 
         library, relu = sbx, flax.linen.relu
-    policy = {"log_std_init": options["log_std_init"] or 0.0}
-    if options["net"] == "wide":
-        policy.update(net_arch=[256, 256], activation_fn=relu)
     is_dict = isinstance(envs.observation_space, gym.spaces.Dict)
     name = "MultiInputPolicy" if is_dict else "MlpPolicy"
     name = "CnnPolicy" if is_image_space(envs.observation_space) else name
-    algorithm = getattr(library, job["algorithm"].upper())
-    if options["net"] == "lstm" and not options["uses_copy"]:
-        from sb3_contrib import RecurrentPPO
+    title = job["algorithm"].upper()
+    if "train_freq" in options:
+        import off_policy_arguments
 
-        algorithm, name = RecurrentPPO, "MlpLstmPolicy"
-        policy.update(lstm_hidden_size=64, net_arch=[64], activation_fn=relu)
+        settings = off_policy_arguments.of_algorithm(job, envs.action_space)
+        policy = off_policy_arguments.of_policy(job)
+    else:
+        settings, policy = _on_policy_arguments(job, relu)
+    if options["net"] == "lstm" and not options["uses_copy"]:
+        title, name = "RecurrentPPO", "MlpLstmPolicy"
     if options["activation"]:
         policy["activation_fn"] = relu if options["activation"] == "relu" else torch.nn.Tanh
+    if options["uses_copy"]:
+        name, policy = _copied_policy(job)
+    if title in ("TRPO", "RecurrentPPO"):
+        library = importlib.import_module("sb3_contrib")
+    settings = {key: _schedule(value, options) for key, value in settings.items()}
+    return getattr(library, title)(name, envs, policy_kwargs=policy, **settings)
+
+
+def _on_policy_arguments(job: dict[str, Any], relu: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the arguments of the algorithm's class, and those of the policy's."""
+    options = job["options"]
+    policy = {"log_std_init": options["log_std_init"] or 0.0}
+    if options["net"] == "wide":
+        policy.update(net_arch=[256, 256], activation_fn=relu)
+    if options["net"] == "lstm":
+        policy.update(lstm_hidden_size=64, net_arch=[64], activation_fn=relu)
     policy.update({k: options[k] for k in ("net_arch", "ortho_init") if options[k] is not None})
     if options["pytorch_init"]:
         policy["ortho_init"] = False
-    if options["uses_copy"]:
-        import wrapped_policy
 
-        name = wrapped_policy.WrappedPolicy
-        policy = {"net_and_space": wrapped_policy.for_run(job["env"], options)}
+    known = [*_SAME_NAMES, *(("use_sde", "sde_sample_freq") if options["use_sde"] else ())]
+    settings = {key: options[key] for key in known if options.get(key) is not None}
+    if job["algorithm"] != "a2c":
+        settings["batch_size"] = options["batch_size"] or options["n_envs"] * options["n_steps"]
+    if "max_grad_norm" in options:
+        settings["max_grad_norm"] = options["max_grad_norm"] or float("inf")
+    return settings, policy
 
-    known = ["seed", "n_steps", "learning_rate", "gamma", "gae_lambda", "ent_coef", "vf_coef"]
-    known += ["normalize_advantage"]
-    if options["use_sde"]:
-        known += ["use_sde", "sde_sample_freq"]
-    if job["algorithm"] == "ppo":
-        options["batch_size"] = options["batch_size"] or options["n_envs"] * options["n_steps"]
-        known += ["batch_size", "n_epochs", "clip_range", "clip_range_vf", "target_kl"]
-    settings = {key: _schedule(options[key], options) for key in known if options[key] is not None}
-    settings["max_grad_norm"] = options["max_grad_norm"] or float("inf")
-    return algorithm(name, envs, policy_kwargs=policy, **settings)
+
+def _copied_policy(job: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Return the class of a policy that holds copies of caffepg's nets, and its arguments."""
+    algorithm, env, options = job["algorithm"], job["env"], job["options"]
+    if "train_freq" in options:
+        import wrapped_off_policy
+
+        copies = wrapped_off_policy.for_run(algorithm, env, options)
+        return wrapped_off_policy.POLICIES[algorithm], {"copies": copies}
+    import wrapped_policy
+
+    net, space = wrapped_policy.for_run(env, options)
+    if algorithm == "trpo" and not all(param.requires_grad for param in net.parameters()):
+        raise SystemExit("sb3-contrib's TRPO cannot train a net that has frozen parameters")
+    return wrapped_policy.WrappedPolicy, {"net_and_space": (net, space)}
 
 
 def _schedule(value: Any, options: dict[str, Any]) -> Any:
     """Shift a schedule by one rollout: these libraries read it after a rollout, caffepg before."""
-    if not isinstance(value, str):
+    if not (isinstance(value, str) and value.startswith("lin_")):
         return value
     first = float(value[len("lin_") :])
-    one_rollout = options["n_envs"] * options["n_steps"] / options["steps"]
+    one_rollout = (
+        options["n_envs"] * options.get("train_freq", options["n_steps"]) / options["steps"]
+    )
     return lambda remaining: first * min(max(remaining + one_rollout, 0), 1)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import json
 import math
 import re
@@ -9,9 +10,11 @@ import time
 from pathlib import Path
 from typing import Any
 
+_LOG_FREQ = 20  # An off-policy peer is slow enough that caffepg's default would waste time.
+
 
 class Recorder:
-    """The time, the step count and the mean return at the end of each update of one job."""
+    """Holds the time, the step count and the mean return after the updates of one job."""
 
     def __init__(self, job: dict[str, Any]) -> None:
         self.job = job
@@ -26,10 +29,17 @@ class Recorder:
         self.steps.append(steps)
         self.returns.append(mean_return)
 
+    def is_due(self, steps: int) -> bool:
+        """Return whether an update that ends at `steps` gets a record."""
+        options = self.job["options"]
+        every = (options["log_freq"] or _LOG_FREQ) if "log_freq" in options else 1
+        return self.latest_steps() // every < steps // every or steps >= options["steps"]
+
     def is_out_of_time(self) -> bool:
-        """Return whether the job's `steady_seconds` have passed since the second update."""
+        """Return whether `steady_seconds` have passed since the second record of learning."""
+        warm = bisect.bisect(self.steps, self.job["learning_starts"]) + 1
         limit = self.job["steady_seconds"] or math.inf
-        return len(self.seconds) > 2 and self.seconds[-1] - self.seconds[1] >= limit
+        return warm < len(self.seconds) and self.seconds[-1] - self.seconds[warm] >= limit
 
     def is_over(self) -> bool:
         return self.is_out_of_time() or self.latest_steps() >= self.job["options"]["steps"]

@@ -11,14 +11,15 @@ from stable_baselines3.common.preprocessing import is_image_space, is_image_spac
 
 import caffepg
 
-_OPTIONS = ("seed", "net", "critic_net", "blobs", "weights", "net_arch", "activation")
-_OPTIONS_OF_START = ("ortho_init", "pytorch_init", "log_std_init")
-_OPTIONS_OF_ENV = ("env_kwargs", "wrappers", "frame_stack")
+OPTIONS_OF_THE_NET = (
+    *("seed", "net", "critic_net", "blobs", "weights", "net_arch", "activation"),
+    *("ortho_init", "pytorch_init", "log_std_init", "env_kwargs", "wrappers", "frame_stack"),
+)
 
 
 def for_run(env: str, options: dict[str, Any]) -> tuple[torch.nn.Module, Any]:
     """Return the net with the initial parameters of caffepg's run, and the observation space."""
-    given = {name: options[name] for name in (*_OPTIONS, *_OPTIONS_OF_START, *_OPTIONS_OF_ENV)}
+    given = {name: options[name] for name in OPTIONS_OF_THE_NET}
     with caffepg.Agent(env, n_envs=1, **given) as agent:
         model = agent.policy.model
     if model.recurrent_state or options["use_sde"]:
@@ -38,7 +39,7 @@ class WrappedPolicy(ActorCriticPolicy):
         self.optimizer = self.optimizer_class(learnt, lr=lr_schedule(1), **self.optimizer_kwargs)
 
     def _distribution_and_values(self, obs: Any) -> tuple[Any, torch.Tensor]:
-        outputs = self.net(_raw_obs(self.raw_space, obs))
+        outputs = self.net(raw_obs(self.raw_space, obs))
         names = ["logits"] if "logits" in outputs else ["mean", "log_std"]
         given = [outputs[name] for name in names]
         if isinstance(
@@ -64,9 +65,9 @@ class WrappedPolicy(ActorCriticPolicy):
         return self._distribution_and_values(obs)[1]
 
 
-def _raw_obs(space: Any, obs: Any) -> Any:
+def raw_obs(space: Any, obs: Any) -> Any:
     """Undo Stable-Baselines3's move of an image's channels to the front."""
     if isinstance(space, spaces.Dict):
-        return {key: _raw_obs(part, obs[key]) for key, part in space.items()}
+        return {key: raw_obs(part, obs[key]) for key, part in space.items()}
     was_moved = is_image_space(space) and not is_image_space_channels_first(space)
     return obs.permute(0, 2, 3, 1) if was_moved else obs
