@@ -1,6 +1,6 @@
-"""The speed benchmark. Run it on an idle machine; docs/speed.md has the method.
+"""Run the speed benchmark. It needs an idle machine, and docs/speed.md has the method.
 
-scripts/peers/run python scripts/benchmarks/speed.py [race] [floor] [growth] [memory] [start]
+scripts/peers/run python scripts/benchmarks/speed.py [PART ...]
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import speed_tables
 import speed_turns
 from speed_costs import growth, memory, start
 from speed_floor import floor
+from speed_off_policy import off_policy
 from speed_tasks import TASKS
 
 _PACKAGES = (
@@ -41,4 +42,4 @@ def race() -> None:
 
 
 if __name__ == "__main__":
-    report.run_parts(__doc__, [race, floor, growth, memory, start])
+    report.run_parts(__doc__, [race, off_policy, floor, growth, memory, start])

@@ -1,4 +1,4 @@
-"""The tasks of the speed benchmark, and who runs them."""
+"""Lists the tasks of the speed benchmark, and the libraries that run them."""
 
 from __future__ import annotations
 
@@ -37,6 +37,7 @@ class Task(NamedTuple):
     options: dict[str, Any]
     more_entries: tuple[str, ...] = ()
     algorithm: str = "ppo"
+    steady_seconds: float = 0.8
 
     def entries(self) -> list[str]:
         return [key for key in ENTRIES if key in ("caffepg", "stock", "sb3", *self.more_entries)]

@@ -16,19 +16,22 @@ import report
 import speed_tables
 from speed_tasks import CARTPOLE, CORE, ENTRIES, TASKS, TURNS, Task
 
-STEADY_SECONDS = 0.8
-
 
 def timed(task: Task, key: str, seed: int) -> dict[str, Any]:
     entry = ENTRIES[key]
     options = {**task.options, **entry.options, "steps": 10**9, "seed": seed}
     result = race.run(
-        entry.library, task.algorithm, task.env, options, cores=CORE, steady_seconds=STEADY_SECONDS
+        entry.library,
+        task.algorithm,
+        task.env,
+        options,
+        cores=CORE,
+        steady_seconds=task.steady_seconds,
     )
     figures = {
         "steady": result["steady"],
-        "steady_seconds": result["seconds"][-1] - result["seconds"][1],
-        "first": result["seconds"][0],
+        "steady_seconds": result["timed"],
+        "first": result["first"],
         "compile": result.get("compile", 0),
         "peak_mb": result["peak_mb"],
     }
@@ -36,13 +39,13 @@ def timed(task: Task, key: str, seed: int) -> dict[str, Any]:
 
 
 def warm_up() -> None:
-    """Has our C++ compiled, and RLtools' forgotten, so that its first turn times its compiling."""
+    """Compile our C++, and delete RLtools' so that its first turn times its compilation."""
     race.run("caffepg", "ppo", CARTPOLE, {"steps": 1})
     shutil.rmtree(Path(sys.prefix, "var", "rltools"), ignore_errors=True)
 
 
 def in_turns(task: Task, keys: Collection[str] = ENTRIES, turns: int = TURNS) -> dict[str, Any]:
-    """Each entry's runs, by its key."""
+    """Return each entry's runs under its key."""
     runs: dict[str, list[Any]] = {key: [] for key in task.entries() if key in keys}
     for turn in range(turns):
         for key, own_runs in runs.items():

@@ -1,0 +1,47 @@
+"""Times SAC and DQN beside the other libraries, once learning has started."""
+
+from __future__ import annotations
+
+from statistics import median
+
+import report
+import speed_turns
+from speed_tables import Runs, Table
+from speed_tasks import CARTPOLE, ENTRIES, PENDULUM, Task
+
+_PEERS = ("sb3", "sbx", "rltools")
+_SECONDS = 2.0  # The slowest library needs this long for a few hundred steps.
+TASKS = {
+    "SAC, Pendulum, 64-64, batch 100": Task(
+        PENDULUM, {"net_arch": [64, 64], "batch_size": 100}, ("sbx", "rltools"), "sac", _SECONDS
+    ),
+    "SAC, Pendulum, 256-256, batch 256": Task(PENDULUM, {}, ("sbx",), "sac", _SECONDS),
+    # ε has its final value from the start, since a library may skip the net for a random action.
+    "DQN, CartPole, 64-64, batch 32": Task(
+        CARTPOLE, {"exploration_initial_eps": 0.05}, ("sbx",), "dqn", _SECONDS
+    ),
+}
+
+
+def table(results: dict[str, Runs]) -> Table:
+    rows = []
+    for name, runs in results.items():
+        for key in (key for key in ("caffepg", *_PEERS) if key in runs):
+            speeds = [run["steady"] for run in runs[key]]
+            ratios = [ours["steady"] / speed for ours, speed in zip(runs["caffepg"], speeds)]
+            task, ratio = name, ""
+            if key != "caffepg":
+                task, ratio = "", report.times(ratios, 2 if median(ratios) < 2 else 1)
+            rows.append(
+                [task, ENTRIES[key].label, f"{median(speeds):,.0f}", ratio, str(len(speeds))]
+            )
+    return ["task", "library", "steps/s", "caffepg over it", "turns"], rows
+
+
+def off_policy() -> None:
+    results = {}
+    for name, task in TASKS.items():
+        print(name, flush=True)
+        results[name] = speed_turns.in_turns(task, ("caffepg", *_PEERS))
+    report.store("speed", "off_policy", results)
+    report.table("speed.md", "off-policy", *table(results))
