@@ -1,4 +1,4 @@
-"""compare.py on the tasks of docs/comparison.md, as one table and one figure.
+"""Run compare.py on the tasks of docs/comparison.md, and make one table and one figure.
 
 scripts/peers/run python scripts/benchmarks/head_to_head.py [ALGO/ENV/STEPS ...] [--jobs N]
 """
@@ -22,7 +22,9 @@ TASKS = (
     "ppo/Acrobot-v1/80k",
     "a2c/Acrobot-v1/80k",
     "ppo/Pendulum-v1/60k",
+    "sac/HalfCheetah-v5/50k",
 )
+FEWER_SEEDS = {"sac/HalfCheetah-v5/50k": 3}
 
 
 def publish(results: dict[str, comparison.Results]) -> None:
@@ -32,11 +34,12 @@ def publish(results: dict[str, comparison.Results]) -> None:
         mean, (_, low, high) = intervals.interval(ours)[0], intervals.interval(theirs)
         verdict = "**below**" if mean < low else "above" if mean > high else "inside"
         scores = [intervals.shown(ours, 1), intervals.shown(theirs, 1)]
-        rows.append([*name.split("/"), *scores, verdict])
+        rows.append([*name.split("/"), len(ours), *scores, verdict])
     header = [
         "algorithm",
         "env",
         "steps",
+        "seeds",
         "caffepg",
         "Stable-Baselines3",
         "ours, to their interval",
@@ -66,9 +69,8 @@ def main() -> None:
     for name in args.tasks or TASKS:
         algorithm, env, steps = name.split("/")
         options = {**algorithms.preset(algorithm, env), "steps": 1000 * int(steps.rstrip("k"))}
-        stored = report.store(
-            "head_to_head", name, comparison.compare(algorithm, env, options, SEEDS, args.jobs)
-        )
+        runs = comparison.compare(algorithm, env, options, FEWER_SEEDS.get(name, SEEDS), args.jobs)
+        stored = report.store("head_to_head", name, runs)
         results = {task: stored[task] for task in TASKS if task in stored}
         publish(results)
         draw(results)

@@ -1,4 +1,4 @@
-"""The learning benchmark: train with the presets, and score each final policy.
+"""Run the learning benchmark, which trains with the presets and scores each final policy.
 
     scripts/peers/run python scripts/benchmarks/learning.py [ALGO/ENV ...] [--jobs N]
 
@@ -54,6 +54,14 @@ TASKS = {
     "grpo/CartPole-v1": Task(475),
     "c51/CartPole-v1": Task(480, "CleanRL 481 (500k)"),
     "c51/Acrobot-v1": Task(-88, "CleanRL -87.7 (500k)"),
+    "sac/Pendulum-v1": Task(-175, "Zoo -157 (20k)"),
+    "sac/LunarLanderContinuous-v3": Task(200, "Zoo 260 (v2, 500k)"),
+    "td3/Pendulum-v1": Task(-175, "Zoo -152 (20k)"),
+    "td3/LunarLanderContinuous-v3": Task(200, "Zoo 207 (v2, 300k)"),
+    "ddpg/Pendulum-v1": Task(-175, "Zoo -152 (20k)"),
+    "dqn/CartPole-v1": Task(475, "Zoo 500 (50k)"),
+    "dqn/Acrobot-v1": Task(-90, "Zoo -76.6 (100k)"),
+    "trpo/Pendulum-v1": Task(-175, "Zoo -175 (100k)"),
     "reinforce/Sphere-v0": Task(0, config="sphere", baseline=baselines.sphere),
     "rloo/Sort-v0": Task(0, config="sort", baseline=baselines.sort),
     "grpo/Sort-v0": Task(0, config="sort", baseline=baselines.sort),
@@ -82,7 +90,8 @@ def row(name: str, runs: list[dict[str, Any]]) -> list[str]:
         target = f"{least:.2f}, {what}"
     met = (min(scores) if task.every_seed else median) >= least
     target += ": met" if met else ": **missed**"
-    steps = f"{round(statistics.median(run['steps'] for run in runs), -5) // 1000:,}k"
+    taken = statistics.median(run["steps"] for run in runs)
+    steps = f"{round(taken, -5 if taken > 95_000 else -4) // 1000:,.0f}k"
     is_small = abs(least) <= 1
     each = " / ".join(format(value, ".2f" if is_small else ",.0f") for value in scores)
     shown = format(median, ".2f" if is_small else ",.1f")
