@@ -1,4 +1,4 @@
-"""What the examples' policies have to beat: a description and a mean return for each."""
+"""Describes and scores the baselines that the examples' policies have to beat."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ EPISODES = 1000
 
 @functools.lru_cache(maxsize=None)
 def sphere(episodes: int = EPISODES) -> tuple[str, float]:
-    """Random moves until the view's quality passes a threshold, the best of ten."""
+    """Score random moves until the view's quality passes the best of ten thresholds."""
     env = gym.make("examples.sphere:Sphere-v0")
 
     def play(threshold: float, seed: int) -> float:
@@ -36,7 +36,7 @@ def sphere(episodes: int = EPISODES) -> tuple[str, float]:
 
 @functools.lru_cache(maxsize=None)
 def sort() -> tuple[str, float]:
-    """Each place's commonest digit, over all prompts."""
+    """Score the answer that has each place's commonest digit over all prompts."""
     env = gym.make("examples.sort:Sort-v0")
     env.reset()
     digits, length = (

@@ -1,5 +1,7 @@
-"""Statistics over seeds, after Agarwal et al. (2021), "Deep RL at the Edge of the Statistical
-Precipice": the interquartile mean, with a percentile bootstrap interval."""
+"""Summarises seeds by their interquartile mean, with a percentile bootstrap interval.
+
+This follows Agarwal et al. (2021), "Deep RL at the Edge of the Statistical Precipice".
+"""
 
 from __future__ import annotations
 
@@ -10,12 +12,12 @@ from scipy import stats
 
 
 def iqm(values: np.ndarray, axis: int = -1) -> np.ndarray:
-    """The mean of the middle half."""
+    """Return the mean of the middle half."""
     return stats.trim_mean(values, 0.25, axis)
 
 
 def interval(values: Sequence[float]) -> tuple[float, float, float]:
-    """The interquartile mean, and the two ends of its 95% interval."""
+    """Return the interquartile mean, and the two ends of its 95% interval."""
     centre = float(iqm(np.array(values)))
     if min(values) == max(values):  # SciPy refuses a single value
         return centre, centre, centre

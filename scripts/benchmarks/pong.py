@@ -1,4 +1,4 @@
-"""The start of PPO's learning curve on Pong, with one thread for each rank.
+"""Record the start of PPO's learning curve on Pong, with one thread for each rank.
 
 scripts/peers/run mpiexec -n 2 python scripts/benchmarks/pong.py [--seconds N]
 """

@@ -1,4 +1,4 @@
-"""The best rate of numpy's sgemm on one core, in GFLOP/s, and the name of OpenBLAS's kernel."""
+"""Print the best rate of numpy's sgemm on one core, in GFLOP/s, and OpenBLAS's kernel."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import threadpoolctl
 
 
 def measured() -> tuple[float, str]:
-    """In a process of its own, in which OpenBLAS is free to choose its kernel."""
+    """Measure in a process of its own, in which OpenBLAS is free to choose its kernel."""
     environ = {name: value for name, value in os.environ.items() if "OPENBLAS" not in name}
     environ["OPENBLAS_NUM_THREADS"] = "1"
     rate, kernel = json.loads(subprocess.check_output([sys.executable, __file__], env=environ))

@@ -1,4 +1,4 @@
-"""Where benchmarks and studies put their raw results and their tables."""
+"""Writes the raw results and the tables of benchmarks and studies into the docs."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def store(name: str, key: str, value: Any) -> dict[str, Any]:
 
 
 def times(ratios: Collection[float], digits: int) -> str:
-    """The median of `ratios`, with their range."""
+    """Format the median of `ratios`, with their range."""
     middle, low, high = (f"{pick(ratios):.{digits}f}" for pick in (median, min, max))
     return f"{middle}x ({low} to {high})"
 
@@ -52,7 +52,7 @@ def table(page: str, name: str, header: Sequence[str], rows: Sequence[Sequence[A
 
 
 def run_parts(description: str, parts: Sequence[Callable[[], None]]) -> None:
-    """A command line that runs the named functions, or all of them."""
+    """Run the functions that the command line names, or else all of them."""
     by_name = {part.__name__: part for part in parts}
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(by_name)}; default: all")

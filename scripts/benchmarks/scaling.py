@@ -1,4 +1,4 @@
-"""Workers, MPI and pixels, timed. Run it on an idle machine with at least two cores.
+"""Time workers, MPI and pixels. This needs an idle machine with at least two cores.
 
 scripts/peers/run python scripts/benchmarks/scaling.py [ranks] [workers] [pixels]
 """

@@ -1,4 +1,4 @@
-"""What caffepg alone costs: as the work grows, over a long run, and before its first step."""
+"""Measures caffepg's costs as the work grows, over a long run, and before its first step."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Where a step's time goes, beside the least that its env and its matrix products could take."""
+"""Splits a step's time, and finds the least that its env and its matrix products could take."""
 
 from __future__ import annotations
 

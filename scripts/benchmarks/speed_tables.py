@@ -1,4 +1,4 @@
-"""The tables and the picture of the speed benchmark's race."""
+"""Makes the tables and the picture of the speed benchmark's race."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def _middle(runs: Runs, key: str, figure: str = "steady") -> float:
 
 
 def _rows(results: dict[str, Runs]) -> Iterator[tuple[str, str, Runs]]:
-    """A name, our entry and the task's runs: all tasks with plain envs, then the other forms."""
+    """Yield a name, our entry and the task's runs. The tasks with plain envs come first."""
     for key in OURS:
         for name, runs in results.items():
             if key in runs:

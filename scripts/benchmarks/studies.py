@@ -1,4 +1,4 @@
-"""The post's claims, measured. Each study writes raw results, a table and a figure into docs/.
+"""Measure the post's claims. Each study writes raw results, a table and a figure into docs/.
 
 scripts/run python scripts/benchmarks/studies.py [slots] [updates] [select] [variance]
 """
@@ -41,7 +41,7 @@ def _with_errors(groups: list[Any]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _acting_speed(trajectories: int, seed: int, fast: bool) -> float:
-    """Steps per second of a batch-20 net whose first slots hold trajectories."""
+    """Return the steps per second of a batch-20 net whose first slots hold trajectories."""
     with caffepg.Agent(ENV, outputs=("policy",), seed=seed, fast=fast) as agent:
         net, outputs = agent.policy.model.network.make_net(["logits"], 20)
         envs, rng = [gym.make(ENV) for _ in range(trajectories)], np.random.default_rng(seed)
@@ -73,7 +73,7 @@ def slots() -> None:
 
 
 def _update_run(n_batches: int, update: str, seed: int) -> tuple[float, float]:
-    """The mean drift of a log-probability before its batch is reached, and the mean return."""
+    """Return the mean drift of a log-probability before its batch, and the mean return."""
     rate = 0.01 * (n_batches if update == "accumulate" else 1)  # the same step for each sample
     options = {"n_envs": 20, "n_steps": n_batches, "batch_size": 20, "update": update, "seed": seed}
     options.update(solver="sgd", learning_rate=rate, steps=40_000, max_grad_norm=None)
@@ -124,7 +124,7 @@ class _ManyActions(gym.Env):
 
 
 def _select_cost(actions: int, select: str) -> tuple[float, float]:
-    """Milliseconds for an update of 64 rows, and the process's peak memory."""
+    """Return the milliseconds for an update of 64 rows, and the process's peak memory."""
     rng, times = np.random.default_rng(0), []
     options = {"select": select, "batch_size": 64, "ortho_init": False, "threads": 1}
     with caffepg.Agent(_ManyActions(actions), outputs=("policy",), **options) as agent:
@@ -168,7 +168,7 @@ class _GAE(caffepg.Algorithm):
 
 
 def _gradient(algorithm: caffepg.Algorithm, agent: caffepg.Agent, rollout: Any) -> np.ndarray:
-    """What this algorithm's own update hands to the solver, for the policy's weights."""
+    """Return what this algorithm's own update hands to the solver, for the policy's weights."""
     with mock.patch.multiple(agent, collect=mock.Mock(return_value=rollout), step=mock.Mock()):
         algorithm.update(agent)
     gradients = agent.gradients()

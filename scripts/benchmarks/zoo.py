@@ -1,4 +1,4 @@
-"""Entries of RL Baselines3 Zoo's files, trained by caffepg and by Stable-Baselines3.
+"""Train entries of RL Baselines3 Zoo's files with caffepg and with Stable-Baselines3.
 
 scripts/peers/run python scripts/benchmarks/zoo.py ZOO/hyperparams [ALGO/ENV ...]
 """
