@@ -253,7 +253,8 @@ class Agent:
 
         Its layers are those of the option `critic_net`; or of `net`, if that has a blob `q` that
         depends on an input `action`; or else of a shipped MLP, behind a CNN for images. It has the
-        run's `net_arch`, `activation`, `blobs`, solver and batch size.
+        run's `net_arch`, `activation`, `blobs`, solver and batch size. With the output "policy",
+        `critic_net` is meant for this method only under `ContinuousControlSettings`.
 
         Args:
             count: The number of Q-functions, each with parameters of its own.

@@ -80,7 +80,10 @@ class WarmStart:
             if saved.get("number") == network.number and shapes == network.parameters.shapes:
                 network.set_params(saved["params"])
                 return
-        log.info("%s has no network like %s, which starts afresh", self.path, network.graph.origin)
+        origin = network.graph.origin
+        log.warning(
+            "%s has no network like the one from %s, which starts afresh", self.path, origin
+        )
 
     def _check_acts_alike(self, source: Model, model: Model) -> None:
         """Raise CaffePGError unless both models choose the same actions."""

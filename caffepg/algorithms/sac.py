@@ -21,6 +21,7 @@ import caffepg
 from caffepg import Schedule, option
 
 LOG_STD_MIN, LOG_STD_MAX = -20.0, 2.0
+ZERO = np.zeros((1, 1), np.float32)
 
 
 class SAC(caffepg.Algorithm):
@@ -63,6 +64,9 @@ class SAC(caffepg.Algorithm):
         self.target_critic = self.critic.copy()
         solver = {"solver": s.solver, "learning_rate": s.learning_rate}
         self.temperature = agent.network("scalar", shapes={"zero": 1}, **solver)
+        is_new = not self.temperature.params()["scalar.0"].any()  # It may be from `start_from`.
+        if is_new and isinstance(s.ent_coef, str):
+            self.temperature.set_params({"scalar.0": [math.log(s.initial_alpha())]})
         self.n_updates = 0
 
     def update(self, agent: caffepg.Agent) -> dict[str, float]:
@@ -85,12 +89,12 @@ class SAC(caffepg.Algorithm):
         actions, log_probs, offsets = sample(actor, agent.rng)
         mean_log_prob = float(log_probs.sum()) / rows
 
-        # The temperature. Its net learns log(α / initial α).
-        alpha = s.initial_alpha()
-        if isinstance(s.ent_coef, str):
-            alpha *= math.exp(self.temperature.forward({"zero": [[0.0]]})["scalar"].item())
+        # The temperature. Its net learns log α.
+        alpha = s.ent_coef
+        if isinstance(alpha, str):
+            alpha = math.exp(self.temperature.forward({"zero": ZERO})["scalar"].item())
             entropy = -actions.shape[1] if isinstance(s.target_entropy, str) else s.target_entropy
-            self.temperature.backward({"scalar": [[-(mean_log_prob + entropy)]]})
+            self.temperature.backward({"scalar": np.array([[-(mean_log_prob + entropy)]])})
             self.temperature.step()
 
         # The critic. Termination removes the entropy term too.

@@ -13,6 +13,7 @@ from caffepg.backend import probe
 from caffepg.backend.prototxt import adapt, embeddings, recurrent
 from caffepg.backend.prototxt.graph import Graph
 from caffepg.config.settings import AgentSettings
+from caffepg.distributions.deterministic import Deterministic
 from caffepg.distributions.greedy import Greedy
 from caffepg.errors import CaffePGError, log
 from caffepg.nn import architecture, net_file
@@ -78,8 +79,9 @@ def _choose_files(
     """
     name, critic_name, distribution = settings.net, settings.critic_net, outputs.distribution
     has_own_critic = outputs.critic and not isinstance(distribution, Greedy)
+    is_separate = settings.has_separate_critic() or isinstance(distribution, Deterministic)
     # An earlier run's algorithm may have had a critic.
-    if settings.has_separate_critic() or (settings.start_from and not has_own_critic):
+    if is_separate or (settings.start_from and not has_own_critic):
         critic_name = None
     if critic_name and not has_own_critic:
         raise CaffePGError("critic_net is set, but with these settings no critic is learnt")
@@ -94,7 +96,7 @@ def _choose_files(
         name = cnn = architecture.cnn_for(space)
     elif name is None or (needs_trunks and cnn):
         name = distribution.default_net
-    has_mlp_critic = settings.has_separate_critic() and is_shipped(settings.critic_net)
+    has_mlp_critic = is_separate and is_shipped(settings.critic_net)
     has_mlp = _is_mlp(name) or _is_mlp(critic_name) or has_mlp_critic
     if architecture.is_asked_for(settings) and not has_mlp:
         raise CaffePGError(

@@ -89,7 +89,7 @@ def errors(algorithm: str, case: Arrays, options: dict[str, Any]) -> dict[str, f
             if isinstance(net, dict):
                 for name, array in net.items():
                     array[...] = given[name]
-            elif role != "temperature":  # Ours learns log α less its first value.
+            else:
                 net.set_params(given)
         start = {role: {k: x.copy() for k, x in params(net).items()} for role, net in nets.items()}
         _learn_as(trainer, case)

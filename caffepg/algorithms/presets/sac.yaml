@@ -7,9 +7,11 @@ Pendulum-v1:
 
 LunarLanderContinuous-v*:
   steps: 300_000
-  learning_rate: lin_7.3e-4
+  n_envs: 4
+  learning_rate: lin_2e-3
   learning_starts: 10_000
-  tau: 0.01
+  tau: 0.02
+  n_steps: 3
   net_arch: [64, 64]
   batch_size: 128
 

@@ -9,7 +9,9 @@ Pendulum-v1:
 
 LunarLanderContinuous-v*:
   steps: 300_000
-  learning_rate: lin_1e-3
+  n_envs: 4
+  learning_rate: lin_2e-3
+  tau: 0.02
   learning_starts: 10_000
   action_noise: normal
   n_steps: 3
