@@ -199,6 +199,30 @@ def check_against_stock(graph, blobs, scale=1.0):
         assert np.linalg.norm(tuned - stock) <= 1e-5 * np.linalg.norm(stock)
 
 
+@settings(max_examples=20)
+@given(SIZES, st.lists(SIZES, min_size=1, max_size=3), st.integers(0, 2), st.booleans())
+def test_concat_for_any_shape_and_axis(rows, widths, axis, joins_the_input):
+    text, names = INPUT, [f"part{i}" for i in range(len(widths))]
+    for name, width in zip(names, widths):
+        dims = [-1, 2, 3]
+        dims[axis or 1] = width if axis else 2
+        shape = " ".join(f"dim: {dim}" for dim in dims)
+        text += dense(f"{name}_flat", "obs", dims[1] * dims[2])
+        text += layer(
+            name, "Reshape", f"{name}_flat", more=f"reshape_param {{ shape {{ {shape} }} }}"
+        )
+    if joins_the_input:  # The input takes no gradient.
+        text += layer(
+            "rows", "Reshape", "obs", more="reshape_param { shape { dim: 0 dim: 2 dim: 3 } }"
+        )
+        names.insert(0, "rows")
+    more = "".join(f'bottom: "{name}" ' for name in names[1:]) + f"concat_param {{ axis: {axis} }}"
+    text += layer("joined", "Concat", names[0], more=more) + layer("bent", "TanH", "joined")
+    graph = spec.parse_net(text + dense("y", "bent", 2, "loss_weight: 1"), "test")
+    assert ("TunedConcat" in {x.type for x in rewriting.tuned(graph).layers}) == (len(names) > 1)
+    check_against_stock(graph.bind(rows, {"obs": (6,)}), ["joined"], scale=0.5)
+
+
 @settings(max_examples=30)
 @given(SIZES, st.lists(SIZES.filter(lambda size: size > 1), min_size=1, max_size=3), st.booleans())
 def test_the_heads_for_any_shape(rows, sizes, is_gaussian):

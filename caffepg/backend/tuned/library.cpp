@@ -2,6 +2,7 @@
 // native.py compiles this file, and registers them with Caffe.
 
 #include "activations.hpp"
+#include "concat.hpp"
 #include "convolution.hpp"
 #include "heads.hpp"
 #include "inner_product.hpp"
@@ -46,6 +47,7 @@ extern "C" void register_with_caffe() {
   AddLayer<ConvolutionLayer>("TunedConvolution");
   AddLayer<LSTMLayer>("TunedLSTM");
   AddLayer<BiasLayer>("TunedBias");
+  AddLayer<ConcatLayer>("TunedConcat");
   AddLayer<LogSoftmaxHead>("TunedLogSoftmax");
   AddLayer<EntropyHead>("TunedEntropy");
   AddLayer<GaussianHead>("TunedGaussian");

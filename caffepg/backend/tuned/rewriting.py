@@ -9,7 +9,7 @@ from caffepg.backend.prototxt import heads, spec
 from caffepg.backend.prototxt.graph import Graph
 from caffepg.backend.tuned import native
 
-_LAYERS = ("TanH", "ReLU", "Bias", "InnerProduct", "Convolution", "LSTM")
+_LAYERS = ("TanH", "ReLU", "Bias", "Concat", "InnerProduct", "Convolution", "LSTM")
 # One layer replaces each of these heads. The table has the type and the tops of that layer.
 _HEADS = {
     "log_softmax": ("TunedLogSoftmax", ["log_probs"]),
@@ -41,7 +41,9 @@ def tuned(graph: Graph) -> Graph:
 
 def _has_tuned_form(layer: Any) -> bool:
     has_static_input = layer.type == "LSTM" and len(layer.bottom) != 4
-    return layer.type in _LAYERS and not (has_static_input or layer.inner_product_param.transpose)
+    joins_nothing = layer.type == "Concat" and len(layer.bottom) == 1
+    is_special = has_static_input or joins_nothing or layer.inner_product_param.transpose
+    return layer.type in _LAYERS and not is_special
 
 
 def _can_fuse(product: Any, activation: Any) -> bool:
