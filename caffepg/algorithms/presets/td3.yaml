@@ -10,12 +10,14 @@ Pendulum-v1:
 LunarLanderContinuous-v*:
   steps: 300_000
   n_envs: 4
-  learning_rate: lin_2e-3
+  gamma: 0.995
+  learning_rate: lin_1e-3
   tau: 0.02
   learning_starts: 10_000
   action_noise: normal
-  n_steps: 3
-  net_arch: [64, 64]
+  noise_std: 0.3
+  n_steps: 5
+  net_arch: [128, 128]
   batch_size: 128
 
 HalfCheetah-v*: &mujoco
