@@ -6,6 +6,7 @@ import contextlib
 import difflib
 import importlib
 import logging
+import threading
 from typing import Any, Iterable, Iterator
 
 log = logging.getLogger("caffepg")
@@ -27,6 +28,26 @@ def quiet(wanted: bool = True) -> Iterator[None]:
         yield
     finally:
         log.disabled = before
+
+
+@contextlib.contextmanager
+def each_warning_once() -> Iterator[None]:
+    """Drop the repeats of any warning that this thread logs while the context is open."""
+    thread = threading.get_ident()
+    seen: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        if record.thread != thread or record.levelno < logging.WARNING:
+            return True
+        before = len(seen)
+        seen.add(record.getMessage())
+        return len(seen) > before
+
+    log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_new)
 
 
 def unknown(what: str, name: object, choices: Iterable[str]) -> str:

@@ -1,21 +1,24 @@
-"""Manages process-wide state: a global lock, SIGINT and SIGTERM, and the limit of RAM."""
+"""Manages process-wide state: locks, SIGINT and SIGTERM, and the limit of RAM."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import os
+import resource
 import signal
 import threading
 import time
 from pathlib import Path
-from typing import Any, ContextManager, Iterator, NoReturn
+from typing import Any, Callable, ContextManager, Iterator, NoReturn, TypeVar, cast
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _ECHO_SECONDS = 2  # Launchers often pass the same signal on twice.
 _PR_SET_PDEATHSIG = 1
 _RAM_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _lock = threading.RLock()
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def global_lock() -> ContextManager[Any]:
@@ -24,6 +27,17 @@ def global_lock() -> ContextManager[Any]:
     That state is the warning filters, the import caches, `__main__` and the BLAS thread count.
     """
     return _lock
+
+
+def takes_turns(method: Method) -> Method:
+    """Make a method hold its object's `_lock`, so that calls from several threads take turns."""
+
+    @functools.wraps(method)
+    def locked(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._lock:
+            return method(self, *args, **kwargs)
+
+    return cast(Method, locked)
 
 
 def _free_in_child() -> None:
@@ -75,8 +89,10 @@ def deferred_signals() -> Iterator[list[int]]:
 
 
 def ram_bytes() -> int:
-    """Return the machine's RAM, or the limit of this process's container if that is lower."""
+    """Return the machine's RAM, or any lower limit of this process or of its container."""
     sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    limits = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    sizes += [limit for limit in limits if limit != resource.RLIM_INFINITY]
     for path in _RAM_LIMITS:
         with contextlib.suppress(OSError, ValueError):  # The text "max" stands for no limit.
             sizes.append(int(Path(path).read_text()))

@@ -36,6 +36,7 @@ from caffepg.errors import CaffePGError, log, unknown
 from caffepg.estimators import checks
 from caffepg.nn.network import Network
 from caffepg.nn.recurrent_state import NEEDS_ROLLOUTS
+from caffepg.process import takes_turns
 
 Under = Union[Mapping[str, np.ndarray], Policy, None]
 _FEW_ROWS = 100  # Fewer rows than this give a normaliser poor statistics.
@@ -51,8 +52,9 @@ class _Settings(AgentSettings):
 class Agent:
     """Envs in batch slots, a net and its solver. docs/own-algorithm.md is a guide to this class.
 
-    Under MPI each rank has its own slots and rollouts, and all ranks must make the same calls. Once
-    the agent is closed, its methods raise `CaffePGError`.
+    Under MPI each rank has its own slots and rollouts, and all ranks must make the same calls.
+    Calls from several threads take turns. Once the agent is closed, its methods raise
+    `CaffePGError`.
 
     Args:
         env: A Gymnasium id, a function that returns an env, an env, or a VectorEnv.
@@ -79,7 +81,7 @@ class Agent:
                 env = Components(settings, outputs, env, factory, world, stack)
                 self._stack = stack.pop_all()
             atexit.register(self.close)  # Python would wait for the workers, and MPI for a rank.
-        self._components, self._learner = env, env.learner
+        self._components, self._learner, self._lock = env, env.learner, env.learner.lock
 
     @property
     def _open(self) -> Components:
@@ -91,6 +93,7 @@ class Agent:
         self._stack.enter_context(self._open.comm.guard())
         return self
 
+    @takes_turns
     def __exit__(self, *exception: Any) -> None:
         if not self._learner.is_closed and exception[0] is None:
             self._components.comm.allgather(None, "closing")
@@ -134,6 +137,7 @@ class Agent:
 
     # Data
 
+    @takes_turns
     def collect(
         self,
         n_steps: int | None = None,
@@ -177,6 +181,7 @@ class Agent:
             own.stats.add(*of_rank)
         return rollout
 
+    @takes_turns
     def samples(self, obs: Any, actions: Any, action_mask: Any = None) -> Samples:
         """Make samples from outside data, for `batches`, `log_probs` and `forward`.
 
@@ -211,6 +216,7 @@ class Agent:
         inputs = model.normalized(given.raw_inputs)
         return Samples(model.codecs, inputs, given.raw_inputs, given.action_mask, raw_actions)
 
+    @takes_turns
     def replay_buffer(self, capacity: int, *, renormalize: bool = False) -> ReplayBuffer:
         """Make an empty replay buffer.
 
@@ -227,6 +233,7 @@ class Agent:
         """
         return self._open.replay_buffer(capacity, renormalize)
 
+    @takes_turns
     def network(self, prototxt: str | os.PathLike[str], **options: Any) -> Network:
         """Make another network, whose `forward` takes the `inputs` of this agent's samples.
 
@@ -248,6 +255,7 @@ class Agent:
         """
         return self._open.network(prototxt, options)
 
+    @takes_turns
     def critic(self, count: int = 1) -> Network:
         """Make a network of Q-functions that take the action, as `network` makes any other.
 
@@ -270,6 +278,7 @@ class Agent:
 
     # Forward passes
 
+    @takes_turns
     def forward(self, samples: Samples, *, under: Under = None) -> dict[str, np.ndarray]:
         """Compute the net's outputs.
 
@@ -290,6 +299,7 @@ class Agent:
         blobs = model.predict(model.output_blobs, samples.net_inputs, samples.raw_actions)
         return model.shaped(dict(zip(model.output_blobs, map(_finite, blobs))))
 
+    @takes_turns
     def log_probs(self, samples: Samples, *, under: Under = None) -> np.ndarray:
         """Compute log π(a|s) of the actions taken.
 
@@ -316,6 +326,7 @@ class Agent:
             rollout.old_values = values[0][:, 0]
         return _finite(model.log_probs(terms, samples.raw_actions))
 
+    @takes_turns
     def values(self, rollout: Rollout, *, under: Under = None) -> tuple[np.ndarray, np.ndarray]:
         """Compute the critic's estimates before and after each step.
 
@@ -431,11 +442,12 @@ class Agent:
             other: The policy.
 
         Raises:
-            CaffePGError: The policy is for other spaces, or predicts something else.
+            CaffePGError: The policy is for other spaces, encodes them differently, or predicts
+                something else.
         """
         if not isinstance(other, Policy):
             raise CaffePGError(f"check_fits takes a policy, not {other!r:.80}")
-        other.model.check_reads(self._open.model.codecs, "the agent's env")
+        other.model.check_stands_for(self._open.model, "the agent")
         ours, theirs = self.policy.model.distribution.sizes, other.model.distribution.sizes
         if theirs != ours:
             raise CaffePGError(f"the other policy predicts {theirs}, and the agent {ours}")
@@ -490,8 +502,10 @@ class Agent:
         Raises:
             CaffePGError: No gradient has been added since the last step.
         """
-        self._open.learner.optimizer.step()
+        with self._lock, self._learner.model.parameters.lock:
+            self._open.learner.optimizer.step()
 
+    @takes_turns
     def gradients(self) -> dict[str, np.ndarray]:
         """Read the gradients that `step` would clip and apply.
 
@@ -501,10 +515,12 @@ class Agent:
         """
         return self._open.learner.optimizer.gradients()
 
+    @takes_turns
     def clear_gradients(self) -> None:
         """Drop the gradients that have been added up, without a step."""
         self._open.learner.optimizer.clear_gradients()
 
+    @takes_turns
     def polyak_update(self, target: dict[str, np.ndarray], tau: float) -> None:
         """Move the parameters of a target net towards the agent's own, in place.
 
@@ -555,6 +571,7 @@ class Agent:
             return standardized(values, self._open.comm)
         return standardized_within(values, within, self._open.comm)
 
+    @takes_turns
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the policy as a run, which `load`, `caffepg eval` and `caffepg export` open.
 

@@ -60,7 +60,8 @@ class Batch:
             raise CaffePGError(CLOSED)
         self._learner, self._epoch, model = learner, epoch, learner.model
         rows, chunks, self._total = minibatch
-        self._pass = learner.latest = learner.network.run(epoch.inputs, chunks)
+        with learner.lock:
+            self._pass = learner.latest = learner.network.run(epoch.inputs, chunks)
         outputs, distribution, critic = self._pass.outputs, model.distribution, model.outputs.critic
 
         self._picked = kernels.pick(outputs[distribution.terms], epoch.columns, rows)
@@ -148,7 +149,6 @@ class Batch:
                 is drawn or the parameters change.
         """
         learner, model = self._learner, self._learner.model
-        self._check_current()
         scale = 1 / (self._total if divisor is None else self._summed(divisor))
         # Each loss head takes the negated gradient of its output.
         masks: Inputs = {}
@@ -182,7 +182,9 @@ class Batch:
         if not masks:
             raise CaffePGError("backward needs weights, targets, ent_coef or grads")
 
-        learner.network.backpropagate(self._pass, masks)
+        with learner.lock:
+            self._check_current()
+            learner.network.backpropagate(self._pass, masks)
         self._masks, learner.records = masks, self._epoch.records
         has_only_grads = terms is None and errors is None and grads is not None
         learner.records.append((terms, weights, None if has_only_grads else self.entropies, errors))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -11,10 +12,11 @@ from caffepg import limits
 from caffepg.agent.model import Model
 from caffepg.comm import Comm
 from caffepg.config.settings import AgentSettings
-from caffepg.data.episodes import Episode, EpisodeTracker
+from caffepg.data.episodes import EpisodeTracker
 from caffepg.data.rollout import ACTIONS, INFO, MASK, RAW, REWARDS, Rollout, RolloutBuffer
 from caffepg.distributions.base import Sampling
 from caffepg.distributions.exploration import ActionNoise, Exploration
+from caffepg.envs.episode_scores import Episode, recorded
 from caffepg.envs.infos import FinalInfoReader, InfoMetrics
 from caffepg.envs.normalizers import RewardNormalizer
 from caffepg.envs.slots import EpisodeEnds, Slots
@@ -49,13 +51,14 @@ class Collector:
             raise CaffePGError("a group's envs need one seed, and this vector env takes no list")
 
         self._episodes = EpisodeTracker(settings.seed, own_slots, settings.slots_per_group())
-        self.slots = Slots(vec_env, *model.codecs, self._episodes.next_seed, own_slots.start)
+        self._final_infos = FinalInfoReader(settings.info_keys)
+        next_seed, keys = self._episodes.next_seed, self._final_infos.keys
+        self.slots = Slots(vec_env, *model.codecs, next_seed, keys, own_slots.start)
         self.slots.start()
         self._mid_episode = True  # whether the slots can go on from where they are
         self._saved_obs: Inputs | None = None  # where they were at a checkpoint, until replayed
         self._net, self._views = model.network.make_net(model.acting_blobs, vec_env.size)
         self._states = model.recurrent_state.zeros(vec_env.size)
-        self._final_infos = FinalInfoReader(settings.info_keys)
         _check_part_rewards(settings, model.distribution.parts)
         self.reward_normalizer = (
             RewardNormalizer(settings.gamma) if settings.normalize_reward else None
@@ -81,10 +84,11 @@ class Collector:
             self._check_size(n_steps)
             self._continue_episodes()
 
-        buffer, info_metrics = RolloutBuffer(slots.size, n_steps or _FIRST_CAPACITY), []
+        buffer = RolloutBuffer(slots.size, n_steps or _FIRST_CAPACITY)
         forward, sample = self._net.forward, model.distribution.sample
         blobs = [self._views[name] for name in model.distribution.sample_blobs]
         keys = list(dict.fromkeys([*info_keys, *self._settings.part_rewards.values()]))
+        slots.step_keys = keys
         self._mid_episode = False  # An exception would leave steps unrecorded.
         explores = exploration.epsilon or exploration.action_noise
         first_clock, action_noise = slots.clock, self._action_noise
@@ -104,12 +108,10 @@ class Collector:
             row[REWARDS], ends = slots.step(actions)
             if action_noise and (ends or idle):
                 action_noise.reset([*idle, *(ends.slots if ends else ())])
-            if ends:
-                info_metrics += self._final_infos.of(slots, ends.slots)
             if self._states:
                 self._advance_states(idle, ends)
             if keys:
-                row.update({(INFO, key): x for key, x in slots.info_arrays(keys, idle).items()})
+                row.update({(INFO, key): x for key, x in slots.step_infos.items()})
             buffer.add(row, idle, ends)
         self._mid_episode = n_steps is not None
 
@@ -125,8 +127,19 @@ class Collector:
         rollout.episode_returns = np.array([episode.total for episode in ended])
         self._shape_rewards(rollout)
         rollout.infos = {key: rollout.infos[key] for key in info_keys}
-        recorded = [Episode(x.total, x.length) for x in slots.vec_env.take_episode_scores()]
-        return rollout, ended, recorded, info_metrics
+        return (rollout, ended, *self._read_final_infos(buffer.ends, ended))
+
+    def _read_final_infos(
+        self, all_ends: list[EpisodeEnds], ended: list[Episode]
+    ) -> tuple[list[Episode], list[InfoMetrics]]:
+        """Return the scores that the envs have recorded, and the metrics in the last infos."""
+        if not all_ends:
+            return [], []
+        finals = [pair for ends in all_ends for pair in zip(ends.slots, ends.infos)]
+        metrics = self._final_infos.metrics(info for _, info in finals)
+        finals.sort(key=operator.itemgetter(0))  # This is the order of `ended`.
+        scores = [recorded(info, played) for (_, info), played in zip(finals, ended) if info]
+        return [score for score in scores if score], metrics
 
     def _advance_states(self, idle: list[int], ends: EpisodeEnds | None) -> None:
         """Take the next states. A slot's are zero after an episode, and after a step of reset."""

@@ -33,6 +33,7 @@ from caffepg.nn.network import Network, RunContext
 from caffepg.nn.outputs import ACTION, Outputs
 from caffepg.nn.recurrent_state import NEEDS_ROLLOUTS
 from caffepg.runs.checkpoints import Checkpoint
+from caffepg.spaces import structure
 from caffepg.spaces.actions import BoxActions
 
 S = TypeVar("S", bound=AgentSettings)
@@ -187,6 +188,8 @@ def build_model(
     distribution = distributions.for_space(action_space, names, settings.squash)
     outputs = Outputs.named(output_names, distribution)
     graph, outputs, observations = env_net.build_graph(settings, outputs, observation_space)
+    for space in (observations.space, action_space):
+        structure.describe(space)  # This refuses a space that could not be saved.
     rng = np.random.default_rng([settings.seed, 0])
     model = Model(graph, observations, outputs, settings.fast, int(rng.integers(2**31)))
     if settings.normalize_obs:
@@ -244,6 +247,11 @@ def _warn_of_settings(settings: AgentSettings, model: Model) -> None:
                 "or wrap the env in RescaleAction",
                 box.space,
             )
+    if model.normalizer and not model.normalizer.affine:
+        log.warning(
+            "normalize_obs has no effect here, because it leaves images and an Embed layer's "
+            "indices as they are. A shipped net scales an image's values from 0 to 1 itself"
+        )
     if settings.sequence_length and not model.recurrent_state:
         log.warning("sequence_length is ignored, since the net has no recurrent layer")
     if settings.sde_sample_freq > 0 and not any(leaf.name == "sde" for leaf in leaves):

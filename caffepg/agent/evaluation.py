@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import itertools
 import time
@@ -14,11 +15,10 @@ from caffepg import limits
 from caffepg.agent.model import Model
 from caffepg.agent.policy import Policy
 from caffepg.config.options import whole_number
-from caffepg.envs import infos
-from caffepg.envs.episode_scores import with_recorded_episodes
+from caffepg.envs import episode_scores, infos
 from caffepg.envs.make import EnvOverrides
 from caffepg.envs.slots import Slots
-from caffepg.envs.vec_env import SerialVecEnv, VecEnv
+from caffepg.envs.vec_env import VecEnv
 from caffepg.errors import CaffePGError, log
 
 _SECONDS_BETWEEN_LINES = 5
@@ -40,10 +40,12 @@ class EvalSettings:
     deterministic: bool = True
     max_steps: int | None = None
     info_keys: Sequence[str] = ()
+    workers: int = 0
 
     def __post_init__(self) -> None:
         self.episodes = whole_number("episodes", self.episodes, at_least=1)
         self.seed = whole_number("seed", self.seed, at_least=0)
+        self.workers = whole_number("workers", self.workers, at_least=0)
         if self.max_steps is not None:
             self.max_steps = whole_number("max_steps", self.max_steps, at_least=1)
             limits.check("max_steps", self.max_steps, limits.EPISODE_STEPS, "steps")
@@ -96,33 +98,38 @@ def evaluate(
 def run_evaluation(
     policy: Policy, env: Any, settings: EvalSettings, overrides: EnvOverrides
 ) -> EvalResult:
-    """Make the envs, check that they fit the policy, and play the episodes."""
+    """Make the envs, play the episodes, and close the envs."""
     with contextlib.ExitStack() as stack:
-        vec_env = overrides.make_vec_env(policy.env_factory, env, stack)
-        try:
-            policy.model.check_fits(vec_env.observation_space, vec_env.action_space, "the env")
-        except CaffePGError as error:
-            raise CaffePGError(f"{error}{policy.env_factory.wrapper_hint()}") from None
+        workers = min(settings.workers, settings.episodes)
+        vec_env = overrides.make_vec_env(policy.env_factory, env, stack, workers)
+        check_fits(policy, vec_env, "the env")
         return play(policy.model, vec_env, settings)
+
+
+def check_fits(policy: Policy, vec_env: VecEnv, what: str) -> None:
+    """Refuse envs in which the policy cannot act. `what` names them in the error."""
+    try:
+        policy.model.check_fits(vec_env.observation_space, vec_env.action_space, what)
+    except CaffePGError as error:
+        raise CaffePGError(f"{error}{policy.env_factory.wrapper_hint()}") from None
 
 
 def play(
     model: Model, vec_env: VecEnv, settings: EvalSettings, watch: Callable[[], None] | None = None
 ) -> EvalResult:
     """Play episodes in `vec_env`, and call `watch` in each state that they pass through."""
-    if isinstance(vec_env, SerialVecEnv):
-        vec_env = vec_env.wrapped(with_recorded_episodes)
     returns: list[float] = []
-    metrics: list[infos.InfoMetrics] = []
-    slots = Slots(vec_env, *model.codecs, lambda slot: settings.seed + len(returns) + slot)
-    final_infos = infos.FinalInfoReader(settings.info_keys)
+    finals: list[dict[str, Any]] = []
+    reader = infos.FinalInfoReader(settings.info_keys)
+    slots = Slots(vec_env, *model.codecs, lambda i: settings.seed + len(returns) + i, reader.keys)
     cut, next_report = 0, time.monotonic() + _SECONDS_BETWEEN_LINES
     # Each slot plays one episode in each round, so that short episodes are not favoured.
     while len(returns) < settings.episodes:
         slots.start(once=True)
-        states, totals = model.recurrent_state.zeros(slots.size), np.zeros(slots.size)
-        limit = _EpisodeLimit(vec_env.has_time_limit, settings.max_steps)
-        counted = range(min(slots.size, settings.episodes - len(returns)))
+        count = min(slots.size, settings.episodes - len(returns))
+        slots.rest(range(count, slots.size))
+        states, scores = model.recurrent_state.zeros(slots.size), _Scores(slots)
+        limit = _EpisodeLimit(vec_env.time_limit is not None, settings.max_steps)
         # The noise follows from the round's first seed, so that an episode can be repeated alone.
         rng = np.random.default_rng([settings.seed + len(returns), 3])
         noise = itertools.repeat(None)
@@ -130,32 +137,65 @@ def play(
         while slots.playing and limit.allows_step(slots):
             if watch:
                 watch()
-            idle, inputs = slots.idle, {**model.normalized(slots.obs), **states}
+            inputs = {**model.normalized(slots.obs), **states}
             actions, next_states = model.act(inputs, slots.action_mask, next(noise))
             states = dict(zip(states, next_states))
-            rewards, ends = slots.step(actions)
-            earned = np.array(rewards)
-            if idle:
-                earned[idle] = 0
-            totals += earned
-            if ends:
-                metrics += final_infos.of(slots, [slot for slot in ends.slots if slot in counted])
+            scores.step(actions)
             if time.monotonic() >= next_report:
                 next_report = time.monotonic() + _SECONDS_BETWEEN_LINES
                 log.info("evaluating: %d of %d episodes are done", len(returns), settings.episodes)
         if watch:
             watch()
-        unfinished = [slot for slot in counted if slot not in slots.idle]
-        metrics += final_infos.of(slots, unfinished)
+        unfinished = [slot for slot in range(count) if slot not in scores.finals]
+        finals += [*scores.finals.values(), *copy.deepcopy(vec_env.infos(unfinished, reader.keys))]
         cut += len(unfinished)
-        returns += totals.tolist()
+        returns += scores.totals[:count].tolist()
     if cut and not settings.max_steps:
         log.warning(
             "%d episode(s) were cut off, after %s steps or %s with no new observation. Give the "
             "env a time limit, as with env_kwargs max_episode_steps=N",
             *(cut, f"{limits.EPISODE_STEPS:,}", f"{limits.STUCK_STEPS:,}"),
         )
-    return EvalResult(np.array(returns[: settings.episodes]), infos.means(metrics))
+    return EvalResult(np.array(returns), infos.means(reader.metrics(finals)))
+
+
+class _Scores:
+    """Steps the slots through one episode each, and finds the env's own score of each.
+
+    If a recorder's episode goes on through a reset, as an Atari game does after a lost life, the
+    slot plays on until the recorder has a score.
+
+    Attributes:
+        totals: The score of each slot so far.
+        finals: The last info of each slot whose episode has ended.
+    """
+
+    def __init__(self, slots: Slots) -> None:
+        self._slots, self._has_recorder = slots, episode_scores.has_recorder(slots.vec_env)
+        self.totals, self._lengths = np.zeros(slots.size), np.zeros(slots.size, int)
+        self.finals: dict[int, dict[str, Any]] = {}
+        self._undecided: dict[int, dict[str, Any]] = {}  # These slots' resets will tell.
+
+    def step(self, actions: np.ndarray) -> None:
+        slots, is_playing = self._slots, np.ones(self._slots.size, bool)
+        if slots.idle:
+            is_playing[slots.idle] = False
+        rewards, ends = slots.step(actions)
+        self.totals += rewards * is_playing
+        self._lengths += is_playing
+        for slot, terminated, info in zip(ends.slots, ends.terminated, ends.infos) if ends else ():
+            played = episode_scores.Episode(self.totals[slot], self._lengths[slot])
+            score = episode_scores.recorded(info, played)
+            if self._has_recorder and terminated and not score:
+                self._undecided[slot] = info
+                slots.play_on(slot)
+            else:
+                self.totals[slot], self.finals[slot] = (score or played).total, info
+        for slot in [slot for slot in self._undecided if slot not in slots.idle]:
+            info = self._undecided.pop(slot)
+            if not episode_scores.goes_on(slots.vec_env, slot, self._lengths[slot]):
+                self.finals[slot] = info
+                slots.rest([slot])
 
 
 class _EpisodeLimit:

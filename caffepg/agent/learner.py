@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 from typing import Any, Optional, Tuple
 
 import numpy as np
@@ -40,6 +41,7 @@ class Learner:
     Attributes:
         latest: The latest forward pass. Only its batch may still go backward.
         records: The backward passes of the latest epoch that had any.
+        lock: Is held by each call of the agent, and by each pass in the training net.
     """
 
     def __init__(
@@ -81,7 +83,7 @@ class Learner:
         self.network = BaseNetwork(graph, model.parameters, self.optimizer, outputs)
         self.latest: ForwardPass | None = None
         self.records: list[LossRecord] = []
-        self.is_closed = False
+        self.is_closed, self.lock = False, threading.RLock()
 
     def inputs(self, samples: Samples) -> Inputs:
         """Return all that the training net takes from the samples."""

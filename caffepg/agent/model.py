@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import weakref
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
 import numpy as np
 
-from caffepg import distributions
+from caffepg import distributions, kernels
 from caffepg.backend.params import load_caffemodel, to_caffemodel
 from caffepg.backend.prototxt import heads, python_layers, spec
 from caffepg.backend.prototxt.graph import Graph
 from caffepg.config.settings import AgentSettings
 from caffepg.data.rollout import Rollout
-from caffepg.data.samples import Codecs, Samples
+from caffepg.data.samples import Samples
 from caffepg.distributions.base import Mask, Sampling
 from caffepg.distributions.greedy import EPSILON, Greedy
 from caffepg.envs.normalizers import CLIP, ObservationNormalizer
@@ -24,8 +25,10 @@ from caffepg.nn.base_network import BaseNetwork
 from caffepg.nn.outputs import Outputs
 from caffepg.nn.parameters import Parameters
 from caffepg.nn.recurrent_state import RecurrentState
-from caffepg.spaces import structure
+from caffepg.spaces import compatibility, structure
 from caffepg.spaces.actions import BoxActions
+from caffepg.spaces.compatibility import Codecs
+from caffepg.spaces.masks import ObservedMasks
 from caffepg.spaces.observations import Inputs, Observations, count_rows
 
 
@@ -51,7 +54,9 @@ class Model:
         self.distribution.add_head(with_head, has_mask=True)
         self.network = BaseNetwork(with_head, self.parameters)
         self.acting_blobs = (*self.distribution.sample_blobs, *self.recurrent_state.next_blobs)
+        self.observed_masks = ObservedMasks(observations.space, self.actions)
         self._borrower: Model | None = None
+        self._readable: weakref.WeakSet[Observations] = weakref.WeakSet()  # of other models
         self.is_squashed = type(self.actions) is BoxActions and self.actions.squash
 
     def normalized(self, inputs: Inputs) -> Inputs:
@@ -93,7 +98,10 @@ class Model:
         self, inputs: Inputs, action_mask: Mask, noise: Any = None
     ) -> tuple[np.ndarray, list[np.ndarray]]:
         """Return each row's raw action and next states. Without noise it is the likeliest one."""
+        self.parameters.check_finite()
         blobs = self.network.predict(self.acting_blobs, inputs, count_rows(inputs))
+        if not all(map(kernels.all_finite, blobs)) and any(np.isnan(x).any() for x in blobs):
+            raise CaffePGError("the policy's net gives NaN for this observation")
         count = len(self.distribution.sample_blobs)
         return self.distribution.sample(blobs[:count], action_mask, noise), blobs[count:]
 
@@ -225,18 +233,18 @@ class Model:
 
     def check_fits(self, observation_space: Any, action_space: Any, what: str) -> None:
         """Refuse spaces that this model was not made for. `what` names their owner in the error."""
-        if not self.observations.fits(observation_space):
-            ours, theirs = self.observations.space, observation_space
-        elif not structure.same_layout(self.actions.space, action_space):
-            ours, theirs = self.actions.space, action_space
-        else:
-            return
-        raise CaffePGError(f"{what} has the space {theirs}, and the policy is for {ours}")
+        compatibility.check_spaces(self.codecs, observation_space, action_space, what)
 
     def check_reads(self, codecs: Codecs, what: str) -> None:
-        """Refuse data that was encoded for another kind of net."""
-        self.check_fits(codecs.observations.space, codecs.actions.space, what)
-        ours, theirs = self.observations.shapes, codecs.observations.shapes
-        layouts = [(one.transposed, list(one.indices)) for one in (self.observations, codecs[0])]
-        if ours != theirs or layouts[0] != layouts[1]:
-            raise CaffePGError(f"{what} has the inputs {theirs}, and the policy's net has {ours}")
+        """Refuse data whose encoding would give this model's weights another meaning."""
+        if codecs.observations not in self._readable:
+            compatibility.check_encoding(self.codecs, codecs, what)
+            self._readable.add(codecs.observations)
+
+    def check_stands_for(self, other: Model, what: str) -> None:
+        """Refuse another model if this one's weights would mean something else in its place."""
+        self.check_reads(other.codecs, what)
+        ours, theirs = (getattr(model.distribution, "support", None) for model in (self, other))
+        if not (ours is None or theirs is None or np.array_equal(ours, theirs)):
+            own, given = (f"{len(x)} atoms from {x[0]:g} to {x[-1]:g}" for x in (ours, theirs))
+            raise CaffePGError(f"{what} has {given}, and the policy has {own}")

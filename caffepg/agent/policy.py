@@ -11,9 +11,9 @@ from caffepg.backend.prototxt import heads
 from caffepg.distributions.greedy import Greedy
 from caffepg.envs.make import EnvFactory
 from caffepg.errors import CaffePGError, optional_import
+from caffepg.estimators.checks import is_scalar
 from caffepg.interop.portable.program import PortablePolicy
 from caffepg.spaces.batches import mapped
-from caffepg.spaces.composite import masks_in_observations
 from caffepg.spaces.observations import Inputs, ObservationError, first_bad_row
 
 _NOT_GIVEN: Any = object()  # A state of None is not missing: it is that of an episode's start.
@@ -88,6 +88,11 @@ class Policy:
         Raises:
             CaffePGError: An argument does not fit the policy.
         """
+        if not (type(deterministic) is bool or deterministic is None or is_scalar(deterministic)):
+            raise CaffePGError(
+                f"deterministic must be True or False, not {deterministic!r:.80}. Give a mask by "
+                "its name, as action_mask="
+            )
         model, given = self.model, self._encoded(obs, action_mask)
         inputs = self._inputs(given, state)
         noise = None if deterministic else next(model.noise(self.rng, given.rows))
@@ -163,6 +168,7 @@ class Policy:
             raise CaffePGError(f"{error}{self.env_factory.wrapper_hint()}") from None
 
     def _inputs(self, given: Encoded, state: Any) -> Inputs:
+        self.model.parameters.check_finite()
         inputs, layout = self.model.normalized(given.raw_inputs), self.model.recurrent_state
         if not layout:
             if not (state is None or state is _NOT_GIVEN):
@@ -183,7 +189,8 @@ class Policy:
         Returns:
             A copy of each parameter. LAYER.0 is a layer's first blob, and LAYER.1 is its bias.
         """
-        return self.model.parameters.copies()
+        with self.model.parameters.lock:
+            return self.model.parameters.copies()
 
     def set_params(self, params: Mapping[str, Any]) -> None:
         """Replace some or all of the parameters.
@@ -194,7 +201,8 @@ class Policy:
         Raises:
             CaffePGError: A name is unknown, or an array has the wrong shape or is not finite.
         """
-        self.model.parameters.assign(params)
+        with self.model.parameters.lock:
+            self.model.parameters.assign(params)
 
     def to_torch(self) -> Any:
         """Copy the net to PyTorch. `set_params(module.state_dict())` brings its parameters back.
@@ -239,7 +247,7 @@ def encode(model: Model, obs: Any, action_mask: Any = None, to_act: bool = True)
         raise CaffePGError(f"observation {bad} holds NaN or infinity")
     masks = None
     if action_mask is None and to_act:
-        masks = masks_in_observations(batch, model.observations.space, model.actions)
+        masks = model.observed_masks.of(batch)
     elif action_mask is not None:
         is_nested = isinstance(action_mask, tuple) and bool(model.distribution.parts)
         sized = isinstance(action_mask, (list, tuple)) or np.ndim(action_mask) > 0

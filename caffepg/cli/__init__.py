@@ -8,7 +8,7 @@ import sys
 from typing import Sequence
 
 from caffepg.cli import arguments
-from caffepg.errors import CaffePGError, log
+from caffepg.errors import CaffePGError, each_warning_once, log
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -25,9 +25,13 @@ def main(argv: Sequence[str] | None = None) -> int:
             os.environ["GLOG_minloglevel"] = "0"  # noqa: SIM112
         from caffepg.cli import commands
 
-        return getattr(commands, f"run_{args.command}")(args) or 0
+        with each_warning_once():
+            return getattr(commands, f"run_{args.command}")(args) or 0
     except CaffePGError as error:
         print(f"caffepg: error: {error}", file=sys.stderr)
+        return 2
+    except MemoryError as error:
+        print(f"caffepg: error: the RAM has run out. {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import collections
-from typing import Any, Mapping, NamedTuple
+from typing import Any, Mapping
 
 import numpy as np
 
 from caffepg import limits
 from caffepg.data.rollout import Rollout
+from caffepg.envs.episode_scores import Episode
 from caffepg.envs.infos import InfoMetrics, means
 
 _RECENT = 100  # The statistics are means over this many episodes.
-
-
-class Episode(NamedTuple):
-    total: float  # the env's own return
-    length: int
 
 
 class EpisodeTracker:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 from typing import Any, Callable, Mapping, NamedTuple
 
 import numpy as np
@@ -14,10 +15,11 @@ from caffepg.config.settings import AgentSettings
 from caffepg.data.frames import Frames
 from caffepg.data.large_array import LargeArray
 from caffepg.data.rollout import Rollout
-from caffepg.data.samples import Codecs, Samples
+from caffepg.data.samples import Samples
 from caffepg.envs.normalizers import RewardNormalizer
 from caffepg.errors import CaffePGError
 from caffepg.estimators.checks import floats, fraction
+from caffepg.spaces.compatibility import Codecs
 from caffepg.spaces.observations import Inputs
 
 _SCALAR_BYTES = 4 + 1 + 8  # These hold a transition's reward, `terminated` and `following`.
@@ -94,20 +96,21 @@ class ReplayBuffer:
             else:
                 step_bytes += 2 * 4 * math.prod(shape)
         limit = int(_SHARE_OF_RAM * process.ram_bytes())
-        advice = f"that is {_SHARE_OF_RAM:.0%} of this machine's RAM. Lower buffer_size"
+        advice = f"that is {_SHARE_OF_RAM:.0%} of the RAM that may be used. Lower buffer_size"
         limits.check("the replay buffer", self._size * step_bytes, limit, "bytes", advice)
 
         # The keys, which checkpoints store, are actions, rewards, terminated, obs/NAME and
         # next_obs/NAME. Any action masks are under legal and next_legal. The column `following`
         # has the number of the episode's next transition, or -1. Transitions are numbered from 0.
         self._columns: dict[str, np.ndarray] = {}
-        self._added = 0
+        self._added, self._lock = 0, threading.RLock()
         self._unfinished: dict[int, int] = {}  # It has the latest transition of such slots.
         self._clock = -1  # The latest rollout ended at this step of the collector.
 
     def __len__(self) -> int:
         return min(self._added, self._size)
 
+    @process.takes_turns
     def add(self, rollout: Rollout) -> np.ndarray:
         """Store a rollout's transitions. Once the buffer is full, they replace the oldest.
 
@@ -161,11 +164,21 @@ class ReplayBuffer:
             places = indices = indices % self._size
         for name, array in rows.items():
             if name not in self._columns:
-                self._columns[name] = np.zeros((self._size, *array.shape[1:]), array.dtype)
+                self._columns[name] = self._new_column(name, array)
             self._columns[name][places] = array
         self._added += count
         return indices
 
+    def _new_column(self, name: str, like: np.ndarray) -> np.ndarray:
+        # A transition that was stored without a mask allows every action.
+        fill: Any = np.ones if name in ("legal", "next_legal") else np.zeros
+        try:
+            return fill((self._size, *like.shape[1:]), like.dtype)
+        except MemoryError:
+            cause = "the replay buffer does not fit into the RAM that is left"
+            raise CaffePGError(f"{cause}; lower buffer_size") from None
+
+    @process.takes_turns
     def sample(
         self,
         size: int | None = None,

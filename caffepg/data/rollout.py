@@ -9,8 +9,9 @@ from typing import Any, Callable, Mapping
 import numpy as np
 
 from caffepg import kernels
-from caffepg.data.samples import Codecs, Samples
+from caffepg.data.samples import Samples
 from caffepg.envs.slots import EpisodeEnds
+from caffepg.spaces.compatibility import Codecs
 from caffepg.spaces.observations import Inputs
 
 # These keys of a step in the buffer are numbers, so that no input of a net can have their names.
@@ -63,9 +64,13 @@ class Rollout(Samples):
         """Whether each step is the last of its piece."""
         return self.terminated | self.truncated
 
-    @functools.cached_property
+    @property
     def next_obs(self) -> Any:
         """The observation that each step led to. At an episode's end, it is the final one."""
+        return self._next_obs
+
+    @functools.cached_property
+    def _next_obs(self) -> Any:
         return self._obs_at(self.next_row)
 
     @property
@@ -83,7 +88,7 @@ class RolloutBuffer:
         # A cell is one slot in one step. The cells are numbered step by step.
         self._idle_cells: list[int] = []
         self._last_cells: list[int] = []  # of the episodes that ended
-        self._ends: list[EpisodeEnds] = []
+        self.ends: list[EpisodeEnds] = []
 
     def add(self, row: Mapping[Any, Any], idle: list[int], ends: EpisodeEnds | None) -> None:
         """Store one step of all slots.
@@ -107,7 +112,7 @@ class RolloutBuffer:
             self._idle_cells += [step * self._slots + slot for slot in idle]
         if ends:
             self._last_cells += [step * self._slots + slot for slot in ends.slots]
-            self._ends.append(ends)
+            self.ends.append(ends)
         self._steps += 1
 
     def finish(self, codecs: Codecs, inputs: Inputs, action_mask: np.ndarray | None) -> Rollout:
@@ -115,7 +120,7 @@ class RolloutBuffer:
 
         The last observation of each piece is left as the env gave it, in `net_inputs` too.
         """
-        terminal = [flag for end in self._ends for flag in end.terminated]
+        terminal = [flag for end in self.ends for flag in end.terminated]
         if terminal or self._idle_cells or self._steps > _FEW_STEPS:
             layout = _layout(self._steps, self._slots, self._idle_cells, self._last_cells, terminal)
         else:
@@ -134,13 +139,13 @@ class RolloutBuffer:
 
         net_inputs, raw_inputs = {}, {}
         for name, latest in inputs.items():
-            tails = [*(end.obs[name] for end in self._ends), latest.take(cut, 0)]
+            tails = [*(end.obs[name] for end in self.ends), latest.take(cut, 0)]
             net_inputs[name] = rows(name, *tails)
             if name in codecs.observations.shapes:
                 is_normalized = (RAW, name) in self._columns
                 raw_inputs[name] = rows((RAW, name), *tails) if is_normalized else net_inputs[name]
         if action_mask is not None:
-            action_mask = rows(MASK, *(end.action_mask for end in self._ends), action_mask[cut])
+            action_mask = rows(MASK, *(end.action_mask for end in self.ends), action_mask[cut])
         return Rollout(
             *(codecs, net_inputs, raw_inputs, action_mask, rows(ACTIONS), rows(REWARDS)),
             infos={key[1]: rows(key) for key in list(self._columns)},

@@ -4,20 +4,14 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from caffepg.spaces import masks
 from caffepg.spaces.batches import mapped
-from caffepg.spaces.composite import Actions
-from caffepg.spaces.observations import Inputs, Observations
-
-
-class Codecs(NamedTuple):
-    """The converters between the env's observations and actions and the net's arrays."""
-
-    observations: Observations
-    actions: Actions
+from caffepg.spaces.compatibility import Codecs
+from caffepg.spaces.observations import Inputs
 
 
 @dataclass(eq=False, repr=False)
@@ -40,14 +34,28 @@ class Samples:
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {len(self)} rows>"
 
-    @functools.cached_property
+    # These two are plain properties, because a cached property would accept an assignment.
+
+    @property
     def obs(self) -> Any:
-        """The observations as the env gave them, in a batch that `policy.act` takes."""
+        """The observations as the env gave them, in a batch that `policy.act` takes.
+
+        If the net has inputs for only some keys of a Dict, the batch has only those keys and any
+        `action_mask`.
+        """
+        return self._obs
+
+    @property
+    def actions(self) -> Any:
+        """The actions as the env got them, except that an action in a Box is not clipped."""
+        return self._actions
+
+    @functools.cached_property
+    def _obs(self) -> Any:
         return self._obs_at(slice(len(self)))
 
     @functools.cached_property
-    def actions(self) -> Any:
-        """The actions as the env got them, except that an action in a Box is not clipped."""
+    def _actions(self) -> Any:
         return mapped(_read_only, self.codecs.actions.unclipped(self.raw_actions))
 
     @property
@@ -71,7 +79,13 @@ class Samples:
 
     def _obs_at(self, rows: Any) -> Any:
         raw = {name: array[rows] for name, array in self.raw_inputs.items()}
-        return mapped(_read_only, self.codecs.observations.decode(raw))
+        observations, actions = self.codecs
+        obs = observations.decode(raw)
+        if observations.per_key and masks.KEY not in obs and self.action_mask is not None:
+            observed = masks.ObservedMasks(observations.space, actions)
+            if observed:
+                obs[masks.KEY] = observed.as_observed(self.action_mask[rows])
+        return mapped(_read_only, obs)
 
     def _inputs_at(self, rows: Any) -> Inputs:
         return mapped(_read_only, {name: self.net_inputs[name][rows] for name in self.raw_inputs})

@@ -14,6 +14,7 @@ from typing import Any, Mapping, NamedTuple, Sequence, Tuple
 import gymnasium as gym
 
 from caffepg.envs.gym_vec_env import GymVecEnv
+from caffepg.envs.time_limit import NO_LIMIT
 from caffepg.envs.vec_env import Start
 from caffepg.errors import CaffePGError, install_hint, optional_import
 from caffepg.spaces.images import is_image
@@ -27,7 +28,6 @@ _PREPROCESSING = {"noop_max": 30, "frame_skip": 4, "screen_size": 84}  # Gymnasi
 _LEAST = {"noop_max": 1, "frame_skip": 2, "screen_size": 1}
 _ATARI_SCREEN = (210, 160)
 _ATARI_FRAMES = 108_000  # ALE truncates an episode after this many frames.
-_NO_LIMIT = 2**31 - 1
 
 
 class Task(NamedTuple):
@@ -62,7 +62,7 @@ def task_for(
         raise CaffePGError(f"envpool draws the images of {spec.id} otherwise than Gymnasium does")
     _check_names("env_kwargs", kwargs, {"max_episode_steps"})
     limit = kwargs.get("max_episode_steps") or spec.max_episode_steps
-    config = {"max_episode_steps": limit if 0 < (limit or 0) < _NO_LIMIT else _NO_LIMIT}
+    config = {"max_episode_steps": limit if 0 < (limit or 0) < NO_LIMIT else NO_LIMIT}
     if entry_point.startswith("gymnasium.envs.mujoco"):
         config["post_constraint"] = True  # Without this, the v4 envs see no contact forces.
     return Task(spec.id, config)
@@ -144,6 +144,8 @@ class EnvPoolVecEnv(GymVecEnv):
                 )
         self.observation_space, self.action_space = gym_env.observation_space, gym_env.action_space
         self.size, self.seeds_each = size, True
+        limit = task.config["max_episode_steps"]
+        self.time_limit = limit if limit < NO_LIMIT else None
 
     def _make(self, seeds: Sequence[int]) -> Any:
         threads = min(len(seeds), len(os.sched_getaffinity(0)))

@@ -7,57 +7,45 @@ still has the score of the whole episode, and that score is reported.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, Mapping, NamedTuple
 
-import gymnasium as gym
 import numpy as np
 
+from caffepg.envs.vec_env import VecEnv
 
-class EpisodeScore(NamedTuple):
-    """The return and the length that the env in `slot` has recorded for an episode."""
+KEY = "episode"
 
-    slot: int
+
+class Episode(NamedTuple):
+    """The env's own return of an episode, and the episode's number of steps."""
+
     total: float
     length: int
 
 
-def recorded(slot: int, info: Any) -> EpisodeScore | None:
-    """Return the score in the info of a step that ended an episode, if the info has one."""
-    record = info.get("episode") if info else None
+def recorded(info: Mapping[str, Any], played: Episode) -> Episode | None:
+    """Return the score in an episode's last info, if it has one. `played` is the caller's count.
+
+    A record that is shorter than the episode has missed some steps, as Gymnasium 1.1's recorder for
+    vector envs does in two of the autoreset modes. The caller's count then stands.
+    """
+    record = info.get(KEY)
     if not (isinstance(record, dict) and {"r", "l"} <= record.keys()):
         return None
-    return EpisodeScore(slot, float(np.sum(record["r"])), int(np.sum(record["l"])))
+    score = Episode(float(np.sum(record["r"])), int(np.sum(record["l"])))
+    return score if score.length >= played.length else played
 
 
-def with_recorded_episodes(env: gym.Env) -> gym.Env:
-    """Wrap an env for evaluation, if it has a wrapper that records its episodes."""
-    return _RecordedEpisodes(env) if env.has_wrapper_attr("episode_returns") else env
+def has_recorder(vec_env: VecEnv) -> bool:
+    """Return whether the envs have Gymnasium's recorder or Stable-Baselines3's Monitor."""
+    return vec_env.has_attr("length_queue") or vec_env.has_attr("get_episode_lengths")
 
 
-class _RecordedEpisodes(gym.Wrapper):
-    """Plays each recorded episode to its end, with rewards that add up to the recorded score."""
-
-    def reset(self, **arguments: Any) -> Any:
-        self._total = 0.0
-        return self.env.reset(**arguments)
-
-    def step(self, action: Any) -> Any:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        score = recorded(0, info) if terminated or truncated else None
-        if score:
-            reward = score.total - self._total
-        elif terminated and not truncated:
-            next_life = self.env.reset()
-            if self._is_mid_episode():
-                (obs, info), terminated = next_life, False
-        self._total += float(np.asarray(reward).sum())
-        return obs, reward, terminated, truncated, info
-
-    def _is_mid_episode(self) -> bool:
-        """Return whether the recorded episode goes on after the latest reset.
-
-        A reset that reaches the recorder empties its count of steps, or Monitor's list of rewards.
-        """
-        if self.env.has_wrapper_attr("needs_reset"):
-            return bool(self.env.get_wrapper_attr("rewards"))
-        return bool(np.any(self.env.get_wrapper_attr("episode_lengths")))
+def goes_on(vec_env: VecEnv, slot: int, played: int) -> bool:
+    """Return whether a slot's recorder still counts the `played` steps from before its reset."""
+    name = "rewards" if vec_env.has_attr("get_episode_lengths") else "episode_lengths"
+    if not vec_env.has_attr(name):
+        return False
+    count = vec_env.call(name)[slot]  # Monitor keeps a list of the episode's rewards.
+    count = len(count) if name == "rewards" else count
+    return np.ndim(count) == 0 and count >= played

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+import copy
+import functools
+from typing import Any, Callable, Sequence
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import concatenate, create_empty_array
 
-from caffepg.envs import contract
-from caffepg.envs.episode_scores import EpisodeScore
-from caffepg.envs.vec_env import TIME_LIMIT, Masks, Result, Start, unless_empty
+from caffepg.envs import contract, episode_scores, time_limit
+from caffepg.envs.vec_env import MASKS, TIME_LIMIT, Masks, Result, Start, unless_empty
+from caffepg.envs.vector_attributes import VectorAttributes
 from caffepg.errors import CaffePGError, log
 from caffepg.spaces import batches
 
@@ -19,7 +21,7 @@ _FINAL_OBS = ("final_obs", "terminal_observation")  # These are Gymnasium's and 
 _NEXT_STEP, _SAME_STEP = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP
 
 
-class GymVecEnv:
+class GymVecEnv(VectorAttributes):
     independent = False
 
     def __init__(self, env: Any, owned: bool) -> None:
@@ -28,13 +30,15 @@ class GymVecEnv:
         prefix = "single_" if hasattr(env, "single_observation_space") else ""
         self.observation_space, self.action_space = contract.spaces_of(env, prefix)
         contract.check_wrappers(env)
-        core = env.unwrapped
-        # The metadata is shared between instances, so it comes second.
-        mode = getattr(core, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
-        self._mode = AutoresetMode(mode) if mode else None  # Otherwise the first end tells.
-        self.seeds_each = isinstance(core, (gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv))
-        self.has_time_limit = self._all_have(TIME_LIMIT)
-        self._has_action_masks = False
+        self._modes = _stated_modes(env)
+        self._mode = self._modes[0] if len(self._modes) == 1 else None  # The first end will tell.
+        self.seeds_each, self.time_limit = self.has_single_envs, None
+        if not self.has_single_envs:
+            self.time_limit = time_limit.stated_by(env)
+        elif self.has_attr(TIME_LIMIT):
+            self.time_limit = self.call(TIME_LIMIT)[0]
+        self.guard: time_limit.Guard | None = None
+        self._own_masks: Callable[[], Masks] | None = None
         self._latest: Start = ([], None)
         self._latest_info: Any = {}
         self._awaits_reset = False
@@ -48,9 +52,30 @@ class GymVecEnv:
         else:
             with contract.first_call(contract.RESET):
                 obs, info = self.env.reset(seed=seed)
-            self._has_action_masks = self._all_have("action_masks")
+            self._own_masks = self._find_masks()
         self._latest, self._awaits_reset = self._read(obs, info), False
+        if self.guard:
+            self.guard.restart()
         return self._latest
+
+    def _find_masks(self) -> Callable[[], Masks] | None:
+        """Return a function that reads the attribute MASKS, which the first reset may have made."""
+        owner, core = self.owner(MASKS), self.env.unwrapped
+        if owner is not None:
+            return functools.partial(self._masks_of_all, owner)
+        found = core.call("has_wrapper_attr", MASKS) if self.has_single_envs else ()
+        if any(found) and not all(found):
+            raise CaffePGError(f"only some envs of the vector env have {MASKS}; give it to all")
+        return (lambda: copy.deepcopy(core.call(MASKS))) if any(found) else None
+
+    def _masks_of_all(self, owner: Any) -> Masks:
+        given = getattr(owner, MASKS)
+        given = copy.deepcopy(given() if callable(given) else given)  # The next step may reuse it.
+        masks = batches.of_vector_env(self.action_space, given, self.size)
+        if not (hasattr(masks, "__len__") and len(masks) == self.size):
+            cause = f"must have a mask for each of its {self.size} envs, and is {given!r:.80}"
+            raise CaffePGError(f"the vector env's {MASKS} {cause}")
+        return masks
 
     def _drop_pending_resets(self, seed: Any) -> None:
         """Spend a step on the autoresets that are due.
@@ -71,7 +96,7 @@ class GymVecEnv:
                 "end in one step; use shared memory, or autoreset_mode='SameStep'"
             )
 
-    def restart(self, slots: Sequence[int], seeds: Sequence[int]) -> Start | None:
+    def restart(self, slots: Sequence[int], seeds: Sequence[int | None]) -> Start | None:
         if self._mode is _NEXT_STEP:
             return None
         if self._mode is AutoresetMode.DISABLED:
@@ -91,6 +116,8 @@ class GymVecEnv:
         masks_before, self._latest_info = self._latest[1], info
         obs, masks = self._latest = self._read(raw, info)
         over = np.logical_or(terminated, truncated).nonzero()[0].tolist()
+        if self.guard:
+            self.guard.count_step(over)
         if not over:
             self._awaits_reset = False
             return obs, np.asarray(rewards), {}, masks
@@ -110,16 +137,18 @@ class GymVecEnv:
         if isinstance(latest, dict) and latest.keys().isdisjoint(("final_info", *keys)):
             return [{}] * len(slots)
         for slot in slots:
-            # If there is a final_info, the other entries are from the reset.
-            info = _entry(latest, slot, "final_info")
-            if info is None:
-                info = {key: _entry(latest, slot, key) for key in keys}
+            info = {key: _entry(latest, slot, key) for key in keys}
+            final = _entry(latest, slot, "final_info")
+            if final is not None:  # The rest is from the reset, except for a vector env's record.
+                info = {episode_scores.KEY: info.get(episode_scores.KEY), **final}
             found.append({key: info[key] for key in keys if info.get(key) is not None})
         return found
 
     def _mode_shown_by(self, info: Any, slot: int) -> AutoresetMode:
         if any(_entry(info, slot, key) is not None for key in _FINAL_OBS):
             return _SAME_STEP
+        if self._modes:
+            return next(mode for mode in self._modes if mode is not _SAME_STEP)
         log.warning(
             "the vector env has no metadata['autoreset_mode'], and gives no final observation. "
             "So its next step after an episode's end is taken to be a reset"
@@ -136,8 +165,8 @@ class GymVecEnv:
         return batches.of_vector_env(self.observation_space, obs, self.size), self._masks(info)
 
     def _masks(self, info: Any) -> Masks:
-        if self._has_action_masks:
-            return self.env.unwrapped.call("action_masks")
+        if self._own_masks:
+            return self._own_masks()
         if isinstance(info, dict):
             if "action_mask" not in info:
                 return None
@@ -147,16 +176,22 @@ class GymVecEnv:
                 return masks
         return unless_empty([_entry(info, slot, "action_mask") for slot in range(self.size)])
 
-    def _all_have(self, attribute: str) -> bool:
-        return self.seeds_each and all(self.env.unwrapped.call("has_wrapper_attr", attribute))
-
-    def take_episode_scores(self) -> list[EpisodeScore]:
-        """Return none, because Gymnasium's recorder for vector envs miscounts in some modes."""
-        return []
-
     def close(self) -> None:
         if self._owned:
             self.env.close()
+
+
+def _stated_modes(env: Any) -> list[AutoresetMode]:
+    """Return the autoreset mode that a vector env states, or two if it contradicts itself.
+
+    The outermost metadata decides. But in Gymnasium 1.1, all vector envs of one class of envs share
+    one metadata dict. So the attribute `autoreset_mode` counts too, unless a wrapper has a dict of
+    its own.
+    """
+    stated, core = env.metadata.get("autoreset_mode"), env.unwrapped
+    is_wrappers_own = stated and env.metadata is not core.metadata
+    modes = [stated] if is_wrappers_own else [getattr(core, "autoreset_mode", None), stated]
+    return list(dict.fromkeys(AutoresetMode(mode) for mode in modes if mode))
 
 
 def _final_mask(info: Any, slot: int, mask_before: Any) -> Any:

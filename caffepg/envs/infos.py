@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import Dict, Iterable, Sequence
+from typing import Any, Dict, Iterable, Mapping, Sequence
 
-from caffepg.envs.slots import Slots, as_number
+from caffepg.envs import episode_scores
+from caffepg.envs.slots import as_number
 from caffepg.errors import CaffePGError, log
 
 InfoMetrics = Dict[str, float]  # one episode's values, by the name of their metric
@@ -13,32 +14,36 @@ _SUCCESS = "is_success"
 
 
 class FinalInfoReader:
-    """Reads `keys` and "is_success". A key in `keys` that is missing gets one warning."""
+    """Reads `keys` and "is_success". A key in `keys` that is missing gets one warning.
+
+    Attributes:
+        keys: All that is wanted of an episode's last info, which includes any recorded score.
+    """
 
     def __init__(self, keys: Sequence[str]) -> None:
         self._names = {**dict(zip(keys, keys)), _SUCCESS: "success_rate"}
-        self._keys, self._asked_for = list(self._names), set(keys)
-        self._not_yet_missed = set(keys)
+        self.keys = [*self._names, episode_scores.KEY]
+        self._asked_for, self._not_yet_missed = set(keys), set(keys)
 
-    def of(self, slots: Slots, ended: Sequence[int]) -> list[InfoMetrics]:
-        """Return the metrics of the episodes that just ended. An episode with none is skipped."""
-        infos = slots.vec_env.infos(ended, self._keys)
-        if self._not_yet_missed:
-            for info in infos:
-                self._warn_of_missing(info)
-        return [self._info_metrics(info) for info in infos if info] if any(infos) else []
+    def metrics(self, infos: Iterable[Mapping[str, Any]]) -> list[InfoMetrics]:
+        """Return the metrics in the last infos of episodes. An episode with none is skipped."""
+        found = []
+        for info in infos:
+            for key in sorted(self._not_yet_missed - info.keys()) if self._not_yet_missed else ():
+                log.warning(
+                    "an episode's last info has no %r; its mean is of those that have one", key
+                )
+                self._not_yet_missed.remove(key)
+            if info and not self._names.keys().isdisjoint(info):
+                found.append(self._of_episode(info))
+        return found
 
-    def _info_metrics(self, info: dict[str, object]) -> InfoMetrics:
-        numbers = {key: as_number(value) for key, value in info.items()}
+    def _of_episode(self, info: Mapping[str, Any]) -> InfoMetrics:
+        numbers = {key: as_number(info[key]) for key in self._names if key in info}
         for key in self._asked_for & info.keys():
             if math.isnan(numbers[key]) and not isinstance(info[key], float):
                 raise CaffePGError(f"info_keys: info[{key!r}] is {info[key]!r:.80}, and no number")
         return {self._names[key]: n for key, n in numbers.items() if math.isfinite(n)}
-
-    def _warn_of_missing(self, info: dict[str, object]) -> None:
-        for key in sorted(self._not_yet_missed - info.keys()):
-            log.warning("an episode's last info has no %r; its mean is of those that have one", key)
-            self._not_yet_missed.remove(key)
 
 
 def means(episodes: Iterable[InfoMetrics]) -> InfoMetrics:

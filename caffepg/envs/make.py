@@ -15,10 +15,10 @@ from typing import Any, Iterator, Mapping, NamedTuple
 
 import gymnasium as gym
 
-from caffepg.envs import contract, envpool_vec_env
+from caffepg.envs import children, contract, envpool_vec_env, mask_keeping, time_limit
 from caffepg.envs.gym_vec_env import GymVecEnv
-from caffepg.envs.subproc_vec_env import EnvMaker, SubprocVecEnv
-from caffepg.envs.vec_env import SerialVecEnv, VecEnv
+from caffepg.envs.subproc_vec_env import SubprocVecEnv
+from caffepg.envs.vec_env import MASKS, SerialVecEnv, VecEnv
 from caffepg.errors import CaffePGError, install_hint, log, optional_import, unknown
 
 # If an import error mentions one of these words, this extra of caffepg installs the package.
@@ -34,12 +34,14 @@ class EnvFactory:
         kwargs: The option `env_kwargs`.
         wrappers: The option `wrappers`. `parsed_wrapper` reads each entry.
         frame_stack: The number of observations that are stacked, after the wrappers.
+        reset_options: The `options` of every reset, which only an evaluation has.
     """
 
     id: str | None = None
     kwargs: dict[str, Any] = field(default_factory=dict)
     wrappers: list[Any] = field(default_factory=list)
     frame_stack: int = 1
+    reset_options: Mapping[str, Any] | None = None
 
     @classmethod
     def of(cls, env: Any, options: Mapping[str, Any]) -> EnvFactory:
@@ -56,15 +58,18 @@ class EnvFactory:
             env = source(**self.kwargs_for(None))
             if not isinstance(env, gym.Env):
                 raise CaffePGError(f"the env function returned {env!r}, not a gymnasium.Env")
-        for entry in self.wrappers:
-            env = _wrapped(env, entry)
-        if self.frame_stack > 1:
-            env = gym.wrappers.FrameStackObservation(env, self.frame_stack)
-        return env
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(env.close)
+            for entry in self.wrappers:
+                env = mask_keeping.wrapped(env, functools.partial(_wrapped, entry=entry))
+            if self.frame_stack > 1:
+                env = gym.wrappers.FrameStackObservation(env, self.frame_stack)
+            on_failure.pop_all()
+        return _WithOptions(env, self.reset_options) if self.reset_options else env
 
     def kwargs_for(self, name: str | None) -> dict[str, Any]:
         """Return `kwargs` for the run's own id, and no arguments for any other env."""
-        return self.kwargs if name == self.id else {}
+        return self.kwargs if is_same_id(name, self.id) else {}
 
     def wrapper_names(self) -> list[str]:
         names = [parsed_wrapper(entry)[1] for entry in self.wrappers]
@@ -82,21 +87,19 @@ class EnvFactory:
             "to an env id or a function, but not to an env object, and `act` adds nothing"
         )
 
-    def _wrappers_in_main(self) -> dict[str, Any]:
-        main = vars(sys.modules["__main__"])
-        names = [parsed_wrapper(entry)[:2] for entry in self.wrappers]
-        return {name: main[name] for home, name in names if home == "__main__" and name in main}
+    def needs(self, *sources: Any) -> children.Needs:
+        """Return what a new interpreter needs to make these envs."""
+        specs = [gym.registry[x] for x in sources if isinstance(x, str) and x in gym.registry]
+        main, names = vars(sys.modules["__main__"]), map(parsed_wrapper, self.wrappers)
+        found = {name: main[name] for home, name, _ in names if home == "__main__" and name in main}
+        return children.Needs(specs, found)
 
     def make_vec_env(
         self, source: Any, size: int, workers: int = 0, native: bool = False
     ) -> VecEnv:
         """Return a VecEnv of `size` envs. An env object is used as it is, and is never closed."""
         if is_object(source):
-            if type(source) is gym.vector.SyncVectorEnv:  # Its envs can be stepped one by one.
-                return SerialVecEnv(source.envs, owned=False)
-            if isinstance(source, gym.vector.VectorEnv):  # envpool's envs are also a gym.Env.
-                return GymVecEnv(source, owned=False)
-            return SerialVecEnv([source], owned=False)
+            return self._around(source)
         if not (isinstance(source, str) or callable(source)):
             raise CaffePGError(
                 f"env must be a Gymnasium id, a function that returns an env, or a VectorEnv, "
@@ -106,13 +109,26 @@ class EnvFactory:
             if not isinstance(source, str) or self.wrappers or self.frame_stack > 1 or workers:
                 raise CaffePGError("native_vector takes an env id, and no wrappers or workers")
             with _explained(source):
-                vector = gym.make_vec(source, size, "vector_entry_point", **self.kwargs)
-            return GymVecEnv(vector, owned=True)
+                vec_env = GymVecEnv(time_limit.make_native(source, size, self.kwargs), owned=True)
+            if vec_env.time_limit:
+                vec_env.guard = time_limit.Guard(vec_env.time_limit, size)
+            return vec_env
         make = functools.partial(self.make, source)
         if workers:
-            spec = gym.registry.get(source) if isinstance(source, str) else None
-            return SubprocVecEnv(EnvMaker(make, spec, self._wrappers_in_main()), size, workers)
+            return SubprocVecEnv(make, self.needs(source), size, workers)
         return SerialVecEnv.of(make, size)
+
+    def _around(self, env: Any) -> VecEnv:
+        """Return a VecEnv for an env object. A plain SyncVectorEnv's envs step one by one."""
+        is_plain = type(env) is gym.vector.SyncVectorEnv and not hasattr(env, MASKS)
+        if isinstance(env, gym.vector.VectorEnv) and not is_plain:  # envpool's is also a gym.Env.
+            if self.reset_options:
+                raise CaffePGError(
+                    "reset_options needs an env id, a function or an env, not a VectorEnv"
+                )
+            return GymVecEnv(env, owned=False)
+        envs, options = env.envs if is_plain else [env], self.reset_options
+        return SerialVecEnv([_WithOptions(x, options) for x in envs] if options else envs, False)
 
     def make_envpool(self, source: Any, size: int) -> VecEnv:
         """Return `size` of envpool's envs, which behave like the envs that `make` returns."""
@@ -123,6 +139,13 @@ class EnvFactory:
             kwargs, wrappers = self.kwargs_for(source), list(map(parsed_wrapper, self.wrappers))
             task = envpool_vec_env.task_for(gym_env, kwargs, wrappers, self.frame_stack)
             return envpool_vec_env.EnvPoolVecEnv(task, size, gym_env)
+
+
+def is_same_id(one: Any, other: Any) -> bool:
+    """Return whether two envs are the same. An id may leave out the module that registers it."""
+    if isinstance(one, str) and isinstance(other, str):
+        return one in (other, other.rpartition(":")[2]) or other == one.rpartition(":")[2]
+    return one == other
 
 
 def is_object(source: Any) -> bool:
@@ -192,30 +215,24 @@ class EnvOverrides(NamedTuple):
         kwargs = {**factory.kwargs_for(name), **(self.env_kwargs or {})}
         if self.render and name:
             kwargs["render_mode"] = "human"
-        return replace(factory, id=name, kwargs=kwargs)
+        return replace(factory, id=name, kwargs=kwargs, reset_options=self.reset_options)
 
-    def with_reset_options(self, vec_env: VecEnv) -> VecEnv:
-        """Wrap each env so that every reset gets `reset_options`."""
-        if not self.reset_options:
-            return vec_env
-        if not isinstance(vec_env, SerialVecEnv):
-            raise CaffePGError(
-                "reset_options needs an env id, a function or an env, not a VectorEnv"
-            )
-        return vec_env.wrapped(functools.partial(_WithOptions, options=self.reset_options))
-
-    def make_vec_env(self, factory: EnvFactory, source: Any, stack: contextlib.ExitStack) -> VecEnv:
-        """Make the env to evaluate on, and have `stack` close it."""
+    def make_vec_env(
+        self, factory: EnvFactory, source: Any, stack: contextlib.ExitStack, workers: int = 0
+    ) -> VecEnv:
+        """Make one env to evaluate on, or one in each worker, and have `stack` close it."""
         if is_object(source) and self.env_kwargs:
             raise CaffePGError("env_kwargs needs an env id or a function, not an env that exists")
-        vec_env = self.apply(factory, source).make_vec_env(source, 1)
+        vec_env = self.apply(factory, source).make_vec_env(source, workers or 1, workers)
         stack.callback(vec_env.close)
         env = vec_env.envs[0] if isinstance(vec_env, SerialVecEnv) else source
-        if self.render and env.render_mode != "human":
-            raise CaffePGError("render needs an env id, or an env whose render_mode is 'human'")
+        if self.render and getattr(env, "render_mode", None) != "human":
+            raise CaffePGError(
+                "render needs an env id, or an env whose render_mode is 'human', and no workers"
+            )
         if isinstance(vec_env, SerialVecEnv):
             _check_wrappers(factory, env, is_object(source))
-        return self.with_reset_options(vec_env)
+        return vec_env
 
 
 class _WithOptions(gym.Wrapper):

@@ -5,6 +5,7 @@ Each slot plays one trajectory, and has one row in the net that acts.
 
 from __future__ import annotations
 
+import copy
 import math
 from typing import Any, Callable, NamedTuple, Sequence
 
@@ -12,8 +13,9 @@ import numpy as np
 
 from caffepg import kernels
 from caffepg.envs.vec_env import Ended, Masks, VecEnv
-from caffepg.errors import CaffePGError
-from caffepg.spaces.composite import Actions, masks_in_observations
+from caffepg.errors import CaffePGError, log
+from caffepg.spaces.composite import Actions
+from caffepg.spaces.masks import ObservedMasks, has_key
 from caffepg.spaces.observations import Inputs, Observations, first_bad_row
 
 
@@ -24,6 +26,7 @@ class EpisodeEnds(NamedTuple):
     terminated: list[bool]  # An episode that was not terminated was truncated.
     obs: Inputs
     action_mask: np.ndarray | None
+    infos: Sequence[dict[str, Any]]  # Each has those of `Slots.final_keys` that the env gave.
 
 
 class Slots:
@@ -34,6 +37,7 @@ class Slots:
         observations: Encodes their observations.
         actions: Decodes the policy's raw actions.
         next_seed: Returns the seed for a slot's next episode. It is called once for each episode.
+        final_keys: The keys to keep of each episode's last info.
         first: The number of the first slot among those of all ranks, for errors.
 
     Attributes:
@@ -42,6 +46,9 @@ class Slots:
         idle: The slots whose next step is no transition. Such a slot has played its one episode, or
             its vector env spends that step on a reset.
         clock: The number of steps so far.
+        step_keys: The keys of `info` to read in every step.
+        step_infos: The value of each of those keys in the latest step, with a row for each slot.
+            The rows of idle slots are zeros. If all slots were idle, there are no arrays.
     """
 
     def __init__(
@@ -50,20 +57,31 @@ class Slots:
         observations: Observations,
         actions: Actions,
         next_seed: Callable[[int], int],
+        final_keys: Sequence[str],
         first: int = 0,
     ) -> None:
         self.vec_env, self.size, self.clock = vec_env, vec_env.size, 0
         self._encode, self._actions = observations.encode, actions
         self._commands = actions.commands if vec_env.independent else actions.decode
-        self._space, row = observations.space, observations.plain_shape
+        row = observations.plain_shape
         self._plain_shape: Any = row and (vec_env.size, *row)
-        self._may_carry_masks = masks_in_observations([], self._space, actions) is not None
+        self._observed_masks = ObservedMasks(observations.space, actions)
+        if has_key(observations.space) and actions.mask_width and not self._observed_masks:
+            log.warning(
+                "the observation's action_mask is not used as a mask, because it is a %s and a "
+                "mask needs %d values",
+                *(observations.space["action_mask"], actions.mask_width),
+            )
+        self.final_keys = final_keys
+        self.step_keys: Sequence[str] = ()
+        self.step_infos: Inputs = {}
         self._next_seed, self._first = next_seed, first
         self._all = list(range(vec_env.size))
         self.obs: Inputs = {}
         self.action_mask: np.ndarray | None = None
         self.idle: list[int] = []
         self._finished: set[int] = set()
+        self._resetting: list[int] = []  # After an end, the next step of these slots is a reset.
         self._info_shapes: dict[str, tuple[int, ...]] = {}
         self._once = False  # whether each slot plays one episode, and then waits
 
@@ -75,7 +93,7 @@ class Slots:
         """Start an episode in every slot. With `once`, no other episode follows it."""
         obs, masks = self.vec_env.start([self._next_seed(slot) for slot in self._all])
         self._once, self._finished, self.idle = once, set(), []
-        if (masks is not None or self._may_carry_masks) and not self.obs:
+        if (masks is not None or self._observed_masks) and not self.obs:
             self.action_mask = np.ones((self.size, self._actions.mask_width), bool)
         self._see(self._all, obs, masks)
         if self.action_mask is not None:
@@ -100,6 +118,8 @@ class Slots:
         rewards = kernels.finite_numbers(given, self.size)
         if rewards is None:
             rewards = self._checked(slots, given)
+        if self.step_keys:  # The infos are read before any reset, which may reuse their arrays.
+            self.step_infos = self._info_arrays()
         if self.idle:
             self.idle = list(self._finished)
         ends = self._end(ended) if ended else None
@@ -129,22 +149,35 @@ class Slots:
         slots = list(ended)
         final = {name: array.take(slots, 0) for name, array in self.obs.items()}
         action_mask = None if self.action_mask is None else self.action_mask[slots]
-        return EpisodeEnds(slots, list(ended.values()), final, action_mask)
+        infos = self.vec_env.infos(slots, self.final_keys)
+        if any(infos):  # The reset may reuse an info's arrays.
+            infos = copy.deepcopy(infos)
+        return EpisodeEnds(slots, list(ended.values()), final, action_mask, infos)
 
-    def _restart(self, slots: list[int], seeds: list[int]) -> None:
+    def _restart(self, slots: list[int], seeds: Sequence[int | None]) -> None:
         start = self.vec_env.restart(slots, seeds)
         if start is not None:
             self._see(slots, *start)
-        elif not self._once:
+        self._resetting = slots if start is None else []
+        if start is None and not self._once:
             self.idle = slots
 
-    def info_arrays(self, keys: Sequence[str], idle: list[int]) -> Inputs:
-        """Return each key's value in the latest step's infos, with a row for each slot.
+    def rest(self, slots: Sequence[int]) -> None:
+        """After `start(once=True)`, treat these slots as if they had played their episodes."""
+        self._finished.update(slots)
+        self.idle = list({*self.idle, *slots})
 
-        The rows of the `idle` slots are zeros. If all slots are idle, there are no arrays.
-        """
+    def play_on(self, slot: int) -> None:
+        """After `start(once=True)`, let a slot whose episode has just ended play another."""
+        self._finished.remove(slot)
+        if self.vec_env.independent:
+            self._restart([slot], [None])
+        if slot not in self._resetting:
+            self.idle = [other for other in self.idle if other != slot]
+
+    def _info_arrays(self) -> Inputs:
         arrays: Inputs = {}
-        slots = [slot for slot in self._all if slot not in idle]
+        keys, slots = self.step_keys, [slot for slot in self._all if slot not in self.idle]
         for slot, info in zip(slots, self.vec_env.infos(slots, keys)):
             for key in keys:
                 value = np.asarray(info.get(key))
@@ -183,8 +216,8 @@ class Slots:
             for name, array in inputs.items():
                 self.obs[name][rows] = array
         if self.action_mask is not None:
-            if masks is None and self._may_carry_masks:
-                masks = masks_in_observations(obs, self._space, self._actions)
+            if masks is None:
+                masks = self._observed_masks.of(obs)
             self.action_mask = self.action_mask.copy()
             self.action_mask[slots] = True if masks is None else self._actions.encode_masks(masks)
         elif masks is not None:

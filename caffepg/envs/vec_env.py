@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Callable, Dict, Iterable, Optional, Protocol, Sequence, Tuple
+import functools
+from typing import Any, Callable, Dict, Iterable, Mapping, Optional, Protocol, Sequence, Tuple
 
 import gymnasium as gym
 
-from caffepg.envs import contract, episode_scores
-from caffepg.envs.episode_scores import EpisodeScore
+from caffepg.envs import contract
 from caffepg.errors import CaffePGError
 
 TIME_LIMIT = "_max_episode_steps"  # This is the attribute of Gymnasium's TimeLimit.
+MASKS = "action_masks"  # An env may give its mask as a method, a property or a plain attribute.
 Masks = Optional[Sequence[Any]]  # It is None if no env gave an action mask.
 Start = Tuple[Sequence[Any], Masks]  # It has the first observations and their masks.
 Ended = Dict[int, bool]  # For each slot whose episode has ended, it says if that was terminated.
@@ -25,7 +26,7 @@ class VecEnv(Protocol):
 
     Attributes:
         independent: Whether some of the envs can be stepped and seeded without the others.
-        has_time_limit: Whether the envs are known to have a time limit.
+        time_limit: The most steps in an episode, or None if no time limit is known.
         seeds_each: Whether `start` gives each env its own seed.
     """
 
@@ -33,13 +34,13 @@ class VecEnv(Protocol):
     observation_space: Any
     action_space: Any
     independent: bool
-    has_time_limit: bool
+    time_limit: int | None
     seeds_each: bool
 
     def start(self, seeds: Sequence[int]) -> Start:
         """Reset every env."""
 
-    def restart(self, slots: Sequence[int], seeds: Sequence[int]) -> Start | None:
+    def restart(self, slots: Sequence[int], seeds: Sequence[int | None]) -> Start | None:
         """Reset the envs whose episodes have just ended, or return None if their next step does."""
 
     def step(self, slots: Sequence[int], actions: Any) -> Result:
@@ -48,8 +49,20 @@ class VecEnv(Protocol):
     def infos(self, slots: Sequence[int], keys: Sequence[str]) -> Sequence[dict[str, Any]]:
         """Return those of `keys` that each slot's info had in the latest step."""
 
-    def take_episode_scores(self) -> list[EpisodeScore]:
-        """Return the scores that the envs have recorded since the last call."""
+    def has_attr(self, name: str) -> bool:
+        """Return whether each env, or one of its wrappers, has this attribute."""
+
+    def call(
+        self,
+        name: str,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        slots: Sequence[int] | None = None,
+    ) -> list[Any]:
+        """Return each env's attribute, or the result of its method. `slots` needs independent envs."""
+
+    def set_attr(self, name: str, values: Mapping[int, Any]) -> None:
+        """Set an attribute to the value for each slot. Only independent envs can be left out."""
 
     def close(self) -> None: ...
 
@@ -62,25 +75,26 @@ class SerialVecEnv:
     def __init__(self, envs: Sequence[gym.Env], owned: bool) -> None:
         self.envs, self.size, self._owned = list(envs), len(envs), owned
         self.observation_space, self.action_space = contract.spaces_of(envs[0])
-        self.has_time_limit = envs[0].has_wrapper_attr(TIME_LIMIT)
+        self.time_limit = self.call(TIME_LIMIT)[0] if self.has_attr(TIME_LIMIT) else None
         self._steps = [self._first_step, *(env.step for env in envs[1:])]
-        self._resets: list[Any] = [self._first_reset, *(env.reset for env in envs[1:])]
-        self._has_action_masks = False  # The attribute may appear only in the first reset.
-        self._episode_scores: list[EpisodeScore] = []
+        self._resets: list[Any] = [
+            functools.partial(self._first_reset, i) for i in range(len(envs))
+        ]
+        self._with_masks: set[int] = set()  # These slots' envs have the attribute MASKS.
         self._latest_infos: dict[int, Any] = {}  # It leaves out the slots with empty infos.
 
-    def wrapped(self, wrap: Callable[[gym.Env], gym.Env]) -> SerialVecEnv:
-        """Return the same envs in wrappers. This object still has to close them."""
-        envs = [wrap(env) for env in self.envs]
-        return self if envs[0] is self.envs[0] else SerialVecEnv(envs, owned=False)
-
-    def _first_reset(self, **arguments: Any) -> Any:
-        env = self.envs[0]
-        contract.check_wrappers(env)
-        with contract.first_call(contract.RESET):
+    def _first_reset(self, slot: int, **arguments: Any) -> Any:
+        env = self.envs[slot]
+        if slot:
             result = env.reset(**arguments)
-        contract.check_reset(result)
-        self._resets[0], self._has_action_masks = env.reset, env.has_wrapper_attr("action_masks")
+        else:
+            contract.check_wrappers(env)
+            with contract.first_call(contract.RESET):
+                result = env.reset(**arguments)
+            contract.check_reset(result)
+        self._resets[slot] = env.reset
+        if env.has_wrapper_attr(MASKS):  # The attribute may appear only in the first reset.
+            self._with_masks.add(slot)
         return result
 
     def _first_step(self, action: Any) -> Any:
@@ -102,13 +116,13 @@ class SerialVecEnv:
     def start(self, seeds: Sequence[int]) -> Start:
         return self.restart(range(self.size), seeds)
 
-    def restart(self, slots: Sequence[int], seeds: Sequence[int]) -> Start:
+    def restart(self, slots: Sequence[int], seeds: Sequence[int | None]) -> Start:
         obs, infos = [], []
         for slot, seed in zip(slots, seeds):
             first, info = self._resets[slot](seed=seed)
             obs.append(first)
             infos.append(info)
-        return obs, self._masks(slots, infos) if self._has_action_masks or any(infos) else None
+        return obs, self._masks(slots, infos) if self._with_masks or any(infos) else None
 
     def step(self, slots: Sequence[int], actions: Sequence[Any]) -> Result:
         steps, obs, rewards, ended = self._steps, [], [], {}
@@ -122,12 +136,10 @@ class SerialVecEnv:
             obs.append(seen)
             rewards.append(reward)
             if info:
-                infos[slot] = dict(info)  # The env may use its dict again, as in a reset.
+                infos[slot] = dict(info)  # Several envs may share one dict.
             if terminated or truncated:
                 ended[slot] = bool(terminated)
-                if info and (score := episode_scores.recorded(slot, info)):
-                    self._episode_scores.append(score)
-        if self._has_action_masks or infos:
+        if self._with_masks or infos:
             return obs, rewards, ended, self._masks(slots, map(infos.get, slots))
         return obs, rewards, ended, None
 
@@ -137,20 +149,37 @@ class SerialVecEnv:
         latest = [self._latest_infos.get(slot, {}) for slot in slots]
         return [{key: info[key] for key in keys if key in info} for info in latest]
 
-    def take_episode_scores(self) -> list[EpisodeScore]:
-        taken, self._episode_scores = self._episode_scores, []
-        return sorted(taken, key=lambda score: score.slot)
-
     def _masks(self, slots: Sequence[int], infos: Iterable[Any]) -> Masks:
-        if self._has_action_masks:  # It may be a method, a property or a plain attribute.
-            found = [self.envs[slot].get_wrapper_attr("action_masks") for slot in slots]
-            return [mask() if callable(mask) else mask for mask in found]
-        return unless_empty([info.get("action_mask") if info else None for info in infos])
+        masks = [info.get("action_mask") if info else None for info in infos]
+        for index, slot in enumerate(slots) if self._with_masks else ():
+            if slot in self._with_masks:
+                mask = self.envs[slot].get_wrapper_attr(MASKS)
+                masks[index] = mask() if callable(mask) else mask
+        return unless_empty(masks)
+
+    def has_attr(self, name: str) -> bool:
+        return all(env.has_wrapper_attr(name) for env in self.envs)
+
+    def call(
+        self,
+        name: str,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        slots: Sequence[int] | None = None,
+    ) -> list[Any]:
+        envs = self.envs if slots is None else [self.envs[slot] for slot in slots]
+        found = [env.get_wrapper_attr(name) for env in envs]
+        return [x(*args, **(kwargs or {})) if callable(x) else x for x in found]
+
+    def set_attr(self, name: str, values: Mapping[int, Any]) -> None:
+        for slot, value in values.items():
+            self.envs[slot].set_wrapper_attr(name, value)
 
     def close(self) -> None:
         if self._owned:
-            for env in self.envs:
-                env.close()
+            with contextlib.ExitStack() as stack:  # One env's failure must not leave others open.
+                for env in reversed(self.envs):
+                    stack.callback(env.close)
 
 
 def unless_empty(masks: Sequence[Any]) -> Masks:

@@ -7,7 +7,6 @@ net's outputs, and Caffe backpropagates it. `Network` adds reading files and che
 
 from __future__ import annotations
 
-import threading
 from typing import Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
@@ -54,7 +53,7 @@ class BaseNetwork:
         row_size = sum(array[0].size for array in parameters.owner.inputs.values())
         self.batch_sizes = [1, 16] if row_size > _LARGE_ROW else [1, 16, 64, 256]
         self._nets: dict[tuple[tuple[str, ...], int], tuple[Net, Inputs]] = {}
-        self._lock = threading.RLock()  # A net's blobs hold one batch at a time.
+        self._lock = parameters.lock  # A net's blobs hold one batch at a time.
         self._loaded: ForwardPass | None = None  # the pass whose values the training net holds
         if optimizer:
             self.optimizer, self._net = optimizer, optimizer.solver.net

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import threading
 from typing import Any, Mapping
 
 import numpy as np
@@ -29,6 +30,7 @@ class Parameters:
         arrays: A view of each blob, named LAYER.INDEX.
         unique: The same views, but a blob that layers share has only its first name.
         version: The number of times that the values have changed.
+        lock: Is held while the values change, and while any net computes with them.
     """
 
     def __init__(self, graph: Graph, fast: bool, seed: int = 0) -> None:
@@ -36,6 +38,7 @@ class Parameters:
         self.arrays = self.owner.params
         self.unique = {name: self.arrays[name] for name in self.owner.learnable()}
         self.version = self._finite_version = 0
+        self.lock = threading.RLock()
         self.shapes = {name: array.shape for name, array in self.arrays.items()}
         self._borrowed: Params = {}
         self._reads_in_place = False

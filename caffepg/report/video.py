@@ -65,7 +65,7 @@ def record(
     with files.writing(path), contextlib.closing(env):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            vec_env = overrides.with_reset_options(SerialVecEnv([env], owned=False))
+            vec_env = SerialVecEnv([env], owned=False)
             play(policy.model, vec_env, dataclasses.replace(settings, episodes=1), write_frame)
             writer.close()
             draft.replace(path)

@@ -5,14 +5,13 @@ The parts of such an action are the spaces at its leaves.
 
 from __future__ import annotations
 
+import collections
 from typing import Any, Iterator, Mapping, Sequence, Union
 
 import numpy as np
-from gymnasium import spaces
 
 from caffepg.errors import CaffePGError
 from caffepg.spaces.actions import BoxActions, DiscreteActions
-from caffepg.spaces.batches import Columns, column
 from caffepg.spaces.structure import NESTED, children, leaf_values, nested
 
 Simple = Union[DiscreteActions, BoxActions]
@@ -109,7 +108,7 @@ class CompositeActions:
             return [mask[span] if span.stop > span.start else None for span in self._mask_spans]
         try:
             if not is_flat:
-                return list(_masks(self.space, mask))
+                return list(masks_of_parts(self.space, mask))
         except TypeError:
             pass
         raise CaffePGError(
@@ -142,29 +141,19 @@ def parts_of(space: Any, name: str = "") -> list[tuple[str, Any]]:
     if not (isinstance(space, NESTED) and len(space)):
         return [(name, space)]
     names = [f"{name}/{key}" if name else str(key) for key, _ in children(space)]
-    if "" in names or len(set(names)) < len(names):
-        raise CaffePGError(f"the keys of the action space {space} must differ as text")
-    return [
-        part for own, (_, child) in zip(names, children(space)) for part in parts_of(child, own)
-    ]
+    if "" in names:
+        raise CaffePGError(f"the action space {space} has an empty key")
+    parts = [x for own, (_, child) in zip(names, children(space)) for x in parts_of(child, own)]
+    for repeated, count in collections.Counter(own for own, _ in parts).items():
+        if count > 1:
+            raise CaffePGError(
+                f"the keys of the action space {space} must differ as text, and {count} parts are "
+                f"named {repeated!r}"
+            )
+    return parts
 
 
-def masks_in_observations(
-    batch: Sequence[Any], space: Any, actions: Actions
-) -> Sequence[Any] | None:
-    """Return the masks that observations carry under "action_mask", as PettingZoo's do, or None."""
-    if not (isinstance(space, spaces.Dict) and "action_mask" in space.spaces):
-        return None
-    carried = space["action_mask"]
-    is_nested = isinstance(actions, CompositeActions) and isinstance(carried, NESTED)
-    if not (is_nested or carried.shape == (actions.mask_width,)):
-        return None
-    if isinstance(batch, Columns) and "action_mask" in batch.parts:
-        return column(batch, "action_mask")
-    return [obs.get("action_mask") for obs in batch]
-
-
-def _masks(space: Any, mask: Any) -> Iterator[Any]:
+def masks_of_parts(space: Any, mask: Any) -> Iterator[Any]:
     """Yield each part's mask from a nested mask, with None for a part that the mask leaves out."""
     if not isinstance(space, NESTED):
         yield mask
@@ -173,4 +162,4 @@ def _masks(space: Any, mask: Any) -> Iterator[Any]:
     if not by_key.keys() <= dict(children(space)).keys():
         raise TypeError("a key of no part")
     for key, child in children(space):
-        yield from _masks(child, by_key.get(key))
+        yield from masks_of_parts(child, by_key.get(key))

@@ -86,7 +86,8 @@ def describe(space: Any) -> dict[str, Any]:
     """Return a description of a space that JSON can store, and that `rebuild` reads."""
     if isinstance(space, NESTED):
         kind = "Dict" if isinstance(space, spaces.Dict) else "Tuple"
-        return {"kind": kind, "spaces": [[key, describe(part)] for key, part in children(space)]}
+        parts = [[_stored_key(key), describe(part)] for key, part in children(space)]
+        return {"kind": kind, "spaces": parts}
     if isinstance(space, spaces.Discrete):
         values = {"n": int(space.n), "start": int(space.start)}
         return {"kind": "Discrete", **values, "dtype": str(space.dtype)}
@@ -97,6 +98,19 @@ def describe(space: Any) -> dict[str, Any]:
         return {"kind": "MultiDiscrete", **arrays, "dtype": str(space.dtype)}
     bounds = {"low": _compact(space.low), "high": _compact(space.high)}
     return {"kind": "Box", **bounds, "shape": list(space.shape), "dtype": str(space.dtype)}
+
+
+def _stored_key(key: Any) -> Any:
+    """Return a Dict's key as plain data that equals the key."""
+    if isinstance(key, tuple):
+        return list(map(_stored_key, key))
+    plain = key.item() if isinstance(key, np.generic) else key
+    if not (plain is None or isinstance(plain, (str, int, float))):
+        raise CaffePGError(
+            f"the space has the key {key!r:.80}, which a run cannot store. The keys of a Dict must "
+            "be text, numbers or tuples of those"
+        )
+    return plain
 
 
 def _compact(bound: np.ndarray) -> Any:
