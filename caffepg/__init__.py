@@ -26,8 +26,11 @@ if TYPE_CHECKING:  # Type checkers read these imports, and take `X as X` for a p
     from caffepg.distributions.greedy import Atoms as Atoms
     from caffepg.interop.sb3 import from_sb3 as from_sb3
     from caffepg.nn.network import Network as Network
+    from caffepg.report.plots import plot as plot
     from caffepg.training import resume as resume
     from caffepg.training import train as train
+    from caffepg.training.callbacks import Callback as Callback
+    from caffepg.tuning.study import tune as tune
 
 # Each public name is imported from its module on first use, so that `caffepg --help` waits for
 # neither numpy nor Gymnasium.
@@ -35,6 +38,7 @@ _MODULES = {
     "Agent": "caffepg.agent.agent",
     "Algorithm": "caffepg.algorithms.base",
     "Atoms": "caffepg.distributions.greedy",
+    "Callback": "caffepg.training.callbacks",
     "ContinuousControlSettings": "caffepg.config.off_policy",
     "GroupSettings": "caffepg.config.settings",
     "Network": "caffepg.nn.network",
@@ -46,8 +50,10 @@ _MODULES = {
     "from_sb3": "caffepg.interop.sb3",
     "load": "caffepg.agent.saving",
     "option": "caffepg.config.options",
+    "plot": "caffepg.report.plots",
     "resume": "caffepg.training",
     "train": "caffepg.training",
+    "tune": "caffepg.tuning.study",
 }
 __all__ = sorted(["CaffePGError", "estimators", *_MODULES])
 __version__ = "0.1.0"

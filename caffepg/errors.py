@@ -50,6 +50,23 @@ def each_warning_once() -> Iterator[None]:
         log.removeFilter(is_new)
 
 
+@contextlib.contextmanager
+def collected_warnings() -> Iterator[list[str]]:
+    """Yield a list that gets the warnings, which are then not logged."""
+    texts: list[str] = []
+
+    def is_no_warning(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.WARNING:
+            texts.append(record.getMessage())
+        return record.levelno < logging.WARNING
+
+    log.addFilter(is_no_warning)
+    try:
+        yield texts
+    finally:
+        log.removeFilter(is_no_warning)
+
+
 def unknown(what: str, name: object, choices: Iterable[str]) -> str:
     """Return an error message for a name that is not in `choices`, with the closest match."""
     by_lower = {choice.lower(): choice for choice in choices}

@@ -16,6 +16,7 @@ from caffepg import comm, estimators, kernels
 from caffepg.agent import saving
 from caffepg.agent.batch import Batch, batches
 from caffepg.agent.components import Components, settings_for
+from caffepg.agent.env_access import EnvAccess
 from caffepg.agent.learner import CLOSED
 from caffepg.agent.model import Model
 from caffepg.agent.policy import Policy, encode
@@ -111,6 +112,11 @@ class Agent:
         return self._components.policy
 
     @property
+    def envs(self) -> EnvAccess:
+        """The envs, with the methods `call`, `get_attr` and `set_attr`."""
+        return self._open.envs
+
+    @property
     def steps(self) -> int:
         """The number of env steps that all slots on all ranks have collected."""
         return self._components.stats.steps
@@ -179,6 +185,8 @@ class Agent:
         rollout, *episodes = own.collector.collect(n_steps, exploration, keys)
         for of_rank in own.comm.allgather((len(rollout), *episodes), "rollout"):
             own.stats.add(*of_rank)
+        if own.advisor and not own.advisor.is_done:
+            own.advisor.see(rollout, episodes[0])
         return rollout
 
     @takes_turns

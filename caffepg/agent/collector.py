@@ -9,6 +9,7 @@ from typing import Any, Iterator, Mapping, Sequence
 import numpy as np
 
 from caffepg import limits
+from caffepg.agent import replaying
 from caffepg.agent.model import Model
 from caffepg.comm import Comm
 from caffepg.config.settings import AgentSettings
@@ -16,6 +17,7 @@ from caffepg.data.episodes import EpisodeTracker
 from caffepg.data.rollout import ACTIONS, INFO, MASK, RAW, REWARDS, Rollout, RolloutBuffer
 from caffepg.distributions.base import Sampling
 from caffepg.distributions.exploration import ActionNoise, Exploration
+from caffepg.envs.changes import Change
 from caffepg.envs.episode_scores import Episode, recorded
 from caffepg.envs.infos import FinalInfoReader, InfoMetrics
 from caffepg.envs.normalizers import RewardNormalizer
@@ -57,6 +59,9 @@ class Collector:
         self.slots.start()
         self._mid_episode = True  # whether the slots can go on from where they are
         self._saved_obs: Inputs | None = None  # where they were at a checkpoint, until replayed
+        self.pending_changes: list[Change] = []  # from before a checkpoint, until they are repeated
+        self._is_outdated = False  # whether the envs have been changed since their first reset
+        self._started_at = 0  # the clock at which all episodes were last started
         self._net, self._views = model.network.make_net(model.acting_blobs, vec_env.size)
         self._states = model.recurrent_state.zeros(vec_env.size)
         _check_part_rewards(settings, model.distribution.parts)
@@ -78,6 +83,8 @@ class Collector:
         """
         model, slots, normalizer = self._model, self.slots, self._model.normalizer
         if n_steps is None:
+            self._mid_episode = self._is_outdated = False
+            self.restore_envs()
             self._start_episodes(once=True)
             self._check_groups()
         else:
@@ -153,20 +160,59 @@ class Collector:
     def _start_episodes(self, once: bool = False) -> None:
         self._saved_obs, self._states = None, self._model.recurrent_state.zeros(self._size)
         self._episodes.abandon()
+        self._started_at = self.slots.clock
         if self._action_noise:
             self._action_noise.reset(slice(None))
         self.slots.start(once)
 
     def _continue_episodes(self) -> None:
-        saved, self._saved_obs = self._saved_obs, None
+        self.restore_envs()
+        self.renew_first_episodes()
         if not self._mid_episode:
             self._start_episodes()
-        elif saved is not None and not self._replay(saved):
-            log.warning(
-                "the env cannot be replayed from its seeds and actions, so the unfinished "
-                "episodes start again, and this run will differ from one that never stopped"
-            )
+
+    def restore_envs(self) -> None:
+        """Bring the envs to where the collector is, after a resume or a change before any step."""
+        saved, changes = self._saved_obs if self._mid_episode else None, self.pending_changes
+        if saved is not None or changes:
+            self._saved_obs, self.pending_changes = None, []
+            self._mid_episode = False  # An exception would leave the envs halfway.
+            arguments = (saved, changes, self._started_at)
+            self._mid_episode = replaying.replay(self.slots, self._episodes, *arguments)
+            if saved is not None and not self._mid_episode:
+                log.warning(
+                    "the env cannot be replayed from its seeds and actions, so the unfinished "
+                    "episodes start again, and this run will differ from one that never stopped"
+                )
+
+    def note_change(self) -> None:
+        """Start the first episodes again if the envs have been changed before their first step."""
+        self._is_outdated = not self.slots.clock
+
+    def renew_first_episodes(self) -> None:
+        if self._is_outdated:
+            self._is_outdated, self._mid_episode = False, True
+            self._episodes.rewind()
             self._start_episodes()
+
+    def give_up_envs(self) -> None:
+        """Let others use the envs. The next rollout replays the unfinished episodes."""
+        if self.pending_changes:
+            self.restore_envs()
+        self._saved_obs = self._saved_obs or {n: x.copy() for n, x in self.slots.obs.items()}
+
+    def steps_to_replay(self) -> int:
+        will_replay = self._mid_episode and self._saved_obs is not None
+        is_possible = replaying.can_replay(self.slots, self._episodes)
+        return int(self._episodes.lengths.sum()) if will_replay and is_possible else 0
+
+    def skip_replay(self) -> None:
+        self._mid_episode = False
+
+    def first_replayed_clock(self) -> int:
+        """Return the clock at which the longest episode began that a resume would replay."""
+        is_possible = replaying.can_replay(self.slots, self._episodes)
+        return self.slots.clock - (int(self._episodes.lengths.max()) if is_possible else 0)
 
     def _noise(self, n_steps: int | None, epsilon: float) -> Iterator[Any]:
         """Return an iterator with the noise for each step of one rollout."""
@@ -223,6 +269,7 @@ class Collector:
             "clock": self.slots.clock,
             "obs": self._saved_obs or self.slots.obs,
             "mid_episode": self._mid_episode,
+            "started_at": self._started_at,
             "memory": list(self._states.values()),
             "episodes": self._episodes.state(),
             "rewards": self.reward_statistics(),
@@ -238,12 +285,13 @@ class Collector:
         if self._action_noise and "action_noise" in state:
             self._action_noise.state[...] = state["action_noise"]
         self._mid_episode, self._saved_obs = state["mid_episode"], state["obs"]
+        self._started_at = state.get("started_at", 0)
 
     def restart(self, states: Sequence[Mapping[str, Any]]) -> None:
         """Go on with new episodes from the states of another number of ranks."""
         self._restore_statistics(states[0])
         self._episodes.abandon(max(max(state["episodes"]["started"]) for state in states))
-        self.slots.start()
+        self._mid_episode = False
 
     def _restore_statistics(self, state: Mapping[str, Any]) -> None:
         self.slots.clock = state["clock"]
@@ -255,23 +303,6 @@ class Collector:
     def restore_reward_statistics(self, state: Mapping[str, Any] | None) -> None:
         if self.reward_normalizer and state:
             self.reward_normalizer.restore(state)
-
-    def _replay(self, expected: Mapping[str, np.ndarray]) -> bool:
-        """Play the unfinished episodes again, and return whether they end on `expected`."""
-        slots, episodes = self.slots, self._episodes
-        if not slots.vec_env.independent or episodes.lengths.max() > limits.REPLAYED_STEPS:
-            return False
-        for slot in range(slots.size):
-            earned = slots.replay(slot, episodes.seed(slot), episodes.actions(slot))
-            if earned is None or not np.isclose(earned, episodes.returns[slot]):
-                return False
-        pairs = [(slots.obs[name], array) for name, array in expected.items()]
-        if all(np.array_equal(*pair) for pair in pairs):
-            return True
-        is_close = all(np.allclose(*pair, rtol=1e-4, atol=1e-5) for pair in pairs)
-        if is_close:  # For example, Pendulum rounds differently with another numpy.
-            log.info("the env rounds differently here, so the resume is not exact to the bit")
-        return is_close
 
 
 def _unnormalized(

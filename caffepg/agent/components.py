@@ -5,24 +5,28 @@ from __future__ import annotations
 import contextlib
 import os
 from pathlib import Path
-from typing import Any, Mapping, Sequence, TypeVar
+from typing import Any, Callable, Mapping, Sequence, TypeVar
 
 import numpy as np
 
 from caffepg import distributions
+from caffepg.agent import env_advice
 from caffepg.agent.collector import Collector, check_rollout_size
+from caffepg.agent.env_access import EnvAccess
 from caffepg.agent.learner import Learner
 from caffepg.agent.model import Model
 from caffepg.agent.policy import Policy
 from caffepg.agent.warm_start import WarmStart
 from caffepg.backend import blas, runtime
 from caffepg.backend.prototxt import solver_spec
+from caffepg.backend.prototxt.graph import Graph
 from caffepg.comm import Comm
 from caffepg.config import sources
 from caffepg.config.options import scheduled
 from caffepg.config.settings import AgentSettings
 from caffepg.data.episodes import EpisodeStats
 from caffepg.data.replay import ReplayBuffer, ReplayContext
+from caffepg.envs.changes import Change
 from caffepg.envs.make import EnvFactory, is_object
 from caffepg.envs.normalizers import ObservationNormalizer
 from caffepg.envs.vec_env import VecEnv
@@ -34,11 +38,9 @@ from caffepg.nn.outputs import ACTION, Outputs
 from caffepg.nn.recurrent_state import NEEDS_ROLLOUTS
 from caffepg.runs.checkpoints import Checkpoint
 from caffepg.spaces import structure
-from caffepg.spaces.actions import BoxActions
 
 S = TypeVar("S", bound=AgentSettings)
 _THREADED_FROM = 10**8  # With fewer parameters × rows in a batch, BLAS threads only cost time.
-_FIRST_ACTIONS_REACH = 2  # A new Gaussian policy's actions are standard normal.
 
 
 class Components:
@@ -56,6 +58,9 @@ class Components:
     Attributes:
         rng: Shuffles the samples, and draws whatever else an algorithm needs.
         networks_made: The number of calls of `Agent.network`, each of which gets its own seed.
+        critic_graphs: The layers of each network that `Agent.critic` has made.
+        on_env_change: Is called with each change that is made through `envs`.
+        advisor: If there is one, it sees each rollout.
     """
 
     def __init__(
@@ -86,6 +91,8 @@ class Components:
             warm_start = WarmStart(settings.start_from) if settings.start_from else None
             model = build_model(settings, outputs, *spaces, warm_start)
             if comm.rank == 0:
+                if warm_start:
+                    warm_start.warn_of_changes(settings, env)
                 _warn_of_settings(settings, model)
             solver = solver_spec.read(settings.solver, *overrides)
 
@@ -107,6 +114,10 @@ class Components:
             stack.enter_context(blas.threads(threads))
         self.policy = Policy(model, env_factory, settings.seed + comm.rank)
         self.rng = np.random.default_rng([settings.seed, 2, comm.rank])
+        self.on_env_change: Callable[[Change], None] = lambda change: None
+        self.envs = EnvAccess(self.collector, self.learner.lock, lambda x: self.on_env_change(x))
+        self.critic_graphs: list[Graph] = []
+        self.advisor: env_advice.Advisor | None = None
 
     def replay_buffer(self, capacity: int, renormalize: bool) -> ReplayBuffer:
         model = self.model
@@ -148,7 +159,9 @@ class Components:
         options = {x: getattr(settings, x) for x in ("solver", "learning_rate", "max_grad_norm")}
         options.update(outputs=["q"], shapes={ACTION: model.actions.width, "q": count})
         options["batch_size"] = self.learner.sampler.capacity
-        return self.network(graph, options, initialize)
+        network = self.network(graph, options, initialize)
+        self.critic_graphs.append(network.graph.pruned(["q"]))
+        return network
 
 
 def settings_for(
@@ -163,8 +176,14 @@ def settings_for(
     if is_object(env):
         arguments = {"n_envs": getattr(env, "num_envs", 1) * comm.size, **arguments}
     start_from = sources.start_of(config, arguments)
-    inherited = WarmStart(start_from).options(env) if start_from else {}
+    inherited = WarmStart(start_from).options(env, kind) if start_from else {}
     settings = sources.resolve(kind, {**(preset or {}), **inherited}, config, arguments)
+    if settings.env_kwargs:  # One new argument adds to those of the earlier run.
+        settings.env_kwargs = {**inherited.get("env_kwargs", {}), **settings.env_kwargs}
+    earlier = {**(preset or {}), **inherited, **(config.options if config else {})}
+    dropped = [x for x in earlier.get("env_kwargs") or () if x not in settings.env_kwargs]
+    if dropped and settings.env_kwargs:
+        log.warning("env_kwargs replaces those of the config or preset, so %s is unset", dropped)
     for name in ("env_kwargs", "wrappers", "frame_stack", "workers", "native_vector", "envpool"):
         if is_object(env) and getattr(settings, name) != getattr(AgentSettings(), name):
             raise CaffePGError(f"{name} needs an env id or a function, not an env that exists")
@@ -239,14 +258,9 @@ def _own_envs(
 
 def _warn_of_settings(settings: AgentSettings, model: Model) -> None:
     """Warn of settings that are allowed, but that have no effect or would hardly learn here."""
-    leaves, reach = model.distribution.leaves, _FIRST_ACTIONS_REACH
-    for box in (leaf.actions for leaf in leaves if type(leaf.actions) is BoxActions):
-        if not box.squash and ((box.low >= reach) | (box.high <= -reach)).any():
-            log.warning(
-                "the policy starts with actions near 0, which %s clips to one value. Set squash, "
-                "or wrap the env in RescaleAction",
-                box.space,
-            )
+    leaves = model.distribution.leaves
+    for text in env_advice.of_actions(model):
+        log.warning("%s", text)
     if model.normalizer and not model.normalizer.affine:
         log.warning(
             "normalize_obs has no effect here, because it leaves images and an Embed layer's "

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import dataclasses
 import itertools
+import os
 import time
 from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
@@ -19,7 +20,9 @@ from caffepg.envs import episode_scores, infos
 from caffepg.envs.make import EnvOverrides
 from caffepg.envs.slots import Slots
 from caffepg.envs.vec_env import VecEnv
+from caffepg.envs.video import recording
 from caffepg.errors import CaffePGError, log
+from caffepg.runs import directory
 
 _SECONDS_BETWEEN_LINES = 5
 
@@ -62,6 +65,8 @@ def evaluate(
     env_kwargs: Mapping[str, Any] | None = None,
     reset_options: Mapping[str, Any] | None = None,
     render: bool = False,
+    video: str | os.PathLike[str] | None = None,
+    workers: int = 0,
 ) -> np.ndarray:
     """Play episodes with a policy, and return their undiscounted returns.
 
@@ -78,6 +83,8 @@ def evaluate(
         env_kwargs: Arguments for the env, which override those of the policy's run.
         reset_options: The `options` of each `reset`.
         render: Whether to show the episodes in a window.
+        video: A path that ends in .mp4 or .gif, for a video of the first episode.
+        workers: Spreads the episodes over this many other processes.
 
     Returns:
         An array with the shape (episodes,).
@@ -88,17 +95,23 @@ def evaluate(
     """
     if not isinstance(policy, Policy):
         raise CaffePGError(f"evaluate takes run.policy, or what load returns, not {policy!r:.80}")
-    settings = EvalSettings(episodes, seed, deterministic, max_steps)
-    result = run_evaluation(policy, env, settings, EnvOverrides(env_kwargs, reset_options, render))
+    settings = EvalSettings(episodes, seed, deterministic, max_steps, (), workers)
+    overrides = EnvOverrides(env_kwargs, reset_options, render)
+    result = run_evaluation(policy, env, settings, overrides, video)
     for name, mean in result.metrics.items():
         log.info("%s: %.3g", name, mean)
     return result.returns
 
 
 def run_evaluation(
-    policy: Policy, env: Any, settings: EvalSettings, overrides: EnvOverrides
+    policy: Policy, env: Any, settings: EvalSettings, overrides: EnvOverrides, video: Any = None
 ) -> EvalResult:
-    """Make the envs, play the episodes, and close the envs."""
+    """Make the envs, play the episodes, and close the envs. A video plays the first one twice."""
+    if video is not None:
+        factory = overrides._replace(render=False).apply(policy.env_factory, env)
+        with recording(factory, env, directory.as_path(video)) as (filmed, write_frame):
+            check_fits(policy, filmed, "the env")
+            play(policy.model, filmed, dataclasses.replace(settings, episodes=1), write_frame)
     with contextlib.ExitStack() as stack:
         workers = min(settings.workers, settings.episodes)
         vec_env = overrides.make_vec_env(policy.env_factory, env, stack, workers)

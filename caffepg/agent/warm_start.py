@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any, Iterator
 
 import numpy as np
 
 from caffepg.agent.model import Model
 from caffepg.config import sources
-from caffepg.envs.make import is_object
+from caffepg.config.options import declared
+from caffepg.config.settings import AgentSettings
+from caffepg.envs.make import is_object, is_same_id
 from caffepg.errors import CaffePGError, log
 from caffepg.nn.network import Network
 from caffepg.runs import checkpoints, directory
@@ -18,6 +21,8 @@ _NET_OPTIONS = ("net", "critic_net", "blobs", "net_arch", "activation", "sequenc
 _ACTION_OPTIONS = ("distribution", "squash", "use_sde", "sde_sample_freq", "concentration")
 _SCALING_OPTIONS = ("normalize_obs", "normalize_reward", "reward_scale", "clip_reward")
 _ENV_OPTIONS = ("wrappers", "frame_stack")
+_ALGORITHM_OPTIONS = ("n_atoms", "v_min", "v_max", "n_critics")  # Only some algorithms have these.
+_UNITS_OF_VALUES = ("gamma", "normalize_reward", "reward_scale", "clip_reward")
 
 
 class WarmStart:
@@ -26,15 +31,17 @@ class WarmStart:
     def __init__(self, path: Any) -> None:
         self.path = directory.as_path(path)
         self._checkpoint, self._config = directory.open_run(self.path)
+        self._has_critic = False  # whether estimates of the return have been copied
 
-    def options(self, env: Any) -> dict[str, Any]:
+    def options(self, env: Any, kind: type) -> dict[str, Any]:
         """Return the earlier run's options that rebuild its net and preprocess `env` alike."""
         names = [*_NET_OPTIONS, *_ACTION_OPTIONS, *_SCALING_OPTIONS]
         if not is_object(env):
             names += _ENV_OPTIONS
-        if env == self._config.env:
-            names.append("env_kwargs")
+        names += [name for name in _ALGORITHM_OPTIONS if name in declared(kind)]
         saved = self._config.options
+        if is_same_id(env, self._config.env) or self._is_function_for(env, saved["env_kwargs"]):
+            names.append("env_kwargs")
         options = {name: saved[name] for name in names if name in saved}
         for name in ("net", "critic_net"):
             if sources.is_own_file(name, options[name]):
@@ -42,6 +49,33 @@ class WarmStart:
         if options.get("concentration"):  # The new run starts at the schedule's last value.
             options["concentration"] = options["concentration"][-1:]
         return {**options, "log_std_init": None}
+
+    def _is_function_for(self, env: Any, kwargs: dict[str, Any]) -> bool:
+        """Return whether the earlier run had an env function too, whose arguments `env` takes."""
+        if self._config.env is not None or is_object(env):
+            return False
+        try:
+            inspect.signature(env).bind(**kwargs)
+        except (TypeError, ValueError):
+            return False
+        return True
+
+    def warn_of_changes(self, settings: AgentSettings, env: Any) -> None:
+        """Warn of the options that are allowed to differ, but that undo some of what was learnt."""
+        saved, changes = self._config.options, []
+        missing = [x for x in saved.get("wrappers", ()) if x not in settings.wrappers]
+        if missing and not is_object(env):
+            changes.append(f"its wrappers {missing} are left out")
+        if dropped := [x for x in saved.get("env_kwargs", ()) if x not in settings.env_kwargs]:
+            changes.append(f"its env_kwargs {dropped} are left out")
+        if settings.log_std_init is not None:
+            changes.append("log_std_init replaces the deviation that it has learnt")
+        for name in _UNITS_OF_VALUES if self._has_critic else ():
+            if name in saved and saved[name] != getattr(settings, name):
+                values = f"{saved[name]}, and this run has {getattr(settings, name)}"
+                changes.append(f"its critic has learnt values with {name} {values}")
+        if changes:
+            log.warning("this run differs from %s: %s", self.path, "; ".join(changes))
 
     def reward_statistics(self) -> dict[str, Any] | None:
         """Return the state of the earlier run's reward normaliser, if the run has one."""
@@ -54,7 +88,7 @@ class WarmStart:
         checkpoint = self._checkpoint
         source = Model.from_files(checkpoint.files, str(checkpoint.path), checkpoint.source)
         try:
-            source.check_reads(model.codecs, "the env")
+            source.check_stands_for(model, "this run")
         except CaffePGError as error:
             raise self._error(str(error)) from None
         if bool(source.normalizer) != bool(model.normalizer):
@@ -65,6 +99,8 @@ class WarmStart:
         kept = {name: w for name, w in source.params.items() if shapes.get(name) == w.shape}
         model.parameters.assign(kept)
         self._check_acts_alike(source, model)
+        both_have_one = bool(source.outputs.critic and model.outputs.critic)
+        self._has_critic = both_have_one or not source.distribution.is_stochastic
         fresh = dict.fromkeys(name.rpartition(".")[0] for name in shapes if name not in kept)
         start = f"starting from {self.path}, at its step {int(checkpoint.path.name):,}"
         log.info("%s%s", start, f"; these layers are new: {', '.join(fresh)}" if fresh else "")
@@ -91,11 +127,6 @@ class WarmStart:
         layouts = [[(blob, x.sizes[blob]) for blob in x.export_blobs] for x in (ours, theirs)]
         if layouts[0] != layouts[1]:
             raise self._error(f"it predicts {theirs.sizes}, and this run {ours.sizes}")
-        if model.actions.squash != source.actions.squash:
-            raise self._error(f"it has squash: {source.actions.squash}")
-        if [type(x.actions) for x in ours.leaves] != [type(x.actions) for x in theirs.leaves]:
-            cause = "one of the two wraps an angle with von_mises, and the other clips it"
-            raise self._error(cause)
         outputs = [x.network.predict(ours.export_blobs, _probe(x), 2) for x in (model, source)]
         if not all(np.allclose(new, old, 1e-3, 1e-4, equal_nan=True) for new, old in zip(*outputs)):
             raise self._error("with its weights, this run's net gives other actions than its own")

@@ -42,7 +42,7 @@ def find(algorithm: Any) -> type[Algorithm]:
     if isinstance(algorithm, str):
         if algorithm not in NAMES and ":" not in algorithm:
             raise CaffePGError(f"{unknown('algorithm', algorithm, NAMES)}; yours is module:Class")
-        algorithm = _imported(_SHIPPED.get(algorithm, algorithm))
+        algorithm = imported(_SHIPPED.get(algorithm, algorithm))
     if not (isinstance(algorithm, type) and issubclass(algorithm, Algorithm)):
         raise CaffePGError(f"{algorithm!r:.80} is no subclass of caffepg.Algorithm")
     _check(algorithm)
@@ -107,7 +107,7 @@ def _main_name() -> str:
     return Path(getattr(main, "__file__", "__main__")).stem
 
 
-def _imported(name: str) -> Any:
+def imported(name: str) -> Any:
     """Import and return the object that "module:Class" names."""
     module_name, _, path = name.partition(":")
     if module_name.endswith(".py") or "/" in module_name:

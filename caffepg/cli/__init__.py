@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         from caffepg.cli import commands
 
         with each_warning_once():
-            return getattr(commands, f"run_{args.command}")(args) or 0
+            return getattr(commands, f"run_{args.command}".replace("-", "_"))(args) or 0
     except CaffePGError as error:
         print(f"caffepg: error: {error}", file=sys.stderr)
         return 2

@@ -19,9 +19,11 @@ _COMMANDS = {
     "plot": "draw learning curves and diagnostics",
     "export": "write a run's policy as a plain Caffe model",
     "check": "show a net's layers, shapes and weights, and what training would refuse",
+    "check-env": "try an env, and warn of what would make it hard to learn on",
     "gradcheck": "compare a net's gradients in Caffe with those of autodiff",
     "setup": "fetch Caffe and compile against it, which the first use does otherwise",
 }
+_OF_ENV = ["env_kwargs", "wrappers", "frame_stack"]
 
 
 class _Parser(argparse.ArgumentParser):
@@ -59,6 +61,11 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     _add_training_flags(commands)
     if argv[:1] in (["train"], ["tune"]):
         training_flags.add_options(commands[argv[0]], training_flags.algorithm_in(argv[1:]))
+    if argv[:1] == ["check"]:
+        finder = _Parser(add_help=False)
+        finder.add_argument("--algorithm")
+        algorithm = finder.parse_known_args(argv)[0].algorithm
+        training_flags.add_options(commands["check"], algorithm)
 
     args, extra = parser.parse_known_args(argv)
     for word in extra:
@@ -103,6 +110,10 @@ def _add_other_flags(commands: dict[str, Any]) -> None:
     commands["resume"].add_argument("--steps", metavar="N", help="a new total of env steps")
     text = "where the run's own algorithm is now, if it has moved"
     commands["resume"].add_argument("--algorithm", metavar="MODULE:CLASS", help=text)
+    text = "callbacks that the run does not make again by itself"
+    commands["resume"].add_argument("--callback", metavar="MODULE:CLASS", nargs="+", help=text)
+    text = "start new episodes, which costs no env steps but makes the resume inexact"
+    commands["resume"].add_argument("--no-replay", action="store_true", help=text)
 
     add = commands["eval"].add_argument
     add("--episodes", metavar="N", default=20, help="how many (default: 20)")
@@ -113,6 +124,7 @@ def _add_other_flags(commands: dict[str, Any]) -> None:
     add("--env-kwargs", **pairs, type=training_flags.pairs, help="on top of the run's own")
     add("--reset-options", **pairs, type=training_flags.pairs, help="for each reset")
     add("--info-keys", metavar="KEY", nargs="+", help="to show the means of (default: the run's)")
+    add("--workers", metavar="N", default=0, help="spread the episodes over this many processes")
     add("--render", action="store_true", help="watch the episodes in a window")
     add("--video", metavar="FILE", help="film the first episode, as .mp4 or .gif")
     add("--json", action="store_true", help='print {"mean", "std", "returns", ...}')
@@ -127,8 +139,18 @@ def _add_other_flags(commands: dict[str, Any]) -> None:
 
     add = commands["check"].add_argument
     add("prototxt", metavar="PROTOTXT", help="a net")
-    add("--env", help="take the inputs' and outputs' shapes from this env id")
-    training_flags.add_some(commands["check"], ["blobs", "distribution", "weights"])
+    add("--env", help="an env id, with which all the checks of train are made")
+    text = "as for train; by default, one that learns the outputs that the net has"
+    add("--algorithm", metavar="ALGO", help=text)
+    training_flags.add_sources(commands["check"])
+    commands["check"].usage = "caffepg check PROTOTXT [--env ENV] [the options of train]"
+
+    add = commands["check-env"].add_argument
+    add("env", metavar="ENV", help="a Gymnasium id, or module:Id")
+    text = "random steps to play (default: 1000, and fewer for a slow env)"
+    training_flags.add_some(commands["check-env"], ["steps"], text)
+    remedies = ["normalize_obs", "normalize_reward", "reward_scale", "clip_reward", "squash", "net"]
+    training_flags.add_some(commands["check-env"], ["seed", *_OF_ENV, *remedies])
 
     add = commands["gradcheck"].add_argument
     add("prototxt", metavar="NET", help="a prototxt, or a shipped net's name")
@@ -137,5 +159,4 @@ def _add_other_flags(commands: dict[str, Any]) -> None:
     choices = ["torch", "jax", "differences"]
     add("--with", dest="references", nargs="+", choices=choices, default=[], help=text)
     of_net = ["critic_net", "blobs", "net_arch", "activation", "weights", "distribution", "squash"]
-    of_env = ["env_kwargs", "wrappers", "frame_stack"]
-    training_flags.add_some(commands["gradcheck"], of_net + of_env)
+    training_flags.add_some(commands["gradcheck"], of_net + _OF_ENV)

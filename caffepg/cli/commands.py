@@ -15,15 +15,16 @@ import sys
 from pathlib import Path
 from typing import Iterator
 
+import numpy as np
+
 import caffepg
 from caffepg import comm
 from caffepg.agent.evaluation import EvalResult, EvalSettings, run_evaluation
-from caffepg.agent.policy import Policy
 from caffepg.backend import runtime
 from caffepg.backend.install import cache
 from caffepg.backend.tuned import native
 from caffepg.cli import training_flags
-from caffepg.config import sources
+from caffepg.config import options, sources
 from caffepg.config.settings import AgentSettings
 from caffepg.envs.make import EnvOverrides
 from caffepg.errors import CaffePGError, log
@@ -47,9 +48,9 @@ def _task(args: argparse.Namespace) -> tuple[str, str]:
 
 
 def run_train(args: argparse.Namespace) -> int | None:
-    options = {"config": args.config, "preset": not args.no_preset, "out": args.out}
+    own = {"config": args.config, "preset": not args.no_preset, "out": args.out}
     (algorithm, env), given = _task(args), training_flags.given(args)
-    train = functools.partial(caffepg.train, algorithm, env, **options, **given)
+    train = functools.partial(caffepg.train, algorithm, env, final_evaluation=True, **own, **given)
     if args.seeds:
         from caffepg.cli import seeds
 
@@ -59,30 +60,24 @@ def run_train(args: argparse.Namespace) -> int | None:
 
 
 def run_tune(args: argparse.Namespace) -> None:
-    from caffepg import tuning
     from caffepg.tuning import results
-    from caffepg.tuning.plan import plan
 
     (algorithm, env), given = _task(args), training_flags.given(args)
-    planned = plan(algorithm, env, given, args.config, not args.no_preset, args.space, args.seeds)
-    results.report(tuning.run(planned, args.out, args.trials, args.confirm, args.jobs))
+    names = ("out", "trials", "seeds", "confirm", "space", "jobs", "config")
+    own = {name: getattr(args, name) for name in names}
+    results.report(caffepg.tune(algorithm, env, preset=not args.no_preset, **own, **given))
 
 
 def run_resume(args: argparse.Namespace) -> None:
-    run = caffepg.resume(args.run, args.steps, args.env, verbose=True, algorithm=args.algorithm)
-    _report(run, args.env)
+    own = {"algorithm": args.algorithm, "replay": not args.no_replay, "final_evaluation": True}
+    _report(caffepg.resume(args.run, args.steps, args.env, args.callback, verbose=True, **own))
 
 
-def _report(run: Run, env: str | None = None) -> None:
-    """Evaluate a finished run, and print its score and its path. Only rank 0 does so."""
-    if comm.world().rank:
-        return
-    try:
-        policy, options = run.policy, sources.read(run.path).options
-        if episodes := options["n_eval_episodes"]:
-            settings = EvalSettings(episodes, info_keys=options.get("info_keys", ()))
-            print(_summary(run_evaluation(policy, _env_of(policy, env), settings, EnvOverrides())))
-    finally:
+def _report(run: Run) -> None:
+    """Print a finished run's score and its path. Only rank 0 does so."""
+    if run.evaluation:
+        print(_summary(EvalResult(np.array(run.evaluation["returns"]), run.evaluation["metrics"])))
+    if comm.world().rank == 0:
         print(f"run saved in {run.path}", flush=True)
 
 
@@ -96,30 +91,25 @@ def _summary(result: EvalResult) -> str:
     return ", ".join(parts)
 
 
-def _env_of(policy: Policy, given: str | None) -> str:
-    env = given or policy.env_factory.id
+def run_eval(args: argparse.Namespace) -> None:
+    policy, saved = caffepg.load(args.run, args.best), directory.open_run(args.run)[1].options
+    env, kwargs = args.env, args.env_kwargs or {}
+    if env is None:
+        env = saved.get("eval_env") or policy.env_factory.id
+        kwargs = {**saved.get("eval_env_kwargs", {}), **kwargs}
     if env is None:
         raise CaffePGError("this run was not trained on an env id, so name one with --env")
-    return env
-
-
-def run_eval(args: argparse.Namespace) -> None:
-    policy = caffepg.load(args.run, args.best)
-    env = _env_of(policy, args.env)
-    saved = directory.open_run(args.run)[1].options
     keys = args.info_keys or saved.get("info_keys", ())
-    settings = EvalSettings(args.episodes, args.seed, not args.stochastic, args.max_steps, keys)
-    overrides = EnvOverrides(args.env_kwargs, args.reset_options, args.render)
+    others = (not args.stochastic, args.max_steps, keys, args.workers)
+    settings = EvalSettings(args.episodes, args.seed, *others)
+    overrides = EnvOverrides(kwargs, args.reset_options, args.render)
     log.info("evaluating on %s", env)
     if args.render and not os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY"}:
         log.warning("there is no display to open a window on; --video FILE needs none")
     with _prints_on_stderr():  # An env's own output would spoil the JSON.
-        result = run_evaluation(policy, env, settings, overrides)
-        if args.video:
-            from caffepg.report import video
-
-            video.record(policy, env, settings, overrides, directory.as_path(args.video))
-            log.info("wrote %s", args.video)
+        result = run_evaluation(policy, env, settings, overrides, args.video)
+    if args.video:
+        log.info("wrote %s", args.video)
     returns = result.returns
     metrics = {"mean": returns.mean(), "std": returns.std(), "returns": returns.tolist()}
     print(json.dumps({**result.metrics, **metrics}) if args.json else _summary(result))
@@ -158,15 +148,26 @@ def run_export(args: argparse.Namespace) -> None:
 def run_check(args: argparse.Namespace) -> None:
     from caffepg.cli import check
 
-    settings = sources.resolve(AgentSettings, {}, None, training_flags.given(args))
-    check.check(settings, args.prototxt, args.env)
+    given, file = training_flags.given(args), sources.read(args.config) if args.config else None
+    env, algorithm = args.env or (file and file.env), args.algorithm or (file and file.algorithm)
+    if env:
+        check.with_env(args.prototxt, env, algorithm, given, args.config, not args.no_preset)
+    else:
+        of_net = {name: given[name] for name in given.keys() & options.declared(AgentSettings)}
+        check.check(sources.resolve(AgentSettings, {}, None, of_net), args.prototxt)
+
+
+def run_check_env(args: argparse.Namespace) -> int:
+    from caffepg.cli.check_env import check_env
+
+    return check_env(args.env, training_flags.given(args))
 
 
 def run_gradcheck(args: argparse.Namespace) -> int:
     from caffepg.interop import gradcheck
 
-    options = {**training_flags.given(args), "net": args.prototxt}
-    return gradcheck.report(*gradcheck.check(args.env, options, args.references))
+    given = {**training_flags.given(args), "net": args.prototxt}
+    return gradcheck.report(*gradcheck.check(args.env, given, args.references))
 
 
 def run_setup(args: argparse.Namespace) -> None:

@@ -12,6 +12,7 @@ from caffepg.config.settings import GROUPS, AgentSettings, Settings
 from caffepg.errors import CaffePGError
 
 _OPTION = "option:"  # This prefix tells options from the other parsed arguments.
+_OTHER_NAMES = {"start_from": ["--from"], "callbacks": ["--callback"]}
 
 
 def add_task(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +20,12 @@ def add_task(parser: argparse.ArgumentParser) -> None:
     flag, names = parser.add_argument, ", ".join(algorithms.NAMES)
     flag("algorithm", metavar="ALGO", nargs="?", help=f"{names}; or your own, as module:Class")
     flag("env", metavar="ENV", nargs="?", help="a Gymnasium id, or module:Id")
+    add_sources(parser)
+
+
+def add_sources(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that choose the config file and the preset."""
+    flag = parser.add_argument
     text = "settings in YAML, such as a run's config.yaml or a file of RL Baselines3 Zoo's"
     flag("--config", metavar="FILE", help=text)
     flag("--no-preset", action="store_true", help="skip the tuned settings for this env")
@@ -47,11 +54,11 @@ def add_options(parser: argparse.ArgumentParser, algorithm: str | None) -> None:
         _add_option(groups.get(name, own), option, text, can_negate=f"no_{name}" not in merged)
 
 
-def add_some(parser: argparse.ArgumentParser, names: Sequence[str]) -> None:
+def add_some(parser: argparse.ArgumentParser, names: Sequence[str], text: str = "") -> None:
     """Add flags for the named options of `AgentSettings` to a command that does not train."""
     declared = options.declared(AgentSettings)
     for name in names:
-        _add_option(parser, declared[name], declared[name].rules["help"], can_negate=True)
+        _add_option(parser, declared[name], text or declared[name].rules["help"], can_negate=True)
 
 
 def algorithm_in(words: Sequence[str]) -> str | None:
@@ -67,7 +74,7 @@ def algorithm_in(words: Sequence[str]) -> str | None:
     # Any other word may be the value of a flag, but a user's algorithm has the form module:Class.
     finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     finder.add_argument("--config", nargs="?")
-    finder.add_argument("--wrappers", nargs="*")
+    finder.add_argument("--wrappers", "--callback", "--callbacks", "--eval-env", "--env", nargs="*")
     found, others = finder.parse_known_args(words)
     classes = [word for word in others if re.fullmatch(r"[\w.]+:[\w.]+", word)]
     if classes:
@@ -94,7 +101,7 @@ def _add_option(group: Any, option: options.Option, text: str, can_negate: bool)
         is_yaml = option.kind.items in (None, kinds.ANY)  # A typed item converts its own text.
         common.update(nargs="+", action=_Extend, type=_data if is_yaml else str)
     metavar = "|".join(map(str, option.choices)) or option.kind.metavar
-    names = ["--from", f"--{flag}"] if option.name == "start_from" else [f"--{flag}"]
+    names = [*_OTHER_NAMES.get(option.name, ()), f"--{flag}"]
     group.add_argument(*names, metavar=metavar, help=text.replace("%", "%%"), **common)
 
 

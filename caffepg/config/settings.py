@@ -216,9 +216,13 @@ class Settings(AgentSettings):
     Attributes:
         eval_freq: The env steps between evaluations. The model with the best score is kept.
         n_eval_episodes: The episodes in each evaluation.
+        eval_env: The env to evaluate on, if it is not the env that the run trains on.
+        eval_env_kwargs: The arguments of the env for evaluation.
+        best_by: The evaluation metric that picks the best model. The mean return breaks a tie.
         target_score: Training stops once the mean return of an evaluation reaches this score.
         checkpoint_freq: The env steps between checkpoints; by default, about 10 seconds' worth.
         tensorboard: Whether to write TensorBoard event files.
+        callbacks: The names of callbacks, which a resumed run makes again.
     """
 
     eval_freq: int | None = option(
@@ -227,11 +231,21 @@ class Settings(AgentSettings):
     n_eval_episodes: int = option(
         10, "episodes in each evaluation; 0 skips the one that ends the command", at_least=0
     )
+    eval_env: str | None = option(None, "the env id to evaluate on; by default, the run's own env")
+    eval_env_kwargs: dict[str, Any] = option(
+        {}, "arguments for the env of an evaluation, on top of env_kwargs if it is the same env"
+    )
+    best_by: str = option(
+        "mean_reward",
+        "the evaluation metric whose highest value picks the best model: success_rate, or one of "
+        "info_keys; -KEY for its lowest value",
+    )
     target_score: float | None = option(None, "stop once an evaluation's mean reaches this")
     checkpoint_freq: int | None = option(
         None, "checkpoint every so many steps; by default, about every 10 seconds", at_least=1
     )
     tensorboard: bool = option(False, "write TensorBoard event files")
+    callbacks: list[str] = option([], "subclasses of caffepg.Callback, each as module:Class")
 
     def evaluates_every(self) -> int | None:
         """Tell how many env steps lie between evaluations.

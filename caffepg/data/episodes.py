@@ -57,6 +57,10 @@ class EpisodeTracker:
         rollout.from_start = np.array(from_start)
         return ended
 
+    def rewind(self) -> None:
+        """Make each slot's next seed the one that it has had last."""
+        self._started = [count - 1 for count in self._started]
+
     def abandon(self, started: int = 0) -> None:
         """Forget the unfinished episodes, and skip the first `started` seeds of each slot."""
         self.returns[:] = self.discounted[:] = self.lengths[:] = 0

@@ -223,6 +223,8 @@ class EnvOverrides(NamedTuple):
         """Make one env to evaluate on, or one in each worker, and have `stack` close it."""
         if is_object(source) and self.env_kwargs:
             raise CaffePGError("env_kwargs needs an env id or a function, not an env that exists")
+        if is_object(source) and workers:
+            raise CaffePGError("workers needs an env id or a function, not an env that exists")
         vec_env = self.apply(factory, source).make_vec_env(source, workers or 1, workers)
         stack.callback(vec_env.close)
         env = vec_env.envs[0] if isinstance(vec_env, SerialVecEnv) else source

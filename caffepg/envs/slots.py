@@ -189,13 +189,16 @@ class Slots:
                 arrays.setdefault(key, np.zeros((self.size, *shape)))[slot] = value
         return arrays
 
-    def replay(self, slot: int, seed: int, raw_actions: np.ndarray) -> float | None:
+    def replay(
+        self, slot: int, seed: int, raw_actions: np.ndarray, before_step: Callable[[int], None]
+    ) -> float | None:
         """Play the start of an episode again, and return its rewards' sum, or None if it ended."""
         start = self.vec_env.restart([slot], [seed])
         assert start is not None
         (obs, masks), total = start, 0.0
         commands = self._actions.commands(raw_actions) if len(raw_actions) else []
-        for command in commands:
+        for step, command in enumerate(commands):
+            before_step(step)
             obs, rewards, ended, masks = self.vec_env.step([slot], [command])
             total += as_number(rewards[0])
             if ended:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from typing import Sequence
+import re
+import textwrap
+from typing import Any, Sequence
 
 
 def decimals(*scores: float) -> int:
@@ -26,3 +28,9 @@ def aligned(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows)]
     lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths)) for row in rows)
     return "\n".join(line.rstrip() for line in lines)
+
+
+def short(space: Any) -> str:
+    """Return a space as short text. The bounds of a Box could otherwise fill the screen."""
+    without_arrays = re.sub(r"Box\(\[[^(]{60,}\], (?=\()", "Box(..., ", str(space))
+    return textwrap.shorten(without_arrays, 200, placeholder=" ...")

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import datetime
-import re
+import importlib
 import sys
-import textwrap
 import time
 from pathlib import Path
 from typing import Any, Mapping, Sequence
@@ -15,17 +14,18 @@ from caffepg.agent.components import Components
 from caffepg.backend.prototxt import spec
 from caffepg.report import formatting
 
-_SECONDS_BETWEEN_LINES = 5
+_SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_DISPLAYS = 5, 0.25
 
 
 class Progress:
-    """Shows a progress bar on a terminal, and a plain line every few seconds anywhere else."""
+    """Shows a progress bar on a terminal or in a notebook, and otherwise a line now and then."""
 
     def __init__(self, step: int, steps: int) -> None:
         self._steps, self._next_line = steps, 0.0
         self._unshown: Mapping[str, float] | None = None
         self._bar: Any = None
-        if sys.stderr.isatty():
+        self._display = _new_display()
+        if sys.stderr.isatty() and not self._display:
             from tqdm import tqdm
 
             self._bar = tqdm(total=steps, initial=step, unit="step", unit_scale=True)
@@ -46,13 +46,31 @@ class Progress:
             if done < self._steps:
                 seconds = (self._steps - done) / max(speed, 1)
                 line += f", {datetime.timedelta(seconds=round(min(seconds, 1e10)))} left"
-            say(line)
-        self._unshown, self._next_line = None, time.monotonic() + _SECONDS_BETWEEN_LINES
+            if self._display:
+                bar = f'<progress value="{min(done, self._steps)}" max="{self._steps}"></progress>'
+                self._display.update({"text/plain": line, "text/html": f"{bar} {line}"}, raw=True)
+            else:
+                say(line)
+        seconds = _SECONDS_BETWEEN_DISPLAYS if self._display else _SECONDS_BETWEEN_LINES
+        self._unshown, self._next_line = None, time.monotonic() + seconds
 
     def close(self) -> None:
         self._print()
         if self._bar is not None:
             self._bar.close()
+
+
+def _is_in_notebook() -> bool:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return hasattr(shell, "kernel")
+
+
+def _new_display() -> Any:
+    """In a notebook, return the handle of an output that can be replaced. It needs no widgets."""
+    if not _is_in_notebook():
+        return None
+    display = importlib.import_module("IPython.display").display
+    return display({"text/plain": "starting"}, raw=True, display_id=True)
 
 
 def _score(metrics: Mapping[str, float]) -> str:
@@ -65,7 +83,8 @@ def _score(metrics: Mapping[str, float]) -> str:
 
 def say(text: str) -> None:
     with contextlib.suppress(OSError):  # The reader, such as `head`, may have closed the pipe.
-        print(text, file=sys.stderr, flush=True)
+        # A notebook shows stderr in the colours of an error.
+        print(text, file=sys.stdout if _is_in_notebook() else sys.stderr, flush=True)
 
 
 def banner(algorithm: str, components: Components, sources: Sequence[str]) -> str:
@@ -82,15 +101,9 @@ def banner(algorithm: str, components: Components, sources: Sequence[str]) -> st
     lines = {
         "training": f"{algorithm} for {settings.steps:,} steps, seed {settings.seed}",
         "env": ", ".join([env_name, f"{settings.n_envs} slots", *env_factory.wrapper_names()]),
-        "observes": _short(model.observations.space),
-        "acts in": _short(model.actions.space),
+        "observes": formatting.short(model.observations.space),
+        "acts in": formatting.short(model.actions.space),
         "net": f"{net}, {n_params:,} weights, predicts {', '.join(model.outputs.blobs)}",
         "settings": ", ".join(sources),
     }
     return "\n".join(f"{name:9}{line}" for name, line in lines.items())
-
-
-def _short(space: Any) -> str:
-    """Return a space as short text. The bounds of a Box could otherwise fill the screen."""
-    without_arrays = re.sub(r"Box\(\[[^(]{60,}\], (?=\()", "Box(..., ", str(space))
-    return textwrap.shorten(without_arrays, 200, placeholder=" ...")

@@ -4,38 +4,49 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import functools
+import os
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Iterator, Mapping
 
 from caffepg import algorithms, comm, process
 from caffepg.agent.components import settings_for
+from caffepg.agent.evaluation import run_evaluation
 from caffepg.agent.policy import Policy
 from caffepg.algorithms.base import Algorithm
 from caffepg.config import sources, zoo
 from caffepg.config.settings import Settings
-from caffepg.envs.make import EnvFactory
-from caffepg.errors import CaffePGError, log
+from caffepg.envs.make import EnvFactory, is_same_id
+from caffepg.errors import CaffePGError, each_warning_once, log
+from caffepg.errors import quiet as quiet
 from caffepg.report import progress
-from caffepg.runs import checkpoints, directory, metrics
-from caffepg.training.loop import Callback, TrainingLoop
-from caffepg.training.trainer import Trainer
+from caffepg.runs import checkpoints, directory, metrics, record
+from caffepg.training import budget, callbacks
+from caffepg.training.loop import TrainingLoop
+from caffepg.training.trainer import Objects, Trainer
 
 PathLike = Any  # a str or an os.PathLike
 
 
 class Run:
-    """The result of `train` or `resume`.
+    """The result of `train` or `resume`. It can stand wherever the path of a run is asked for.
 
     Attributes:
         policy: The policy after the last update.
         path: The run directory.
+        evaluation: With `final_evaluation`, a dict of its `steps`, `mean`, `std`, `returns`, and the
+            `metrics` from the episodes' infos. Otherwise it is None.
     """
 
     def __init__(self, policy: Policy, path: Path) -> None:
         self.policy, self.path = policy, path
+        self.evaluation: dict[str, Any] | None = None
         self._csv_path = path / "metrics.csv"
         self._csv = self._csv_path.read_bytes() if self._csv_path.exists() else b""
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
 
     @functools.cached_property
     def metrics(self) -> list[dict[str, float]]:
@@ -51,11 +62,12 @@ def train(
     out: PathLike = None,
     net: PathLike = None,
     solver: PathLike = None,
-    callback: Callback = None,
+    callback: Any = None,
     *,
     config: PathLike = None,
     preset: bool = True,
     verbose: bool = False,
+    final_evaluation: bool = False,
     **options: Any,
 ) -> Run:
     """Train a new run.
@@ -72,12 +84,16 @@ def train(
         out: The run directory, which must be new or empty. By default it is made under runs/.
         net: The path of a net's prototxt, or the name of a shipped net.
         solver: The path of a solver prototxt, or "adam", "rmsprop" or "sgd".
-        callback: Is called with the dict of each update's metrics. It stops the run by returning
+        callback: A `Callback`, its name as "module:Class", a function, or a list of those. A
+            function is called with the dict of each update's metrics. It stops the run by returning
             False, and any numbers that it adds to the dict are recorded too.
         config: A YAML file of options, such as a run's config.yaml or a file of RL Baselines3 Zoo.
         preset: Whether to use the tuned settings for this algorithm and env id, if there are any.
         verbose: Whether to show the settings and the progress on stderr.
-        **options: Any other option of the algorithm's `Settings`.
+        final_evaluation: Whether to end with an evaluation of `n_eval_episodes`, and to store it
+            with the run, as the command line does.
+        **options: Any other option of the algorithm's `Settings`. Here `eval_env` may be anything
+            that `env` may be.
 
     Returns:
         The trained policy, the run directory and the metrics.
@@ -87,8 +103,8 @@ def train(
             written, or an update has made the parameters NaN.
     """
     world = comm.world()
-    _check_callback(callback)
-    with process.deferred_signals() as received, world.guard(), contextlib.ExitStack() as stack:
+    with _running(world) as (received, stack):
+        objects = _take_objects(callback, options)
         named = {"steps": steps, "seed": seed, "net": net, "solver": solver}
         options.update({name: value for name, value in named.items() if value is not None})
         kind = algorithms.find(algorithm)
@@ -99,8 +115,10 @@ def train(
             directory.check_unused(path)
 
         env_factory, began_in = EnvFactory.of(env, vars(settings)), Path.cwd()
-        trainer = Trainer(kind, copy.deepcopy(settings), env, env_factory, world, stack)
-        trainer.begin()
+        trainer = Trainer(
+            kind, copy.deepcopy(settings), env, env_factory, world, stack, None, objects
+        )
+        may_start = trainer.begin()
 
         # The run appears on disk only after every check has passed.
         writer = None
@@ -113,10 +131,11 @@ def train(
             settings = directory.keep_sources(writer, settings, trainer.components.model.graph)
             if verbose:
                 progress.say(progress.banner(name, trainer.components, source_names))
+            budget.warn_of_extra_steps(trainer, final_evaluation)
         config_text = sources.dump(name, env_factory.id, settings)
         loop = TrainingLoop(trainer, writer, config_text, verbose)
-        path, stopped_by = loop.run(callback, received, new=True)
-    return _finish(trainer, path, stopped_by)
+        path, stopped_by = loop.run(received, True, may_start)
+    return _finish(trainer, path, stopped_by, final_evaluation)
 
 
 def settings_of(
@@ -142,10 +161,13 @@ def resume(
     path: PathLike,
     steps: int | None = None,
     env: Any = None,
-    callback: Callback = None,
+    callback: Any = None,
     *,
     verbose: bool = False,
     algorithm: str | type[Algorithm] | None = None,
+    eval_env: Any = None,
+    replay: bool = True,
+    final_evaluation: bool = False,
 ) -> Run:
     """Continue a run from its newest intact checkpoint, with that checkpoint's settings.
 
@@ -154,10 +176,15 @@ def resume(
         steps: A new total of env steps, which extends the run.
         env: The env, in any form that `train` takes. It is needed only if the run was not trained
             on an env id. Another id replaces the run's own id and drops its `env_kwargs`.
-        callback: As for `train`.
+        callback: As for `train`. Each callback gets back the state that its class had in the run.
+            Those that the run was given by name are made again without being asked for.
         verbose: Whether to show the settings and the progress on stderr.
         algorithm: The run's algorithm, as a class or "module:Class". It is needed only if the class
             cannot be imported under the name that the run has recorded.
+        eval_env: The env to evaluate on. It is needed only if the run's was not an env id.
+        replay: Whether to play the unfinished episodes again from their seeds and actions, which
+            makes the resume exact. Otherwise new episodes start, which costs no env steps.
+        final_evaluation: As for `train`.
 
     Returns:
         The trained policy, the run directory and the metrics of the whole run.
@@ -167,8 +194,7 @@ def resume(
             or the env or the algorithm is missing or does not match the run.
     """
     world, path = comm.world(), directory.as_path(path)
-    _check_callback(callback)
-    with process.deferred_signals() as received, world.guard(), contextlib.ExitStack() as stack:
+    with _running(world) as (received, stack):
         writer = found = None
         if world.rank == 0:
             directory.check_is_run(path)
@@ -178,7 +204,10 @@ def resume(
         saved = directory.settings_of(checkpoint)
         kind = algorithms.find_again(saved.algorithm, algorithm, path)
         name, changes = algorithms.name_of(kind), {} if steps is None else {"steps": steps}
-        settings = sources.resolve(kind.Settings, {}, None, {**saved.options, **changes})
+        extras = {"callbacks": saved.options.get("callbacks", [])}
+        extras.update({} if eval_env is None else {"eval_env": eval_env})
+        objects = _take_objects(callback, extras)
+        settings = sources.resolve(kind.Settings, {}, None, {**saved.options, **changes, **extras})
         if env is None and saved.env is None:
             raise CaffePGError(
                 f"{path} was not trained on an env id, so give its env again: "
@@ -186,13 +215,17 @@ def resume(
             )
 
         source = saved.env if env is None else env
-        if isinstance(env, str) and env != saved.env:
+        if isinstance(env, str) and not is_same_id(env, saved.env):
             log.warning("%s goes on with the env %s, which it now records", path, env)
             settings.env_kwargs = {}  # They were arguments of the previous env.
         env_id = source if isinstance(source, str) else saved.env
         factory = EnvFactory.of(env_id, vars(settings))
-        trainer = Trainer(kind, copy.deepcopy(settings), source, factory, world, stack, checkpoint)
+        trainer = Trainer(
+            kind, copy.deepcopy(settings), source, factory, world, stack, checkpoint, objects
+        )
         trainer.restore(checkpoint, saved)
+        _announce_or_skip_replay(trainer, replay)
+        may_start = trainer.start_callbacks()
         if writer:
             checkpoints.set_aside_after(writer.path / "checkpoints" / checkpoint.path.name)
             directory.keep_edits(writer, checkpoint)
@@ -205,22 +238,71 @@ def resume(
         if verbose and writer:
             source_names = [f"those of step {trainer.steps:,}"]
             progress.say(progress.banner(name, trainer.components, source_names))
+        if writer:
+            budget.warn_of_extra_steps(trainer, final_evaluation)
         config_text = sources.dump(name, factory.id, settings)
         loop = TrainingLoop(trainer, writer, config_text, verbose)
-        path, stopped_by = loop.run(callback, received, new=False)
-    return _finish(trainer, path, stopped_by)
+        path, stopped_by = loop.run(received, False, may_start)
+    return _finish(trainer, path, stopped_by, final_evaluation)
 
 
-def _check_callback(callback: Callback) -> None:
-    if not (callback is None or callable(callback)):
-        raise CaffePGError(f"callback must be a function, not {callback!r:.80}")
+@contextlib.contextmanager
+def _running(world: comm.Comm) -> Iterator[tuple[list[int], contextlib.ExitStack]]:
+    """Yield the list of the signals that arrive, and the stack that closes what a run opens."""
+    signals = process.deferred_signals()
+    with signals as received, world.guard(), each_warning_once(), contextlib.ExitStack() as stack:
+        yield received, stack
 
 
-def _finish(trainer: Trainer, path: Path, stopped_by: int) -> Run:
+def _take_objects(callback: Any, options: dict[str, Any]) -> Objects:
+    """Return the arguments that a config file cannot hold, and leave only the others in `options`."""
+    names, made = callbacks.split(callback)
+    if names:
+        earlier = sources.converted(Settings, {"callbacks": options.get("callbacks", [])})
+        options["callbacks"] = list(dict.fromkeys([*earlier["callbacks"], *names]))
+    eval_env = options.get("eval_env")
+    if eval_env is None or isinstance(eval_env, str):
+        return Objects(made)
+    options["eval_env"] = None
+    return Objects(made, eval_env)
+
+
+def _announce_or_skip_replay(trainer: Trainer, replay: bool) -> None:
+    collector = trainer.components.collector
+    if not replay:
+        collector.skip_replay()
+    steps = sum(trainer.comm.allgather(collector.steps_to_replay(), "replay"))
+    if steps and trainer.comm.rank == 0 and trainer.steps < trainer.settings.steps:
+        log.info(
+            "replaying the %s env steps of the unfinished episodes, so that the resume is exact. "
+            "--no-replay, or replay=False, starts new episodes instead",
+            f"{steps:,}",
+        )
+
+
+def _finish(trainer: Trainer, path: Path, stopped_by: int, final_evaluation: bool) -> Run:
     """Return the finished run, or exit if the signal `stopped_by` has stopped the run."""
     if stopped_by:
         if trainer.comm.rank == 0:
             command = directory.resume_command(path)
             log.warning("saved at step %d; continue with: %s", trainer.steps, command)
         process.exit_for_signal(stopped_by)
-    return Run(trainer.components.policy, path)
+    run = Run(trainer.components.policy, path)
+    if final_evaluation and trainer.settings.n_eval_episodes and trainer.comm.rank == 0:
+        try:
+            run.evaluation = _evaluate_last(trainer)
+        except BaseException:
+            log.warning("the run is saved in %s, but its final evaluation has not finished", path)
+            raise
+        with directory.open_writer(path) as writer:
+            record.add_evaluation(writer.path, run.evaluation)
+    return run
+
+
+def _evaluate_last(trainer: Trainer) -> dict[str, Any]:
+    """Evaluate as `caffepg eval` does by default, now that the training envs are closed."""
+    policy, evaluator = trainer.components.policy, trainer.evaluator
+    settings = dataclasses.replace(evaluator.eval_settings(), seed=0)
+    returns, of_infos = run_evaluation(policy, evaluator.env, settings, evaluator.overrides)
+    scores = {"mean": returns.mean().item(), "std": returns.std().item()}
+    return {"steps": trainer.steps, **scores, "returns": returns.tolist(), "metrics": of_infos}

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import time
 from pathlib import Path
-from typing import Any, Callable, Dict, Optional
-
-import numpy as np
+from typing import Any
 
 from caffepg.backend.prototxt import solver_spec
 from caffepg.backend.prototxt.python_layers import as_written
 from caffepg.errors import log, optional_import
 from caffepg.report.progress import Progress
 from caffepg.runs.directory import RunWriter
-from caffepg.runs.metrics import MetricsFile, problem_with
+from caffepg.runs.metrics import MetricsFile
 from caffepg.training.trainer import Trainer, passed_multiple
 
-Callback = Optional[Callable[[Dict[str, float]], Any]]
 _SECONDS_BETWEEN_SAVES = 10
 _SLOW_SAVE_SECONDS = 1
 _TRAINING_PER_SAVE = 25  # Training goes on for at least this many times as long as a save took.
@@ -38,7 +35,6 @@ class TrainingLoop:
         self._trainer, self._writer, self._config_text = trainer, writer, config_text
         self._events: Any = None
         self._progress: Progress | None = None
-        self._warned_keys: set[Any] = set()
         self._saves_are_slow = False
         if writer:
             self._metrics = MetricsFile(writer, trainer.steps)
@@ -54,13 +50,13 @@ class TrainingLoop:
             trainer.stack.callback(self._progress.close)
         self._next_save = time.monotonic() + _SECONDS_BETWEEN_SAVES
 
-    def run(self, callback: Callback, received: list[int], new: bool) -> tuple[Path, int]:
-        """Train until the run is finished, the callback returns False or a signal arrives.
+    def run(self, received: list[int], new: bool, may_start: bool) -> tuple[Path, int]:
+        """Train until the run is finished, a callback returns False or a signal arrives.
 
         Args:
-            callback: Is called with each row of metrics.
             received: The list to which `process.deferred_signals` appends a signal.
             new: Whether the run still needs its prototxt files and its first checkpoint.
+            may_start: Whether the callbacks' `on_start` lets the run go on.
 
         Returns:
             The run directory, and the number of the signal that stopped the run or else 0.
@@ -69,11 +65,11 @@ class TrainingLoop:
         if new:
             self._write_prototxts()
             self._save()
-        every, stop = trainer.settings.checkpoint_freq, trainer.finished
+        every, stop = trainer.settings.checkpoint_freq, trainer.finished or not may_start
         while not stop:
             before, metrics = trainer.steps, trainer.update(received)
-            answer = self._call_and_record(metrics, callback) if metrics else None
-            wants_stop = answer is False or answer is np.False_ or bool(received)
+            may_go_on = self._call_and_record(metrics) if metrics else True
+            wants_stop = not may_go_on or bool(received)
             if every:
                 wants_save = passed_multiple(every, before, trainer.steps)
             else:
@@ -85,28 +81,30 @@ class TrainingLoop:
             stop = trainer.finished or any(stops)
             if stop or any(saves):
                 self._save()
+        if self._progress:
+            self._progress.close()
+        if trainer.components.advisor:
+            trainer.components.advisor.finish()
+        if writer and trainer.reached_target:
+            scores = (trainer.evaluator.best_score, trainer.settings.target_score)
+            log.info(
+                "the run stops, since a mean return of %.6g has reached the target %g", *scores
+            )
+        trainer.callbacks.on_end()
         stopped_by = max(allgather(received[0] if received else 0, "signal"))
         return allgather(writer and writer.path, "path")[0], stopped_by
 
-    def _call_and_record(self, metrics: dict[str, float], callback: Callback) -> Any:
-        """Call the callback, record the metrics with any that it adds, and return its result."""
-        shown = dict(metrics)
+    def _call_and_record(self, metrics: dict[str, float]) -> bool:
+        """Call the callbacks and record the metrics. Return whether the run may go on."""
         try:
-            answer = callback(shown) if callback else None
+            may_go_on = self._trainer.callbacks.on_update(metrics)
         except BaseException:
             self._record(metrics)
             if self._trainer.comm.size == 1:  # The update is complete, so it need not be lost.
                 self._save()
             raise
-        for name in [name for name in shown if name not in metrics]:
-            cause = problem_with(name, shown[name])
-            if not cause:
-                metrics[name] = float(shown[name])
-            elif name not in self._warned_keys:
-                self._warned_keys.add(name)
-                log.warning("a key that the callback has added is not written: %s", cause)
         self._record(metrics)
-        return answer
+        return may_go_on
 
     def _record(self, metrics: dict[str, float]) -> None:
         if self._writer:

@@ -7,12 +7,12 @@ import copy
 import math
 import operator
 import time
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
 from caffepg import algorithms
 from caffepg.agent.agent import Agent
 from caffepg.agent.components import Components, settings_for
-from caffepg.agent.evaluation import EvalSettings, play
+from caffepg.agent.env_advice import Advisor
 from caffepg.algorithms.base import Algorithm
 from caffepg.backend.prototxt import solver_spec
 from caffepg.comm import Comm, world
@@ -20,18 +20,28 @@ from caffepg.config import options
 from caffepg.config.settings import AgentSettings, Settings
 from caffepg.config.sources import Config
 from caffepg.envs import infos
-from caffepg.envs.make import EnvFactory, is_object
+from caffepg.envs.make import EnvFactory
 from caffepg.errors import CaffePGError, log, optional_import
-from caffepg.estimators.diagnostics import mean
 from caffepg.runs import checkpoints
 from caffepg.runs.directory import BEST
 from caffepg.runs.metrics import problem_with
-from caffepg.training import state
+from caffepg.training import evaluator, state
+from caffepg.training.callbacks import Callback, Callbacks
+from caffepg.training.env_journal import EnvJournal
 
 _FIXED = options.declared(AgentSettings).keys() - {"gamma"}  # An update may not change these.
 _fixed_options = operator.itemgetter(*_FIXED)
-_EVALUATION_SEEDS = 10**6  # The seeds of an evaluation start this far above the run's seed.
 _SECONDS_TO_FINISH = 1  # A signal interrupts only an evaluation that takes longer than this.
+
+
+class Objects(NamedTuple):
+    """The arguments of a run that its config file cannot hold."""
+
+    callbacks: Sequence[Callback] = ()
+    eval_env: Any = None  # a function or an env
+
+
+_NO_OBJECTS = Objects()
 
 
 class _Interrupted(Exception):
@@ -44,16 +54,15 @@ def passed_multiple(every: int, before: int, after: int) -> bool:
 
 
 class Trainer:
-    """An algorithm with its agent and its evaluation env. A trainer writes no files.
+    """An algorithm with its agent, its evaluator and its callbacks. A trainer writes no files.
 
-    The arguments are those of `Components`. Before the first update, call `begin` for a new run, or
+    Most arguments are those of `Components`. Before the first update, call `begin` for a new run, or
     `restore` for a trainer that was given a checkpoint.
 
     Attributes:
         stack: Closes what the run has opened, when the run ends.
         updates: The number of updates so far.
         seconds: The training time so far.
-        best_score: The highest mean return of any evaluation.
         improved: Whether the latest update has found a new best model.
     """
 
@@ -66,6 +75,7 @@ class Trainer:
         comm: Comm,
         stack: contextlib.ExitStack,
         checkpoint: checkpoints.Checkpoint | None = None,
+        objects: Objects = _NO_OBJECTS,
     ) -> None:
         self.settings, self.comm, self.algorithm = settings, comm, algorithm(settings)
         if getattr(self.algorithm, "settings", None) is not settings:
@@ -73,27 +83,40 @@ class Trainer:
             raise CaffePGError(f"{name}.__init__ must call super().__init__(settings)")
         self.stack = stack
         self._first_values = copy.deepcopy(options.values(settings))
-        _check_settings(settings, env)
+        eval_env = settings.eval_env if objects.eval_env is None else objects.eval_env
+        _check_settings(settings)
+        evaluator.check_settings(settings, env, eval_env)
         outputs = self.algorithm.outputs
         self.components = Components(settings, outputs, env, env_factory, comm, stack, checkpoint)
         self.agent = Agent(self.components)
-        self._eval_env = None
-        if settings.evaluates_every() and comm.rank == 0:
-            self._eval_env = env_factory.make_vec_env(env, 1)
-            stack.callback(self._eval_env.close)
-            spaces = (self._eval_env.observation_space, self._eval_env.action_space)
-            self.components.model.check_fits(*spaces, "the env for evaluation")
+        self.callbacks = Callbacks(self.agent, settings.callbacks, objects.callbacks)
+        self._journal = EnvJournal(self.components)
+        self.components.on_env_change = self._journal.add
+        self._has_eval_object = objects.eval_env is not None
+        self.evaluator = evaluator.Evaluator(self.components, settings, env, eval_env)
+        stack.callback(self.evaluator.close)
+        is_wanted = settings.evaluates_every() or self.evaluator.is_another
+        if is_wanted and settings.n_eval_episodes and comm.rank == 0:
+            self.evaluator.open()  # An env that does not fit is refused before training.
 
-        self.updates, self.seconds = 0, 0.0
-        self.best_score: float | None = None
-        self.improved = False
-        self._best_files: dict[str, bytes] = {}
+        self.updates, self.seconds, self.improved = 0, 0.0, False
         self._clock: float | None = None
         self._unrecorded: dict[str, float] = {}  # These are from the updates since the last row.
 
-    def begin(self) -> None:
+    def begin(self) -> bool:
+        """Begin a new run, and return whether its callbacks let it go on."""
+        components = self.components
+        if self.comm.rank == 0:
+            vec_env = components.collector.slots.vec_env
+            components.advisor = Advisor(components.model, vec_env, self.settings)
         self.algorithm.begin(self.agent)
-        state.flatten(self.algorithm.state())  # This refuses a state that cannot be saved.
+        return self.start_callbacks()
+
+    def start_callbacks(self) -> bool:
+        may_go_on = all(self.comm.allgather(self.callbacks.on_start(), "start"))
+        self.components.collector.renew_first_episodes()
+        state.flatten([self.algorithm.state(), self.callbacks.state()])  # It may refuse them.
+        return may_go_on
 
     @property
     def steps(self) -> int:
@@ -101,8 +124,8 @@ class Trainer:
 
     @property
     def reached_target(self) -> bool:
-        target = self.settings.target_score
-        return target is not None and self.best_score is not None and self.best_score >= target
+        target, best = self.settings.target_score, self.evaluator.best_score
+        return target is not None and best is not None and best >= target
 
     @property
     def finished(self) -> bool:
@@ -159,30 +182,20 @@ class Trainer:
 
     def _evaluate(self, signals: Sequence[int]) -> dict[str, float]:
         """Evaluate on rank 0, keep the model if it is the best, and return the metrics."""
-        result, model = None, self.components.model
-        deadline = time.monotonic() + _SECONDS_TO_FINISH
+        result, deadline = None, time.monotonic() + _SECONDS_TO_FINISH
 
         def check_signals() -> None:
             if signals and time.monotonic() > deadline:
                 raise _Interrupted
 
-        if self._eval_env:
+        if self.comm.rank == 0:
             with contextlib.suppress(_Interrupted):
-                result = play(model, self._eval_env, self.eval_settings(), check_signals)
+                result = self.evaluator.play(check_signals)
         result = self.comm.allgather(result, "score")[0]
         if result is None:
             return {}
-        score = mean(result.returns)
-        self.improved = self.best_score is None or score > self.best_score
-        if self.improved:
-            self.best_score, self._best_files = score, model.to_files()
-        of_infos = {f"eval/{name}": value for name, value in result.metrics.items()}
-        return {"eval/mean_reward": score, **of_infos}
-
-    def eval_settings(self) -> EvalSettings:
-        """Return the settings of an evaluation. Its seeds are fixed, so scores are comparable."""
-        s = self.settings
-        return EvalSettings(s.n_eval_episodes, s.seed + _EVALUATION_SEEDS, info_keys=s.info_keys)
+        metrics, self.improved = self.evaluator.record(result)
+        return metrics
 
     def to_files(self) -> dict[str, Any]:
         """Return a checkpoint's files on rank 0, and nothing elsewhere. Every rank must call it."""
@@ -196,14 +209,17 @@ class Trainer:
             "collector": components.collector.state(),
             "gradients": components.learner.optimizer.unapplied(),
             "algorithm": state.flatten(self.algorithm.state()),
+            "callbacks": state.flatten(self.callbacks.state()),
+            "env_changes": self._journal.entries,
         }
         ranks = self.comm.gather(own, "state")
         if self.comm.rank:
             return {}
-        progress = {"updates": self.updates, "seconds": self.seconds, "best_score": self.best_score}
+        progress = {"updates": self.updates, "seconds": self.seconds, **self.evaluator.state()}
+        progress["has_eval_object"] = self._has_eval_object
         return {
             **components.model.to_files(),
-            **{BEST + name: data for name, data in self._best_files.items()},
+            **{BEST + name: data for name, data in self.evaluator.best_files.items()},
             **checkpoints.pack({**components.stats.state(), **progress, "ranks": ranks}),
             "solver.prototxt": solver_spec.text(solver.param).encode(),
             "solver.solverstate": solver.state(),
@@ -215,7 +231,12 @@ class Trainer:
         saved = state.upgraded(checkpoints.unpack(checkpoint.files), config)
         components.stats.restore(saved)
         self.updates, self.seconds = saved["updates"], saved["seconds"]
-        self.best_score, self._best_files = saved["best_score"], checkpoint.under(BEST)
+        self.evaluator.restore(saved, checkpoint.under(BEST))
+        if saved.get("has_eval_object") and not (self._has_eval_object or self.settings.eval_env):
+            raise CaffePGError(
+                "the run's eval_env was not an env id, so give it again: "
+                "caffepg.resume(path, eval_env=...)"
+            )
         optimizer.solver.restore(checkpoint.files["solver.solverstate"], str(checkpoint.path))
 
         ranks = saved["ranks"]
@@ -234,6 +255,7 @@ class Trainer:
                 )
             own = ranks[0]
             components.collector.restart([rank["collector"] for rank in ranks])
+        components.collector.pending_changes = self._journal.restore(own.get("env_changes", []))
         for rank in ranks[self.comm.rank :: self.comm.size]:  # The next step sums over the ranks.
             optimizer.add_unapplied(rank["gradients"])
         optimizer.has_gradients = ranks[0]["gradients"] is not None
@@ -243,10 +265,11 @@ class Trainer:
         components.networks_made = own.get("networks_made", 0)
         self.algorithm.restore(state.rebuild(own["algorithm"], components))
         vars(self.settings).update(state.rebuild(own.get("changed_options", {}), components))
+        self.callbacks.restore(state.rebuild(own.get("callbacks", []), components))
 
 
-def _check_settings(settings: Settings, env: Any) -> None:
-    """Refuse settings for logging and evaluation that would fail once training has begun."""
+def _check_settings(settings: Settings) -> None:
+    """Refuse settings for logging that would fail once training has begun."""
     if settings.tensorboard:
         optional_import("tensorboardX", "tensorboard")
     for key in settings.info_keys:
@@ -254,10 +277,6 @@ def _check_settings(settings: Settings, env: Any) -> None:
             raise CaffePGError(f"info_keys: caffepg has its own metric {key}")
         if cause := problem_with(f"rollout/{key}", 0.0):
             raise CaffePGError(f"info_keys: {cause}")
-    if settings.evaluates_every() and not settings.n_eval_episodes:
-        raise CaffePGError("eval_freq and target_score need n_eval_episodes above 0")
-    if settings.evaluates_every() and is_object(env):
-        raise CaffePGError("evaluation makes envs of its own, so it needs an env id or a function")
 
 
 def _checked_metrics(metrics: Any, algorithm: str) -> dict[str, float]:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Dict, Mapping
 
 from caffepg import algorithms, comm
+from caffepg.algorithms.base import Algorithm
 from caffepg.config import kinds, options, sb3_names, sources, yamltext
 from caffepg.errors import CaffePGError, quiet
 from caffepg.runs import directory
@@ -42,19 +43,20 @@ class Plan:
         return {**found, "n_envs": size * math.ceil(found["n_envs"] / size)}
 
 
-def plan(
-    algorithm: str,
+def planned(
+    kind: type[Algorithm],
     env: str,
     given: Mapping[str, Any],
     config: Any,
     preset: bool,
-    space_file: Any,
+    given_space: Any,
     seeds: Any,
 ) -> Plan:
     """Check the arguments of `caffepg tune` and return a plan. `given` options stay fixed."""
     if comm.world().size > 1:
         raise CaffePGError("tune starts processes of its own, so it does not run under MPI")
-    kind = algorithms.find(algorithm)
+    if not isinstance(env, str):
+        raise CaffePGError(f"tune needs an env id, not {env!r:.80}; gymnasium.register makes one")
     settings, _ = settings_of(kind, env, given, config, preset)
     if not settings.n_eval_episodes:
         raise CaffePGError("tune needs n_eval_episodes above 0")
@@ -64,14 +66,14 @@ def plan(
     with in_memory(kind, env, **values):
         pass  # Building a trainer refuses settings that no trial could run.
 
-    if space_file:
-        space = read_space(directory.as_path(space_file), kind.Settings)
+    if given_space is not None:
+        space = read_space(given_space, kind.Settings)
         both = sorted(space.keys() & given.keys())
         if both:
             raise CaffePGError(f"{both[0]} is in the space, so it cannot be given too")
     else:
         fixed = {*given, *_inapplicable(kind, env, values)}
-        space = {n: v for n, v in shipped_space(algorithm).items() if n not in fixed}
+        space = {n: v for n, v in shipped_space(algorithms.name_of(kind)).items() if n not in fixed}
     if not space:
         raise CaffePGError("every option of the space is given, so there is nothing to search")
     seeds = options.whole_number("seeds", seeds, 1)
@@ -95,9 +97,13 @@ def shipped_space(algorithm: str) -> Space:
     return dict(by_algorithm.get(algorithm, by_algorithm["common"]))
 
 
-def read_space(path: Path, settings: type) -> Space:
-    """Read a user's search space, and check it against the options of the class `settings`."""
-    space, declared = yamltext.read(path), options.declared(settings)
+def read_space(given: Any, settings: type) -> Space:
+    """Read a search space from a file or a mapping, and check it against the class `settings`."""
+    path: Any = "space" if isinstance(given, Mapping) else directory.as_path(given)
+    if isinstance(given, Mapping):  # It is stored as YAML, so it must read the same from there.
+        given = {x: list(v) if isinstance(v, (tuple, range)) else v for x, v in given.items()}
+    space = yamltext.parse(yamltext.dump(given), path) if path == "space" else yamltext.read(path)
+    declared = options.declared(settings)
     if not (isinstance(space, dict) and space):
         raise CaffePGError(f"{path} must hold lines of the form `option: choices or range`")
     for name, values in space.items():

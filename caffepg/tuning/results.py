@@ -22,12 +22,29 @@ _SHOWN = 5  # the number of trials in the printed table
 _CONFIRMED_LINES = [("best", "the best", "C2"), ("before", "the settings from before", "C3")]
 
 
-class Results(NamedTuple):
+class Study(NamedTuple):
+    """The result of `tune`.
+
+    Attributes:
+        path: The study's directory.
+        plan: What has been searched. This is not public.
+        trials: The trials that have ended. Each has a `number`, a `state` ("complete", "pruned" or
+            "failed"), a `score` and its `options`.
+        best: The complete trial with the highest score.
+        confirmed: The scores on fresh seeds, under "best" and under "before" for the initial
+            settings.
+    """
+
     path: Path
     plan: Plan
     trials: list[Trial]
     best: Trial
-    confirmed: dict[str, list[float]]  # the scores on fresh seeds, under "best" and "before"
+    confirmed: dict[str, list[float]]
+
+    @property
+    def config(self) -> Path:
+        """The config file with all settings of the best trial, which `train` takes."""
+        return self.path / "best.yaml"
 
     def conclusion(self) -> list[str]:
         """Return the lines that compare the best trial with the initial settings."""
@@ -43,7 +60,7 @@ class Results(NamedTuple):
         return lines
 
 
-def write(results: Results) -> None:
+def write(results: Study) -> None:
     """Write the result files into the study's directory."""
     plan = results.plan
     head = {"format_version": sources.FORMAT_VERSION, "algorithm": plan.algorithm, "env": plan.env}
@@ -60,7 +77,7 @@ def write(results: Results) -> None:
     plots.save(_plot(results), results.path / "trials.png")
 
 
-def _plot(results: Results) -> Any:
+def _plot(results: Study) -> Any:
     """Return a figure of the scores against the trial number, and against each searched option."""
     plan, space = results.plan, results.plan.space
     trials = [trial for trial in results.trials if trial.state != "failed"]
@@ -95,7 +112,7 @@ def _plot(results: Results) -> Any:
     return figure
 
 
-def report(results: Results) -> None:
+def report(results: Study) -> None:
     """Print the best trials, one in each column, since their options would not fit in a line."""
     complete = [trial for trial in results.trials if trial.state == "complete"]
     best = sorted(complete, key=lambda trial: -trial.score)[:_SHOWN]

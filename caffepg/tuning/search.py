@@ -1,11 +1,15 @@
-"""Runs the trials of a study. Optuna chooses and prunes them, and stores them in an SQLite file."""
+"""Runs the trials of a study. Optuna chooses them, and stores them in an SQLite file."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
+import sqlite3
+import statistics
 import warnings
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Iterator, NamedTuple
 
 from caffepg.errors import CaffePGError, log, optional_import
 from caffepg.report import formatting
@@ -24,20 +28,30 @@ class Trial(NamedTuple):
     options: dict[str, Any]
 
 
+@contextlib.contextmanager
+def storage_errors(path: Path) -> Iterator[None]:
+    """Turn an error of the database at `path` into one that names the file."""
+    sqlalchemy, optuna = (optional_import(name, "tune") for name in ("sqlalchemy", "optuna"))
+    try:
+        yield
+    except (sqlalchemy.exc.SQLAlchemyError, optuna.exceptions.StorageInternalError) as error:
+        cause = getattr(error, "orig", None) or getattr(error.__cause__, "orig", error)
+        raise CaffePGError(f"cannot use {path}: {cause}") from None
+
+
 class Search:
     """An Optuna study, which is created at `path` or continued from there."""
 
-    def __init__(self, plan: Plan, path: Path) -> None:
+    def __init__(self, plan: Plan, algorithm: Any, path: Path) -> None:
+        self._algorithm = algorithm
         self._plan, self._optuna = plan, optional_import("optuna", "tune")
         optuna, self._states = self._optuna, self._optuna.trial.TrialState
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        url = optional_import("sqlalchemy", "tune").URL.create("sqlite", database=str(path))
+        # A URL would misread a path with ? or %, so the connection is made here.
+        connect = functools.partial(sqlite3.connect, path, check_same_thread=False)
+        storage = optuna.storages.RDBStorage("sqlite:///study.db", {"creator": connect})
         self._study = optuna.create_study(
-            study_name="caffepg",
-            storage=url.render_as_string(),
-            direction="maximize",
-            pruner=optuna.pruners.MedianPruner(_UNPRUNED_TRIALS, n_warmup_steps=2),
-            load_if_exists=True,
+            study_name="caffepg", storage=storage, direction="maximize", load_if_exists=True
         )
         # A trial that counts as running was killed, and is run again.
         for trial in self._study.get_trials(states=[self._states.RUNNING]):
@@ -64,7 +78,7 @@ class Search:
     def run(self, total: int, processes: int) -> None:
         """Run trials, at most `processes` at a time, until `total` trials have ended."""
         plan, running, ended = self._plan, {}, len(self.trials())
-        with Jobs(plan.algorithm, plan.env) as jobs:
+        with Jobs(self._algorithm, plan.env) as jobs:
             while ended < total:
                 while len(jobs) < min(processes, total - ended):
                     trial = self._study.ask()
@@ -94,7 +108,18 @@ class Search:
         if report.stage == STAGES:
             self._study.tell(trial, report.score)
             return f"scores {formatting.shown(report.score)}"
-        if trial.should_prune():
+        if self._is_below_median(report):
             self._study.tell(trial, state=self._states.PRUNED)
             return f"is pruned at {formatting.shown(report.score)}"
         return None
+
+    def _is_below_median(self, report: JobReport) -> bool:
+        """Compare a trial's latest score with those that complete trials had at the same stage.
+
+        Optuna's MedianPruner would compare the best score so far, and so keep a run that collapses.
+        """
+        complete = self._study.get_trials(deepcopy=False, states=[self._states.COMPLETE])
+        scores = [trial.intermediate_values[report.stage] for trial in complete]
+        if report.stage == 1 or len(scores) < _UNPRUNED_TRIALS:
+            return False
+        return report.score < statistics.median(scores)

@@ -96,3 +96,38 @@ def test_a_copy_acts_alike_and_has_its_own_weights(train, copied):
     assert_array_equal(*(caffepg.evaluate(p, "Pendulum-v1", 1) for p in (policy, other)))
     randomize(other)
     assert not same_weights(policy, other)
+
+
+def test_calls_of_one_agent_take_turns(in_threads):
+    with caffepg.Agent(toys.Counter, n_envs=2) as agent:
+        replay = agent.replay_buffer(1000)
+
+        def work(_):
+            rollout = agent.collect(3)
+            replay.add(rollout)
+            return rollout.obs.ravel().tolist(), len(replay.sample(4).rewards)
+
+        assert in_threads(work, range(40)) == [([0, 1, 2] * 2, 4)] * 40
+        assert agent.steps == len(replay) == 240
+
+
+FIRST_USE = """
+import sys, threading
+import caffepg
+
+sys.setswitchinterval(1e-5)
+runs, barrier = [], threading.Barrier(3)
+
+def work(seed):
+    barrier.wait()
+    runs.append(caffepg.train("a2c", "CartPole-v1", 40, seed, out=str(seed)))
+
+threads = [threading.Thread(target=work, args=[seed]) for seed in range(3)]
+[thread.start() for thread in threads], [thread.join() for thread in threads]
+sys.exit(len(runs) != 3)
+"""
+
+
+@pytest.mark.binding
+def test_the_first_use_in_a_process_may_come_from_several_threads():
+    subprocess.run([sys.executable, "-c", FIRST_USE], env=ENVIRON, check=True, timeout=120)

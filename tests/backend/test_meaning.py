@@ -240,7 +240,7 @@ def test_ignored_settings_are_logged(caplog):
 
 def test_check_does_not_blame_the_net_for_a_shape_that_the_env_gives():
     with refused("--env") as error:
-        check(caffepg.Settings(), str(written(after_data(""))), None)
+        check(caffepg.Settings(), str(written(after_data(""))))
     assert "would refuse" not in str(error.value)
 
 

@@ -22,7 +22,18 @@ from caffepg.cli import main
 from caffepg.config import options, sources
 from caffepg.report import plots
 from tests import toys
-from tests.helpers import CAFFEPG, ENVIRON, ROOT, layer, net_text, same_weights, shell, written
+from tests.helpers import (
+    CAFFEPG,
+    ENVIRON,
+    INPUT,
+    ROOT,
+    dense,
+    layer,
+    net_text,
+    same_weights,
+    shell,
+    written,
+)
 
 TOY = "tests.toys:Sign-v0"
 
@@ -161,6 +172,44 @@ def test_check_shows_the_net_and_all_that_it_would_refuse(capsys):
     assert cli("check", written(net_text(both))) == 2
     shown = capsys.readouterr()
     assert "Dropout" in shown.out and "layer 'd'" in shown.err and "layer 'b'" in shown.err
+
+
+def test_check_refuses_and_accepts_what_train_does(capsys):
+    unfilled = net_text().replace('weight_filler { type: "xavier" }', "", 1)
+    parts = (
+        dense("a", "obs", 2)
+        + dense("b", "obs", 1)
+        + layer("logits", "Concat", "a", more='bottom: "b"')
+    )
+    for text, flags in [
+        (unfilled, ""),
+        (unfilled, "--ortho-init"),
+        (INPUT + parts, ""),
+        (net_text(), "--net-arch 8"),
+        (net_text(), "--frame-stack 2 --normalize-obs"),
+    ]:
+        flags += " --steps 1 --n-eval-episodes 0"
+        checked = cli(f"check --env CartPole-v1 {flags}", written(text)), capsys.readouterr().err
+        algorithm = "ppo" if "value" in text else "reinforce"
+        trained = cli(f"train {algorithm} CartPole-v1 {flags} --net", written(text))
+        assert checked[0] == trained == (0 if "-init" in flags or "stack" in flags else 2)
+        assert not trained or capsys.readouterr().err.split("error: ")[1] in checked[1]
+    assert cli("check --env CartPole-v1 --algorithm sac", written(net_text())) == 2
+
+
+@pytest.mark.parametrize("flags", ["", "--env CartPole-v1"])
+def test_check_asks_for_an_outputs_name_and_blames_no_loss_that_training_drops(capsys, flags):
+    label = INPUT.replace("obs", "label")
+    text = (
+        INPUT
+        + label
+        + dense("fc", "obs")
+        + layer("loss", "SoftmaxWithLoss", "fc", more='bottom: "label"')
+    )
+    assert cli(f"check {flags}", written(text)) == 2
+    error = capsys.readouterr().err
+    assert "logits=" in error and "layer 'loss'" not in error
+    assert cli(f"check {flags} --blobs logits=fc --", written(text)) == 0
 
 
 LOUD = """

@@ -87,3 +87,27 @@ for workers in (0, 2):
 def test_beside_jax_a_worker_is_a_new_interpreter_that_still_has_the_scripts_env():
     assert shell(sys.executable, written(BESIDE_JAX, "script.py")).stdout == "the script runs\n"
     assert same_weights(caffepg.load("0"), caffepg.load("2"))
+
+
+def test_an_interrupted_rollout_leaves_no_stale_replies():
+    parent = os.getpid()
+
+    class Echo(toys.Toy):
+        def reward(self, action):
+            if len(self.received) == 3:
+                os.kill(parent, signal.SIGINT)
+                wait_until(lambda: os.path.exists("interrupted"))
+            return float(action)
+
+    with caffepg.Agent(Echo, n_envs=1, workers=1) as agent:
+        before = signal.signal(signal.SIGINT, signal.default_int_handler)
+        with pytest.raises(KeyboardInterrupt):
+            agent.collect(9)
+        signal.signal(signal.SIGINT, before)
+        written("", "interrupted")
+        try:
+            rollout = agent.collect(20)
+        except caffepg.CaffePGError as error:  # The signal may come in the middle of a message.
+            assert "interrupt" in str(error)
+        else:
+            assert rollout.rewards.tolist() == rollout.actions.tolist()

@@ -1,17 +1,32 @@
 """Tests `caffepg tune`: its search, its results, and continuing a study."""
 
 import csv
+import os
 import shutil
 import signal
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
 
 import caffepg
 from caffepg import algorithms, cli
 from caffepg.config import options, sources
-from caffepg.tuning.plan import shipped_space
-from tests.helpers import CAFFEPG, ROOT, children_of, is_alive, net_text, start, wait_until, written
+from caffepg.tuning.jobs import JobReport
+from caffepg.tuning.plan import Plan, shipped_space
+from caffepg.tuning.search import Search
+from tests import toys
+from tests.helpers import (
+    CAFFEPG,
+    ROOT,
+    children_of,
+    is_alive,
+    net_text,
+    refused,
+    start,
+    wait_until,
+    written,
+)
 
 SIGN, AIM = "tests.toys:Sign-v0", "tests.toys:Aim-v0"
 COMMAND = f"tune a2c {SIGN} --steps 400 --seeds 1 --confirm 1 --out study --space space.yaml"
@@ -100,3 +115,65 @@ def test_each_shipped_space_holds_values_of_its_algorithms_options(name):
     for option, values in shipped_space(name).items():
         for value in values if isinstance(values, list) else (values["low"], values["high"]):
             assert declared[option].convert(value) == value
+
+
+class Lived(toys.Ragged):
+    """Allows one instance in a process, and notes when it is made and closed."""
+
+    is_open = False
+
+    def __init__(self):
+        assert not Lived.is_open
+        super().__init__()
+        Lived.is_open = True
+        self.note("made")
+
+    def close(self):
+        Lived.is_open = False
+        self.note("closed")
+
+    def note(self, word):
+        with open("lives", "a") as file:
+            print(word, file=file)
+
+
+gym.register("Lived-v0", Lived)
+SMALL = {
+    "steps": 40,
+    "n_envs": 1,
+    "n_eval_episodes": 1,
+    "confirm": 1,
+    "space": {"gamma": (0.5, 0.9)},
+}
+
+
+def test_from_python_each_env_lives_alone_and_is_closed_in_any_folder():
+    study = caffepg.tune("a2c", "Lived-v0", trials=2, seeds=2, out="why?100%", **SMALL)
+    assert [trial.state for trial in study.trials] == ["complete"] * 2
+    lives = Path("lives").read_text().split()
+    assert lives.count("made") == lives.count("closed") > 6
+    assert {path.name for path in Path().iterdir()} == {"lives", "why?100%"}
+    run = caffepg.train("a2c", "Lived-v0", config=study.config)
+    assert sources.read(run.path).options["gamma"] == study.best.options["gamma"]
+
+
+@pytest.mark.parametrize("size", [0, 20_000])
+def test_a_damaged_database_is_named_and_the_results_stay(size):
+    shutil.copytree(ROOT / "tests" / "fixtures" / "study_v1", "study")
+    space, before = {"gamma": {"low": 0, "high": 1}, "net_arch": [[2], [2, 2]]}, trials()
+    os.truncate("study/study.db", size)
+    with refused("study.db"):
+        caffepg.tune("a2c", SIGN, steps=400, seeds=1, out="study", space=space)
+    assert trials() == before
+
+
+def test_a_trial_that_collapses_is_pruned_by_its_latest_score():
+    search = Search(Plan("a2c", SIGN, 1, {}, {"seed": 0}), None, Path("study.db"))
+
+    def outcome(scores):
+        trial = search._study.ask()
+        reports = (JobReport(0, stage, score) for stage, score in enumerate(scores, 1))
+        return next(filter(None, (search._record(trial, report) for report in reports)))
+
+    assert [outcome([5, 5, 5, 5]) for _ in range(4)] == ["scores 5.00"] * 4
+    assert outcome([9, 1, 1, 1]) == "is pruned at 1.00" and outcome([0, 5, 6, 2]) == "scores 2.00"

@@ -1,21 +1,18 @@
-"""Records a video of a policy."""
+"""Records a video of an env."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import inspect
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable, Iterator
 
 import numpy as np
 
 from caffepg import files
-from caffepg.agent.evaluation import EvalSettings, play
-from caffepg.agent.policy import Policy
-from caffepg.envs.make import EnvOverrides
+from caffepg.envs.make import EnvFactory
 from caffepg.envs.vec_env import SerialVecEnv
 from caffepg.errors import CaffePGError, optional_import
 
@@ -24,10 +21,11 @@ _GIF = {"codec": "gif", "pix_fmt_out": "pal8", "macro_block_size": 1, "output_pa
 _FORMATS: dict[str, dict[str, Any]] = {".mp4": {"macro_block_size": 2}, ".gif": _GIF}
 
 
-def record(
-    policy: Policy, env_id: str, settings: EvalSettings, overrides: EnvOverrides, path: Path
-) -> None:
-    """Play the first episode of an evaluation, and write it to `path` as .mp4 or .gif."""
+@contextlib.contextmanager
+def recording(
+    factory: EnvFactory, source: Any, path: Path
+) -> Iterator[tuple[SerialVecEnv, Callable[[], None]]]:
+    """Yield one env, and a function that adds its current picture to the video at `path`."""
     if path.suffix not in _FORMATS:
         raise CaffePGError(f"cannot write a video as {path.name}; use .mp4 or .gif")
     ffmpeg = optional_import("imageio_ffmpeg", "video")
@@ -35,6 +33,7 @@ def record(
         os.environ.setdefault(name, "dummy")
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     draft = path.with_name(f".draft.{path.name}")
+    name = source if isinstance(source, str) else "the env"
     writer: Any = None
 
     def write_frame() -> None:
@@ -45,9 +44,9 @@ def record(
             hint = ""
             if "mujoco" in sys.modules:
                 hint = ". Without a display, MuJoCo needs MUJOCO_GL=egl or MUJOCO_GL=osmesa"
-            raise CaffePGError(f"{env_id} cannot render here: {error!r}{hint}") from error
+            raise CaffePGError(f"{name} cannot render here: {error!r}{hint}") from error
         if np.ndim(frame) != 3:
-            raise CaffePGError(f"{env_id} renders no pictures in the mode rgb_array")
+            raise CaffePGError(f"{name} renders no pictures in the mode rgb_array")
         if writer is None:
             options = {"fps": env.metadata.get("render_fps", 30), "ffmpeg_log_level": "error"}
             options.update(_FORMATS[path.suffix])
@@ -55,21 +54,30 @@ def record(
             writer.send(None)
         writer.send(np.ascontiguousarray(frame, np.uint8))
 
-    env_factory = overrides._replace(render=False).apply(policy.env_factory, env_id)
-    with contextlib.closing(env_factory.make(env_id)) as plain:
-        modes = plain.metadata.get("render_modes", [])
-        takes_mode = "render_mode" in inspect.signature(type(plain.unwrapped)).parameters
-    if "rgb_array" not in modes and not takes_mode:
-        raise CaffePGError(f"a video needs the render mode rgb_array, and {env_id} has {modes}")
-    env = env_factory.make(env_id, render_mode="rgb_array")
-    with files.writing(path), contextlib.closing(env):
+    with files.writing(path), contextlib.closing(_rendering(factory, source)) as vec_env:
+        env = vec_env.envs[0]
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            vec_env = SerialVecEnv([env], owned=False)
-            play(policy.model, vec_env, dataclasses.replace(settings, episodes=1), write_frame)
+            yield vec_env, write_frame
             writer.close()
             draft.replace(path)
         finally:
             if writer is not None:
                 writer.close()
             draft.unlink(missing_ok=True)
+
+
+def _rendering(factory: EnvFactory, source: Any) -> SerialVecEnv:
+    """Return one env in the render mode rgb_array. Only an env id can be given that mode."""
+    if isinstance(source, str):
+        with contextlib.closing(factory.make(source)) as plain:
+            modes = plain.metadata.get("render_modes", [])
+            takes_mode = "render_mode" in inspect.signature(type(plain.unwrapped)).parameters
+        if "rgb_array" not in modes and not takes_mode:
+            raise CaffePGError(f"a video needs the render mode rgb_array, and {source} has {modes}")
+        return SerialVecEnv([factory.make(source, render_mode="rgb_array")], owned=True)
+    vec_env = factory.make_vec_env(source, 1)
+    if isinstance(vec_env, SerialVecEnv) and vec_env.envs[0].render_mode == "rgb_array":
+        return vec_env
+    vec_env.close()
+    raise CaffePGError("a video needs an env id, or a single env whose render_mode is 'rgb_array'")

@@ -1,0 +1,73 @@
+"""Brings new envs to where a run's envs were, from their seeds, their actions and their changes."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import math
+from typing import Mapping, Sequence
+
+import numpy as np
+
+from caffepg import limits
+from caffepg.data.episodes import EpisodeTracker
+from caffepg.envs.changes import Change
+from caffepg.envs.slots import Slots
+from caffepg.errors import log
+
+
+def can_replay(slots: Slots, episodes: EpisodeTracker) -> bool:
+    return slots.vec_env.independent and episodes.lengths.max() <= limits.REPLAYED_STEPS
+
+
+def replay(
+    slots: Slots,
+    episodes: EpisodeTracker,
+    expected: Mapping[str, np.ndarray] | None,
+    changes: Sequence[Change],
+    started_at: int,
+) -> bool:
+    """Play the unfinished episodes again, and make each change at its own step.
+
+    Args:
+        slots: The envs.
+        episodes: The unfinished episodes.
+        expected: The observations that those had reached. Without them only the changes are made.
+        changes: All changes to the envs since they were made, the oldest first.
+        started_at: The latest clock at which all episodes were started. Those resets came after any
+            change at that clock. Any other reset was part of the step before.
+
+    Returns:
+        Whether the episodes have reached `expected`. The changes are made in any case.
+    """
+    if expected is None or not can_replay(slots, episodes):
+        for change in changes:
+            change.apply(slots.vec_env, range(slots.size))
+        return False
+
+    def change_until(slot: int, first: int, steps: float) -> None:
+        while waiting[slot] and waiting[slot][0].clock <= first + steps:
+            waiting[slot].popleft().apply(slots.vec_env, [slot])
+
+    def replays(slot: int) -> bool:
+        first = slots.clock - int(episodes.lengths[slot])
+        before_step = functools.partial(change_until, slot, first)
+        before_step(0 if first == started_at else -1)
+        earned = slots.replay(slot, episodes.seed(slot), episodes.actions(slot), before_step)
+        return earned is not None and bool(np.isclose(earned, episodes.returns[slot]))
+
+    waiting = [collections.deque(changes) for _ in range(slots.size)]
+    has_earned_alike = all(map(replays, range(slots.size)))
+    for slot in range(slots.size):
+        change_until(slot, 0, math.inf)
+    return has_earned_alike and _are_alike(slots.obs, expected)
+
+
+def _are_alike(found: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarray]) -> bool:
+    pairs = [(found[name], array) for name, array in expected.items()]
+    if all(np.array_equal(*pair) for pair in pairs):
+        return True
+    is_close = all(np.allclose(*pair, rtol=1e-4, atol=1e-5) for pair in pairs)
+    if is_close:  # For example, Pendulum rounds differently with another numpy.
+        log.info("the env rounds differently here, so the resume is not exact to the bit")
+    return is_close

@@ -1,0 +1,199 @@
+"""Callbacks, which watch a run and may act on it."""
+
+from __future__ import annotations
+
+import inspect
+from typing import TYPE_CHECKING, Any, Callable, Sequence
+
+import numpy as np
+
+from caffepg import algorithms
+from caffepg.errors import CaffePGError, log
+from caffepg.runs.metrics import problem_with
+
+if TYPE_CHECKING:
+    from caffepg.agent.agent import Agent
+
+
+class Callback:
+    """The base class of a callback. Override the methods that you need.
+
+    A callback gets the run's agent, so it can change the envs through `agent.envs`, read
+    `agent.policy`, or save a snapshot with `agent.save`. A callback that keeps anything between
+    calls also implements `state` and `restore`, so that its runs resume exactly. Under MPI every
+    rank has its own callbacks.
+
+    Example:
+        class Curriculum(caffepg.Callback):
+            def on_update(self, agent, metrics):
+                agent.envs.set_attr("difficulty", agent.steps / 100_000)
+
+        caffepg.train("ppo", "MyEnv-v0", callback=Curriculum())
+    """
+
+    def on_start(self, agent: Agent) -> bool | None:
+        """Act before the first update. A resumed run calls this method too, after `restore`.
+
+        Args:
+            agent: The run's agent.
+
+        Returns:
+            False to stop the run.
+        """
+        return None
+
+    def on_update(self, agent: Agent, metrics: dict[str, float]) -> bool | None:
+        """Act after each update that has a row of metrics.
+
+        Args:
+            agent: The run's agent.
+            metrics: The row. Any numbers that are added to it are recorded too.
+
+        Returns:
+            False to stop the run, which then saves a checkpoint.
+        """
+        return None
+
+    def on_evaluation(self, agent: Agent, metrics: dict[str, float]) -> bool | None:
+        """Act after each evaluation of the option `eval_freq`, before `on_update`.
+
+        Args:
+            agent: The run's agent.
+            metrics: The same row as `on_update` gets, in which the scores start with "eval/".
+
+        Returns:
+            False to stop the run, which then saves a checkpoint.
+        """
+        return None
+
+    def on_end(self, agent: Agent) -> None:
+        """Act after the last checkpoint, when the run has finished or has been stopped.
+
+        Args:
+            agent: The run's agent, whose envs are still open.
+        """
+
+    def state(self) -> Any:
+        """Report everything that the callback keeps between calls, for a checkpoint.
+
+        Returns:
+            The same kinds of values as `Algorithm.state` may return.
+        """
+        return {}
+
+    def restore(self, state: Any) -> None:
+        """Restore the callback's state when a run resumes.
+
+        Args:
+            state: The value that `state` returned for the checkpoint.
+        """
+
+
+class _Function(Callback):
+    def __init__(self, function: Callable[[dict[str, float]], Any]) -> None:
+        self._function = function
+
+    def on_update(self, agent: Agent, metrics: dict[str, float]) -> Any:
+        return self._function(metrics)
+
+
+def split(given: Any) -> tuple[list[str], list[Callback]]:
+    """Divide the argument `callback` into the names module:Class, and callbacks that exist."""
+    items = given if isinstance(given, (list, tuple)) else [] if given is None else [given]
+    names = [item for item in items if isinstance(item, str)]
+    return names, [_made(item) for item in items if not isinstance(item, str)]
+
+
+def _made(item: Any) -> Callback:
+    if isinstance(item, type) and issubclass(item, Callback):
+        try:
+            inspect.signature(item).bind()
+        except TypeError as error:
+            cause = f"the callback {item.__name__} is made without arguments, and is {error}"
+            raise CaffePGError(cause) from None
+        item = item()
+    if not isinstance(item, Callback):
+        if not callable(item) or isinstance(item, type):
+            raise CaffePGError(
+                f"callback must be a function, a caffepg.Callback or a list of those, not {item!r:.80}"
+            )
+        return _Function(item)
+    kind = type(item)
+    if kind.state is not Callback.state and kind.restore is Callback.restore:
+        raise CaffePGError(f"{kind.__name__} has a state but no restore, so a resume would lose it")
+    for name in vars(kind):
+        if name.startswith("on_") and name not in vars(Callback):
+            hooks = ", ".join(hook for hook in vars(Callback) if hook.startswith("on_"))
+            log.warning("%s.%s is never called; a callback has %s", kind.__name__, name, hooks)
+    return item
+
+
+def _named(name: str) -> Callback:
+    if ":" not in name:
+        raise CaffePGError(
+            f"callback must be a function, or be named as module:Class, not {name!r}"
+        )
+    return _made(algorithms.imported(name))
+
+
+class Callbacks:
+    """All callbacks of a run. `on_start` and `on_update` return whether the run may go on.
+
+    Args:
+        agent: The run's agent.
+        names: The option `callbacks`. A class of which `objects` has an instance is left out.
+        objects: The callbacks that the program has made itself.
+    """
+
+    def __init__(self, agent: Agent, names: Sequence[str], objects: Sequence[Callback]) -> None:
+        given = {type(callback) for callback in objects} - {_Function}
+        named = [callback for callback in map(_named, names) if type(callback) not in given]
+        self._agent, self._callbacks = agent, [*named, *objects]
+        self._warned_keys: set[Any] = set()
+
+    def on_start(self) -> bool:
+        return _may_go_on([callback.on_start(self._agent) for callback in self._callbacks])
+
+    def on_update(self, metrics: dict[str, float]) -> bool:
+        """Call `on_evaluation` and `on_update`, and put the numbers that they add into `metrics`."""
+        if not self._callbacks:
+            return True
+        shown, answers = dict(metrics), []
+        if "eval/mean_reward" in metrics:
+            answers += [callback.on_evaluation(self._agent, shown) for callback in self._callbacks]
+        answers += [callback.on_update(self._agent, shown) for callback in self._callbacks]
+        for name in [name for name in shown if name not in metrics]:
+            cause = problem_with(name, shown[name])
+            if not cause:
+                metrics[name] = float(shown[name])
+            elif name not in self._warned_keys:
+                self._warned_keys.add(name)
+                log.warning("a key that a callback has added is not written: %s", cause)
+        return _may_go_on(answers)
+
+    def on_end(self) -> None:
+        for callback in self._callbacks:
+            callback.on_end(self._agent)
+
+    def state(self) -> list[tuple[str, Any]]:
+        """Return the class name and the state of each callback that has a state."""
+        stateful = [x for x in self._callbacks if type(x).state is not Callback.state]
+        return [(type(callback).__name__, callback.state()) for callback in stateful]
+
+    def restore(self, states: Sequence[tuple[str, Any]]) -> None:
+        """Give each saved state to the first callback of its class that has not had one."""
+        waiting = list(self._callbacks)
+        for name, state in states:
+            index = next((i for i, x in enumerate(waiting) if type(x).__name__ == name), None)
+            if index is None:
+                log.warning(
+                    "the run had the callback %s, and goes on without it and its state. To keep it, "
+                    "give it to resume again, with callback= or --callback",
+                    name,
+                )
+            else:
+                waiting.pop(index).restore(state)
+
+
+def _may_go_on(answers: list[Any]) -> bool:
+    return not any(answer is False or answer is np.False_ for answer in answers)

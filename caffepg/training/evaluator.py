@@ -1,0 +1,154 @@
+"""Evaluates a run's policy during training, and keeps the best model."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from typing import Any, Callable
+
+from caffepg.agent import evaluation
+from caffepg.agent.components import Components
+from caffepg.agent.evaluation import EvalResult, EvalSettings
+from caffepg.config.settings import Settings
+from caffepg.envs.make import EnvOverrides, is_object
+from caffepg.envs.vec_env import SerialVecEnv, VecEnv
+from caffepg.errors import CaffePGError, log, unknown
+from caffepg.estimators.diagnostics import mean
+
+_FIRST_SEED = 10**6  # The seeds of an evaluation start this far above the run's seed.
+MEAN_RETURN = "mean_reward"
+
+
+def check_settings(settings: Settings, env: Any, eval_env: Any) -> None:
+    """Refuse settings for evaluation that would fail, or have no effect, once training has begun."""
+    known = [MEAN_RETURN, "success_rate", *settings.info_keys]
+    if _metric_and_sign(settings)[0] not in known:
+        cause = unknown("evaluation metric", settings.best_by, known)
+        raise CaffePGError(f"best_by: {cause}. info_keys makes a metric of a number in `info`")
+    if not settings.evaluates_every():
+        if settings.best_by != MEAN_RETURN:
+            raise CaffePGError(
+                "best_by chooses among the evaluations of eval_freq, so set that too"
+            )
+    elif not settings.n_eval_episodes:
+        raise CaffePGError("eval_freq and target_score need n_eval_episodes above 0")
+    elif is_object(env) and eval_env is None:
+        raise CaffePGError(
+            "evaluation makes envs of its own, so it needs an env id or a function, or eval_env"
+        )
+
+
+def _metric_and_sign(settings: Settings) -> tuple[str, int]:
+    name = settings.best_by.lstrip("-")
+    name = name[len("eval/") :] if name.startswith("eval/") else name
+    return name, -1 if settings.best_by.startswith("-") else 1
+
+
+class Evaluator:
+    """The envs for a run's evaluations, and the best model that those have found.
+
+    The envs are made on first use, in the run's number of workers. If the env does not allow another
+    instance, the evaluation borrows the training envs, whose episodes are then replayed.
+
+    Args:
+        components: The run's agent.
+        settings: The run's settings.
+        env: The env that the run trains on.
+        eval_env: The env to evaluate on, if that is another.
+
+    Attributes:
+        time_limit: That of the envs, once they have been made.
+        best_score: The highest mean return of any evaluation.
+        best_files: The files of the model that is best by the option `best_by`.
+    """
+
+    def __init__(self, components: Components, settings: Settings, env: Any, eval_env: Any) -> None:
+        self._components, self._settings = components, settings
+        self.env = env if eval_env is None else eval_env
+        self.is_another = eval_env is not None or bool(settings.eval_env_kwargs)
+        self.overrides = EnvOverrides(settings.eval_env_kwargs)
+        self._stack = contextlib.ExitStack()
+        self._vec_env: VecEnv | None = None
+        self._borrows = False
+        self.time_limit: int | None = None
+        self.best_score: float | None = None
+        self.best_files: dict[str, bytes] = {}
+        self._best_rank: list[float] | None = None
+
+    def eval_settings(self) -> EvalSettings:
+        """Return the settings of an evaluation. Its seeds are fixed, so scores are comparable."""
+        s = self._settings
+        workers = 0 if is_object(self.env) else min(s.workers, s.n_eval_episodes)
+        return EvalSettings(
+            s.n_eval_episodes, s.seed + _FIRST_SEED, True, None, s.info_keys, workers
+        )
+
+    def open(self) -> VecEnv:
+        """Return the envs to evaluate on, which are made if they are not open."""
+        policy, training = self._components.policy, self._components.collector.slots.vec_env
+        if not (self._vec_env or self._borrows):
+            workers = self.eval_settings().workers
+            try:
+                made = self.overrides.make_vec_env(
+                    policy.env_factory, self.env, self._stack, workers
+                )
+            except Exception as error:  # A user's env can raise anything.
+                if self.is_another:
+                    raise
+                self._borrow(
+                    f"another env cannot be made ({(str(error) or repr(error)).splitlines()[-1]})"
+                )
+            else:
+                evaluation.check_fits(policy, made, "the env for evaluation")
+                self._vec_env, self.time_limit = made, made.time_limit
+                if _cores(made) & _cores(training):
+                    self._borrow("its env is one of them")
+        return training if self._borrows or not self._vec_env else self._vec_env
+
+    def _borrow(self, cause: str) -> None:
+        self._borrows = True
+        log.warning(
+            "evaluation uses the training envs, because %s. Their unfinished episodes are replayed "
+            "after each evaluation",
+            cause,
+        )
+
+    def close(self) -> None:
+        self._vec_env = None
+        self._stack.close()
+
+    def play(self, watch: Callable[[], None] | None = None) -> EvalResult:
+        """Play the episodes of one evaluation, and call `watch` in each step."""
+        vec_env = self.open()
+        if self._borrows:
+            self._components.collector.give_up_envs()
+        return evaluation.play(self._components.model, vec_env, self.eval_settings(), watch)
+
+    def record(self, result: EvalResult) -> tuple[dict[str, float], bool]:
+        """Keep the model if it is the best so far. Return the metrics, and whether it is."""
+        score = mean(result.returns)
+        metrics = {MEAN_RETURN: score, **result.metrics}
+        self.best_score = score if self.best_score is None else max(self.best_score, score)
+        name, sign = _metric_and_sign(self._settings)
+        if name not in metrics:
+            log.warning("an evaluation has no %s, so its mean return has to choose the best", name)
+        rank = [sign * metrics[name] if name in metrics else -math.inf, score]  # It breaks ties.
+        is_best = self._best_rank is None or rank > self._best_rank
+        if is_best:
+            self._best_rank, self.best_files = rank, self._components.model.to_files()
+        return {f"eval/{name}": value for name, value in metrics.items()}, is_best
+
+    def state(self) -> dict[str, Any]:
+        return {"best_score": self.best_score, "best_rank": self._best_rank}
+
+    def restore(self, state: dict[str, Any], best_files: dict[str, bytes]) -> None:
+        self.best_score, self.best_files = state["best_score"], best_files
+        by_return = None if self.best_score is None else [self.best_score] * 2
+        self._best_rank = state.get("best_rank", by_return)
+
+
+def _cores(vec_env: VecEnv) -> set[int]:
+    """Return the identities of the unwrapped envs that a VecEnv has in this process."""
+    return (
+        {id(env.unwrapped) for env in vec_env.envs} if isinstance(vec_env, SerialVecEnv) else set()
+    )
