@@ -1,6 +1,7 @@
 # Every pin, for both ways to run Caffe. scripts/run builds this environment, which has pycaffe; so
 # does `conda env create -f environment.yml`, followed by `caffepg setup`. Any other Python fetches
-# only the exact builds below, NAME=VERSION=BUILD, with no solver.
+# only the exact builds below, NAME=VERSION=BUILD, with no solver, and checks each against its
+# SHA-256 in caffepg/backend/install/repodata.json.
 #
 # The Caffe build asks for a scikit-image that no longer solves, so it is installed last, unsolved:
 # unsolved: caffe=1.0=py38h651ffd7_210

@@ -49,9 +49,11 @@ def test_an_installed_package_trains_outside_the_checkout(route):
 CONDA = """#!/bin/bash
 echo "$1" >>"$LOG"
 case $1 in
-  create) mkdir -p "$5/bin"; printf '#!/bin/sh\\n' >"$5/bin/python"; chmod +x "$5/bin/python" ;;
+  create) mkdir -p "$5"/{bin,conda-meta}
+    printf '#!/bin/sh\\n' >"$5/bin/python"; chmod +x "$5/bin/python" ;;
   search) echo '{"caffe": [{"url": "file:///channel/caffe-1.0-py38h651ffd7_210.tar.bz2"}]}' ;;
-  install) [[ -z $INTERRUPT && $6 == file:///channel/caffe-* ]] ;;
+  install) [[ -z $INTERRUPT && $6 == file:///channel/caffe-* ]] &&
+    : >"$5/conda-meta/caffe-1.json" ;;
 esac
 """
 
@@ -78,3 +80,11 @@ def test_the_launcher_builds_once_and_again_when_it_has_to(tmp_path):
     pins.write_text(pins.read_text().replace("numpy=1.24", "numpy=1.23"))
     assert launch()[1] == 3
     assert "did not put there" in launch(status=2, CAFFEPG_ENV=str(project))[0]
+
+    # The user's own files stay, in the place of a deleted environment and beside it.
+    shutil.rmtree(project / ".conda/env")
+    own = [written("mine", name) for name in ("project/.conda/env/notes", "a.stamp", "b.lock")]
+    assert "did not put there" in launch(status=2)[0]
+    assert "did not put there" in launch(status=2, CAFFEPG_ENV="a")[0]
+    launch(CAFFEPG_ENV="b")
+    assert [path.read_text() for path in own] == ["mine"] * 3

@@ -17,7 +17,9 @@ from typing import Iterator
 from caffepg import files
 from caffepg.errors import CaffePGError, log
 
+INDEX = Path(__file__).with_name("repodata.json")  # It has the SHA-256 of each pin.
 _NEEDED_BYTES = 1_500_000_000
+_ATTEMPTS = 3
 _OLDEST_GLIBC = (2, 17)
 _EXACT_PIN = re.compile(r"^(?:  - |# unsolved: )([\w-]+=[\w.]+=\w+)$", re.MULTILINE)
 
@@ -29,13 +31,24 @@ def pins() -> list[str]:
 
 def root() -> Path:
     """Return the folder of caffepg's cache."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "caffepg")
+    caches = os.path.expanduser(os.environ.get("XDG_CACHE_HOME", ""))
+    # The XDG specification says that a relative path is to be ignored.
+    default = Path(caches if os.path.isabs(caches) else "~/.cache", "caffepg")
     return Path(os.path.abspath(os.path.expanduser(os.environ.get("CAFFEPG_CACHE") or default)))
 
 
 def prefix() -> Path:
     """Return the folder in which the pinned packages are installed. Its name hashes the pins."""
     return root() / f"caffe-{hashlib.sha256(' '.join(pins()).encode()).hexdigest()[:12]}"
+
+
+def _downloads() -> Path:
+    """Return the folder for the packages of an installation that is under way.
+
+    The cache may be a folder in which the user has files too. So whatever is deleted from the cache
+    has the hash of the pins in its name.
+    """
+    return prefix().with_suffix(".downloads")
 
 
 def is_fetched() -> bool:
@@ -51,12 +64,13 @@ def fetched() -> Path:
     place = prefix()
     if not is_fetched():
         _check_platform()
+        _check_path()
         with locked(root()) as lock:
             if not is_fetched():  # Another process may have installed them in the meantime.
                 shutil.rmtree(place, ignore_errors=True)
                 _check_space()
                 log.warning("Caffe is not here yet, so it is fetched into %s", place)
-                _fetch(pins(), place, lock)
+                _fetch_all(place, lock)
                 os.sync()
                 files.write_atomic(place / "complete", "\n".join(pins()))
     return place
@@ -95,10 +109,21 @@ def locked(folder: Path) -> Iterator[int]:
         os.close(lock)
 
 
+def _fetch_all(place: Path, lock: int) -> None:
+    """Install every pin. rattler repeats a failed request, but not a download that breaks off."""
+    for attempt in range(1, _ATTEMPTS + 1):
+        try:
+            return _fetch(pins(), place, lock)
+        except CaffePGError as error:
+            if attempt == _ATTEMPTS or "response body" not in str(error):
+                raise
+            log.warning("a download has broken off, so it is tried again")
+            shutil.rmtree(place, ignore_errors=True)
+
+
 def _fetch(wanted: list[str], target: Path, lock: int) -> None:
-    downloads = root() / "downloads"
     command = [sys.executable, str(Path(__file__).with_name("fetch.py"))]
-    command += [str(target), str(downloads), *wanted]
+    command += [str(target), str(_downloads()), str(INDEX), *wanted]
     # The child holds the lock too, since it goes on writing if this process is killed.
     result = subprocess.run(command, stdout=subprocess.PIPE, text=True, pass_fds=[lock])
     if result.returncode:
@@ -108,7 +133,7 @@ def _fetch(wanted: list[str], target: Path, lock: int) -> None:
             "`caffepg setup` tries again, CAFFEPG_CHANNEL names a mirror of conda-forge, and "
             "CAFFEPG_CACHE moves the cache"
         )
-    shutil.rmtree(downloads, ignore_errors=True)
+    shutil.rmtree(_downloads(), ignore_errors=True)
 
 
 def _check_platform() -> None:
@@ -124,8 +149,17 @@ def _check_platform() -> None:
         raise CaffePGError(f"conda-forge's Caffe needs glibc 2.17 or later, and this has {found}")
 
 
+def _check_path() -> None:
+    found = re.search(r"[%|\\\t\n]", str(root()))  # These have a meaning in GCC's specs.
+    if found:
+        raise CaffePGError(
+            f"Caffe's compiler cannot run in {root()}, because that path has {found[0]!r} in it. "
+            "CAFFEPG_CACHE moves caffepg's cache"
+        )
+
+
 def _check_space() -> None:
-    kept = sum(path.lstat().st_size for path in (root() / "downloads").rglob("*"))
+    kept = sum(path.lstat().st_size for path in _downloads().rglob("*"))
     free = shutil.disk_usage(root()).free
     if free + kept < _NEEDED_BYTES:
         raise CaffePGError(

@@ -54,6 +54,11 @@ def _compile(source: Path, flags: list[str], libcaffe: Path, target: Path) -> No
         # The second folder is where a build from source keeps its headers.
         includes = [f"-I{prefix / 'include'}", f"-I{prefix.parent / 'include'}"]
         command = [compiler, *flags, *includes, str(source), str(libcaffe), "-o", str(draft)]
+        if compiler != names[-1]:
+            # conda's specs file adds the run path without quotes, which fails if the path has a
+            # space. An empty specs file takes its place, and the run path is given here.
+            Path(folder, "specs").touch()
+            command += [f"-B{folder}", "-Xlinker", f"-rpath={libcaffe.parent}"]
         result = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if result.returncode:
             errors = [line for line in result.stderr.splitlines() if "error" in line]
