@@ -10,6 +10,8 @@ import operator
 import sys
 from typing import Any, Callable, ForwardRef, Mapping, Sequence
 
+from typing_extensions import Format, get_annotations
+
 from caffepg.config import kinds
 from caffepg.config.kinds import OptionType, Schedule
 from caffepg.errors import CaffePGError, unknown
@@ -137,7 +139,8 @@ def declared(settings: type) -> Mapping[str, Option]:
 def _declared(settings: type) -> Mapping[str, Option]:
     found: dict[str, Option] = {}
     for base in reversed(settings.__mro__):
-        annotated = vars(base).get("__annotations__", {})
+        # Python 3.14 evaluates annotations only now, and gives a ForwardRef for an unknown name.
+        annotated = get_annotations(base, format=Format.FORWARDREF)
         is_dataclass = "__dataclass_fields__" in vars(base)
         if annotated and not is_dataclass:
             raise CaffePGError(f"{base.__qualname__} needs @dataclass, or it declares no options")
@@ -150,7 +153,7 @@ def _declared(settings: type) -> Mapping[str, Option]:
             continue
         for field in dataclasses.fields(base):
             if field.name in annotated and field.init:
-                found[field.name] = _read(base, field, found.get(field.name))
+                found[field.name] = _read(base, field, annotated[field.name], found.get(field.name))
     return found
 
 
@@ -160,7 +163,9 @@ def values(settings: Any) -> dict[str, Any]:
     return {field.name: getattr(settings, field.name) for field in fields if field.init}
 
 
-def _read(settings: type, field: dataclasses.Field[Any], inherited: Option | None) -> Option:
+def _read(
+    settings: type, field: dataclasses.Field[Any], annotation: Any, inherited: Option | None
+) -> Option:
     """Return the option that a field of a settings class declares."""
     where = f"{settings.__qualname__}.{field.name}"
     hides_method = any(
@@ -172,7 +177,8 @@ def _read(settings: type, field: dataclasses.Field[Any], inherited: Option | Non
     if field.default_factory is not dataclasses.MISSING:
         default = field.default_factory()
     try:
-        annotation = field.type
+        if isinstance(annotation, ForwardRef):
+            annotation = annotation.__forward_arg__
         if isinstance(annotation, str):
             annotation = _evaluated(annotation, settings.__module__)
         annotation, optional = kinds.without_none(annotation)

@@ -144,3 +144,19 @@ class OtherChoices(caffepg.Settings):
 def test_a_declaration_that_would_set_nothing_is_refused(kind, cause):
     with refused(cause):
         options.declared(kind)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="older Pythons evaluate annotations at once")
+def test_an_annotation_may_name_a_type_that_is_defined_later():
+    @dataclass
+    class Early(caffepg.Settings):
+        size: Later | None = 1  # noqa: F821
+
+    @dataclass
+    class Never(caffepg.Settings):
+        size: Nowhere = 1  # noqa: F821
+
+    Later = int
+    assert options.declared(Early)["size"].convert("3") == 3
+    with refused("Never.size.*Nowhere.*not defined"):
+        options.declared(Never)
