@@ -18,7 +18,7 @@ from caffepg.errors import CaffePGError
 # end of its line, because matching would otherwise take quadratic time.
 COMMENT_OR_STRING = r"""#[^\n]*|"(?:[^"\\\n]|\\.)*"?|'(?:[^'\\\n]|\\.)*'?"""
 _ODD_SPACE = re.compile(
-    f"({COMMENT_OR_STRING})|([\t\xa0\u2000-\u200a\u202f\u205f\u3000])|[\u200b\u2060\ufeff\x1a]"
+    f"({COMMENT_OR_STRING})|([\xa0\u2000-\u200a\u202f\u205f\u3000])|[\u200b\u2060\ufeff\x1a]"
 )
 _STRAY = re.compile("[\udc80-\udcff]")  # Bytes that are not UTF-8 decode to these characters.
 # In YAML, a quote or a # inside a word starts neither a string nor a comment.
@@ -61,7 +61,7 @@ def read_text(path: Path) -> str:
         line, byte = text.count("\n", 0, stray.start()) + 1, ord(stray[0]) & 0xFF
         where = f"{path}, line {line}"
         raise CaffePGError(f"{where}: the byte {byte:#x} is not UTF-8. Save it as UTF-8")
-    return _ODD_SPACE.sub(lambda m: m[1] or {"\t": "    ", None: ""}.get(m[2], " "), text)
+    return _ODD_SPACE.sub(lambda m: m[1] or (" " if m[2] else ""), text)
 
 
 @contextlib.contextmanager

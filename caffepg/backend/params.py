@@ -6,10 +6,12 @@ half a file.
 
 from __future__ import annotations
 
+import functools
 import io
 from typing import Any, Dict
 
 import numpy as np
+from google.protobuf import descriptor_pb2, message_factory
 from google.protobuf.message import DecodeError
 
 from caffepg import limits
@@ -22,6 +24,8 @@ from caffepg.errors import CaffePGError, optional_import
 Params = Dict[str, np.ndarray]  # The keys have the form LAYER.INDEX.
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+# NVCaffe's types of raw_data, by their number. OpenCV's shrinkCaffeModel writes that field too.
+_RAW_TYPES = {0: "<f8", 1: "<f4", 2: "<f2"}
 # Users often give these files in place of a caffemodel. The keys are their first bytes.
 _OTHER_FILES = {
     b"PK\x03\x04": "a zip archive, as PyTorch, NumPy and Stable-Baselines3 write",
@@ -95,19 +99,41 @@ def _copy_in(blob: Any, target: np.ndarray, where: str) -> None:
     if isinstance(blob, np.ndarray):
         values, shape = blob, blob.shape
     else:
-        values = np.array(blob.data[:] or blob.double_data[:], np.float32)
+        values = np.array(blob.data[:] or blob.double_data[:] or _raw_data(blob, where), np.float32)
         shape = tuple(blob.shape.dim)
         if blob.HasField("num"):  # Old files pad every shape to four axes.
             shape = (blob.num, blob.channels, blob.height, blob.width)
             expected = (1,) * (4 - target.ndim) + target.shape
-    if shape != expected or values.size != target.size:
+    if shape != expected:
         raise CaffePGError(
             f"{where}: its shape is {shape}, and the net needs {target.shape}. Rename the layer "
             "in the net to start it afresh"
         )
+    if values.size != target.size:
+        raise CaffePGError(f"{where}: a blob of the shape {shape} holds {values.size} values")
     if not np.isfinite(values).all():
         raise CaffePGError(f"{where}: its weights hold NaN or infinity")
     target[...] = values.reshape(target.shape)
+
+
+def _raw_data(blob: Any, where: str) -> np.ndarray:
+    """Return the values in a blob's `raw_data`, which protobuf has kept as an unknown field."""
+    raw = _raw_blob_class().FromString(blob.SerializeToString())
+    dtype = _RAW_TYPES.get(raw.raw_data_type)
+    if dtype is None or len(raw.raw_data) % np.dtype(dtype).itemsize:
+        raise CaffePGError(f"{where}: its raw_data, as NVCaffe writes it, does not hold floats")
+    return np.frombuffer(raw.raw_data, dtype)
+
+
+@functools.lru_cache(maxsize=None)
+def _raw_blob_class() -> Any:
+    """Return a message class with the two fields that NVCaffe has added to BlobProto."""
+    field = descriptor_pb2.FieldDescriptorProto
+    file = descriptor_pb2.FileDescriptorProto(name="caffepg_raw_blob.proto", package="caffepg")
+    add = functools.partial(file.message_type.add(name="Raw").field.add, label=field.LABEL_OPTIONAL)
+    add(name="raw_data_type", number=10, type=field.TYPE_INT32)
+    add(name="raw_data", number=12, type=field.TYPE_BYTES)
+    return message_factory.GetMessages([file])["caffepg.Raw"]
 
 
 def _hdf5_blobs(h5py: Any, data: bytes, origin: str) -> dict[str, dict[int, Any]]:

@@ -6,6 +6,7 @@ files, because in YAML 1.2 `no` is text and `08` is a number.
 
 from __future__ import annotations
 
+import functools
 import re
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,12 @@ from typing import Any
 import yaml
 
 from caffepg import files, limits
-from caffepg.errors import CaffePGError
+from caffepg.errors import CaffePGError, log
 
 _EXPONENT = re.compile(r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$")  # text in YAML 1.1
+_TAB = re.compile(f"({files.COMMENT_OR_STRING})|\t")
+_INDENT = re.compile(r"[ \t]+(?=[^\s#])")
+_TAB_ADVICE = "is indented with a tab, which is read as four spaces. Indent with spaces only"
 
 
 def _error_at(problem: str, place: Any) -> yaml.MarkedYAMLError:
@@ -40,9 +44,9 @@ class _Loader(yaml.SafeLoader):
     def compose_mapping_node(self, anchor: Any) -> Any:
         node, seen = super().compose_mapping_node(anchor), set()
         for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value in seen:
+            if isinstance(key, yaml.ScalarNode) and (key.tag, key.value) in seen:
                 raise _error_at(f"{key.value!r} is set twice", key)
-            seen.add(key.value if isinstance(key, yaml.ScalarNode) else None)
+            seen.add((key.tag, key.value) if isinstance(key, yaml.ScalarNode) else None)
         return node
 
     def compose_document(self) -> Any:
@@ -80,14 +84,38 @@ _Dumper.add_multi_representer(Path, lambda dumper, path: dumper.represent_str(st
 
 
 def parse(text: str, origin: str) -> Any:
-    """Return the data in `text`. Error messages name `origin` as the source of the text."""
+    """Return the data in `text`. Error messages name `origin` as the source of the text.
+
+    YAML forbids tabs. Outside strings, each tab is read as four spaces.
+    """
+    indents = {n: m[0] for n, m in enumerate(map(_INDENT.match, text.split("\n")), 1) if m}
+    tabbed = [line for line, indent in indents.items() if "\t" in indent]
     try:
-        return yaml.load(text, _Loader)
+        data = yaml.load(_TAB.sub(lambda m: m[1] or "    ", text), _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise CaffePGError(f"{origin}{line}: {error.problem}") from None
+        raise CaffePGError(f"{origin}{line}: {error.problem}{_tab_hint(error, tabbed)}") from None
     except (yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError) as error:
         raise CaffePGError(f"{origin} is not valid YAML: {error}") from None
+    if tabbed and any(" " in indent for indent in indents.values()):
+        _warn_of_mixed_indents(origin, tabbed[0])
+    return data
+
+
+def _tab_hint(error: Any, tabbed: list[int]) -> str:
+    """Return a note for a syntax error, if one of the lines `tabbed` may have caused it."""
+    if not isinstance(error, (yaml.scanner.ScannerError, yaml.parser.ParserError)):
+        return ""
+    last = error.problem_mark.line + 1
+    first = error.context_mark.line + 1 if error.context_mark else last - 1
+    near = [line for line in tabbed if first <= line <= last]
+    return f"; line {near[-1]} {_TAB_ADVICE}" if near else ""
+
+
+@functools.lru_cache(maxsize=None)  # A command reads its config file several times.
+def _warn_of_mixed_indents(origin: str, line: int) -> None:
+    """Warn of a file whose nesting may look different in an editor with another tab width."""
+    log.warning("%s has tabs and spaces as indents: line %d %s", origin, line, _TAB_ADVICE)
 
 
 def read(path: Path) -> Any:
@@ -95,7 +123,10 @@ def read(path: Path) -> Any:
 
 
 def dump(data: Any) -> str:
+    """Return `data` as YAML, and refuse data that `parse` could not read back."""
     try:
-        return yaml.dump(data, Dumper=_Dumper, sort_keys=False)
+        text = yaml.dump(data, Dumper=_Dumper, sort_keys=False)
     except yaml.representer.RepresenterError as error:
         raise CaffePGError(f"{error.args[-1]!r} is not plain data that a run can save") from None
+    parse(text, "the settings that would be saved")
+    return text

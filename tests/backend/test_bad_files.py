@@ -7,12 +7,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import caffepg
 from caffepg import CaffePGError, limits
 from caffepg.backend import sandbox
+from caffepg.backend.params import load_caffemodel
 from caffepg.backend.prototxt import spec
 from caffepg.training.trainer import in_memory
 from tests import toys
-from tests.helpers import INPUT, dense, layer, net_text, refused, written
+from tests.helpers import INPUT, dense, layer, net_text, refused, same_weights, written
 
 
 def with_layer(kind, more="", top="fc"):
@@ -129,6 +131,38 @@ def test_bad_caffemodel(train):
     ]:
         with refused("w.caffemodel", cause):
             train(weights=written(data, "w.caffemodel"))
+
+
+@pytest.mark.binding
+def test_weights_in_the_raw_data_of_nvcaffe():
+    graph = spec.parse_net(INPUT + dense("fc", "obs"), "net")
+    values = np.array([[0.5, -2, 3]], np.float32)
+
+    def loaded(kind, data):
+        net = graph.copy().net
+        blob = net.layer[1].blobs.add(shape={"dim": values.shape})
+        blob.MergeFromString(bytes([10 << 3, kind, 12 << 3 | 2, len(data)]) + data)
+        params = {"fc.0": np.zeros_like(values)}
+        load_caffemodel(graph, params, net.SerializeToString(), "nv.caffemodel")
+        return params["fc.0"]
+
+    for kind, dtype in enumerate(["<f8", "<f4", "<f2"]):
+        assert np.array_equal(loaded(kind, values.astype(dtype).tobytes()), values)
+    with refused("raw_data", "does not hold floats"):
+        loaded(3, values.astype("<i4").tobytes())
+    with refused(r"shape \(1, 3\) holds 2 values"):
+        loaded(1, values.tobytes()[:8])
+
+
+def test_a_net_at_the_limit_of_layers_loads_with_the_layers_that_were_added(train, monkeypatch):
+    chain = "".join(layer(f"p{i}", "Power", f"p{i - 1}" if i else "obs") for i in range(20))
+    text = INPUT + chain + dense("logits", "p19")
+    monkeypatch.setattr(limits, "LAYERS", 22)
+    run = train(net=written(text), critic_net="value")
+    assert (run.path / "net.prototxt").read_text().count("layer {") > 22
+    assert same_weights(caffepg.load(run.path), run.policy)
+    with refused("23 layers, and the limit is 22"):
+        train(net=written(text + dense("value", "p19")))
 
 
 @pytest.mark.parametrize("option", ["net", "solver", "weights", "config"])

@@ -63,7 +63,7 @@ class _Span(NamedTuple):
 
 
 def _layer_spans(text: str, origin: str) -> list[_Span]:
-    """Return the position of each layer, and refuse a text that is too deep or too long."""
+    """Return the position of each layer, and refuse a text that is nested too deeply."""
     depth, line = 0, 1
     spans: list[_Span] = []
     for match in _TOKEN.finditer(text):
@@ -76,7 +76,6 @@ def _layer_spans(text: str, origin: str) -> list[_Span]:
             spans[-1] = spans[-1]._replace(end=match.end())
         elif token in "{<":
             limits.check(f"{origin}, line {line},", depth, limits.NESTING, "levels of nesting")
-    limits.check(origin, len(spans), limits.LAYERS, "layers")
     return spans
 
 
@@ -142,7 +141,13 @@ def _parse_failure(error: Exception, origin: str, last_line: int, message: Any) 
 
 
 def read_net(path: Path, test_phase: bool = False) -> Graph:
-    return parse_net(files.read_text(path), str(path), test_phase)
+    """Read a net from a file, within the limits on its size.
+
+    `parse_net` has no such limits, because a saved net also has the layers that caffepg has added.
+    """
+    text, origin = files.read_text(path), str(path)
+    limits.check(origin, len(_layer_spans(text, origin)), limits.LAYERS, "layers")
+    return parse_net(text, origin, test_phase)
 
 
 def parse_net(text: str, origin: str, test_phase: bool = False) -> Graph:
