@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import re
 import stat
@@ -25,6 +26,8 @@ _STRAY = re.compile("[\udc80-\udcff]")  # Bytes that are not UTF-8 decode to the
 _SURE_COMMENT_OR_STRING = re.compile(
     rf"""(?:(?<![^\s{{}}"'])|(?<!\w)(?!#))(?:{COMMENT_OR_STRING})"""
 )
+# A spreadsheet runs a cell that starts like this as a formula. Some also split cells at semicolons.
+_FORMULA = r"(?='*\s*[-+=@])"
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
@@ -92,11 +95,33 @@ def sync_folder(path: Path) -> None:
 
 def write_atomic(path: Path, data: bytes | str) -> None:
     """Replace `path` in one step, so that neither a reader nor a crash meets a partial file."""
-    draft = path.with_name(f".{path.name}.draft")
     with writing(path):
+        if path.exists() and not path.is_file():  # It may be a device, such as /dev/null.
+            raise CaffePGError(f"cannot write {path}: it exists, and is not a regular file")
+        draft = path.with_name(f".{path.name}.draft")
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             write_synced(draft, data.encode() if isinstance(data, str) else data)
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
+
+
+def set_aside(path: Path, word: str) -> Path:
+    """Rename NAME.EXT to NAME.WORD.EXT, or to NAME.WORD-2.EXT and so on, and return that path."""
+    words = itertools.chain([word], (f"{word}-{number}" for number in itertools.count(2)))
+    names = (path.with_name(f"{path.stem}.{each}{path.suffix}") for each in words)
+    aside = next(name for name in names if not os.path.lexists(name))
+    with writing(aside):
+        path.rename(aside)
+    return aside
+
+
+def to_cell(text: str) -> str:
+    """Return `text` for a CSV cell, with an apostrophe before what would be taken for a formula."""
+    return re.sub(f"(^|;){_FORMULA}", r"\1'", text)
+
+
+def from_cell(cell: str) -> str:
+    """Invert `to_cell`."""
+    return re.sub(f"(^|;)'{_FORMULA}", r"\1", cell)

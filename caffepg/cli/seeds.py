@@ -15,7 +15,7 @@ from caffepg import comm, process
 from caffepg.config import options
 from caffepg.config.settings import Settings
 from caffepg.errors import CaffePGError, log
-from caffepg.runs import directory
+from caffepg.runs import advice, directory
 
 
 def train_each(
@@ -58,7 +58,7 @@ def train_each(
             for child in running:
                 child.kill()
     if not (status or received):
-        log.info("compare them with: caffepg plot %s", folder)
+        log.info("compare them with: caffepg plot %s", advice.argument(folder))
     return 128 + received[0] if received else status
 
 

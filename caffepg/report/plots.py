@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import dataclasses
 import io
 import math
 import textwrap
-import zlib
 from pathlib import Path
 from typing import Any, Mapping, Sequence, Tuple
 
 import numpy as np
 
 from caffepg import files, limits
-from caffepg.config import sources
 from caffepg.errors import CaffePGError, optional_import
-from caffepg.runs import metrics
+from caffepg.runs import groups, metrics
 
 Curve = Tuple[np.ndarray, np.ndarray]  # x and y
 Rows = Sequence[Mapping[str, float]]
@@ -84,8 +81,8 @@ def style(axes: Any) -> None:
 
 def plot(paths: Sequence[Path], out: Path) -> None:
     """Plot runs, or folders of runs, into `out`. Runs that differ only in seed share a curve."""
-    groups = _groups(paths)
-    present = {key for runs in groups.values() for rows in runs for row in rows for key in row}
+    by_label = _groups(paths)
+    present = {key for runs in by_label.values() for rows in runs for row in rows for key in row}
     if not present:
         raise CaffePGError("there is nothing to plot: no update has been recorded yet")
     panels = [key for key in _DIAGNOSTICS if key in present]
@@ -97,7 +94,7 @@ def plot(paths: Sequence[Path], out: Path) -> None:
     cells = [grid[0, :], *(grid[1 + i // 3, i % 3] for i in range(len(panels)))]
     for key, cell in zip(["rollout/ep_rew_mean", *panels], cells):
         axes = drawing.add_subplot(cell)
-        for index, (label, runs) in enumerate(groups.items()):
+        for index, (label, runs) in enumerate(by_label.items()):
             band(axes, [curve(rows, key) for rows in runs], label, f"C{index}")
         axes.set_title(key.replace("$", r"\$"), fontsize=10)
         axes.set_xlabel("env steps")
@@ -110,60 +107,23 @@ def plot(paths: Sequence[Path], out: Path) -> None:
     save(drawing, out)
 
 
-@dataclasses.dataclass
-class _Group:
-    """Runs that differ only in their seed."""
-
-    title: str
-    options: dict[str, Any]
-    first: Path  # the first run's directory
-    runs: list[Rows] = dataclasses.field(default_factory=list)
-
-    def name_among(self, groups: Sequence[_Group]) -> str:
-        """Return the title, with the options that differ among the groups of the same title."""
-        others = [other.options for other in groups if other.title == self.title]
-        differing = [
-            f"{name}={value}"
-            for name, value in self.options.items()
-            if any(options.get(name, value) != value for options in others)
-        ]
-        return ", ".join([self.title, *differing])
-
-
 def _groups(paths: Sequence[Path]) -> dict[str, list[Rows]]:
     """Read the runs' metrics, and return them by the legend label of their group."""
-    by_settings: dict[str, _Group] = {}
-    for path in paths:
-        found = list(path.glob("metrics.csv")) or sorted(path.glob("*/metrics.csv"))
-        if not found:
-            raise CaffePGError(f"{path} is not a run directory or a folder of runs")
-        for file in found:
-            saved = sources.read(file.parent)
-            title = f"{saved.algorithm} {saved.env or ''}".strip()
-            options = _comparable_options(saved)
-            key = repr((title, options))
-            group = by_settings.setdefault(key, _Group(title, options, file.parent))
-            group.runs.append(metrics.parse(files.read_bytes(file, limits.MODEL_BYTES), file))
-
-    groups, labelled = list(by_settings.values()), {}
-    names = [group.name_among(groups) for group in groups]
-    for group, name in zip(groups, names):
+    trained = [run for run in groups.find(paths) if (run / "metrics.csv").exists()]
+    found = groups.merge(map(groups.read, trained))
+    labelled: dict[str, list[Rows]] = {}
+    names = [_name(group, found) for group in found]
+    for group, name in zip(found, names):
         if names.count(name) > 1:
-            name += f", {group.first}"
+            name += f", {group.runs[0]}"
         count = f"{len(group.runs)} seeds" if len(group.runs) > 1 else "1 seed"
-        labelled[textwrap.fill(f"{name} ({count})", 100).replace("$", r"\$")] = group.runs
+        label = textwrap.fill(f"{name} ({count})", 100).replace("$", r"\$")
+        csvs = [run / "metrics.csv" for run in group.runs]
+        labelled[label] = [metrics.parse(files.read_bytes(x, limits.MODEL_BYTES), x) for x in csvs]
     return labelled
 
 
-def _comparable_options(saved: sources.Config) -> dict[str, Any]:
-    """Return the options by which runs are grouped, which leave out the seed.
-
-    The copy of a user's net or solver has the same name in every run, so a hash of its text takes
-    the place of the name.
-    """
-    options = {**saved.options, "seed": 0}
-    for name in ("net", "critic_net", "solver"):
-        copy = saved.path.parent / str(options.get(name))
-        if sources.is_own_file(name, options.get(name)) and copy.is_file():
-            options[name] = f"own {zlib.crc32(copy.read_bytes()):08x}"
-    return options
+def _name(group: groups.RunGroup, among: Sequence[groups.RunGroup]) -> str:
+    """Return the algorithm and the env, with the settings that tell `group` from the others."""
+    differing = [f"{name}={value}" for name, value in group.differences(among).items()]
+    return ", ".join([f"{group.algorithm} {group.env or ''}".strip(), *differing])

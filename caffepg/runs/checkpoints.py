@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import io
 import json
+import os
 import shutil
 from pathlib import Path
 from typing import Any, Iterable, Mapping, NamedTuple
@@ -52,8 +54,12 @@ def save(folder: Path, step: int, contents: Mapping[str, bytes | LargeArray]) ->
             draft.rename(final)
             files.sync_folder(folder)
             for old in _newest_first(folder)[KEEP:]:
-                old.rename(draft)  # A reader must never see a half-deleted checkpoint.
-                shutil.rmtree(draft)
+                if set(os.listdir(old)) <= {_SUMS, *_sums_if_readable(old)}:
+                    old.rename(draft)  # A reader must never see a half-deleted checkpoint.
+                    shutil.rmtree(draft)
+                else:
+                    aside = files.set_aside(old, "kept")
+                    log.warning("an old checkpoint may hold your files, so it stays as %s", aside)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
@@ -77,14 +83,30 @@ def set_aside_after(kept: Path) -> None:
     """Rename the damaged checkpoints after `kept`, because training will reuse their names."""
     for path in _newest_first(kept.parent):
         if path.name > kept.name:
-            aside = path.with_suffix(".damaged")
-            with files.writing(aside):
-                shutil.rmtree(aside, ignore_errors=True)
-                path.rename(aside)
+            files.set_aside(path, "damaged")
+
+
+def has_copy(folder: Path, name: str, data: bytes) -> bool:
+    """Return whether a checkpoint in `folder`, damaged or not, was saved with `data` as `name`."""
+    return _checksum([data]) in (_sums_if_readable(path).get(name) for path in folder.glob("*"))
 
 
 def _newest_first(folder: Path) -> list[Path]:
-    return sorted((path for path in folder.glob("*") if path.name.isdigit()), reverse=True)
+    """Return the checkpoints in `folder`, without the copies that a user has named otherwise."""
+    return sorted(folder.glob("[0-9]" * 12), reverse=True)
+
+
+def _sums(path: Path) -> dict[str, str]:
+    try:
+        return dict(json.loads((path / _SUMS).read_bytes()))
+    except (ValueError, TypeError):
+        raise ValueError(f"{_SUMS} cannot be read") from None
+
+
+def _sums_if_readable(path: Path) -> dict[str, str]:
+    with contextlib.suppress(OSError, ValueError):
+        return _sums(path)
+    return {}
 
 
 def _checksum(parts: Iterable[Any]) -> str:
@@ -96,10 +118,7 @@ def _checksum(parts: Iterable[Any]) -> str:
 
 def _verified(path: Path, with_large: bool) -> dict[str, Any]:
     """Return a checkpoint's files, or raise an error if one does not match its checksum."""
-    try:
-        sums = dict(json.loads((path / _SUMS).read_bytes()))
-    except (ValueError, TypeError):
-        raise ValueError(f"{_SUMS} cannot be read") from None
+    sums = _sums(path)
     if "state.json" not in sums:
         raise ValueError(f"{_SUMS} is incomplete")
     contents: dict[str, Any] = {}

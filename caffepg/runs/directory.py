@@ -11,8 +11,6 @@ import fcntl
 import itertools
 import os
 import re
-import shlex
-import shutil
 from pathlib import Path
 from typing import Any, Iterator, Mapping, TypeVar
 
@@ -23,18 +21,23 @@ from caffepg.backend.prototxt.graph import Graph
 from caffepg.config import sources
 from caffepg.config.settings import AgentSettings
 from caffepg.errors import CaffePGError, log
-from caffepg.runs import checkpoints
+from caffepg.runs import advice, checkpoints
 
 _LOCK = ".lock"
 _STARTING = ".starting"  # This file exists until the first checkpoint, and marks a failed start.
-# A run has these files and folders before its first checkpoint.
-_FIRST_FILES = {"net.prototxt", "train.prototxt", "solver.prototxt", "metrics.csv"}
-_FIRST_FOLDERS = {"source", "tensorboard", "checkpoints"}
+# A run may have these files and folders before its first checkpoint.
+_FIRST_FILES = [
+    *("net.prototxt", "train.prototxt", "solver.prototxt", "metrics.csv", ".*.draft"),
+    *("source", "source/net.prototxt", "source/critic_net.prototxt", "source/solver.prototxt"),
+    *("source/weights.caffemodel", "source/env.sha256", "source/.*.draft"),
+    *("tensorboard", "tensorboard/events.out.tfevents.*"),
+    *("checkpoints", "checkpoints/draft", "checkpoints/draft/*"),
+]
 _held: set[int] = set()
 S = TypeVar("S", bound=AgentSettings)
 BEST = "best."  # In a checkpoint, the names of the best model's files have this prefix.
 # The options whose files are copied into the run, and the suffix of each copy.
-_COPIED = {**dict.fromkeys(("net", "critic_net", "solver"), "prototxt"), "weights": "caffemodel"}
+COPIED = {**dict.fromkeys(("net", "critic_net", "solver"), "prototxt"), "weights": "caffemodel"}
 
 
 class RunWriter:
@@ -69,11 +72,9 @@ class RunWriter:
         """Begin a new run, and remove the files of a run that never reached a checkpoint."""
         check_unused(self.path)
         with files.writing(self.path):
+            for path in filter(Path.is_file, _failed_start(self.path)):
+                path.unlink()
             (self.path / _STARTING).touch()
-            for name in _FIRST_FILES:
-                (self.path / name).unlink(missing_ok=True)
-            for name in _FIRST_FOLDERS:
-                shutil.rmtree(self.path / name, ignore_errors=True)
 
     def write(self, name: str, data: bytes | str) -> None:
         files.write_atomic(self.path / name, data)
@@ -85,29 +86,36 @@ class RunWriter:
         self.publish(contents)
 
     def publish(self, contents: Mapping[str, bytes]) -> None:
-        """Copy a checkpoint's settings and parameters to the top of the run directory."""
+        """Copy a checkpoint's settings and parameters to the top of the run directory.
+
+        A file there that comes from no checkpoint is the user's work, so it is moved aside.
+        """
         for name in ("config.yaml", "model.caffemodel"):
+            path = self.path / name
+            with files.writing(path):
+                current = path.read_bytes() if path.is_file() else None
+            if current and not checkpoints.has_copy(self.path / "checkpoints", name, current):
+                aside = files.set_aside(path, "edited")
+                log.warning("a run follows its checkpoint, so the edited %s is now %s", name, aside)
             self.write(name, contents[name])
 
 
 def check_unused(path: Path) -> None:
     """Raise CaffePGError unless `path` is new, is empty, or holds only a failed start."""
     with files.writing(path):
-        if not path.exists():
-            return
-        names = set(os.listdir(path)) - {_LOCK} if path.is_dir() else {path.name}
-        if _STARTING in names and not any(path.glob("checkpoints/[0-9]*")):
-            drafts = {f".{name}.draft" for name in _FIRST_FILES}
-            names -= {_STARTING, *_FIRST_FILES, *_FIRST_FOLDERS, *drafts}
-        if names:
+        ours = {path / _LOCK, path / _STARTING, *_failed_start(path)}
+        if path.exists() and (not path.is_dir() or any(x not in ours for x in path.rglob("*"))):
+            how = advice.to_resume(path)
             raise CaffePGError(
-                f"{path} already exists, and a run never overwrites anything. Choose another "
-                f"`out`, or continue that run with: {resume_command(path)}"
+                f"{path} already exists, and a run never overwrites anything. Choose another `out`"
+                + (f", or continue that run {how}" if how else "")
             )
 
 
-def resume_command(path: Path) -> str:
-    return shlex.join(["caffepg", "resume", str(path)])
+def _failed_start(path: Path) -> list[Path]:
+    """Return the files and folders that a start has left in `path`, if the start failed."""
+    patterns = _FIRST_FILES if (path / _STARTING).exists() else []
+    return [found for pattern in patterns for found in path.glob(pattern)]
 
 
 @contextlib.contextmanager
@@ -173,14 +181,6 @@ def settings_of(checkpoint: checkpoints.Checkpoint) -> sources.Config:
     return sources.parse(text, checkpoint.source.with_name("config.yaml"))
 
 
-def keep_edits(writer: RunWriter, checkpoint: checkpoints.Checkpoint) -> None:
-    """Copy an edited config.yaml aside, because resuming rewrites it from the checkpoint."""
-    current, aside = writer.path / "config.yaml", writer.path / "config.edited.yaml"
-    if current.is_file() and current.read_bytes() != checkpoint.files["config.yaml"]:
-        writer.write(aside.name, current.read_bytes())
-        log.warning("a run resumes with its checkpoint's settings; other ones are now in %s", aside)
-
-
 def fresh_path(*words: Any, base: Path = Path()) -> Path:
     """Create and return runs/WORDS, or runs/WORDS-2 and so on if that name is taken."""
     name = re.sub(r"[^\w.-]+", "_", "-".join(str(word) for word in words if word is not None))
@@ -200,10 +200,10 @@ def keep_sources(writer: RunWriter, settings: S, graph: Graph) -> S:
     layers = python_layers.as_written(graph).layers
     modules = [layer.python_param.module for layer in layers if layer.type == "Python"]
     for name, value in sources.own_files(settings).items():
-        if name not in _COPIED:  # An algorithm's own file is not copied, so its path is absolute.
+        if name not in COPIED:  # An algorithm's own file is not copied, so its path is absolute.
             changes[name] = os.path.abspath(value)
             continue
-        source, changes[name] = Path(value), f"source/{name}.{_COPIED[name]}"
+        source, changes[name] = Path(value), f"source/{name}.{COPIED[name]}"
         writer.write(changes[name], files.read_bytes(source, limits.MODEL_BYTES))
         for module in (source.with_name(f"{m}.py") for m in modules if m.isidentifier()):
             if module.is_file():

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Mapping
 
 from caffepg import files
-from caffepg.errors import CaffePGError
+from caffepg.errors import CaffePGError, log
 from caffepg.estimators.checks import is_scalar
 from caffepg.runs.directory import RunWriter
 
@@ -25,15 +25,19 @@ class MetricsFile:
     """Appends rows to a run's metrics.csv.
 
     Opening the file drops the rows after `last_step`, and any row that was only partly written.
+    A file that another program has saved in its own way is kept under another name.
     """
 
     def __init__(self, writer: RunWriter, last_step: int) -> None:
         self._writer = writer
         path = self._path
         header, *rows = _whole_lines(path.read_bytes() if path.exists() else b"") or [""]
-        self._columns = header.split(",") if header.startswith("time/total_timesteps") else []
+        self._columns = _names(header) if header.split(",")[0] == "time/total_timesteps" else []
         steps = [row.partition(",")[0] for row in rows]
-        kept = [row for row, n in zip(rows, steps) if n.isdigit() and int(n) <= last_step]
+        if header and not (self._columns and all(n.isdecimal() for n in steps)):
+            aside = files.set_aside(path, "edited")
+            log.warning("%s has lines that caffepg cannot read, so it is kept as %s", path, aside)
+        kept = [row for row, n in zip(rows, steps) if n.isdecimal() and int(n) <= last_step]
         self._rewrite(kept if self._columns else [])
 
     @property
@@ -41,7 +45,7 @@ class MetricsFile:
         return self._writer.path / "metrics.csv"
 
     def _rewrite(self, rows: list[str]) -> None:
-        lines = [",".join(self._columns), *rows] if self._columns else []
+        lines = [",".join(map(files.to_cell, self._columns)), *rows] if self._columns else []
         files.write_atomic(self._path, "".join(f"{line}\n" for line in lines))
         self._file = os.open(self._path, os.O_WRONLY | os.O_APPEND)
         self._known = set(self._columns)
@@ -87,11 +91,16 @@ def problem_with(name: Any, value: Any) -> str | None:
 
 def parse(data: bytes, origin: Path) -> list[dict[str, float]]:
     """Return a dict for each complete row, without the empty cells."""
-    header, *rows = [line.split(",") for line in _whole_lines(data)] or [[]]
+    header, *lines = _whole_lines(data) or [""]
+    names, rows = _names(header), (line.split(",") for line in lines)
     try:
-        return [{key: _number(cell) for key, cell in zip(header, row) if cell} for row in rows]
+        return [{key: _number(cell) for key, cell in zip(names, row) if cell} for row in rows]
     except ValueError as error:
         raise CaffePGError(f"{origin} is damaged: {error}") from None
+
+
+def _names(header: str) -> list[str]:
+    return [files.from_cell(cell) for cell in header.split(",")]
 
 
 def _whole_lines(data: bytes) -> list[str]:

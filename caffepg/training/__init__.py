@@ -19,9 +19,8 @@ from caffepg.config import sources, zoo
 from caffepg.config.settings import Settings
 from caffepg.envs.make import EnvFactory, is_same_id
 from caffepg.errors import CaffePGError, each_warning_once, log
-from caffepg.errors import quiet as quiet
 from caffepg.report import progress
-from caffepg.runs import checkpoints, directory, metrics, record
+from caffepg.runs import advice, checkpoints, directory, groups, metrics, record
 from caffepg.training import budget, callbacks
 from caffepg.training.loop import TrainingLoop
 from caffepg.training.trainer import Objects, Trainer
@@ -128,6 +127,7 @@ def train(
             path = base / path if path else directory.fresh_path(*words, base=base)
             writer = stack.enter_context(directory.open_writer(path))
             writer.start()
+            groups.record_env(writer, env)
             settings = directory.keep_sources(writer, settings, trainer.components.model.graph)
             if verbose:
                 progress.say(progress.banner(name, trainer.components, source_names))
@@ -228,7 +228,6 @@ def resume(
         may_start = trainer.start_callbacks()
         if writer:
             checkpoints.set_aside_after(writer.path / "checkpoints" / checkpoint.path.name)
-            directory.keep_edits(writer, checkpoint)
             writer.publish(checkpoint.files)
         if trainer.steps >= settings.steps:
             log.info("%s has done its %d steps; a higher `steps` extends it", path, trainer.steps)
@@ -284,8 +283,8 @@ def _finish(trainer: Trainer, path: Path, stopped_by: int, final_evaluation: boo
     """Return the finished run, or exit if the signal `stopped_by` has stopped the run."""
     if stopped_by:
         if trainer.comm.rank == 0:
-            command = directory.resume_command(path)
-            log.warning("saved at step %d; continue with: %s", trainer.steps, command)
+            how = advice.to_resume(path) or "with `resume`"
+            log.warning("saved at step %d; continue %s", trainer.steps, how)
         process.exit_for_signal(stopped_by)
     run = Run(trainer.components.policy, path)
     if final_evaluation and trainer.settings.n_eval_episodes and trainer.comm.rank == 0:

@@ -156,7 +156,7 @@ def test_an_annotation_may_name_a_type_that_is_defined_later():
     class Never(caffepg.Settings):
         size: Nowhere = 1  # noqa: F821
 
-    Later = int
+    Later = int  # noqa: F841
     assert options.declared(Early)["size"].convert("3") == 3
     with refused("Never.size.*Nowhere.*not defined"):
         options.declared(Never)

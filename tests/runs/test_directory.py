@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import caffepg
+from caffepg import files
 from caffepg.cli import main
 from caffepg.config import sources
 from tests import toys
@@ -76,3 +77,46 @@ def test_another_env_on_resume_is_recorded_and_evaluated(train, capsys):
     assert sources.read(path).env == "tests.toys:Bandit-v0"
     assert main(["eval", str(path)]) == 0
     assert "evaluating on tests.toys:Bandit-v0" in capsys.readouterr().err
+
+
+def test_a_failed_start_with_a_users_file_in_one_of_its_folders_is_left_alone(train):
+    for name in (".starting", "metrics.csv", "source/net.prototxt", "checkpoints/draft/state.npz"):
+        written("", f"run/{name}")
+    for folder in ("source", "tensorboard", "checkpoints"):
+        own = written("mine", f"run/{folder}/notes.txt")
+        with refused("already exists"):
+            train(out="run")
+        own.unlink()
+    assert not (train(out="run").path / "source/net.prototxt").exists()
+
+
+def test_nothing_that_a_user_has_put_into_a_run_is_lost(train):
+    run = train(out="run", checkpoint_freq=1).path
+    names = ["checkpoints/000000000064/notes.txt", "checkpoints/000/notes.txt"]
+    names += ["config.yaml", "config.edited.yaml", "model.caffemodel", "metrics.csv"]
+    texts = {f"mine: {name}\n" for name in names}
+    for name in names:
+        written(f"mine: {name}\n", run / name)
+    caffepg.resume(run, steps=448)
+    assert {text.encode() for text in texts} <= {
+        x.read_bytes() for x in run.rglob("*.*") if x.is_file()
+    }
+    kept = ["000", "000000000064.kept", "000000000320", "000000000384", "000000000448"]
+    assert sorted(os.listdir(run / "checkpoints")) == kept
+    assert len(list(run.glob("*.edited*"))) == 4 and sources.read(run).options["steps"] == 448
+
+
+def test_only_a_regular_file_is_replaced():
+    os.mkfifo("pipe")
+    with refused("not a regular file"):
+        files.write_atomic(Path("pipe"), "text")
+    assert Path("pipe").is_fifo()
+
+
+def test_a_metric_named_like_a_formula_stays_text_and_keeps_its_name(train):
+    added = dict.fromkeys(["=SUM(A2:A9)", "+a", "-loss", " @b", "'=c", "d;=1", "'e", "f-g"], 2.0)
+    path = train(callback=lambda metrics: metrics.update(added)).path
+    resumed = caffepg.resume(path, steps=192, callback=lambda metrics: metrics.update(added))
+    assert len(resumed.metrics) == 3 and all(added.items() <= r.items() for r in resumed.metrics)
+    header = (path / "metrics.csv").read_text().splitlines()[0]
+    assert header.endswith(",'=SUM(A2:A9),'+a,'-loss,' @b,''=c,d;'=1,'e,f-g")
