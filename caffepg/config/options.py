@@ -10,7 +10,7 @@ import operator
 import sys
 from typing import Any, Callable, ForwardRef, Mapping, Sequence
 
-from typing_extensions import Format, get_annotations
+import typing_extensions
 
 from caffepg.config import kinds
 from caffepg.config.kinds import OptionType, Schedule
@@ -139,8 +139,7 @@ def declared(settings: type) -> Mapping[str, Option]:
 def _declared(settings: type) -> Mapping[str, Option]:
     found: dict[str, Option] = {}
     for base in reversed(settings.__mro__):
-        # Python 3.14 evaluates annotations only now, and gives a ForwardRef for an unknown name.
-        annotated = get_annotations(base, format=Format.FORWARDREF)
+        annotated = _annotations(base)
         is_dataclass = "__dataclass_fields__" in vars(base)
         if annotated and not is_dataclass:
             raise CaffePGError(f"{base.__qualname__} needs @dataclass, or it declares no options")
@@ -155,6 +154,12 @@ def _declared(settings: type) -> Mapping[str, Option]:
             if field.name in annotated and field.init:
                 found[field.name] = _read(base, field, annotated[field.name], found.get(field.name))
     return found
+
+
+def _annotations(base: type) -> dict[str, Any]:
+    """Return a class's own annotations. From Python 3.14 on, an unknown name is a ForwardRef."""
+    backport: Any = typing_extensions  # The stubs in mypy for Python 3.8 lack these two names.
+    return backport.get_annotations(base, format=backport.Format.FORWARDREF)
 
 
 def values(settings: Any) -> dict[str, Any]:

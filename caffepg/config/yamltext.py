@@ -104,7 +104,8 @@ def parse(text: str, origin: str) -> Any:
 
 def _tab_hint(error: Any, tabbed: list[int]) -> str:
     """Return a note for a syntax error, if one of the lines `tabbed` may have caused it."""
-    if not isinstance(error, (yaml.scanner.ScannerError, yaml.parser.ParserError)):
+    is_syntax = isinstance(error, (yaml.scanner.ScannerError, yaml.parser.ParserError))
+    if not is_syntax:
         return ""
     last = error.problem_mark.line + 1
     first = error.context_mark.line + 1 if error.context_mark else last - 1
