@@ -29,7 +29,7 @@ if TYPE_CHECKING:  # Type checkers read these imports, and take `X as X` for a p
     from caffepg.report.plots import plot as plot
     from caffepg.training import resume as resume
     from caffepg.training import train as train
-    from caffepg.training.callbacks import Callback as Callback
+    from caffepg.training.callback import Callback as Callback
     from caffepg.tuning.study import tune as tune
 
 # Each public name is imported from its module on first use, so that `caffepg --help` waits for
@@ -38,7 +38,7 @@ _MODULES = {
     "Agent": "caffepg.agent.agent",
     "Algorithm": "caffepg.algorithms.base",
     "Atoms": "caffepg.distributions.greedy",
-    "Callback": "caffepg.training.callbacks",
+    "Callback": "caffepg.training.callback",
     "ContinuousControlSettings": "caffepg.config.off_policy",
     "GroupSettings": "caffepg.config.settings",
     "Network": "caffepg.nn.network",

@@ -5,6 +5,8 @@
 An interrupted run resumes exactly with `caffepg.resume(path, callback=ShorterPole())`.
 """
 
+from __future__ import annotations
+
 import sys
 
 import caffepg
@@ -16,17 +18,17 @@ MASTERED = 60  # The next level starts at this mean return, times the number of 
 class ShorterPole(caffepg.Callback):
     level = 0
 
-    def on_update(self, agent, metrics):
+    def on_update(self, agent: caffepg.Agent, metrics: dict[str, float]) -> None:
         is_mastered = metrics.get("rollout/ep_rew_mean", 0) >= MASTERED * (self.level + 1)
         if is_mastered and self.level + 1 < len(HALF_LENGTHS):
             self.level += 1
             agent.envs.set_attr("length", HALF_LENGTHS[self.level])
         metrics["curriculum/level"] = self.level  # This becomes a column of metrics.csv.
 
-    def state(self):
+    def state(self) -> int:
         return self.level
 
-    def restore(self, state):
+    def restore(self, state: int) -> None:
         self.level = state
 
 

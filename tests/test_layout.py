@@ -10,6 +10,7 @@ import pytest
 import caffepg
 from caffepg import algorithms
 from caffepg.agent.batch import Batch
+from caffepg.agent.env_access import EnvAccess
 from caffepg.agent.policy import Policy
 from caffepg.data.replay import ReplayBuffer
 from caffepg.training import Run
@@ -41,7 +42,7 @@ def test_every_public_name_can_be_reached_from_a_bare_import():
 def public_functions():
     found = [getattr(caffepg, name) for name in caffepg.__all__]
     found += [getattr(caffepg.estimators, name) for name in caffepg.estimators.__all__]
-    for owner in filter(inspect.isclass, [*found, Batch, Policy, ReplayBuffer, Run]):
+    for owner in filter(inspect.isclass, [*found, Batch, EnvAccess, Policy, ReplayBuffer, Run]):
         found += [member for name, member in vars(owner).items() if not name.startswith("_")]
     return [function for function in found if inspect.isfunction(function)]
 

@@ -182,11 +182,11 @@ class Agent:
         model.parameters.check_finite()
         own.stats.read_schedules()
         model.follow_schedules(own.settings, own.stats.remaining)
-        rollout, *episodes = own.collector.collect(n_steps, exploration, keys)
-        for of_rank in own.comm.allgather((len(rollout), *episodes), "rollout"):
+        rollout, ended, *of_infos = own.collector.collect(n_steps, exploration, keys)
+        for of_rank in own.comm.allgather((len(rollout), ended, *of_infos), "rollout"):
             own.stats.add(*of_rank)
         if own.advisor and not own.advisor.is_done:
-            own.advisor.see(rollout, episodes[0])
+            own.advisor.see(rollout, ended)
         return rollout
 
     @takes_turns

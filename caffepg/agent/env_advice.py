@@ -40,8 +40,9 @@ def of_actions(model: Model) -> Iterator[str]:
         is_odd = (half_range < _HALF_RANGES[0]) | (half_range > _HALF_RANGES[1])
         if ((half_range > 0) & (is_odd | (box.low > 0) | (box.high < 0))).any():
             yield (
-                f"the policy starts with actions near 0 and a deviation of 1, which suit the action "
-                f"bounds of {box.space} badly. Set squash (--squash), or wrap the env in RescaleAction"
+                "the policy starts with actions near 0 and a deviation of 1, which suit the "
+                f"action bounds of {box.space} badly. Set squash (--squash), or wrap the env in "
+                "RescaleAction"
             )
 
 
@@ -115,8 +116,8 @@ class Advisor:
         if not (is_tiny or size > _OBSERVATION_SIZES[1]):
             return None
         return (
-            f"the observations are badly scaled: their largest value is typically {size:.3g}, and a "
-            "net learns best from values near 1. Set normalize_obs (--normalize-obs)"
+            f"the observations are badly scaled: their largest value is typically {size:.3g}, and "
+            "a net learns best from values near 1. Set normalize_obs (--normalize-obs)"
         )
 
     def _of_rewards(self) -> str | None:
@@ -126,8 +127,8 @@ class Advisor:
         if not (mean > _REWARD_SIZES[1] or 0 < highest < _REWARD_SIZES[0]):
             return None
         return (
-            f"the rewards are badly scaled: their mean size is {mean:.3g}, and a critic learns best "
-            "from rewards near 1. Set normalize_reward (--normalize-reward), or reward_scale"
+            f"the rewards are badly scaled: their mean size is {mean:.3g}, and a critic learns "
+            "best from rewards near 1. Set normalize_reward (--normalize-reward), or reward_scale"
         )
 
     def _of_codes(self) -> str | None:
@@ -137,9 +138,10 @@ class Advisor:
         for index, highest in self._highest.items():
             if 0 < highest <= _HIGHEST_CODE:
                 return (
-                    f"the observation {self._leaves[index]} looks like an image, so it gets a CNN and "
-                    f"is divided by 255. But its values are at most {highest}, so they are probably "
-                    "codes. Flatten them for an MLP, with wrappers (--wrappers FlattenObservation)"
+                    f"the observation {self._leaves[index]} looks like an image, so it gets a CNN "
+                    f"and is divided by 255. But its values are at most {highest}, so they are "
+                    "probably codes. Flatten them for an MLP, with wrappers (--wrappers "
+                    "FlattenObservation)"
                 )
         return None
 
@@ -149,7 +151,8 @@ class Advisor:
         if self._has_limit or has_fixed_length or is_short or self._rows < _FEW_ROWS * self._slots:
             return None
         return (
-            f"the env has no known time limit, and has truncated no episode in {self._rows // self._slots:,} "
-            "steps. An episode may then never end, in training or in an evaluation. Set "
-            "max_episode_steps (--env-kwargs max_episode_steps=N), or wrap the env in TimeLimit"
+            "the env has no known time limit, and has truncated no episode in "
+            f"{self._rows // self._slots:,} steps. An episode may then never end, in training or "
+            "in an evaluation. Set max_episode_steps (--env-kwargs max_episode_steps=N), or wrap "
+            "the env in TimeLimit"
         )

@@ -16,6 +16,7 @@ _COMMANDS = {
     "resume": "continue a run from its last checkpoint",
     "tune": "search for good settings, with Optuna",
     "eval": "play episodes with a run's policy",
+    "runs": "show a table of runs, with their scores and the settings that differ",
     "plot": "draw learning curves and diagnostics",
     "export": "write a run's policy as a plain Caffe model",
     "check": "show a net's layers, shapes and weights, and what training would refuse",
@@ -128,6 +129,10 @@ def _add_other_flags(commands: dict[str, Any]) -> None:
     add("--render", action="store_true", help="watch the episodes in a window")
     add("--video", metavar="FILE", help="film the first episode, as .mp4 or .gif")
     add("--json", action="store_true", help='print {"mean", "std", "returns", ...}')
+
+    add = commands["runs"].add_argument
+    add("runs", metavar="DIR", nargs="+", help="run directories, or folders of them")
+    add("--json", action="store_true", help="print a list with an object for each run")
 
     add = commands["plot"].add_argument
     add("runs", metavar="RUN", nargs="+", help="run directories, or folders of them")

@@ -131,11 +131,16 @@ def _prints_on_stderr() -> Iterator[None]:
 
 
 def run_plot(args: argparse.Namespace) -> None:
-    from caffepg.report import plots
-
     out = directory.as_path(args.out or Path(args.runs[0], "plot.png"))
-    plots.plot([directory.as_path(path) for path in args.runs], out)
+    caffepg.plot(args.runs, out)
     print(f"wrote {out}")
+
+
+def run_runs(args: argparse.Namespace) -> None:
+    from caffepg.report import run_table
+
+    runs = run_table.summaries([directory.as_path(path) for path in args.runs])
+    print(json.dumps(runs, indent=1, default=str) if args.json else run_table.table(runs))
 
 
 def run_export(args: argparse.Namespace) -> None:
@@ -148,8 +153,11 @@ def run_export(args: argparse.Namespace) -> None:
 def run_check(args: argparse.Namespace) -> None:
     from caffepg.cli import check
 
-    given, file = training_flags.given(args), sources.read(args.config) if args.config else None
-    env, algorithm = args.env or (file and file.env), args.algorithm or (file and file.algorithm)
+    given, file = (
+        training_flags.given(args),
+        sources.read(args.config) if args.config else sources.Config({}),
+    )
+    env, algorithm = args.env or file.env, args.algorithm or file.algorithm
     if env:
         check.with_env(args.prototxt, env, algorithm, given, args.config, not args.no_preset)
     else:

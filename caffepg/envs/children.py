@@ -59,7 +59,7 @@ class Child:
 
 
 def close(children: Iterable[Child], seconds: float) -> None:
-    """Let children close their envs and end, and kill those that are still there after `seconds`."""
+    """Let children close their envs and end, and kill any that is left after `seconds`."""
     children, deadline = list(children), time.monotonic() + seconds
     for child in children:
         _parent_ends.discard(child.pipe)

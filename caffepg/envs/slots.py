@@ -26,7 +26,7 @@ class EpisodeEnds(NamedTuple):
     terminated: list[bool]  # An episode that was not terminated was truncated.
     obs: Inputs
     action_mask: np.ndarray | None
-    infos: Sequence[dict[str, Any]]  # Each has those of `Slots.final_keys` that the env gave.
+    infos: Sequence[dict[str, Any]] = ()  # Each has the `Slots.final_keys` that the env gave.
 
 
 class Slots:

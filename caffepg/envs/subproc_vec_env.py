@@ -182,6 +182,7 @@ def _serve(
     np.random.seed(seed)  # Otherwise all workers would draw the same numbers.
     random.seed(seed)
     log.disabled = is_quiet  # The other workers would repeat the first worker's warnings.
+    vec_env: Any = None
 
     def reply(compute: Callable[[], Any]) -> None:
         try:
@@ -200,7 +201,6 @@ def _serve(
         method, *arguments = pickle.loads(message)
         return getattr(vec_env, method)(*arguments)
 
-    vec_env: Any = None
     with contextlib.ExitStack() as stack, contextlib.suppress(EOFError, OSError):
         reply(set_up)
         while vec_env:

@@ -59,7 +59,7 @@ class VecEnv(Protocol):
         kwargs: Mapping[str, Any] | None = None,
         slots: Sequence[int] | None = None,
     ) -> list[Any]:
-        """Return each env's attribute, or the result of its method. `slots` needs independent envs."""
+        """Return each env's attribute, or its method's result. `slots` needs independent envs."""
 
     def set_attr(self, name: str, values: Mapping[int, Any]) -> None:
         """Set an attribute to the value for each slot. Only independent envs can be left out."""

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import math
+import os
 import textwrap
 from pathlib import Path
 from typing import Any, Mapping, Sequence, Tuple
@@ -12,7 +14,7 @@ import numpy as np
 
 from caffepg import files, limits
 from caffepg.errors import CaffePGError, optional_import
-from caffepg.runs import groups, metrics
+from caffepg.runs import directory, groups, metrics
 
 Curve = Tuple[np.ndarray, np.ndarray]  # x and y
 Rows = Sequence[Mapping[str, float]]
@@ -37,11 +39,16 @@ def figure(width: float, height: float) -> Any:
 
 def save(drawing: Any, path: Path) -> None:
     """Write a figure in the format that the suffix of `path` names, or as PNG without a suffix."""
-    kind, data = path.suffix[1:].lower() or "png", io.BytesIO()
+    kind = path.suffix[1:].lower() or "png"
     if kind not in drawing.canvas.get_supported_filetypes():
         raise CaffePGError(f"cannot write a picture as .{kind}; use .png, .svg or .pdf")
+    files.write_atomic(path, _encoded(drawing, kind))
+
+
+def _encoded(drawing: Any, kind: str) -> bytes:
+    data = io.BytesIO()
     drawing.savefig(data, format=kind)
-    files.write_atomic(path, data.getvalue())
+    return data.getvalue()
 
 
 def curve(rows: Rows, key: str, against: str = "time/total_timesteps") -> Curve:
@@ -79,9 +86,21 @@ def style(axes: Any) -> None:
         axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
 
 
-def plot(paths: Sequence[Path], out: Path) -> None:
-    """Plot runs, or folders of runs, into `out`. Runs that differ only in seed share a curve."""
-    by_label = _groups(paths)
+def plot(runs: Any, out: str | os.PathLike[str] | None = None) -> Any:
+    """Plot learning curves and diagnostics. Runs that differ only in their seed share a curve.
+
+    Args:
+        runs: A run, the path of a run or of a folder of runs, or a list of those.
+        out: A file to write, such as curves.png, curves.svg or curves.pdf.
+
+    Returns:
+        The matplotlib figure, which a notebook shows.
+
+    Raises:
+        CaffePGError: A path has no run, a run is damaged, or matplotlib is not installed.
+    """
+    given = runs if np.iterable(runs) and not isinstance(runs, str) else [runs]
+    by_label = _groups([directory.as_path(run) for run in given])
     present = {key for runs in by_label.values() for rows in runs for row in rows for key in row}
     if not present:
         raise CaffePGError("there is nothing to plot: no update has been recorded yet")
@@ -104,7 +123,11 @@ def plot(paths: Sequence[Path], out: Path) -> None:
     top.set_title("Mean return of the last 100 episodes (median and range over seeds)")
     if "rollout/ep_rew_mean" in present:
         top.legend(frameon=False)
-    save(drawing, out)
+    if out is not None:
+        save(drawing, directory.as_path(out))
+    # A notebook shows only pyplot's figures by itself.
+    vars(drawing)["_repr_png_"] = functools.partial(_encoded, drawing, "png")
+    return drawing
 
 
 def _groups(paths: Sequence[Path]) -> dict[str, list[Rows]]:

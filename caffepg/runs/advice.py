@@ -7,6 +7,7 @@ import os
 import shlex
 import sys
 from pathlib import Path
+from typing import Sequence
 
 import gymnasium as gym
 
@@ -24,10 +25,11 @@ def _unmistakable(path: Path) -> str:
     return os.path.join(".", path) if str(path).startswith(("-", "~")) else str(path)
 
 
-def to_resume(path: Path) -> str | None:
+def to_resume(path: Path, objects: Sequence[str] = ()) -> str | None:
     """Return the words that follow "continue the run", or None if `path` cannot be resumed.
 
     They end in a shell command, unless the run needs something that only its own program has.
+    `objects` names any such arguments of `resume` that the run's config does not show.
     """
     if not (path / "checkpoints").is_dir():
         return None
@@ -42,7 +44,7 @@ def to_resume(path: Path) -> str | None:
     script = Path(getattr(sys.modules["__main__"], "__file__", "__main__")).stem
     wrappers = [parsed_wrapper(entry)[0] for entry in saved.options.get("wrappers") or ()]
 
-    needed = []
+    needed = list(objects)
     if saved.env is None:
         needed.append("env")
     if module in ("__main__", script) or "<locals>" in saved.algorithm:

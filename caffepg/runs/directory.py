@@ -21,7 +21,7 @@ from caffepg.backend.prototxt.graph import Graph
 from caffepg.config import sources
 from caffepg.config.settings import AgentSettings
 from caffepg.errors import CaffePGError, log
-from caffepg.runs import advice, checkpoints
+from caffepg.runs import advice, checkpoints, record
 
 _LOCK = ".lock"
 _STARTING = ".starting"  # This file exists until the first checkpoint, and marks a failed start.
@@ -82,7 +82,9 @@ class RunWriter:
     def save(self, step: int, contents: Mapping[str, Any]) -> None:
         """Write a checkpoint, and publish its settings and parameters."""
         checkpoints.save(self.path / "checkpoints", step, contents)
-        (self.path / _STARTING).unlink(missing_ok=True)
+        if (self.path / _STARTING).exists():
+            (self.path / _STARTING).unlink()
+            record.begin(self.path)
         self.publish(contents)
 
     def publish(self, contents: Mapping[str, bytes]) -> None:

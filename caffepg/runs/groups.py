@@ -52,10 +52,10 @@ class RunGroup:
 
 
 def find(paths: Sequence[Path]) -> list[Path]:
-    """Return each run directory that is one of `paths` or directly inside one, only once."""
+    """Return each run that is one of `paths` or is up to three levels inside one, only once."""
     found: dict[Path, Path] = {}
     for path in paths:
-        runs = [path] if _is_run(path) else sorted(filter(_is_run, path.glob("*")))
+        runs = _runs_in(path, levels=3)
         if not runs:
             raise CaffePGError(f"{path} is not a run directory or a folder of runs")
         for run in runs:
@@ -63,8 +63,13 @@ def find(paths: Sequence[Path]) -> list[Path]:
     return list(found.values())
 
 
-def _is_run(path: Path) -> bool:
-    return any(path.glob("metrics.csv")) or any(path.glob("checkpoints/*/checksums.json"))
+def _runs_in(path: Path, levels: int) -> list[Path]:
+    if any(
+        any(path.glob(sign)) for sign in ("metrics.csv", "checkpoints/" + "[0-9]" * 12, "run.json")
+    ):
+        return [path]
+    inside = sorted(filter(Path.is_dir, path.glob("*"))) if levels else []
+    return [run for folder in inside for run in _runs_in(folder, levels - 1)]
 
 
 def read(run: Path) -> RunGroup:

@@ -53,7 +53,8 @@ def check_encoding(ours: Codecs, theirs: Codecs, what: str) -> None:
         if is_scaled and _other_bounds(part.space, other_part.space):
             raise CaffePGError(
                 f"{what} has the actions {other_part.space}, and the policy's outputs are relative "
-                f"to the bounds of {part.space}. The wrapper RescaleAction gives an env those bounds"
+                f"to the bounds of {part.space}. The wrapper RescaleAction gives an env those "
+                "bounds"
             )
     check_spaces(ours, observation_space, action_space, what)
 
@@ -100,7 +101,7 @@ def _discrete_parts(space: Any) -> list[str]:
 
 
 def _key_order(space: Any) -> list[Any]:
-    """Return the keys of a space and of the spaces in it, in the order in which they are flattened."""
+    """Return the keys of a space and of the spaces in it, in the order of flattening."""
     if not isinstance(space, structure.NESTED):
         return []
     return [x for key, child in structure.children(space) for x in (key, *_key_order(child))]

@@ -12,7 +12,7 @@ import numpy as np
 
 from caffepg.errors import CaffePGError
 from caffepg.spaces.actions import BoxActions, DiscreteActions
-from caffepg.spaces.structure import NESTED, children, leaf_values, nested
+from caffepg.spaces.structure import NESTED, children, leaf_values, nested, plain_key
 
 Simple = Union[DiscreteActions, BoxActions]
 
@@ -140,7 +140,8 @@ def parts_of(space: Any, name: str = "") -> list[tuple[str, Any]]:
     """Return each part's name and space. Nested keys are joined by "/". A plain space has ""."""
     if not (isinstance(space, NESTED) and len(space)):
         return [(name, space)]
-    names = [f"{name}/{key}" if name else str(key) for key, _ in children(space)]
+    keys = [plain_key(key) for key, _ in children(space)]
+    names = [f"{name}/{key}" if name else str(key) for key in keys]
     if "" in names:
         raise CaffePGError(f"the action space {space} has an empty key")
     parts = [x for own, (_, child) in zip(names, children(space)) for x in parts_of(child, own)]

@@ -1,4 +1,4 @@
-"""Reads the action masks that observations carry under the key "action_mask", as PettingZoo's do."""
+"""Reads the action masks under the key "action_mask" of observations, as in PettingZoo."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ class ObservedMasks:
         return masks
 
     def as_observed(self, table: np.ndarray) -> Any:
-        """Return (rows, choices) masks in the form of the key. All frames of a stack get the same."""
+        """Return (rows, choices) masks in the form of the key. Stacked frames all get the same."""
         space, actions, rows = self._space, self._actions, len(table)
         leaves = structure.leaves(space)
         arrays = structure.nested(space, (np.empty((rows, *x.shape), x.dtype) for x in leaves))

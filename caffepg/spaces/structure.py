@@ -86,7 +86,7 @@ def describe(space: Any) -> dict[str, Any]:
     """Return a description of a space that JSON can store, and that `rebuild` reads."""
     if isinstance(space, NESTED):
         kind = "Dict" if isinstance(space, spaces.Dict) else "Tuple"
-        parts = [[_stored_key(key), describe(part)] for key, part in children(space)]
+        parts = [[plain_key(key), describe(part)] for key, part in children(space)]
         return {"kind": kind, "spaces": parts}
     if isinstance(space, spaces.Discrete):
         values = {"n": int(space.n), "start": int(space.start)}
@@ -100,10 +100,10 @@ def describe(space: Any) -> dict[str, Any]:
     return {"kind": "Box", **bounds, "shape": list(space.shape), "dtype": str(space.dtype)}
 
 
-def _stored_key(key: Any) -> Any:
+def plain_key(key: Any) -> Any:
     """Return a Dict's key as plain data that equals the key."""
     if isinstance(key, tuple):
-        return list(map(_stored_key, key))
+        return tuple(map(plain_key, key))
     plain = key.item() if isinstance(key, np.generic) else key
     if not (plain is None or isinstance(plain, (str, int, float))):
         raise CaffePGError(

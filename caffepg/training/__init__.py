@@ -23,7 +23,7 @@ from caffepg.report import progress
 from caffepg.runs import advice, checkpoints, directory, groups, metrics, record
 from caffepg.training import budget, callbacks
 from caffepg.training.loop import TrainingLoop
-from caffepg.training.trainer import Objects, Trainer
+from caffepg.training.trainer import EVAL_OBJECT, Objects, Trainer
 
 PathLike = Any  # a str or an os.PathLike
 
@@ -34,8 +34,8 @@ class Run:
     Attributes:
         policy: The policy after the last update.
         path: The run directory.
-        evaluation: With `final_evaluation`, a dict of its `steps`, `mean`, `std`, `returns`, and the
-            `metrics` from the episodes' infos. Otherwise it is None.
+        evaluation: With `final_evaluation`, a dict of its `steps`, `mean`, `std`, `returns`, and
+            the `metrics` from the episodes' infos. Otherwise it is None.
     """
 
     def __init__(self, policy: Policy, path: Path) -> None:
@@ -213,6 +213,11 @@ def resume(
                 f"{path} was not trained on an env id, so give its env again: "
                 "caffepg.resume(path, env=...)"
             )
+        if eval_env is None and EVAL_OBJECT in checkpoint.files:
+            raise CaffePGError(
+                f"the eval_env of {path} was not an env id, so give it again: "
+                "caffepg.resume(path, eval_env=...)"
+            )
 
         source = saved.env if env is None else env
         if isinstance(env, str) and not is_same_id(env, saved.env):
@@ -254,7 +259,7 @@ def _running(world: comm.Comm) -> Iterator[tuple[list[int], contextlib.ExitStack
 
 
 def _take_objects(callback: Any, options: dict[str, Any]) -> Objects:
-    """Return the arguments that a config file cannot hold, and leave only the others in `options`."""
+    """Return the arguments that a config file cannot hold, and leave the others in `options`."""
     names, made = callbacks.split(callback)
     if names:
         earlier = sources.converted(Settings, {"callbacks": options.get("callbacks", [])})
@@ -283,7 +288,7 @@ def _finish(trainer: Trainer, path: Path, stopped_by: int, final_evaluation: boo
     """Return the finished run, or exit if the signal `stopped_by` has stopped the run."""
     if stopped_by:
         if trainer.comm.rank == 0:
-            how = advice.to_resume(path) or "with `resume`"
+            how = advice.to_resume(path, trainer.objects_to_give_again()) or "with `resume`"
             log.warning("saved at step %d; continue %s", trainer.steps, how)
         process.exit_for_signal(stopped_by)
     run = Run(trainer.components.policy, path)

@@ -1,4 +1,4 @@
-"""Callbacks, which watch a run and may act on it."""
+"""Makes a run's callbacks from what the user has given, and calls them."""
 
 from __future__ import annotations
 
@@ -10,83 +10,10 @@ import numpy as np
 from caffepg import algorithms
 from caffepg.errors import CaffePGError, log
 from caffepg.runs.metrics import problem_with
+from caffepg.training.callback import Callback
 
 if TYPE_CHECKING:
     from caffepg.agent.agent import Agent
-
-
-class Callback:
-    """The base class of a callback. Override the methods that you need.
-
-    A callback gets the run's agent, so it can change the envs through `agent.envs`, read
-    `agent.policy`, or save a snapshot with `agent.save`. A callback that keeps anything between
-    calls also implements `state` and `restore`, so that its runs resume exactly. Under MPI every
-    rank has its own callbacks.
-
-    Example:
-        class Curriculum(caffepg.Callback):
-            def on_update(self, agent, metrics):
-                agent.envs.set_attr("difficulty", agent.steps / 100_000)
-
-        caffepg.train("ppo", "MyEnv-v0", callback=Curriculum())
-    """
-
-    def on_start(self, agent: Agent) -> bool | None:
-        """Act before the first update. A resumed run calls this method too, after `restore`.
-
-        Args:
-            agent: The run's agent.
-
-        Returns:
-            False to stop the run.
-        """
-        return None
-
-    def on_update(self, agent: Agent, metrics: dict[str, float]) -> bool | None:
-        """Act after each update that has a row of metrics.
-
-        Args:
-            agent: The run's agent.
-            metrics: The row. Any numbers that are added to it are recorded too.
-
-        Returns:
-            False to stop the run, which then saves a checkpoint.
-        """
-        return None
-
-    def on_evaluation(self, agent: Agent, metrics: dict[str, float]) -> bool | None:
-        """Act after each evaluation of the option `eval_freq`, before `on_update`.
-
-        Args:
-            agent: The run's agent.
-            metrics: The same row as `on_update` gets, in which the scores start with "eval/".
-
-        Returns:
-            False to stop the run, which then saves a checkpoint.
-        """
-        return None
-
-    def on_end(self, agent: Agent) -> None:
-        """Act after the last checkpoint, when the run has finished or has been stopped.
-
-        Args:
-            agent: The run's agent, whose envs are still open.
-        """
-
-    def state(self) -> Any:
-        """Report everything that the callback keeps between calls, for a checkpoint.
-
-        Returns:
-            The same kinds of values as `Algorithm.state` may return.
-        """
-        return {}
-
-    def restore(self, state: Any) -> None:
-        """Restore the callback's state when a run resumes.
-
-        Args:
-            state: The value that `state` returned for the checkpoint.
-        """
 
 
 class _Function(Callback):
@@ -95,6 +22,10 @@ class _Function(Callback):
 
     def on_update(self, agent: Agent, metrics: dict[str, float]) -> Any:
         return self._function(metrics)
+
+
+def is_function(callback: Callback) -> bool:
+    return isinstance(callback, _Function)
 
 
 def split(given: Any) -> tuple[list[str], list[Callback]]:
@@ -115,7 +46,8 @@ def _made(item: Any) -> Callback:
     if not isinstance(item, Callback):
         if not callable(item) or isinstance(item, type):
             raise CaffePGError(
-                f"callback must be a function, a caffepg.Callback or a list of those, not {item!r:.80}"
+                "callback must be a function, a caffepg.Callback or a list of those, not "
+                f"{item!r:.80}"
             )
         return _Function(item)
     kind = type(item)
@@ -155,7 +87,7 @@ class Callbacks:
         return _may_go_on([callback.on_start(self._agent) for callback in self._callbacks])
 
     def on_update(self, metrics: dict[str, float]) -> bool:
-        """Call `on_evaluation` and `on_update`, and put the numbers that they add into `metrics`."""
+        """Call `on_evaluation` and `on_update`, and put any numbers they add into `metrics`."""
         if not self._callbacks:
             return True
         shown, answers = dict(metrics), []
@@ -187,8 +119,8 @@ class Callbacks:
             index = next((i for i, x in enumerate(waiting) if type(x).__name__ == name), None)
             if index is None:
                 log.warning(
-                    "the run had the callback %s, and goes on without it and its state. To keep it, "
-                    "give it to resume again, with callback= or --callback",
+                    "the run had the callback %s, and goes on without it and its state. To keep "
+                    "it, give it to resume again, with callback= or --callback",
                     name,
                 )
             else:

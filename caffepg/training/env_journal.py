@@ -32,8 +32,8 @@ class EnvJournal:
             data = pickle.dumps(state.flatten([values, args, kwargs]))
         except CaffePGError:
             log.warning(
-                "a checkpoint cannot keep the value that agent.envs has got for %r, so a resumed run "
-                "will not repeat that change. Make it again in a callback's on_start",
+                "a checkpoint cannot keep the value that agent.envs has got for %r, so a resumed "
+                "run will not repeat that change. Make it again in a callback's on_start",
                 name,
             )
             return

@@ -20,7 +20,7 @@ MEAN_RETURN = "mean_reward"
 
 
 def check_settings(settings: Settings, env: Any, eval_env: Any) -> None:
-    """Refuse settings for evaluation that would fail, or have no effect, once training has begun."""
+    """Refuse settings for evaluation that would fail during training, or have no effect."""
     known = [MEAN_RETURN, "success_rate", *settings.info_keys]
     if _metric_and_sign(settings)[0] not in known:
         cause = unknown("evaluation metric", settings.best_by, known)
@@ -47,8 +47,8 @@ def _metric_and_sign(settings: Settings) -> tuple[str, int]:
 class Evaluator:
     """The envs for a run's evaluations, and the best model that those have found.
 
-    The envs are made on first use, in the run's number of workers. If the env does not allow another
-    instance, the evaluation borrows the training envs, whose episodes are then replayed.
+    The envs are made on first use, in the run's number of workers. If the env does not allow
+    another instance, the evaluation borrows the training envs, whose episodes are then replayed.
 
     Args:
         components: The run's agent.

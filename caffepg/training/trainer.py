@@ -26,11 +26,13 @@ from caffepg.runs import checkpoints
 from caffepg.runs.directory import BEST
 from caffepg.runs.metrics import problem_with
 from caffepg.training import evaluator, state
-from caffepg.training.callbacks import Callback, Callbacks
+from caffepg.training.callback import Callback
+from caffepg.training.callbacks import Callbacks, is_function
 from caffepg.training.env_journal import EnvJournal
 
 _FIXED = options.declared(AgentSettings).keys() - {"gamma"}  # An update may not change these.
 _fixed_options = operator.itemgetter(*_FIXED)
+EVAL_OBJECT = "needs_eval_env"  # A checkpoint has this empty file if `eval_env` was not an env id.
 _SECONDS_TO_FINISH = 1  # A signal interrupts only an evaluation that takes longer than this.
 
 
@@ -56,8 +58,8 @@ def passed_multiple(every: int, before: int, after: int) -> bool:
 class Trainer:
     """An algorithm with its agent, its evaluator and its callbacks. A trainer writes no files.
 
-    Most arguments are those of `Components`. Before the first update, call `begin` for a new run, or
-    `restore` for a trainer that was given a checkpoint.
+    Most arguments are those of `Components`. Before the first update, call `begin` for a new run,
+    or `restore` for a trainer that was given a checkpoint.
 
     Attributes:
         stack: Closes what the run has opened, when the run ends.
@@ -92,6 +94,7 @@ class Trainer:
         self.callbacks = Callbacks(self.agent, settings.callbacks, objects.callbacks)
         self._journal = EnvJournal(self.components)
         self.components.on_env_change = self._journal.add
+        self._has_callback_objects = not all(map(is_function, objects.callbacks))
         self._has_eval_object = objects.eval_env is not None
         self.evaluator = evaluator.Evaluator(self.components, settings, env, eval_env)
         stack.callback(self.evaluator.close)
@@ -175,6 +178,11 @@ class Trainer:
             **metrics,
         }
 
+    def objects_to_give_again(self) -> list[str]:
+        """Return the arguments of `resume` that the run needs, and that its config cannot hold."""
+        is_needed = {"callback": self._has_callback_objects, "eval_env": self._has_eval_object}
+        return [name for name in is_needed if is_needed[name]]
+
     def _changed_options(self) -> dict[str, Any]:
         """Return the options that the algorithm has adapted in place, which a checkpoint keeps."""
         now = options.values(self.settings)
@@ -216,8 +224,8 @@ class Trainer:
         if self.comm.rank:
             return {}
         progress = {"updates": self.updates, "seconds": self.seconds, **self.evaluator.state()}
-        progress["has_eval_object"] = self._has_eval_object
         return {
+            **({EVAL_OBJECT: b""} if self._has_eval_object else {}),
             **components.model.to_files(),
             **{BEST + name: data for name, data in self.evaluator.best_files.items()},
             **checkpoints.pack({**components.stats.state(), **progress, "ranks": ranks}),
@@ -232,11 +240,6 @@ class Trainer:
         components.stats.restore(saved)
         self.updates, self.seconds = saved["updates"], saved["seconds"]
         self.evaluator.restore(saved, checkpoint.under(BEST))
-        if saved.get("has_eval_object") and not (self._has_eval_object or self.settings.eval_env):
-            raise CaffePGError(
-                "the run's eval_env was not an env id, so give it again: "
-                "caffepg.resume(path, eval_env=...)"
-            )
         optimizer.solver.restore(checkpoint.files["solver.solverstate"], str(checkpoint.path))
 
         ranks = saved["ranks"]

@@ -1,7 +1,7 @@
 """Trains and scores runs in child processes.
 
-Each run has a process of its own, so its envs live as they do under `train`. Only the parent process
-writes to the study, so the study stays intact if any process is killed.
+Each run has a process of its own, so its envs live as they do under `train`. Only the parent
+process writes to the study, so the study stays intact if any process is killed.
 """
 
 from __future__ import annotations

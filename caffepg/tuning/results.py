@@ -6,7 +6,6 @@ import csv
 import io
 import json
 import math
-import shlex
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ import numpy as np
 from caffepg import files
 from caffepg.config import sources, yamltext
 from caffepg.report import formatting, plots
+from caffepg.runs import advice
 from caffepg.tuning.plan import Plan
 from caffepg.tuning.search import Trial
 
@@ -66,13 +66,15 @@ def write(results: Study) -> None:
     head = {"format_version": sources.FORMAT_VERSION, "algorithm": plan.algorithm, "env": plan.env}
     comments = "".join(f"# {line}\n" for line in results.conclusion())
     config = yamltext.dump({**head, **plan.options_with(results.best.options)})
-    files.write_atomic(results.path / "best.yaml", comments + config)
+    files.write_atomic(results.config, comments + config)
 
     table = io.StringIO()
     writer = csv.writer(table, lineterminator="\n")
     writer.writerow(["trial", "state", "score", *plan.space])
     for number, state, score, options in results.trials:
-        writer.writerow([number, state, score, *(options[name] for name in plan.space)])
+        values = [options[name] for name in plan.space]
+        cells = [files.to_cell(x) if isinstance(x, str) else x for x in values]
+        writer.writerow([number, state, score, *cells])
     files.write_atomic(results.path / "trials.csv", table.getvalue())
     plots.save(_plot(results), results.path / "trials.png")
 
@@ -123,4 +125,4 @@ def report(results: Study) -> None:
         rows.append([name, *(f"{v:.3g}" if isinstance(v, float) else str(v) for v in values)])
     print(formatting.aligned(rows), *results.conclusion(), sep="\n")
     print(f"{results.path} has trials.csv and trials.png. To train with the best:")
-    print(f"caffepg train --config {shlex.quote(str(results.path / 'best.yaml'))}")
+    print(f"caffepg train --config {advice.argument(results.config)}")

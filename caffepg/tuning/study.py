@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
-import shlex
 from typing import Any, Mapping
 
 from caffepg import algorithms, files
@@ -13,7 +12,7 @@ from caffepg.algorithms.base import Algorithm
 from caffepg.config import yamltext
 from caffepg.config.options import whole_number
 from caffepg.errors import CaffePGError, log, optional_import
-from caffepg.runs import directory
+from caffepg.runs import advice, directory
 from caffepg.tuning import results
 from caffepg.tuning.jobs import Jobs
 from caffepg.tuning.plan import FORMAT_VERSION, Plan, planned
@@ -96,7 +95,7 @@ def _run(plan: Plan, algorithm: Any, out: Any, trials: Any, confirm: Any, proces
             confirmed = _confirmation_scores(plan, algorithm, best, confirm, processes)
             found = Study(path, plan, search.trials(), best, confirmed)
         except KeyboardInterrupt:
-            log.warning("the same command goes on, with --out=%s", shlex.quote(str(path)))
+            log.warning("the same command goes on, with --out %s", advice.argument(path))
             raise
         results.write(found)
     return found

@@ -1,4 +1,4 @@
-"""Masks, scores and infos reach the agent alike, however they are given and the envs are stepped."""
+"""Masks, scores and infos reach the agent alike, however they are given and the envs step."""
 
 import contextlib
 import functools
