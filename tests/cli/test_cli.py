@@ -50,7 +50,8 @@ def test_train_prints_plain_lines_a_score_and_the_path():
     assert lines[:2] == ["training ppo for 1,000 steps, seed 0", "env CartPole-v1, 8 slots"]
     assert lines[2].startswith("observes Box(") and lines[3] == "acts in Discrete(2)"
     assert lines[4] == "net separate, 9,155 weights, predicts logits, value"
-    assert lines[5] == "settings the preset for CartPole-v1" and lines[6].endswith(" left")
+    assert lines[5] == "settings the preset for CartPole-v1" and lines[7].endswith(" left")
+    assert "may take 6,024" in lines[6]
     assert all(line.startswith("step ") for line in lines[6:])
 
 
