@@ -40,6 +40,8 @@ class Optimizer:
         self._scale = 1 / comm.size if average else 1.0
         self._allreduce = comm.in_place_allreduce(self.solver.gradients, self._scale)
         self.has_gradients = self._warned = False
+        specs = {f"{x.name}.{i}": spec for x in graph.layers for i, spec in enumerate(x.param)}
+        self._frozen = {name for name, spec in specs.items() if not spec.lr_mult}
 
     def learning_rate(self) -> float:
         """Return the learning rate of the latest step."""
@@ -58,8 +60,10 @@ class Optimizer:
         self.has_gradients = False
 
     def gradients(self) -> Params:
+        """Return the gradients. A frozen parameter gets zeros, even in a recurrent layer."""
         blobs = self.solver.net.blobs.items()
-        return {x: np.array(self._comm.allreduce(blob.diff) * self._scale) for x, blob in blobs}
+        diffs = {x: np.zeros_like(b.diff) if x in self._frozen else b.diff for x, b in blobs}
+        return {x: np.array(self._comm.allreduce(diff) * self._scale) for x, diff in diffs.items()}
 
     def clear_gradients(self) -> None:
         self.solver.clear_gradients()
