@@ -260,3 +260,28 @@ def test_what_cannot_be_recurrent(train):
             agent.replay_buffer(10)
         with refused("single samples"):
             agent.samples([[0.0]], [0])
+
+
+def above_a_layer_that_learns(params):
+    """Return a net whose LSTM has these `param` settings."""
+    settings = 'inner_product_param { axis: 2 num_output: 4 weight_filler { type: "xavier" } }'
+    below = layer("fc", "InnerProduct", "data", more=settings)
+    memory = 'layer { name: "memory" type: "LSTM" bottom: '
+    text = recurrent_text().replace(f'{memory}"data"', f'{below}{memory}"fc" {params}')
+    return written(text)
+
+
+@pytest.mark.parametrize("rates", [(0, 0, 0), (1, 0, 1)], ids=str)
+def test_a_frozen_lstm_counts_in_the_clipped_norm_as_in_stock_caffe(train, rates):
+    net = above_a_layer_that_learns("".join(f"param {{ lr_mult: {rate} }}" for rate in rates))
+    options = {"net": net, "solver": "sgd", "learning_rate": 10, "max_grad_norm": 0.01, "steps": 1}
+    tuned, stock = (train("a2c", fast=fast, **options).policy.params() for fast in (True, False))
+    for name, expected in stock.items():
+        assert tuned[name] == pytest.approx(expected, abs=1e-5), name
+
+
+def test_trpo_does_not_move_a_frozen_lstm(train):
+    net = above_a_layer_that_learns("param { lr_mult: 0 }" * 3)
+    early, late = (train("trpo", net=net, steps=steps).policy.params() for steps in (64, 128))
+    moved = {name.partition(".")[0] for name in early if (early[name] != late[name]).any()}
+    assert moved == {"fc", "logits", "value"}

@@ -113,14 +113,12 @@ class LSTMLayer : public caffe::Layer<float> {
       SharedMultiply(N_, H_, G_, Rows(&d_gates_[first * G_], G_), Rows(w_h, H_), kZeros, dh.data());
     }
 
+    // The stock layer ignores param_propagate_down_. So the gradient of a frozen parameter is
+    // computed too, and counts in the norm that the solver clips.
     const float* d_gates = d_gates_.data();
-    if (param_propagate_down_[0]) {
-      AddToWeights(rows, G_, D_, bottom[0]->cpu_data(), d_gates, blobs_[0]->mutable_cpu_diff());
-    }
-    if (param_propagate_down_[1]) AddRows(rows, G_, d_gates, blobs_[1]->mutable_cpu_diff());
-    if (param_propagate_down_[2]) {
-      AddToWeights(rows, G_, H_, h_before_.data(), d_gates, blobs_[2]->mutable_cpu_diff());
-    }
+    AddToWeights(rows, G_, D_, bottom[0]->cpu_data(), d_gates, blobs_[0]->mutable_cpu_diff());
+    AddRows(rows, G_, d_gates, blobs_[1]->mutable_cpu_diff());
+    AddToWeights(rows, G_, H_, h_before_.data(), d_gates, blobs_[2]->mutable_cpu_diff());
     if (down[0]) {
       SharedMultiply(rows, D_, G_, Rows(d_gates, G_), Rows(blobs_[0]->cpu_data(), D_), kZeros,
                      bottom[0]->mutable_cpu_diff());
