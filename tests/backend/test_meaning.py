@@ -86,6 +86,15 @@ def test_a_transform_that_cannot_be_applied_is_named(setting):
         agent_on(after_data(f"transform_param {{ {setting} }}"), pictures)
 
 
+@pytest.mark.parametrize("ripple, words", [(0, "same effect"), (1, "wrapper")])
+def test_the_error_for_a_mean_file_gives_the_mean_values_that_replace_it(ripple, words):
+    image = np.repeat([100, 50], 9) + ripple * np.tile([-1, 0, 1], 6)
+    blob = proto().BlobProto(num=1, channels=2, height=3, width=3, data=image.tolist())
+    written(blob.SerializeToString(), "mean.binaryproto")
+    with refused("line 1", "`mean_value: 100 mean_value: 50`", words):
+        agent_on(after_data('transform_param { mean_file: "gone/mean.binaryproto" }'), pictures)
+
+
 @pytest.mark.binding
 def test_the_nets_state_chooses_its_layers_and_their_phase():
     rules = {"a": 'include { stage: "deep" }', "b": "include { phase: TRAIN }"}

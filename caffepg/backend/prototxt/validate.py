@@ -9,7 +9,7 @@ import math
 from typing import Any, Iterator
 
 from caffepg import limits
-from caffepg.backend.prototxt import heads
+from caffepg.backend.prototxt import heads, mean_file
 from caffepg.backend.prototxt.graph import Graph, uses_batch_statistics
 from caffepg.backend.prototxt.legacy import is_repeated
 
@@ -23,8 +23,8 @@ _REFUSED_TRANSFORMS = {
     "mirror": "flips at random, so an update would not see what the policy acted on. Remove it",
     "crop_size": "crops at random, so an update would not see what the policy acted on. Remove "
     "it, and crop in a wrapper",
-    "mean_file": "is not read. Give mean_value, or subtract the mean in a wrapper",
 }
+_TEST_PHASE = "put `state { phase: TEST }` at the top of the file"
 
 
 def problems(graph: Graph, is_policy: bool = True) -> Iterator[str]:
@@ -34,15 +34,21 @@ def problems(graph: Graph, is_policy: bool = True) -> Iterator[str]:
             yield graph.faults[layer.name]
         for cause in (*(_policy_causes(layer) if is_policy else ()), *_causes(layer)):
             yield f"{graph.where(layer.name)}: {cause}"
+        if layer.type == "Input" and (name := layer.transform_param.mean_file):
+            yield f"{graph.where(layer.name)}: {mean_file.refusal(name, graph.origin)}"
 
 
 def _policy_causes(layer: Any) -> Iterator[str]:
     if layer.type == "Dropout":
-        yield "Dropout makes the update see another policy than the one that acted. Remove it"
+        yield (
+            "Dropout makes the update see another policy than the one that acted. To turn it off, "
+            f"as in a deploy net, {_TEST_PHASE}"
+        )
     if uses_batch_statistics(layer):
         yield (
             "BatchNorm on batch statistics makes one slot's action depend on the other slots. "
-            "Remove it, or set use_global_stats: true and load its statistics with `weights`"
+            f"To use stored statistics, as in a deploy net, {_TEST_PHASE} (or set "
+            "use_global_stats: true), and load the statistics with `weights`"
         )
     has_logits = any(top.rpartition("/")[2] in ("logits", "atom_logits") for top in layer.top)
     if layer.type == "Softmax" and has_logits:
