@@ -4,9 +4,13 @@ import importlib.util
 import math
 import re
 
+import numpy as np
 import pytest
 
+import caffepg
 from caffepg import cli
+from caffepg.backend.params import to_caffemodel
+from caffepg.backend.prototxt import spec
 from caffepg.distributions.gaussian import Gaussian
 from caffepg.interop.gradcheck import losses as loss_table
 from caffepg.interop.gradcheck.references import FiniteDifferences
@@ -154,6 +158,65 @@ def test_a_nan_in_any_one_loss_is_reported(gradcheck, monkeypatch, loss):
     monkeypatch.setattr(FiniteDifferences, "differences", differences)
     assert gradcheck("separate", "CartPole-v1", "--with", "differences") == (1, ["logits"])
     assert f"DIFFERS in {loss}" in gradcheck.out
+
+
+@pytest.mark.parametrize("results", [[math.nan, 0, 0], [1, math.nan, 0]], ids=str)
+def test_a_nan_from_any_attempt_is_reported(gradcheck, monkeypatch, results):
+    remaining = iter(results)
+
+    def differences(self, checked, gradients):
+        yield "tuned", "q", next(remaining)
+
+    monkeypatch.setattr(FiniteDifferences, "differences", differences)
+    assert gradcheck("dqn", "CartPole-v1", "--with", "differences") == (1, ["q"])
+
+
+FAULTS = {
+    "half zeros": lambda gradient: gradient[::2].fill(0),
+    "one unit of 64 negated": lambda gradient: gradient[abs(gradient).sum(1).argmax()].__imul__(-1),
+    "a tenth too large": lambda gradient: gradient.__imul__(1.1),
+    "one NaN": lambda gradient: gradient[0, :1].fill(math.nan),
+    "one infinity": lambda gradient: gradient[0, :1].fill(math.inf),
+}
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
+def test_every_reference_finds_a_fault_in_a_wide_layer(gradcheck, one_attempt, monkeypatch, fault):
+    sound = caffepg.Agent.gradients
+
+    def faulty(agent):
+        gradients = sound(agent)
+        fault(gradients["wide.0"])
+        return gradients
+
+    monkeypatch.setattr(caffepg.Agent, "gradients", faulty)
+    text = INPUT + dense("fc", "obs", 64) + layer("tanh", "TanH", "fc") + dense("wide", "tanh", 64)
+    net = written(text + dense("q", "wide"))
+    assert gradcheck(net, "CartPole-v1", "--with", *REFERENCES) == (1, ["wide"])
+    (row,) = [line.split() for line in gradcheck.out.splitlines() if line.startswith("wide")]
+    assert not any(float(number) < 0.03 for number in row[1 : 1 + 2 * len(REFERENCES)])
+
+
+def test_finite_differences_do_not_pass_a_net_of_which_they_check_nothing(gradcheck):
+    text = (
+        INPUT + dense("fc", "obs", 2) + layer("logits", "TanH", "fc", more="propagate_down: false")
+    )
+    assert gradcheck(written(text), "CartPole-v1", "--with", "differences") == (2, [])
+    assert "nothing was checked" in gradcheck.err
+
+
+def test_a_deploy_net_passes_once_it_follows_the_errors_advice(gradcheck, capsys):
+    text = net_text(layer("norm", "BatchNorm", "fc") + layer("drop", "Dropout", "norm"), "drop")
+    assert cli.main(["check", str(written(text)), "--env", "CartPole-v1"]) == 2
+    advice = re.findall("layer '(norm|drop)'.*`(state .*?)`", capsys.readouterr().err)
+    assert [name for name, _ in advice] == ["norm", "drop"]
+    net = written(advice[0][1] + text)
+    statistics = {"norm.0": np.ones(4), "norm.1": np.full(4, 3), "norm.2": np.ones(1)}
+    weights = written(to_caffemodel(spec.read_net(net), statistics), "net.caffemodel")
+    flags = ["--weights", str(weights)]
+    assert cli.main(["check", str(net), "--env", "CartPole-v1", *flags]) == 0
+    assert gradcheck(net, "CartPole-v1", *flags, "--with", "differences") == (0, [])
 
 
 @needs_pycaffe

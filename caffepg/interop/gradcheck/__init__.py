@@ -14,7 +14,7 @@ from caffepg.backend.params import Params
 from caffepg.backend.prototxt import heads
 from caffepg.backend.prototxt.graph import Graph
 from caffepg.data.rollout import Rollout
-from caffepg.errors import log, quiet
+from caffepg.errors import CaffePGError, log, quiet
 from caffepg.interop.gradcheck import cases
 from caffepg.interop.gradcheck.losses import Data
 from caffepg.interop.gradcheck.references import OFFSETS, REFERENCES, FiniteDifferences
@@ -67,17 +67,26 @@ def check(
                 or cell.difference > table[key].difference
             ):
                 table[key] = cell
+    if not table:
+        raise CaffePGError(
+            "nothing was checked: finite differences skip the layers in front of a "
+            "`propagate_down: false`, and this net has no others that learn. Use --with torch"
+        )
     return table, list(names)
 
 
 def _best_attempts(
     env: str, case: cases.Case, references: Sequence[str]
 ) -> Iterator[tuple[Key, Cell]]:
-    """Try new seeds until the gradients agree, and return the best result for each key and loss."""
+    """Try new seeds until the gradients agree, and return the best result for each key and loss.
+
+    A kink cannot explain NaN, so a NaN from any seed is final.
+    """
     best: dict[tuple[Key, str], Cell] = {}
     for seed in range(_ATTEMPTS):
         for key, cell in _attempt(env, case, seed, references):
-            if (key, cell.loss) not in best or cell.difference < best[key, cell.loss].difference:
+            earlier = best.setdefault((key, cell.loss), cell)
+            if np.isnan(cell.difference) or cell.difference < earlier.difference:
                 best[key, cell.loss] = cell
         if not any(cell.is_wrong for cell in best.values()):
             break

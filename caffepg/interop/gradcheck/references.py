@@ -222,13 +222,17 @@ class Jax(_Autodiff):
 class FiniteDifferences(Reference):
     """Finite differences of Caffe's own forward pass, which need no copy of the net.
 
-    They measure one slope for each layer, along a direction between the layer's gradient and a
-    random direction. The step size that agrees best counts.
+    They measure the slope along a few standard normal directions for each layer. Along such a
+    direction, the mean square of the slope's error is the squared norm of the gradient's error,
+    wherever in the layer that error lies. The directions do not depend on Caffe's gradient, which
+    would hide the entries that it lacks.
     """
 
     name, xp = "differences", np
     tolerance = 2e-2
-    _STEPS = (3e-2, 3e-3, 3e-4)  # A long step can cross a kink; a short step suffers rounding.
+    _DIRECTIONS = 6
+    # A long step can cross a kink, and a short step suffers rounding. The best of them counts.
+    _STEPS = (2e-4, 2e-5, 2e-3, 6e-5, 6e-4, 6e-6, 6e-3, 2e-6, 2e-2)
 
     def __init__(
         self, policy: Policy, critic: Network | None, rollout: Rollout, data: Data
@@ -251,12 +255,17 @@ class FiniteDifferences(Reference):
     def differences(self, loss: Loss, gradients: Mapping[str, Params]) -> Iterator[Difference]:
         rng, first = np.random.default_rng(0), next(iter(gradients.values()))
         for layer, size in self.sizes(first).items():
-            noise = rng.normal(size=self.flat(first, layer).shape)
-            direction = self.flat(first, layer) / size + noise / np.linalg.norm(noise) / 2
-            slopes = np.array([self._slope(loss, layer, direction, step) for step in self._STEPS])
-            for path, found in gradients.items():
-                errors = np.abs(slopes - self.flat(found, layer) @ direction)
-                yield path, layer, float(errors.min() / size)
+            found = np.array([self.flat(of_path, layer) for of_path in gradients.values()])
+            errors = np.full((self._DIRECTIONS, len(gradients)), np.nan)
+            for error in errors:
+                direction = rng.normal(size=found.shape[1])
+                for step in self._STEPS:
+                    slope = self._slope(loss, layer, direction, step)
+                    np.fmin(error, np.abs(slope - found @ direction) / size, out=error)
+                    if (error < self.tolerance / 2).all():
+                        break
+            for path, difference in zip(gradients, np.sqrt((errors**2).mean(0))):
+                yield path, layer, float(difference)
 
     def _slope(self, loss: Loss, layer: str, direction: np.ndarray, step: float) -> float:
         up, down = (self._shifted_loss(loss, layer, sign * step * direction) for sign in (1, -1))
