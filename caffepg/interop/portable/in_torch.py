@@ -61,7 +61,9 @@ class TorchPolicy(torch.nn.Module):
         }
         for name, first_name in policy.first_names.items():
             layer, _, index = name.rpartition(".")
-            _submodule(self, layer).register_parameter(index, unique[first_name])
+            module = _submodule(self, layer)
+            module.register_parameter(index, unique[first_name])
+            module.shapes[index] = params[name].shape
         for name, constant in policy.constants.items():
             self.register_buffer(name, torch.tensor(constant), persistent=False)
 
@@ -72,11 +74,34 @@ class TorchPolicy(torch.nn.Module):
         return self._policy.run(framework, arrays, obs, state, action)
 
 
-def _submodule(module: torch.nn.Module, name: str) -> torch.nn.Module:
+class _Layer(torch.nn.Module):
+    """Holds a layer's parameters, and gives them the layer's own shapes in a `state_dict`.
+
+    With `share_mode: PERMISSIVE`, a parameter has another shape in each layer that shares it.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.shapes: dict[str, tuple[int, ...]] = {}
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for index, shape in self.shapes.items():
+            if destination[prefix + index].shape != shape:
+                destination[prefix + index] = destination[prefix + index].reshape(shape)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *more: Any, **named: Any) -> None:
+        for index, param in self.named_parameters(recurse=False, remove_duplicate=False):
+            if getattr(state_dict.get(prefix + index), "shape", None) == self.shapes[index]:
+                state_dict[prefix + index] = state_dict[prefix + index].reshape(param.shape)
+        super()._load_from_state_dict(state_dict, prefix, *more, **named)
+
+
+def _submodule(module: Any, name: str) -> _Layer:
     """Return the submodule with a dotted name, and create it if it is missing.
 
     `add_module` would refuse a layer that has the name of a method, such as "float".
     """
     for word in name.split("."):
-        module = vars(module)["_modules"].setdefault(word, torch.nn.Module())
+        module = vars(module)["_modules"].setdefault(word, _Layer())
     return module

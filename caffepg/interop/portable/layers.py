@@ -20,6 +20,7 @@ from caffepg.backend.prototxt.builder import Builder
 from caffepg.backend.prototxt.graph import Graph
 
 _SAME_AS = {"Flatten": "Reshape", "Deconvolution": "Convolution", "Bias": "Scale", "RNN": "LSTM"}
+_TINY = 1e-36  # This is added to a variance, because the slope of a square root is infinite at 0.
 
 
 def append_canonical(
@@ -163,6 +164,13 @@ class _Rewriter:
     def _prelu(self, x: str) -> list[str]:
         return self.rewritten("PReLU", x, blobs=[np.broadcast_to(self.blobs[0], self.shape[1:2])])
 
+    def _eltwise(self, *terms: str) -> list[str]:
+        param = self.layer.eltwise_param
+        if param.operation == param.SUM or not param.coeff:
+            return self.unchanged(*terms)
+        # Caffe ignores the coefficients of a maximum.
+        return self.rewritten("Eltwise", *terms, eltwise_param={"operation": param.operation})
+
     def _log(self, x: str) -> str:
         param = self.layer.log_param
         (x,) = self.rewritten("Log", self.power(x, 1, param.scale, param.shift))
@@ -284,7 +292,7 @@ class _Rewriter:
         x = self.shaped(x, self.shape, planes)
         x = self.plus(x, self.power(mean(x), scale=-1))
         if param.normalize_variance:
-            deviation = self.power(mean(self.power(x, 2)), 0.5)
+            deviation = self.power(mean(self.power(x, 2)), 0.5, shift=_TINY)
             x = self.times(x, self.power(deviation, -1, shift=param.eps))
         return self.shaped(x, planes, self.top_shape)  # An MVN's top always has four axes.
 

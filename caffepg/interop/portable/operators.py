@@ -154,6 +154,8 @@ class _Converter:
     def _power(self, x: str) -> str:
         param = self.layer.power_param
         base = self.scaled(x, param)
+        if param.power != 1 and not param.power * param.scale:  # Pow's slope could be NaN here.
+            return self.op("Add", self.op("Mul", x, 0.0), np.power(param.shift, param.power))
         return base if param.power == 1 else self.op("Pow", base, float(param.power))
 
     def _exp(self, x: str) -> str:
@@ -183,9 +185,10 @@ class _Converter:
         param = self.layer.eltwise_param
         scaled = [self.op("Mul", x, float(c)) for x, c in zip(terms, param.coeff)] or list(terms)
         kind = {param.SUM: "Add", param.PROD: "Mul", param.MAX: "Max"}[param.operation]
-        for term in scaled[1:]:
-            scaled[0] = self.op(kind, scaled[0], term)
-        return scaled[0]
+        result = self.op(kind, *scaled[:2])
+        for term in scaled[2:]:  # This order breaks the ties of a maximum as Caffe does.
+            result = self.op(kind, term, result)
+        return result
 
     def _concat(self, *parts: str) -> str:
         return self.op("Concat", *parts, axis=self.layer.concat_param.axis)

@@ -77,6 +77,8 @@ REWRITTEN = {
         "Pooling", "pooling_param { pool: AVE kernel_size: 3 stride: 2 pad: 1 }"
     ),
     "window past the input": one("Pooling", "pooling_param { kernel_size: 8 stride: 3 }"),
+    "maximum with coefficients": wired("t", "TanH", "c")
+    + wired("h", "Eltwise", "c t", "eltwise_param { operation: MAX coeff: [2, -3] }"),
     "MVN": one("MVN", ""),
     "MVN on two axes": wired("f", "Flatten", "c")
     + wired("m", "MVN", "f", "mvn_param { across_channels: true }")
