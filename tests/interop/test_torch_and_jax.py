@@ -149,6 +149,51 @@ def test_the_copies_keep_shared_and_frozen_parameters_and_stop_gradients():
     assert all(np.allclose(theirs[name], ours[name], atol=1e-6) for name in theirs)
 
 
+MAXIMUM = "eltwise_param { operation: MAX %s }"
+ODD_OPTIONS = {
+    "a maximum with coefficients": dense("other", "obs")
+    + layer("h", "Eltwise", "fc", more='bottom: "other"' + MAXIMUM % "coeff: [2, -3]"),
+    "a maximum of three with a tie": layer("same", "Power", "fc", more="propagate_down: false")
+    + dense("other", "obs")
+    + layer("h", "Eltwise", "other", more='bottom: "fc" bottom: "same"' + MAXIMUM % ""),
+    "an MVN of flat planes": layer("planes", "MVN", "fc", more="mvn_param { eps: 0.5 }")
+    + layer("flat", "Flatten", "planes")
+    + layer("h", "Eltwise", "flat", more='bottom: "fc"'),
+    "a constant Power": layer("zero", "Power", "fc", more="power_param { scale: 0 power: 0.5 }")
+    + layer("h", "Eltwise", "zero", more='bottom: "fc"'),
+}
+
+
+@pytest.mark.usefixtures("quick_compilation")
+@pytest.mark.parametrize("middle", ODD_OPTIONS.values(), ids=ODD_OPTIONS)
+def test_the_copies_read_an_odd_option_as_caffe_does(middle):
+    with caffepg.Agent(toys.Sign, net=written(net_text(middle, "h"))) as agent:
+        assert_copies_match(agent)
+
+
+def test_a_parameter_that_is_shared_in_two_shapes_goes_both_ways():
+    shared = 'param { name: "w" share_mode: PERMISSIVE }'
+    middle = dense("a", "fc", 6, shared) + dense("b", "a", 4, shared)
+    policy = caffepg.Agent(toys.Sign, net=written(net_text(middle, "b"))).policy
+    module, obs = policy.to_torch().double(), np.float32([[0.5], [-1]])
+    randomize(policy)
+    module.load_state_dict({name: torch.tensor(x) for name, x in policy.params().items()})
+    assert np.allclose(policy.value(obs), module(obs)["value"][:, 0].detach(), atol=1e-5)
+    module(obs)["value"].sum().backward()
+    torch.optim.SGD(module.parameters(), 0.1).step()
+    policy.set_params(module.state_dict())
+    assert np.allclose(policy.value(obs), module(obs)["value"][:, 0].detach(), atol=1e-5)
+
+
+def test_keys_may_have_the_names_of_the_copys_own_inputs():
+    space = spaces.Dict({key: spaces.Box(-1, 1, (2,)) for key in ("action", "state_in")})
+    text = 'input: "action" input: "state_in"\n'
+    text += layer("both", "Concat", "action", more='bottom: "state_in"')
+    net = written(text + dense("logits", "both") + dense("value", "both"))
+    with caffepg.Agent(toys.Random(observation_space=space), net=net) as agent:
+        assert_copies_match(agent)
+
+
 def test_parameters_that_were_trained_elsewhere_come_back(train):
     policy, obs = train().policy, np.float32([[0.5], [-1]])
     module = policy.to_torch()

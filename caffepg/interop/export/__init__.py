@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from caffepg import files
 from caffepg.agent.policy import Policy
 from caffepg.backend.params import to_caffemodel
 from caffepg.errors import CaffePGError, log
-from caffepg.interop.export import deploy, manifest, runtimes, verify
+from caffepg.interop.export import deploy, folder, manifest, runtimes, verify
 
 
 def export(policy: Policy, out: Path, onnx: bool = False) -> list[Path]:
@@ -42,6 +41,4 @@ def export(policy: Policy, out: Path, onnx: bool = False) -> list[Path]:
     elif cause := comparison.difference(opencv):
         log.warning("%s. The model is right in Caffe; do not use it in OpenCV", cause)
 
-    for name, data in contents.items():
-        files.write_atomic(out / name, data)
-    return [out / name for name in contents]
+    return folder.write(out, contents)

@@ -11,8 +11,8 @@ from caffepg.backend.prototxt.builder import Builder
 from caffepg.backend.prototxt.graph import Graph
 from caffepg.errors import CaffePGError, optional_import
 from caffepg.interop.portable import operators, trunk
+from caffepg.interop.portable.trunk import ACTION
 
-ACTION = "action"
 ONNX_ADVICE = "so nothing was written. The Caffe model alone can be exported, without --onnx"
 _OPSET = 13
 

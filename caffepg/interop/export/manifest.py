@@ -7,20 +7,20 @@ import math
 from typing import Any, Iterator
 
 import numpy as np
+from gymnasium.wrappers.utils import create_zero_array
 
 from caffepg.agent.policy import Policy
 from caffepg.backend.prototxt.graph import Graph
-from caffepg.envs.make import EnvFactory, parsed_wrapper
-from caffepg.interop.export.deploy import ACTION
+from caffepg.envs.make import parsed_wrapper
 from caffepg.interop.export.verify import TestCases
-from caffepg.interop.portable.trunk import STATE_IN, STATE_OUT
+from caffepg.interop.portable.trunk import ACTION, STATE_IN, STATE_OUT, input_names
 from caffepg.spaces.actions import DiscreteActions
 from caffepg.spaces.composite import CompositeActions, spans
-from caffepg.spaces.structure import NESTED, children, describe, entries
+from caffepg.spaces.structure import NESTED, children, describe, entries, leaf_values, nested
 
 FORMAT_VERSION = 1
 _EXAMPLES, _EXAMPLE_VALUES = 3, 30_000  # Inputs with many values get fewer examples.
-_PADDINGS = {"reset": "copies of the episode's first frame", "zero": "zeros"}
+_NEAREST_TO_ZERO = "the frame that is nearest to zeros within its space"
 
 
 def text(policy: Policy, deployed: Graph, cases: TestCases) -> str:
@@ -37,7 +37,7 @@ def text(policy: Policy, deployed: Graph, cases: TestCases) -> str:
         "env": env_factory.id,
         "env_kwargs": env_factory.kwargs,
         "wrappers_not_inside": env_factory.wrappers,
-        "frame_stack": _frame_stack(env_factory),
+        "frame_stack": _frame_stack(policy),
         "normalization_inside": model.normalizer is not None,
         "inputs": inputs,
         "outputs": outputs,
@@ -58,9 +58,13 @@ def _as_json(value: Any) -> str:
 def _input(policy: Policy, name: str, shape: tuple[int, ...]) -> dict[str, Any]:
     """Describe one input of the deploy net, and the columns of each part of the observation."""
     entry: dict[str, Any] = {"name": name, "shape": list(shape), "dtype": "float32"}
-    if name == STATE_IN and name not in policy.model.observations.spaces:
+    if name == STATE_IN:
         return {**entry, "meaning": f"zeros at an episode's start, and then the last {STATE_OUT}"}
-    leaves = list(_leaf_paths(policy.model.observations.spaces[name], []))
+    observations = policy.model.observations
+    own_key = next(key for key, given in input_names(observations).items() if given == name)
+    if observations.per_key:
+        entry["key"] = own_key
+    leaves = list(_leaf_paths(observations.spaces[own_key], []))
     columns = spans([entries(leaf) for _, leaf in leaves])
     parts = [
         {"key": key, "columns": [span.start, span.stop], "space": describe(leaf)}
@@ -100,28 +104,51 @@ def _action(policy: Policy) -> dict[str, Any]:
     return {"name": ACTION, "shape": shape, "parts": parts}
 
 
-def _frame_stack(env_factory: EnvFactory) -> dict[str, Any] | None:
+def _frame_stack(policy: Policy) -> dict[str, Any] | None:
     """Describe the env's outermost frame stack, or return None if the env has no frame stack."""
+    env_factory = policy.env_factory
     wrappers = [parsed_wrapper(entry)[1:] for entry in env_factory.wrappers]
     if env_factory.frame_stack > 1:
         wrappers.append(("FrameStackObservation", {"stack_size": env_factory.frame_stack}))
-    for name, arguments in reversed(wrappers):
-        if name in ("FrameStackObservation", "JoinedFrames"):
-            padding = arguments.get("padding_type", "zero" if name == "JoinedFrames" else "reset")
-            layout = "a new first axis of each part of the observation"
-            if name == "JoinedFrames":
-                layout = f"joined along axis {arguments['axis']} of one frame"
-            return {
-                "frames": arguments["stack_size"],
-                "order": "oldest first, newest last",
-                "layout": layout,
-                "padding_at_reset": _PADDINGS.get(str(padding), padding),
-            }
+    for later, (name, arguments) in enumerate(reversed(wrappers)):
+        if name not in ("FrameStackObservation", "JoinedFrames"):
+            continue
+        is_joined = name == "JoinedFrames"
+        stack = {
+            "frames": arguments["stack_size"],
+            "order": "oldest first, newest last",
+            "layout": "a new first axis of each part of the observation",
+        }
+        if is_joined:
+            stack["layout"] = f"joined along axis {arguments['axis']} of one frame"
+        padding = arguments.get("padding_type", "zero" if is_joined else "reset")
+        if str(padding) == "reset":
+            padding = "copies of the episode's first frame"
+        elif str(padding) == "zero":
+            padding = _zero_padding(policy.model.observations.space, arguments, bool(later))
+            if later:
+                stack["note"] = f"the padding is {_NEAREST_TO_ZERO}, before the later wrappers"
+        return {**stack, "padding_at_reset": padding}
     return None
 
 
+def _zero_padding(space: Any, arguments: dict[str, Any], has_later_wrappers: bool) -> Any:
+    """Return "zeros", or the frame that Gymnasium pads with if the frame's space excludes zero.
+
+    `space` is the policy's, which is the stack's own unless later wrappers change it.
+    """
+    stacks = leaf_values(space, create_zero_array(space))
+    if not any(np.any(stack) for stack in stacks):
+        return "zeros"
+    if has_later_wrappers:
+        return _NEAREST_TO_ZERO
+    count, axis = arguments["stack_size"], arguments.get("axis")
+    frames = (stack[0] if axis is None else np.split(stack, count, axis)[0] for stack in stacks)
+    return nested(space, (frame.tolist() for frame in frames))
+
+
 def _examples(cases: TestCases, state_size: int) -> Iterator[dict[str, Any]]:
-    """Yield the first few test cases, with which a user can check a port of the net."""
+    """Yield a few of the test cases, with which a user can check a port of the net."""
 
     def shortest(array: np.ndarray) -> list[Any]:
         """Return `array` as a list, with the fewest digits that give the same float32 values."""
@@ -129,7 +156,7 @@ def _examples(cases: TestCases, state_size: int) -> Iterator[dict[str, Any]]:
 
     size = sum(math.prod(array.shape[1:]) for array in cases.inputs.values())
     scores = cases.scores.shape[1] - state_size
-    for row in range(min(_EXAMPLES, max(_EXAMPLE_VALUES // size, 1), len(cases))):
+    for row in cases.varied(min(_EXAMPLES, max(_EXAMPLE_VALUES // size, 1))):
         outputs = {ACTION: shortest(cases.scores[[row], :scores])}
         if state_size:
             outputs[STATE_OUT] = shortest(cases.scores[[row], scores:])

@@ -20,9 +20,9 @@ from caffepg.backend.prototxt import spec
 from caffepg.backend.prototxt.builder import Builder
 from caffepg.backend.sandbox import Mark, isolated
 from caffepg.errors import CaffePGError
-from caffepg.interop.export.deploy import ACTION, outputs_of, to_onnx
+from caffepg.interop.export.deploy import outputs_of, to_onnx
 from caffepg.interop.export.verify import TestCases
-from caffepg.interop.portable.trunk import STATE_OUT
+from caffepg.interop.portable.trunk import ACTION, STATE_OUT
 from caffepg.spaces.observations import Inputs, count_rows
 
 Runner = Callable[[Inputs], np.ndarray]  # maps a batch of raw inputs to the outputs, side by side

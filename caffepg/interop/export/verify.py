@@ -13,16 +13,18 @@ from caffepg.agent.policy import Policy, encode
 from caffepg.backend.net import Net
 from caffepg.backend.params import of_layer
 from caffepg.backend.prototxt import heads
-from caffepg.errors import CaffePGError
+from caffepg.errors import CaffePGError, log
 from caffepg.interop.export.deploy import outputs_of
-from caffepg.interop.portable.trunk import STATE_IN, raw_shape, states_for
-from caffepg.spaces.observations import Inputs
-from caffepg.spaces.structure import choices, leaf_values, leaves, nested
+from caffepg.interop.portable.trunk import STATE_IN, input_names, raw_shape, states_for
+from caffepg.spaces.observations import Inputs, width
+from caffepg.spaces.structure import choices, leaves, nested
 
 _CASES = 64
 _RELATIVE, _ABSOLUTE = 2e-4, 1e-7  # tolerances; the first is relative to a score's largest size
 _JITTER = 2e-6  # the relative change of a parameter that simulates rounding
 _JITTERS = 8  # the number of random draws of that change
+_DISTINCT = 10  # Two cases are told apart by a score that differs by this many tolerances.
+_WIDE = 1e6  # A Box with a larger range has its bounds only to say that any value may occur.
 
 
 @dataclass
@@ -38,6 +40,21 @@ class TestCases:
 
     def batch(self, rows: list[int]) -> Inputs:
         return {name: array[rows] for name, array in self.inputs.items()}
+
+    def varied(self, count: int) -> list[int]:
+        """Return up to `count` rows, whose scores differ or, failing that, whose inputs do."""
+
+        def scores_differ(one: int, other: int) -> Any:
+            return (abs(self.scores[one] - self.scores[other]) > _DISTINCT * self.tolerance).any()
+
+        def inputs_differ(one: int, other: int) -> Any:
+            return any((array[one] != array[other]).any() for array in self.inputs.values())
+
+        rows: list[int] = []
+        for differ, row in itertools.product((scores_differ, inputs_differ), range(len(self))):
+            if len(rows) < count and all(differ(row, other) for other in rows):
+                rows.append(row)
+        return rows
 
     def mismatch(self, rows: list[int], found: np.ndarray) -> str | None:
         """Describe the worst error in the outputs `found` for `rows`, or return None."""
@@ -62,7 +79,7 @@ def verified_cases(policy: Policy, caffe: Net) -> TestCases:
             "the policy gives NaN or infinity on random observations, so its export cannot be "
             "checked and nothing was written"
         )
-    inputs = {name: np.concatenate([raw[name] for raw, _ in drawn]) for name in drawn[0][0]}
+    inputs = {name: np.concatenate([raw[name] for raw, _ in drawn]) for name in caffe.inputs}
     scores = np.array([row for _, row in drawn], float)
     found = np.array([_forward(caffe, inputs, row) for row in range(len(drawn))])
     tolerance = _RELATIVE * np.abs(scores).max(0) + _ABSOLUTE
@@ -73,6 +90,12 @@ def verified_cases(policy: Policy, caffe: Net) -> TestCases:
     if cause:
         raise CaffePGError(
             f"the Caffe model does not act as the policy does (it {cause}), so nothing was written"
+        )
+    if (np.ptp(scores, axis=0) <= tolerance).all():
+        log.warning(
+            "the policy gives the same output for all %d random observations, so neither the "
+            "export's check nor the manifest's examples can show that an input is misread",
+            len(cases),
         )
     return cases
 
@@ -109,17 +132,19 @@ def _rounding_error(
 def _random_case(policy: Policy, rng: np.random.Generator) -> tuple[Inputs, np.ndarray]:
     """Return one random row of each raw input, and the outputs that the policy gives for it."""
     model, observations = policy.model, policy.model.observations
-    obs = nested(observations.space, (_random_value(x, rng) for x in leaves(observations.space)))
+    drawn = {
+        key: [_random_value(leaf, rng) for leaf in leaves(space)]
+        for key, space in observations.spaces.items()
+    }
     inputs = {}
-    for name, space in observations.spaces.items():
-        if isinstance(space, spaces.Box) and model.normalizer and name in model.normalizer.affine:
-            # Stay near the run's observations, or the normaliser would clip every value.
-            mean, scale = (part.reshape(space.shape) for part in model.normalizer.affine[name])
-            near = (mean + 3 * rng.normal(size=space.shape) / scale).astype(np.float32)
-            obs = {**obs, name: near} if observations.per_key else near
-        parts = leaf_values(space, obs[name] if observations.per_key else obs)
-        values = np.concatenate([np.ravel(value).astype(np.float32) for value in parts])
+    for key, name in input_names(observations).items():
+        space = observations.spaces[key]
+        if model.normalizer and key in model.normalizer.affine:
+            drawn[key] = _near_the_runs(space, drawn[key], model.normalizer.affine[key], rng)
+        values = np.concatenate([np.ravel(value).astype(np.float32) for value in drawn[key]])
         inputs[name] = values.reshape(1, *raw_shape(space))
+    by_key = {key: nested(observations.spaces[key], iter(parts)) for key, parts in drawn.items()}
+    obs = by_key if observations.per_key else by_key["obs"]
     net_inputs, next_states = model.normalized(encode(model, obs, to_act=False).raw_inputs), []
     if model.recurrent_state:
         states = states_for(model, model.distribution.export_blobs)
@@ -132,10 +157,32 @@ def _random_case(policy: Policy, rng: np.random.Generator) -> tuple[Inputs, np.n
     return inputs, np.hstack([model.distribution.exported(outputs), *next_states])[0]
 
 
+def _near_the_runs(
+    space: Any, values: list[Any], affine: tuple[np.ndarray, np.ndarray], rng: np.random.Generator
+) -> list[Any]:
+    """Redraw each Box's values from the normaliser's statistics, so that they are not clipped."""
+    mean, scale = map(np.ravel, affine)
+    near = (mean + 3 * rng.normal(size=mean.shape) / scale).astype(np.float32)
+    parts = np.split(near, np.cumsum([width(leaf) for leaf in leaves(space)])[:-1])
+    return [
+        part.reshape(leaf.shape) if isinstance(leaf, spaces.Box) else value
+        for leaf, part, value in zip(leaves(space), parts, values)
+    ]
+
+
 def _random_value(space: Any, rng: np.random.Generator) -> Any:
-    if isinstance(space, spaces.Box) and space.low.dtype.kind in "iu" and space.is_bounded():
+    if not isinstance(space, spaces.Box):
+        sizes, starts = choices(space)
+        return (starts + rng.integers(sizes)).reshape(space.shape)
+    if space.low.dtype.kind in "iu" and space.is_bounded():
         return rng.integers(space.low, space.high, dtype=space.low.dtype, endpoint=True)
-    if isinstance(space, spaces.Box):
-        return np.clip(rng.normal(size=space.shape), space.low, space.high).astype(np.float32)
-    sizes, starts = choices(space)
-    return (starts + rng.integers(sizes)).reshape(space.shape)
+    # Values cover a narrow range. In a wide range, they stay near the point nearest to 0.
+    noise, radius = rng.normal(size=space.shape), space.high / 2 - space.low / 2
+    with np.errstate(invalid="ignore", over="ignore"):
+        covering = space.low + radius * (1 + np.tanh(noise))
+    nearest = np.clip(0.0, space.low, space.high)
+    offset = noise * np.maximum(1, np.abs(nearest) / 10)
+    is_inside = (space.low <= nearest + offset) & (nearest + offset <= space.high)
+    near = nearest + np.where(is_inside, offset, -offset)
+    values = np.where(radius < _WIDE / 2, covering, near)
+    return np.clip(values, space.low, space.high).astype(np.float32)

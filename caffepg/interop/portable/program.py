@@ -18,8 +18,6 @@ from caffepg.interop.portable import operators, trunk
 from caffepg.interop.portable.framework import Framework
 from caffepg.spaces.structure import entries, leaf_values, leaves
 
-_ACTION = "action"
-
 
 class ParamUse(NamedTuple):
     """Describes a constant of the program that is made of the values of one parameter."""
@@ -90,9 +88,10 @@ class PortablePolicy:
     ) -> tuple[dict[str, Any], bool]:
         """Return the program's inputs, and whether `obs` is one observation and not a batch."""
         inputs, ranks = {}, set()
-        for name, space in self._observations.spaces.items():
+        for key, name in trunk.input_names(self._observations).items():
             if name in self._shapes:
-                values = leaf_values(space, obs[name] if self._observations.per_key else obs)
+                space = self._observations.spaces[key]
+                values = leaf_values(space, obs[key] if self._observations.per_key else obs)
                 arrays = list(zip(leaves(space), map(framework.floats, values)))
                 ranks |= {array.ndim > len(leaf.shape) for leaf, array in arrays}
                 flat = framework.concat(*(_as_rows(*pair) for pair in arrays), axis=1)
@@ -102,8 +101,8 @@ class PortablePolicy:
             shape = (rows, *self._shapes[trunk.STATE_IN])
             state = np.zeros(shape) if state is None else state
             inputs[trunk.STATE_IN] = framework.floats(state).reshape(shape)
-        if action is not None and _ACTION in self._shapes and _ACTION not in inputs:
-            inputs[_ACTION] = framework.floats(action).reshape(rows, -1)
+        if action is not None and trunk.ACTION in self._shapes:
+            inputs[trunk.ACTION] = framework.floats(action).reshape(rows, -1)
         return inputs, ranks == {False}
 
 

@@ -17,13 +17,12 @@ from caffepg.backend.prototxt import recurrent
 from caffepg.backend.prototxt.builder import Builder
 from caffepg.backend.prototxt.graph import Graph
 from caffepg.envs.normalizers import ObservationNormalizer
-from caffepg.errors import CaffePGError
 from caffepg.interop.portable import layers
 from caffepg.interop.portable.operators import UnsupportedLayer
 from caffepg.spaces.observations import Observations, is_numeric
 from caffepg.spaces.structure import choices, entries, leaves
 
-STATE_IN, STATE_OUT = "state_in", "state_out"
+ACTION, STATE_IN, STATE_OUT = "action", "state_in", "state_out"
 
 
 class Source(Protocol):
@@ -38,6 +37,21 @@ class Source(Protocol):
 def raw_shape(space: Any) -> tuple[int, ...]:
     """Return the shape of one row of a raw input. A Box keeps its shape; other spaces are flat."""
     return space.shape if isinstance(space, spaces.Box) and space.shape else (entries(space),)
+
+
+def input_names(observations: Observations) -> dict[str, str]:
+    """Map each input of the trained net to its name in the net that `build` returns.
+
+    The name is the same, unless it is a key of the observation that is also one of our own names.
+    """
+    names = {}
+    for key in observations.shapes:
+        name = key
+        if key in (ACTION, STATE_IN, STATE_OUT):
+            while name in observations.shapes:
+                name = f"obs_{name}"
+        names[key] = name
+    return names
 
 
 def states_for(model: Source, outputs: Sequence[str]) -> dict[str, str]:
@@ -56,15 +70,13 @@ def build(
     net, states = Builder(model.graph.net.name), states_for(model, outputs)
     trunk = model.graph.pruned([*outputs, *states.values()]).bind(1)
     observations = model.observations
-    names = [name for name in observations.shapes if name in trunk.inputs]
+    names = {key: name for key, name in input_names(observations).items() if key in trunk.inputs}
     for layer in trunk.layers:
         if layer.type == "Python":
             raise UnsupportedLayer(f"{trunk.where(layer.name)}: a Python layer")
-    if states and {STATE_IN, STATE_OUT} & set(names):
-        raise CaffePGError(f"an export needs the names {STATE_IN} and {STATE_OUT} for its state")
 
-    for name in names:
-        net.graph.add_input(name, (1, *raw_shape(observations.spaces[name])))
+    for key, name in names.items():
+        net.graph.add_input(name, (1, *raw_shape(observations.spaces[key])))
     others = [name for name in trunk.inputs if name not in names and name not in states]
     for name in others:  # such as the action that a critic takes
         net.graph.add_input(name, trunk.inputs[name])
@@ -73,7 +85,7 @@ def build(
         widths = [trunk.inputs[name][1] for name in states]
         net.graph.add_input(STATE_IN, (1, sum(widths)))
         blobs.update(zip(states, net.slices(STATE_IN, widths, 1)))
-    blobs.update({name: _preprocessed(net, model, name) for name in names})
+    blobs.update({key: _preprocessed(net, model, key) for key in names})
 
     layers.append_canonical(net, trunk, params, blobs, keep_stops)
     if states:
@@ -86,7 +98,7 @@ def _preprocessed(net: Builder, model: Source, name: str) -> str:
     """Append the layers that turn a raw input into the trained net's, and return their top."""
     observations, normalizer = model.observations, model.normalizer
     space, shape = observations.spaces[name], observations.shapes[name]
-    blob, blob_shape = name, raw_shape(space)
+    blob, blob_shape = input_names(observations)[name], raw_shape(space)
     if name in observations.transposed:  # Stock Caffe has no layer that transposes.
         *stack, height, width, channels = blob_shape
         frames, pixels = math.prod(stack), height * width

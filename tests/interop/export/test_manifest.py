@@ -14,7 +14,7 @@ import caffepg
 from caffepg.backend import runtime
 from caffepg.interop.export import export
 from tests import toys
-from tests.helpers import ENVIRON, ROOT, randomize, shell
+from tests.helpers import ENVIRON, ROOT, dense, layer, randomize, shell, written
 from tests.interop.export import readers
 
 OUT = Path("out")
@@ -79,6 +79,90 @@ def test_the_manifest_has_the_order_of_keys_and_examples_that_hold_everywhere(tr
             assert np.abs(found - example["outputs"]["action"]).max() < example["tolerance"] < 0.01
     (entry,) = onnx.load(str(OUT / "policy.onnx")).metadata_props
     assert json.loads(entry.value) == manifest
+
+
+WARM = spaces.Box(np.float32([2, -1, -6]), np.float32([6, 1, -3]))
+ZERO_PADDED = {"FrameStackObservation": {"stack_size": 3, "padding_type": "zero"}}
+
+
+def policy_on(space, **options):
+    return caffepg.Agent(lambda: toys.Random(observation_space=space), **options).policy
+
+
+@pytest.mark.parametrize(
+    "space, wrapper, oldest",
+    [
+        (WARM, ZERO_PADDED, lambda obs: obs[0].tolist()),
+        (
+            spaces.Dict(heat=WARM, gear=spaces.Discrete(3, start=1)),
+            ZERO_PADDED,
+            lambda obs: {key: frames[0].tolist() for key, frames in obs.items()},
+        ),
+        (
+            WARM,
+            {"caffepg.envs.stacking.JoinedFrames": {"stack_size": 2, "axis": -1}},
+            lambda obs: obs[:3].tolist(),
+        ),
+    ],
+    ids=["Box", "Dict", "joined"],
+)
+def test_the_padding_is_what_the_policy_saw_where_a_space_excludes_zero(space, wrapper, oldest):
+    policy = policy_on(space, wrappers=[wrapper])
+    obs, _ = policy.env_factory.make(lambda: toys.Random(observation_space=space)).reset(seed=0)
+    stated = manifest_of(policy)["frame_stack"]["padding_at_reset"]
+    assert ([0, 0, 0] if stated == "zeros" else stated) == oldest(obs)
+
+
+SENSORS = spaces.Box(100, 200, (4,))
+
+
+@pytest.mark.parametrize(
+    "space, normalize",
+    [
+        (SENSORS, False),
+        (spaces.Box(1000, np.inf, (4,)), False),
+        (spaces.Box(-np.inf, -50, (4,)), False),
+        (spaces.Tuple([spaces.Discrete(2), SENSORS]), True),
+    ],
+    ids=["bounded", "above", "below", "normalised in a Tuple"],
+)
+def test_the_examples_catch_a_port_that_swaps_two_columns_or_ignores_its_input(space, normalize):
+    options = {"net": written('input: "obs"\n' + dense("logits", "obs")), "outputs": ["policy"]}
+    env = toys.Random(observation_space=space)
+    with caffepg.Agent(env, normalize_obs=normalize, **options) as agent:
+        agent.collect(20)
+    examples = manifest_of(agent.policy)["examples"]
+
+    def passes(change):
+        batch = np.concatenate([np.float32(example["inputs"]["obs"]) for example in examples])
+        found = readers.in_onnxruntime(OUT, {"obs": change(batch)})
+        expected = np.concatenate([example["outputs"]["action"] for example in examples])
+        return np.abs(found - expected).max() <= examples[0]["tolerance"]
+
+    assert passes(lambda obs: obs)
+    assert not passes(lambda obs: np.hstack([obs[:, :-2], obs[:, :-3:-1]]))
+    assert not passes(lambda obs: obs[[0] * len(obs)])
+
+
+def test_examples_that_cannot_differ_come_with_a_warning(caplog):
+    policy = policy_on(SENSORS)
+    randomize(policy, 0)
+    export(policy, OUT)
+    assert "the same output for all 64" in caplog.text
+
+
+def test_keys_may_have_the_names_of_the_exports_own_blobs():
+    keys = ["action", "obs_action", "state_in", "state_out"]
+    space = spaces.Dict({key: spaces.Box(-1, 1, (2,)) for key in keys})
+    text = "".join(f'input: "{key}"\n' for key in keys)
+    text += layer("all", "Concat", "action", more=f"bottom: {keys[1:]}") + dense("logits", "all")
+    policy = policy_on(space, net=written(text), outputs=["policy"])
+    manifest = manifest_of(policy)
+    assert [entry["name"] for entry in manifest["outputs"]] == ["action"]
+    obs = dict(zip(keys, np.random.default_rng(0).uniform(-1, 1, (4, 5, 2)).astype(np.float32)))
+    batch = {entry["name"]: obs[entry["key"]] for entry in manifest["inputs"]}
+    for scores in readers.outputs(OUT, batch):
+        assert np.diff(scores) == pytest.approx(np.diff(np.log(policy.probs(obs))), abs=1e-5)
 
 
 @pytest.mark.binding  # Each binding has its own installation of Caffe to link.
