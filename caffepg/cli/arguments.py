@@ -18,7 +18,7 @@ _COMMANDS = {
     "eval": "play episodes with a run's policy",
     "runs": "show a table of runs, with their scores and the settings that differ",
     "plot": "draw learning curves and diagnostics",
-    "export": "write a run's policy as a plain Caffe model",
+    "export": "write a run's policy as a plain Caffe model, as ONNX or as C",
     "check": "show a net's layers, shapes and weights, and what training would refuse",
     "check-env": "try an env, and warn of what would make it hard to learn on",
     "gradcheck": "compare a net's gradients in Caffe with those of autodiff",
@@ -141,6 +141,9 @@ def _add_other_flags(commands: dict[str, Any]) -> None:
     add = commands["export"].add_argument
     add("--out", metavar="DIR", required=True, help="for deploy.prototxt and deploy.caffemodel")
     add("--onnx", action="store_true", help="write policy.onnx too")
+    add("--c", action="store_true", help="write policy.h and policy.c too, in plain C99")
+    text = "what the names in the C start with, to link several policies (default: policy)"
+    add("--c-prefix", metavar="NAME", default="policy", help=text)
 
     add = commands["check"].add_argument
     add("prototxt", metavar="PROTOTXT", help="a net")

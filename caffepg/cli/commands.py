@@ -146,7 +146,8 @@ def run_runs(args: argparse.Namespace) -> None:
 def run_export(args: argparse.Namespace) -> None:
     from caffepg.interop.export import export
 
-    for path in export(caffepg.load(args.run, args.best), directory.as_path(args.out), args.onnx):
+    policy, out = caffepg.load(args.run, args.best), directory.as_path(args.out)
+    for path in export(policy, out, args.onnx, args.c, args.c_prefix):
         print(f"wrote {path}")
 
 

@@ -13,7 +13,7 @@ from caffepg.errors import CaffePGError, optional_import
 from caffepg.interop.portable import operators, trunk
 from caffepg.interop.portable.trunk import ACTION
 
-ONNX_ADVICE = "so nothing was written. The Caffe model alone can be exported, without --onnx"
+ONNX_ADVICE = "so nothing was written. The Caffe model alone can be exported, without ONNX or C"
 _OPSET = 13
 
 

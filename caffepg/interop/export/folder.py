@@ -17,6 +17,8 @@ _SIGNATURES = {
     "deploy.caffemodel": rb"pg/reshape|\n\x06action\x12\x07Reshape",
     "manifest.json": b'"wrappers_not_inside"',
     "policy.onnx": rb"caffepg\.manifest",
+    "policy.h": rb"\A/\* Written by `caffepg export`",
+    "policy.c": rb"\A/\* Written by `caffepg export`",
 }
 
 

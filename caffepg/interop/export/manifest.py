@@ -27,11 +27,10 @@ def text(policy: Policy, deployed: Graph, cases: TestCases) -> str:
     """Return the manifest as JSON, with one line for each top-level key."""
     model, env_factory = policy.model, policy.env_factory
     inputs = [_input(policy, name, shape) for name, shape in deployed.inputs.items()]
-    state_size = deployed.inputs[STATE_IN][1] if STATE_IN in deployed.inputs else 0
     outputs = [_action(policy)]
-    if state_size:
+    if cases.state_size:
         meaning = f"the next step's {STATE_IN}"
-        outputs.append({"name": STATE_OUT, "shape": [1, state_size], "meaning": meaning})
+        outputs.append({"name": STATE_OUT, "shape": [1, cases.state_size], "meaning": meaning})
     manifest = {
         "format_version": FORMAT_VERSION,
         "env": env_factory.id,
@@ -41,7 +40,7 @@ def text(policy: Policy, deployed: Graph, cases: TestCases) -> str:
         "normalization_inside": model.normalizer is not None,
         "inputs": inputs,
         "outputs": outputs,
-        "examples": list(_examples(cases, state_size)),
+        "examples": list(_examples(cases)),
     }
     if env_factory.id is None:
         manifest["note"] = "the env was no id, so wrappers that it had of its own are not listed"
@@ -147,7 +146,7 @@ def _zero_padding(space: Any, arguments: dict[str, Any], has_later_wrappers: boo
     return nested(space, (frame.tolist() for frame in frames))
 
 
-def _examples(cases: TestCases, state_size: int) -> Iterator[dict[str, Any]]:
+def _examples(cases: TestCases) -> Iterator[dict[str, Any]]:
     """Yield a few of the test cases, with which a user can check a port of the net."""
 
     def shortest(array: np.ndarray) -> list[Any]:
@@ -155,10 +154,10 @@ def _examples(cases: TestCases, state_size: int) -> Iterator[dict[str, Any]]:
         return array.astype(np.float32).astype(str).astype(float).tolist()
 
     size = sum(math.prod(array.shape[1:]) for array in cases.inputs.values())
-    scores = cases.scores.shape[1] - state_size
+    scores = cases.scores.shape[1] - cases.state_size
     for row in cases.varied(min(_EXAMPLES, max(_EXAMPLE_VALUES // size, 1))):
         outputs = {ACTION: shortest(cases.scores[[row], :scores])}
-        if state_size:
+        if cases.state_size:
             outputs[STATE_OUT] = shortest(cases.scores[[row], scores:])
         inputs = {name: shortest(array) for name, array in cases.batch([row]).items()}
         yield {"inputs": inputs, "outputs": outputs, "tolerance": float(cases.tolerance.max())}

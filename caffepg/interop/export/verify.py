@@ -31,12 +31,16 @@ _WIDE = 1e6  # A Box with a larger range has its bounds only to say that any val
 class TestCases:
     """Inputs of a deploy net, with the outputs that every runtime must give for them."""
 
-    inputs: Inputs  # raw, with a row for each case
+    inputs: Inputs  # raw and in the deploy net's order, with a row for each case
     scores: np.ndarray  # (cases, values): the policy's scores or actions, then any next state
     tolerance: np.ndarray  # for each value
 
     def __len__(self) -> int:
         return len(self.scores)
+
+    @property
+    def state_size(self) -> int:
+        return self.inputs[STATE_IN].shape[1] if STATE_IN in self.inputs else 0
 
     def batch(self, rows: list[int]) -> Inputs:
         return {name: array[rows] for name, array in self.inputs.items()}
