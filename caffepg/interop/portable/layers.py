@@ -264,7 +264,10 @@ class _Rewriter:
 
     def _pooling(self, x: str) -> list[str]:
         param = self.layer.pooling_param
-        if param.global_pooling or len(self.shape) != 4:
+        if param.global_pooling:  # OpenCV has no default for `pool`.
+            whole = {"pool": param.pool, "global_pooling": True}
+            return self.rewritten("Pooling", x, pooling_param=whole)
+        if len(self.shape) != 4:
             return self.unchanged(x)
         kernel, stride, pad = (_sizes(param, name, 0) for name in ("kernel_size", "stride", "pad"))
         padded = np.add(self.shape[2:], np.multiply(2, pad))  # A lone window may be larger.

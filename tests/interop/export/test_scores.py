@@ -79,6 +79,7 @@ REWRITTEN = {
     "window past the input": one("Pooling", "pooling_param { kernel_size: 8 stride: 3 }"),
     "maximum with coefficients": wired("t", "TanH", "c")
     + wired("h", "Eltwise", "c t", "eltwise_param { operation: MAX coeff: [2, -3] }"),
+    "global pooling of no kind": one("Pooling", "pooling_param { global_pooling: true }"),
     "MVN": one("MVN", ""),
     "MVN on two axes": wired("f", "Flatten", "c")
     + wired("m", "MVN", "f", "mvn_param { across_channels: true }")
