@@ -24,6 +24,7 @@ if TYPE_CHECKING:  # Type checkers read these imports, and take `X as X` for a p
     from caffepg.config.settings import PolicyGradientSettings as PolicyGradientSettings
     from caffepg.config.settings import Settings as Settings
     from caffepg.distributions.greedy import Atoms as Atoms
+    from caffepg.interop.export import export as export
     from caffepg.interop.sb3 import from_sb3 as from_sb3
     from caffepg.nn.network import Network as Network
     from caffepg.report.plots import plot as plot
@@ -47,6 +48,7 @@ _MODULES = {
     "Schedule": "caffepg.config.kinds",
     "Settings": "caffepg.config.settings",
     "evaluate": "caffepg.agent.evaluation",
+    "export": "caffepg.interop.export",
     "from_sb3": "caffepg.interop.sb3",
     "load": "caffepg.agent.saving",
     "option": "caffepg.config.options",

@@ -144,10 +144,8 @@ def run_runs(args: argparse.Namespace) -> None:
 
 
 def run_export(args: argparse.Namespace) -> None:
-    from caffepg.interop.export import export
-
-    policy, out = caffepg.load(args.run, args.best), directory.as_path(args.out)
-    for path in export(policy, out, args.onnx, args.c, args.c_prefix):
+    options = {"best": args.best, "onnx": args.onnx, "c": args.c, "c_prefix": args.c_prefix}
+    for path in caffepg.export(args.run, args.out, **options):
         print(f"wrote {path}")
 
 

@@ -3,26 +3,54 @@
 from __future__ import annotations
 
 import json
+import os
 from pathlib import Path
 
 from caffepg.agent.policy import Policy
+from caffepg.agent.saving import load
 from caffepg.backend.params import to_caffemodel
 from caffepg.errors import CaffePGError, log
 from caffepg.interop.export import deploy, folder, manifest, plain_c, runtimes, verify
+from caffepg.runs import directory
+from caffepg.training import Run
 
 
 def export(
-    policy: Policy, out: Path, onnx: bool = False, c: bool = False, c_prefix: str = "policy"
+    run: str | os.PathLike[str] | Run | Policy,
+    out: str | os.PathLike[str],
+    *,
+    best: bool = False,
+    onnx: bool = False,
+    c: bool = False,
+    c_prefix: str = "policy",
 ) -> list[Path]:
-    """Write the export's files into `out`, and return their paths.
+    """Write a policy as a stock Caffe model with a manifest, and optionally as ONNX and as C.
 
-    Nothing is written unless Caffe, and onnxruntime for an ONNX file, reproduce the policy's
-    scores. A difference in OpenCV is only a warning, and so is a runtime that is not installed.
+    Nothing is written unless Caffe, onnxruntime and the compiled C reproduce the policy's scores. A
+    difference in OpenCV is only a warning, and so is a runtime or a compiler that is not installed.
+
+    Args:
+        run: A run directory, the `Run` that `train` returned, or a policy.
+        out: The folder to write into. An earlier export in it is replaced, and other files stay.
+        best: Whether to export the run's model with the best evaluation score, and not its last.
+        onnx: Whether to write `policy.onnx` too, which needs the extra `onnx`.
+        c: Whether to write `policy.h` and `policy.c` too, which needs the extra `c`.
+        c_prefix: What the public names in the C start with, as in `policy_forward`. Policies with
+            different prefixes can be linked into one program.
+
+    Returns:
+        The paths of the files that were written.
+
+    Raises:
+        CaffePGError: The run cannot be opened, a layer cannot be exported, an exported model does
+            not act as the policy does, or a file of the user's own would be overwritten.
     """
+    path = directory.as_path(out)
     if c:
         plain_c.check_can_write(c_prefix)
     elif c_prefix != "policy":
         raise CaffePGError("a C prefix is given, but no C is asked for; add --c, or c=True")
+    policy = _policy_of(run, best)
     deployed = deploy.build(policy.model)
     graph, params = deployed.graph, deployed.params
     text, caffemodel = graph.text().encode(), to_caffemodel(graph, params)
@@ -54,4 +82,14 @@ def export(
     elif cause := comparison.difference(opencv):
         log.warning("%s. The model is right in Caffe; do not use it in OpenCV", cause)
 
-    return folder.write(out, contents)
+    return folder.write(path, contents)
+
+
+def _policy_of(run: str | os.PathLike[str] | Run | Policy, best: bool) -> Policy:
+    if isinstance(run, Run):
+        return load(run.path, best) if best else run.policy
+    if not isinstance(run, Policy):
+        return load(run, best)
+    if best:
+        raise CaffePGError("best needs a run or its directory, since a policy has only one model")
+    return run

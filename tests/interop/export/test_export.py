@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,7 +22,7 @@ from tests.helpers import (
     shell,
     written,
 )
-from tests.interop.export.readers import outputs
+from tests.interop.export.readers import in_opencv, outputs
 
 BOX = spaces.Box(-3, 3, (3,))
 BOUNDS = spaces.Box(np.float32([[0, -3], [-0.1, 1]]), np.float32([[0.1, 5], [0, 2]]))
@@ -158,3 +159,32 @@ def test_an_export_that_disagrees_writes_nothing(train, tmp_path, monkeypatch):
     with refused("does not act as the policy does"):
         export(policy, tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_run_its_directory_and_its_policy_can_be_exported_and_so_can_its_best_model(train):
+    run = train(env=toys.Aim, squash=True, eval_freq=64, n_eval_episodes=1, steps=64)
+    saved = run.policy.act([[0.5]])
+    randomize(run.policy)
+    changed = run.policy.act([[0.5]])
+    assert abs(changed - saved) > 0.01
+    for given, best, expected in [
+        (str(run.path), False, saved),
+        (run, False, changed),
+        (run, True, saved),
+        (run.policy, False, changed),
+    ]:
+        paths = caffepg.export(given, "out", best=best)
+        assert sorted(paths) == sorted(Path("out").iterdir())
+        assert_allclose(in_opencv(Path("out"), {"obs": np.float32([[0.5]])}), expected, atol=1e-5)
+
+
+def test_arguments_that_would_have_no_effect_or_are_no_run_are_refused():
+    policy = caffepg.Agent(toys.Sign).policy
+    with refused("best needs a run"):
+        caffepg.export(policy, "out", best=True)
+    with refused("no C is asked for"):
+        caffepg.export(policy, "out", c_prefix="walk")
+    with refused("3 is not a path"):
+        caffepg.export(3, "out")
+    with refused("cannot write"):
+        caffepg.export(policy, written("mine", "file"))
