@@ -17,7 +17,17 @@ from caffepg import cli
 from caffepg.interop.export import export, plain_c
 from caffepg.spaces.structure import leaf_values, leaves
 from tests import toys
-from tests.helpers import INPUT, dense, layer, randomize, recurrent_text, refused, shell, written
+from tests.helpers import (
+    INPUT,
+    ROOT,
+    dense,
+    layer,
+    randomize,
+    recurrent_text,
+    refused,
+    shell,
+    written,
+)
 
 pytest.importorskip("emx_onnx_cgen")
 
@@ -171,6 +181,15 @@ def test_two_policies_link_into_one_program_that_needs_no_heap(small, train):
     assert names.keys() == set("UTtr")  # There is no writable data, and the rest is static.
     assert names["T"] == {"right_forward", "right_self_test"}
     assert names["U"] <= {"tanhf", "fmaxf", "memcpy"}
+
+
+def test_the_program_in_the_docs_obeys_its_mask():
+    policy = policy_on("CartPole-v1", net=INPUT + dense("logits", "obs"))
+    policy.set_params({"logits.1": [9, 0]})
+    export(policy, OUT, c=True)
+    (program,) = re.findall(r"```c\n(.*?)```", (ROOT / "docs" / "runs.md").read_text(), re.DOTALL)
+    shell(*STRICT, "-I", OUT, written(program, "main.c"), OUT / "policy.c", "-lm")
+    assert shell("./a.out").stdout == "1\n"
 
 
 def with_a_wrong_weight(source, weight):
