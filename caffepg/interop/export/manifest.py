@@ -142,7 +142,8 @@ def _zero_padding(space: Any, arguments: dict[str, Any], has_later_wrappers: boo
     if has_later_wrappers:
         return _NEAREST_TO_ZERO
     count, axis = arguments["stack_size"], arguments.get("axis")
-    frames = (stack[0] if axis is None else np.split(stack, count, axis)[0] for stack in stacks)
+    axes = leaf_values(space, axis) if isinstance(axis, dict) else [axis] * len(stacks)
+    frames = (x[0] if at is None else np.split(x, count, at)[0] for x, at in zip(stacks, axes))
     return nested(space, (frame.tolist() for frame in frames))
 
 
