@@ -185,6 +185,8 @@ def parsed_wrapper(entry: Any) -> tuple[str, str, dict[str, Any]]:
 
 def _wrapped(env: gym.Env, entry: Any) -> gym.Env:
     home, name, kwargs = parsed_wrapper(entry)
+    if entry == "RecordEpisodeStatistics" and env.has_wrapper_attr("episode_returns"):
+        return env  # The env records its scores already, and a second recorder would fail.
     try:
         module = importlib.import_module(home)
         if not hasattr(module, name):
