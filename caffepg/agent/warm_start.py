@@ -17,7 +17,10 @@ from caffepg.nn.network import Network
 from caffepg.runs import checkpoints, directory
 from caffepg.spaces.observations import Inputs
 
-_NET_OPTIONS = ("net", "critic_net", "blobs", "net_arch", "activation", "sequence_length")
+_NET_OPTIONS = (
+    *("net", "critic_net", "blobs", "net_arch", "activation", "sequence_length"),
+    "features_extractor",
+)
 _ACTION_OPTIONS = ("distribution", "squash", "use_sde", "sde_sample_freq", "concentration")
 _SCALING_OPTIONS = ("normalize_obs", "normalize_reward", "reward_scale", "clip_reward")
 _ENV_OPTIONS = ("wrappers", "frame_stack")

@@ -70,6 +70,12 @@ class AgentSettings:
         None, "the widths of a shipped net's hidden layers: 128 128, or pi=[64] vf=[256,256]"
     )
     activation: str | None = option(None, "of those layers", choices=tuple(ACTIVATIONS))
+    features_extractor: str | None = option(
+        None,
+        "treat images as Stable-Baselines3 does: only three axes of bytes from 0 to 255 are an "
+        "image, which a shipped MLP gets flattened or through the Nature CNN",
+        choices=("flatten", "nature_cnn"),
+    )
     weights: File | None = option(None, "a caffemodel to start from")
     start_from: File | None = option(None, "a run whose net, weights and normalisers to start from")
     ortho_init: bool | None = option(

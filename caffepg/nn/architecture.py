@@ -1,6 +1,7 @@
 """Edits a shipped net: it replaces the hidden layers, and puts CNNs in front of images.
 
-The hidden layers follow the options `net_arch` and `activation`.
+The hidden layers follow the options `net_arch` and `activation`, and the layers in front of them
+follow `features_extractor`.
 """
 
 from __future__ import annotations
@@ -16,12 +17,13 @@ from caffepg.backend.prototxt.graph import Graph, new_layer
 from caffepg.config.settings import ACTIVATIONS, AgentSettings
 from caffepg.errors import CaffePGError, log
 from caffepg.nn.outputs import CRITICS, known_blobs
-from caffepg.spaces.images import image_shape, is_image
+from caffepg.spaces.images import image_shape, is_byte_image, is_image
 from caffepg.spaces.structure import children, leaves
 
 _AFTER_CNN = ("lstm", "sac", "td3")  # For an image, a CNN's trunk goes in front of these nets.
 CNNS = ("nature_cnn", "small_cnn")
 _NATURE_FROM = 36  # The Nature DQN's kernels need at least this height and width.
+_FEATURES_OF_KEY = 256  # Stable-Baselines3's CombinedExtractor makes this many of each image.
 
 
 def is_asked_for(settings: AgentSettings) -> bool:
@@ -110,21 +112,67 @@ def scale_to_one(cnn: Graph, space: Any) -> None:
     power.scale, power.shift = 1 / (high - low or 1), -low / (high - low or 1)
 
 
-def needs_trunks(space: Any, net: str | None) -> bool:
-    """Return whether the shipped net called `net` needs CNNs in front of it for this space."""
-    return _has_inner_image(space) or (net in _AFTER_CNN and is_image(space))
+def as_extracted(space: Any, settings: AgentSettings) -> Any:
+    """Return the observation space as the option `features_extractor` reads it.
+
+    Bytes that Stable-Baselines3 does not take for an image become wider integers, so that they are
+    neither transposed nor scaled, and can be normalised. Its CnnPolicy takes nothing but an image,
+    so the input of such a net is left as it is.
+    """
+
+    def converted(part: Any) -> Any:
+        if isinstance(part, spaces.Dict):
+            return spaces.Dict([(key, converted(child)) for key, child in part.items()])
+        if not is_byte_image(part):
+            return part
+        has_three_axes = len(part.shape) - (settings.frame_stack > 1) == 3
+        if has_three_axes and not part.low.any() and (part.high == 255).all():
+            return part
+        return spaces.Box(part.low.astype(np.int16), part.high.astype(np.int16), dtype=np.int16)
+
+    return converted(space) if _has_only_byte_images(space, settings) else space
+
+
+def _has_only_byte_images(space: Any, settings: AgentSettings) -> bool:
+    kind = settings.features_extractor
+    return kind == "flatten" or (kind is not None and isinstance(space, spaces.Dict))
+
+
+def needs_trunks(space: Any, net: str | None, settings: AgentSettings) -> bool:
+    """Return whether the shipped net called `net` needs layers in front of it for this space."""
+    if _has_only_byte_images(space, settings):
+        return any(map(is_byte_image, leaves(space)))
+    is_after_cnn = net in _AFTER_CNN or bool(settings.features_extractor and net not in CNNS)
+    return _has_inner_image(space) or (is_after_cnn and is_image(space))
 
 
 def _has_inner_image(space: Any) -> bool:
     return isinstance(space, (spaces.Dict, spaces.Tuple)) and any(map(is_image, leaves(space)))
 
 
-def with_trunks(mlp: Graph, space: Any, cnn: str | None) -> Graph:
+def _image_trunk(image: Any, cnn: str | None, settings: AgentSettings, is_key: bool) -> Graph:
+    """Return the layers that make the features `fc` of an image. `is_key` if it is in a Dict."""
+    kind, name = settings.features_extractor, cnn or cnn_for(image)
+    trunk = spec.read_net(spec.shipped("nets")[name]).pruned(["fc"])
+    scale_to_one(trunk, image)
+    if kind == "flatten":
+        trunk = trunk.pruned(["scaled"])
+        trunk.append("Flatten", ["scaled"], ["fc"])
+    elif kind and name != kind:
+        log.warning("an image of the shape %s gets %s in place of %s", image.shape, name, kind)
+    elif kind and is_key:
+        trunk.resize("fc", _FEATURES_OF_KEY)
+    return trunk
+
+
+def with_trunks(mlp: Graph, space: Any, cnn: str | None, settings: AgentSettings) -> Graph:
     """Return `mlp` with an input for an image, or for each key of a Dict, in front of it.
 
-    Each image goes through the trunk of a CNN. The CNNs' features and the other keys are
-    concatenated, and take the place of the input `obs` of `mlp`.
+    Each image goes through the trunk of a CNN, or is only scaled if `features_extractor` says so.
+    The images' features and the other keys are concatenated, and take the place of the input `obs`
+    of `mlp`.
     """
+    has_trunk = is_byte_image if _has_only_byte_images(space, settings) else is_image
     parts = [("obs", space)] if is_image(space) else children(space)
     taken = {*mlp.blobs, "features", "action"} - {"obs"}
     keys_are_free = all(isinstance(key, str) and key not in taken for key, _ in parts)
@@ -138,10 +186,9 @@ def with_trunks(mlp: Graph, space: Any, cnn: str | None) -> Graph:
 
     graph, features = mlp.emptied(), []
     for key, part in parts:
-        graph.add_input(key, (mlp.batch, *(image_shape(part) if is_image(part) else [1])))
-        if is_image(part):
-            trunk = spec.read_net(spec.shipped("nets")[cnn or cnn_for(part)]).pruned(["fc"])
-            scale_to_one(trunk, part)
+        graph.add_input(key, (mlp.batch, *(image_shape(part) if has_trunk(part) else [1])))
+        if has_trunk(part):
+            trunk = _image_trunk(part, cnn, settings, is_key=part is not space)
             trunk.rename({**{blob: f"{key}/{blob}" for blob in trunk.blobs}, "obs": key})
             for layer in trunk.layers[1:]:
                 layer.name = f"{key}/{layer.name}"

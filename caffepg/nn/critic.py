@@ -31,7 +31,7 @@ def critic_graph(
     if is_shipped and observations.images:
         space = spaces.Dict(observations.spaces) if observations.per_key else observations.space
         cnn = settings.net if settings.net in architecture.CNNS else None
-        graph = architecture.with_trunks(graph, space, cnn)
+        graph = architecture.with_trunks(graph, space, cnn, settings)
     return _side_by_side(graph, count), is_shipped
 
 

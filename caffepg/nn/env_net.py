@@ -33,6 +33,7 @@ def build_graph(
     The net has the layers of one file, or the layers of a policy's file and of a critic's file side
     by side.
     """
+    space = architecture.as_extracted(space, settings)
     name, critic_name, cnn, needs_trunks = _choose_files(settings, outputs, space)
     distribution, critic = outputs.distribution, outputs.critic
 
@@ -57,7 +58,7 @@ def build_graph(
         graph = bound(graph)[0]
         graph.merge(bound(_needed_part(second, [critic, *in_second], outputs, critic_name))[0])
     if needs_trunks:
-        graph = architecture.with_trunks(graph, space, cnn)
+        graph = architecture.with_trunks(graph, space, cnn, settings)
     graph, observations = bound(graph)
     graph = recurrent.with_state(graph)
     outputs = outputs.wired(graph, observations)
@@ -90,7 +91,7 @@ def _choose_files(
         critic_name = critic_name or "action_value"
     all_shipped = is_shipped(name) and is_shipped(critic_name)
     mlp = name or distribution.default_net
-    needs_trunks = all_shipped and architecture.needs_trunks(space, mlp)
+    needs_trunks = all_shipped and architecture.needs_trunks(space, mlp, settings)
     cnn = name if name in CNNS else None
     if name is None and is_image(space) and not needs_trunks:
         name = cnn = architecture.cnn_for(space)

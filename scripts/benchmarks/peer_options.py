@@ -80,6 +80,7 @@ def for_peers(algorithm: str, options: dict[str, Any]) -> dict[str, Any]:
     """Return the value of each shared option, and whether the peer `uses_copy` of our net."""
     settings, defaults = resolved(algorithm, options), vars(algorithms.find(algorithm).Settings())
     shared = (*_OF_ALL, *SHARED[algorithm])
+    del settings["features_extractor"]  # It makes our net the one that Stable-Baselines3 builds.
     for name, value in settings.items():
         is_schedule = name == "ent_coef" and isinstance(value, str) and algorithm != "sac"
         if is_schedule or (name not in shared and value != defaults[name]):
