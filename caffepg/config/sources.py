@@ -60,6 +60,8 @@ class Config:
 def read(path: str | os.PathLike[str]) -> Config:
     """Read a config file, or the config.yaml of a run directory."""
     file = Path(path, "config.yaml") if os.path.isdir(path) else Path(path)
+    if file.suffix == ".py":
+        raise CaffePGError(f"{file} is Python, and a config is never run. Write it as YAML")
     return parse(files.read_text(file), file)
 
 

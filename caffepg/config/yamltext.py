@@ -79,6 +79,14 @@ for _side in (_Loader, _Dumper):
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
 # Some env and wrapper arguments have to be tuples.
 _Loader.add_constructor("!tuple", lambda loader, node: tuple(loader.construct_sequence(node, True)))  # type: ignore[arg-type]
+# The Zoo saves its settings with these tags. They are read as plain data, and nothing is imported.
+_PYTHON = "tag:yaml.org,2002:python/"
+_Loader.add_constructor(f"{_PYTHON}tuple", _Loader.yaml_constructors["!tuple"])
+_Loader.add_multi_constructor(f"{_PYTHON}name:torch.nn.", lambda loader, name, node: name)
+_Loader.add_constructor(
+    f"{_PYTHON}object/apply:collections.OrderedDict",
+    lambda loader, node: dict(*loader.construct_sequence(node, True)),  # type: ignore[arg-type]
+)
 _Dumper.add_representer(tuple, lambda dumper, data: dumper.represent_sequence("!tuple", data, True))
 _Dumper.add_multi_representer(Path, lambda dumper, path: dumper.represent_str(str(path)))
 
