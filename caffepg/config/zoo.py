@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import dataclasses
+import importlib
 from typing import Any, Mapping
+
+import gymnasium as gym
 
 from caffepg.config import kinds, options
 from caffepg.config.off_policy import ACTION_NOISES, ContinuousControlSettings, OffPolicySettings
@@ -13,10 +17,11 @@ from caffepg.config.sources import Config
 from caffepg.errors import CaffePGError, log, unknown
 
 # Only the Zoo's files have these keys.
-_ZOO_KEYS = {"n_timesteps", "policy", "policy_kwargs", "normalize", "env_wrapper"}
+_ZOO_KEYS = {"n_timesteps", "policy", "policy_kwargs", "normalize", "env_wrapper", "monitor_kwargs"}
 # The Zoo's defaults, where they differ from ours.
 _DEFAULTS: dict[str, dict[str, Any]] = {"ppo": {"n_steps": 2048}, "a2c": {"learning_rate": 7e-4}}
 _NETS = {"MlpPolicy": "separate", "CnnPolicy": "nature_cnn", "MultiInputPolicy": None}
+_EXTRACTORS = {"MlpPolicy": "flatten", "CnnPolicy": "nature_cnn", "MultiInputPolicy": "nature_cnn"}
 _TD3_AFTER_CNN = [256, 256]  # These are the hidden layers of TD3's and DDPG's CnnPolicy.
 _SAC_LOG_STD_INIT = -3.0
 _OF_POLICY = {"net_arch": "net_arch", "log_std_init": "log_std_init", "ortho_init": "ortho_init"}
@@ -24,6 +29,7 @@ _OF_POLICY["squash_output"] = "squash"
 # Settings that have no option, with the value that they always have here.
 _FIXED = {"clip_obs": 10, "clip_reward": 10, "epsilon": 1e-8, "rms_prop_eps": 1e-5}
 _FIXED.update({"full_std": True, "use_expln": False, "normalize_images": True})
+_FIXED.update({"allow_early_resets": True, "override_existing": True})
 _FIXED_WITH_REPLAY = {"replay_buffer_class": None, "handle_timeout_termination": True}
 _FIXED_WITH_REPLAY.update({"use_sde_at_warmup": False, "share_features_extractor": False})
 
@@ -32,10 +38,17 @@ def translated(config: Config, settings: type, algorithm: str, env: str | None) 
     """Return `config` with our options if it is in the Zoo's form, and unchanged otherwise."""
     declared = options.declared(settings)
     zoo_keys, name = _ZOO_KEYS - declared.keys(), None
-    blocks = [value for key, value in config.options.items() if key not in {*declared, *zoo_keys}]
-    if any(isinstance(block, dict) and zoo_keys & block.keys() for block in blocks):
-        name = _entry_for(env, [config.written_keys[key] for key in config.options], config)
-        entry = config.options[name.replace("-", "_")]
+    entries = {
+        config.written_keys[key]: value
+        for key, value in config.options.items()
+        if key not in {*declared, *zoo_keys}
+    }
+    if any(isinstance(block, dict) and zoo_keys & block.keys() for block in entries.values()):
+        name = _entry_for(env, list(entries), config)
+        entry = entries[name]
+        if outside := [key for key in config.options if key in {*declared, *zoo_keys}]:
+            cause = "%s: as in the Zoo, what stands outside the entries is ignored: %s"
+            log.warning(cause, config.path, ", ".join(outside))
     elif zoo_keys & config.options.keys():
         entry = config.options
     else:
@@ -43,7 +56,7 @@ def translated(config: Config, settings: type, algorithm: str, env: str | None) 
     if not isinstance(entry, dict):
         raise CaffePGError(f"{config.path}: {name} must hold lines of the form `option: value`")
 
-    reader = _Reader(settings, algorithm)
+    reader = _Reader(settings, algorithm, has_gamma="gamma" in entry)
     for key, value in entry.items():
         reader.read(str(key), value)
     if reader.missing:
@@ -52,7 +65,27 @@ def translated(config: Config, settings: type, algorithm: str, env: str | None) 
     found = {"preset": False, "n_envs": 1, **_DEFAULTS.get(algorithm, {}), **reader.options}
     if "target_entropy" in declared:
         _settle_sde_of_sac(found)
+    _settle_cnn(found)
+    _warn_of_differences(found, settings)
     return dataclasses.replace(config, options=found, entry=name)
+
+
+def _settle_cnn(found: dict[str, Any]) -> None:
+    """Put an MLP after the CNN if the entry asks for hidden layers, which nature_cnn lacks."""
+    if found.get("net") == "nature_cnn" and found.keys() & {"net_arch", "activation"}:
+        found.update(net=None, net_arch=found.get("net_arch", []))
+
+
+def _warn_of_differences(found: Mapping[str, Any], settings: type) -> None:
+    """Name each way in which the run's net or its inputs differ from those of the Zoo."""
+    if found.get("frame_stack", 1) != 1:
+        log.warning(
+            "frame_stack differs from the Zoo's: a stack starts with copies of an episode's first "
+            "frame and not with zeros, and any normalisation comes after the stacking"
+        )
+    has_cnn = found.get("features_extractor") == "nature_cnn"
+    if has_cnn and issubclass(settings, ContinuousControlSettings):
+        log.warning("the Zoo's critics share one CNN for each image, and here each has its own")
 
 
 def _settle_sde_of_sac(found: dict[str, Any]) -> None:
@@ -71,22 +104,32 @@ def _entry_for(env: str | None, names: list[str], config: Config) -> str:
     env_id = (env or "").split(":")[-1]
     if env_id in names:
         return env_id
-    is_atari = env_id.startswith("ALE/") or "NoFrameskip" in env_id
+    is_atari = "atari" in names and env is not None and _is_atari(env)
     fallbacks = [name for name in ["atari"] * is_atari + ["default"] if name in names]
     if len(names) == 1:
         fallbacks = names
     if not fallbacks:
         raise CaffePGError(f"{config.path}: {unknown('entry', env_id, names)}")
     chosen = fallbacks[0]
-    if chosen != "atari":
+    if not is_atari:
         log.warning("%s has no entry %r, so its entry %s is used", config.path, env_id, chosen)
     return chosen
+
+
+def _is_atari(env: str) -> bool:
+    """Return whether an env id is an Atari game, which the Zoo tells by the env's entry point."""
+    module, _, env_id = env.rpartition(":")
+    if env_id not in gym.registry:
+        with contextlib.suppress(ImportError):  # Making the env reports a missing package.
+            importlib.import_module(module or "ale_py")
+    return env_id in gym.registry and "AtariEnv" in str(gym.registry[env_id].entry_point)
 
 
 class _Reader:
     """Translates an entry key by key into `options`, and lists in `missing` what it cannot."""
 
-    def __init__(self, settings: type, algorithm: str) -> None:
+    def __init__(self, settings: type, algorithm: str, has_gamma: bool) -> None:
+        self._has_gamma = has_gamma
         self._declared = options.declared(settings)
         self._has_replay = issubclass(settings, OffPolicySettings)
         self._fixed_values = {**_FIXED, **(_FIXED_WITH_REPLAY if self._has_replay else {})}
@@ -104,6 +147,7 @@ class _Reader:
                 self.options["steps"] = value
             elif key == "policy" and str(value) in _NETS:
                 self.options["net"] = self._nets[value]
+                self.options["features_extractor"] = _EXTRACTORS[value]
                 if (value, self._nets[value]) == ("CnnPolicy", "td3"):
                     self.options.setdefault("net_arch", _TD3_AFTER_CNN)
             elif key == "policy_kwargs":
@@ -112,6 +156,8 @@ class _Reader:
                 self._normalize(_parse_python(value) if isinstance(value, str) else value)
             elif key == "env_wrapper":
                 self._wrappers(kinds.WRAPPERS.convert(value))
+            elif key == "monitor_kwargs":
+                self._monitor_kwargs(_mapping(value))
             elif key == "use_rms_prop":
                 self.options["solver"] = "rmsprop" if kinds.BOOL.convert(value) else "adam"
             elif key == "use_sde":
@@ -159,17 +205,25 @@ class _Reader:
         is_on = isinstance(given, dict) or kinds.BOOL.convert(given)
         self.options["normalize_obs"] = is_on and arguments.get("norm_obs", True)
         self.options["normalize_reward"] = is_on and arguments.get("norm_reward", True)
-        for key in arguments.keys() - {"norm_obs", "norm_reward"}:
+        # The Zoo gives the normaliser the entry's gamma, and then saves that with the arguments.
+        for key in arguments.keys() - {"norm_obs", "norm_reward", *["gamma"] * self._has_gamma}:
             self._fixed(key, arguments[key], f"normalize's {key}={arguments[key]}")
 
-    def _wrappers(self, wrappers: list[Any]) -> None:
-        """Set the wrappers, and record the scores of whole Atari games as the Zoo does.
+    def _monitor_kwargs(self, given: Mapping[str, Any]) -> None:
+        for key, value in given.items():
+            if key == "info_keywords":
+                self.options["info_keys"] = list(value)
+            else:
+                self._fixed(key, value, f"monitor_kwargs' {key}={value}")
 
-        AtariWrapper clips the rewards and ends an episode at each lost life, so the scores have to
-        be recorded before that wrapper.
+    def _wrappers(self, wrappers: list[Any]) -> None:
+        """Set the wrappers, and record the scores inside them, where the Zoo has its Monitor.
+
+        A wrapper may clip the rewards, or end an episode at each lost life.
         """
-        has_atari = any("AtariWrapper" in str(entry) for entry in wrappers)
-        self.options["wrappers"] = ["RecordEpisodeStatistics"] * has_atari + wrappers
+        has_recorder = any("RecordEpisodeStatistics" in str(entry) for entry in wrappers)
+        needs_recorder = bool(wrappers) and not has_recorder
+        self.options["wrappers"] = ["RecordEpisodeStatistics"] * needs_recorder + wrappers
 
 
 def _noise(name: Any) -> str:

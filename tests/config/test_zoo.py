@@ -1,14 +1,20 @@
 """Tests config files in RL Baselines3 Zoo's form, and the options net_arch and activation."""
 
+from collections import OrderedDict
 from pathlib import Path
 
+import gymnasium as gym
+import numpy as np
 import pytest
+import yaml
+from gymnasium import spaces
 
 import caffepg
 from caffepg import algorithms, cli
 from caffepg.config import sources
 from caffepg.report import plots
 from caffepg.training import settings_of
+from caffepg.training.trainer import in_memory
 from tests import toys
 from tests.helpers import net_text, refused, written
 
@@ -53,7 +59,7 @@ def test_a_whole_file_trains_its_envs_entry_with_the_zoos_defaults():
     expected.update(normalize_obs=False, normalize_reward=True, use_sde=True, ortho_init=False)
     assert {name: options[name] for name in expected} == expected
     assert options["pytorch_init"] and not settings(FILE, "Acrobot-v1").pytorch_init
-    assert options["wrappers"] == [{"gymnasium.wrappers.ClipReward": {"min_reward": -1}}]
+    assert options["wrappers"][1:] == [{"gymnasium.wrappers.ClipReward": {"min_reward": -1}}]
     shapes = {name: w.shape for name, w in caffepg.load("run").params().items()}
     assert [shapes[f"{name}.0"] for name in ("mean", "vf_fc2", "value")] == [(1, 5), (7, 6), (1, 7)]
     assert Path("run/net.prototxt").read_text().count('"ELU"') == 3
@@ -62,12 +68,95 @@ def test_a_whole_file_trains_its_envs_entry_with_the_zoos_defaults():
 def test_one_entry_or_its_lines_alone_and_the_fallbacks(caplog):
     assert settings(ENTRY) == settings(f"Pendulum-v1:{ENTRY}") == settings(FILE, "mine:Other-v0")
     assert settings(ENTRY).n_steps == 2048 and not caplog.messages
-    assert settings(FILE, "ALE/Pong-v5").net == "nature_cnn"
     assert settings(FILE, "CartPole-v1").steps == 11 and "entry default" in caplog.text
     adam = settings("n_timesteps: 5\nuse_rms_prop: False", algorithm="a2c")
     assert (adam.solver, adam.learning_rate) == ("adam", 7e-4)
     with refused("did you mean 'Pendulum-v1'"):
         settings(FILE.replace("default:", "Another-v0:"), "Pendulum-v2")
+
+
+def test_the_entry_atari_is_chosen_by_the_envs_class(caplog):
+    gym.register("Game-v0", "ale_py.env:AtariEnv")
+    gym.register("PoleNoFrameskip-v0", toys.Sign)
+    assert settings(FILE, "Game-v0").frame_stack == 4 and "not with zeros" in caplog.text
+    assert settings(FILE, "PoleNoFrameskip-v0").steps == 11
+
+
+def test_an_option_outside_the_entries_is_named(caplog):
+    assert settings(f"ent_coef: 0.25\nOther-v0:{ENTRY}").ent_coef == 0
+    assert "outside the entries is ignored: ent_coef" in caplog.text
+
+
+def test_the_config_that_the_zoo_saves_is_read_as_data():
+    saved = OrderedDict(gamma=0.9, normalize={"norm_obs": False, "gamma": 0.9}, n_timesteps=1e3)
+    saved.update(train_freq=(4, "step"), policy_kwargs={"activation_fn": "ELU"})
+    text = yaml.dump(saved).replace("ELU", "!!python/name:torch.nn.modules.activation.ELU ''")
+    found = settings(text, algorithm="dqn")
+    assert (found.gamma, found.steps, found.train_freq, found.activation) == (0.9, 1000, 4, "elu")
+    with refused("python/object/apply:os.getcwd"):
+        settings(text.replace("collections.OrderedDict", "os.getcwd"))
+    with refused("is Python"):
+        sources.read(written("hyperparams = {}", "ppo.py"))
+
+
+@pytest.mark.parametrize("recorded", [lambda env: env, gym.wrappers.RecordEpisodeStatistics])
+def test_the_monitor_is_inside_the_wrappers(train, recorded):
+    text = """
+      monitor_kwargs: "dict(info_keywords=('depth',))"
+      env_wrapper: [gymnasium.wrappers.ClipReward: {max_reward: 0.1}]
+    """
+
+    def make():
+        return recorded(toys.Counter(info=lambda: {"depth": 2}))
+
+    run = train(env=make, config=written(text, "ppo.yml"), steps=1)
+    assert [run.metrics[-1][f"rollout/{name}"] for name in ("ep_rew_mean", "depth")] == [3, 2]
+    assert caffepg.evaluate(run.policy, make, 1) == pytest.approx([3])
+
+
+def of_bytes(*shape, low=0):
+    return spaces.Box(low, 255, shape, np.uint8)
+
+
+@pytest.mark.parametrize(
+    "algorithm, policy, space",
+    [
+        ("ppo", "MlpPolicy", of_bytes(6, 5, 3)),
+        ("ppo", "MlpPolicy", of_bytes(6, 5, 3, low=1)),
+        ("ppo", "CnnPolicy", of_bytes(36, 36, 1)),
+        ("a2c", "MultiInputPolicy", spaces.Dict(a=of_bytes(36, 36, 1), b=of_bytes(4, 4))),
+        ("a2c", "MultiInputPolicy", spaces.Dict(a=spaces.Box(0, 1, (8, 8, 3)))),
+        ("dqn", "MlpPolicy", of_bytes(2, 6, 5, 3)),
+        ("td3", "MlpPolicy", of_bytes(3, 6, 5)),
+    ],
+    ids=str,
+)
+def test_an_entry_gives_the_net_and_the_inputs_of_stable_baselines3(algorithm, policy, space):
+    """With the same constant in each matrix, the outputs agree only if the scales and sizes do."""
+    sb3, torch = pytest.importorskip("stable_baselines3"), pytest.importorskip("torch")
+    actions = spaces.Box(-1, 1) if algorithm == "td3" else spaces.Discrete(2)
+    env = toys.Random(observation_space=space, action_space=actions)
+    more = {"buffer_size": 8} if algorithm in ("dqn", "td3") else {}
+    arguments = {"net_arch": [3], "activation_fn": torch.nn.ReLU}
+    model = getattr(sb3, algorithm.upper())(policy, env, policy_kwargs=arguments, **more).policy
+    theirs = {"dqn": "q_net", "td3": "actor"}.get(algorithm, "")
+    params = list(model.get_submodule(theirs).parameters())
+    for param in params:
+        param.data[:] = 1 / param[0].numel() if param.ndim > 1 else 0
+
+    text = f"policy: {policy}\npolicy_kwargs: dict(net_arch=[3], activation_fn=nn.ReLU)"
+    found = {**vars(settings(text, algorithm=algorithm)), **more}
+    with in_memory(algorithm, env, **found) as trainer:
+        ours, obs = trainer.agent.policy, env.reset(seed=0)[0]
+        arrays = ours.params()
+        ours.set_params({n: 0 * w + (w.ndim > 1) / w[0].size for n, w in arrays.items()})
+        assert sorted(w.size for w in arrays.values()) == sorted(p.numel() for p in params)
+        if algorithm == "td3":
+            assert np.allclose(ours.act(obs), model.predict(obs)[0], atol=1e-5)
+        else:
+            value = model.q_net if algorithm == "dqn" else model.predict_values
+            expected = value(model.obs_to_tensor(obs)[0]).max().item()
+            assert ours.value(obs) == pytest.approx(expected, rel=1e-4)
 
 
 def test_one_error_lists_what_has_no_counterpart_and_no_snippet_runs():
