@@ -49,13 +49,19 @@ def save(components: Components, given: str | os.PathLike[str]) -> None:
     components.comm.allgather(None, "saved")  # No rank may load the run before it is written.
 
 
-def write(path: Path, policy: Policy, settings: AgentSettings, state: dict[str, Any]) -> None:
-    """Write a run that has one checkpoint, and no algorithm with which it could be resumed."""
+def write(
+    path: Path,
+    policy: Policy,
+    settings: AgentSettings,
+    state: dict[str, Any],
+    algorithm: str | None = None,
+) -> None:
+    """Write a run that has one checkpoint and cannot be resumed. `algorithm` is for a fine-tune."""
     directory.check_unused(path)
     with directory.open_writer(path) as writer:
         writer.start()
         settings = directory.keep_sources(writer, settings, policy.model.graph)
         contents = {**policy.model.to_files(), **checkpoints.pack(state)}
-        contents["config.yaml"] = sources.dump(None, policy.env_factory.id, settings).encode()
+        contents["config.yaml"] = sources.dump(algorithm, policy.env_factory.id, settings).encode()
         writer.write("net.prototxt", contents["net.prototxt"])
         writer.save(state["steps"], contents)

@@ -45,6 +45,9 @@ class WarmStart:
         saved = self._config.options
         if is_same_id(env, self._config.env) or self._is_function_for(env, saved["env_kwargs"]):
             names.append("env_kwargs")
+        # An imported run names the model's settings. Only its own algorithm takes them all.
+        if inherited := checkpoints.unpack(self._checkpoint.files).get("inherited"):
+            names += inherited if saved.keys() <= declared(kind).keys() else ["gamma"]
         options = {name: saved[name] for name in names if name in saved}
         for name in ("net", "critic_net"):
             if sources.is_own_file(name, options[name]):

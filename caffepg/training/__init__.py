@@ -202,7 +202,8 @@ def resume(
             found = checkpoints.latest(path / "checkpoints", to_resume=True)
         checkpoint = world.allgather(found, "checkpoint")[0]
         saved = directory.settings_of(checkpoint)
-        kind = algorithms.find_again(saved.algorithm, algorithm, path)
+        was_trained_here = "solver.solverstate" in checkpoint.files
+        kind = algorithms.find_again(saved.algorithm if was_trained_here else None, algorithm, path)
         name, changes = algorithms.name_of(kind), {} if steps is None else {"steps": steps}
         extras = {"callbacks": saved.options.get("callbacks", [])}
         extras.update({} if eval_env is None else {"eval_env": eval_env})
