@@ -34,7 +34,7 @@ def random_env(**attributes):
 
 
 def named_env(name):
-    return vec.DummyVecEnv([lambda: gym.make(name)])
+    return vec.DummyVecEnv([lambda: gym.make(name, max_episode_steps=20)])
 
 
 def perturbed(model):
@@ -176,15 +176,14 @@ def test_the_run_and_its_exports_take_the_models_actions(name):
 
 
 @pytest.mark.parametrize("name", ACTORS)
-def test_an_actor_acts_as_the_model_does_and_a_fine_tune_has_its_critics(name, caplog):
+def test_an_actor_acts_as_the_model_does_and_a_fine_tune_has_its_critics(name):
     model, algorithm = ACTORS[name](), name.split(",")[0]
     obs, actions, values = played(model)
     policy = caffepg.load(caffepg.from_sb3(model, out="run").path)
     assert np.allclose(policy.act(obs), actions, rtol=0, atol=1e-5) and np.ptp(actions, 0).any()
-    assert ("n_critics=3" in caplog.text) == (len(values[0]) == 3)
 
     env = model.get_env().unwrapped.envs[0]
-    options = {"start_from": "run", "n_critics": len(values[0]), "buffer_size": 8, "batch_size": 8}
+    options = {"start_from": "run", "buffer_size": 8, "batch_size": 8}
     with in_memory(algorithm, env, **options) as trainer:
         tuned, inputs = trainer.algorithm, trainer.agent.samples(obs, actions).inputs
         assert np.allclose(trainer.agent.policy.act(obs), actions, rtol=0, atol=1e-5)
@@ -246,7 +245,8 @@ def test_a_model_without_an_env_is_given_one(caplog):
     obs, actions, _ = played(model)
     model.save("model.zip")
     loaded, statistics = sb3.PPO.load("model.zip"), model.get_vec_normalize_env()
-    run = caffepg.from_sb3(loaded, env="Pendulum-v1", vec_normalize=statistics)
+    short = {"env_kwargs": {"max_episode_steps": 5}}
+    run = caffepg.from_sb3(loaded, env="Pendulum-v1", vec_normalize=statistics, **short)
     assert np.allclose(run.policy.act(obs), actions, atol=1e-5) and not caplog.messages
     caffepg.from_sb3(loaded)
     assert "no VecNormalize" in caplog.text
@@ -262,10 +262,17 @@ def test_what_cannot_be_carried_over_is_named(caplog):
     class Own(sb3.common.torch_layers.FlattenExtractor):
         pass
 
+    class WithBody(sb3.common.policies.ActorCriticPolicy):
+        def _build_mlp_extractor(self):
+            self.mlp_extractor = nn.Identity()
+            self.mlp_extractor.latent_dim_pi = self.mlp_extractor.latent_dim_vf = 4
+
     env = named_env("CartPole-v1")
     for words, model in [
         ("GELU.* cannot be carried over", model_of(env, activation_fn=nn.GELU)),
         ("features extractor Own", model_of(env, features_extractor_class=Own)),
+        ("mlp_extractor Identity", model_of(env, policy=WithBody)),
+        ("ignores the start", model_of(random_env(action_space=spaces.Discrete(2, start=1)))),
         ("Halved computes something", model_of(env, policy=Halved)),
         ("VecFrameStack around", model_of(vec.VecFrameStack(vec.VecNormalize(env), 2))),
         ("not a QNetwork", SimpleNamespace(policy=replaying("DQN", env).q_net)),

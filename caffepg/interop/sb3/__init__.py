@@ -5,10 +5,12 @@ The user loads the model and passes the object, so caffepg itself never unpickle
 
 from __future__ import annotations
 
+import dataclasses
 import tempfile
 from pathlib import Path
 from typing import Any
 
+from caffepg import algorithms
 from caffepg.agent import saving
 from caffepg.agent.components import build_model
 from caffepg.agent.policy import Policy
@@ -16,8 +18,10 @@ from caffepg.config import sources
 from caffepg.config.settings import AgentSettings
 from caffepg.envs.make import EnvFactory
 from caffepg.errors import CaffePGError, log
-from caffepg.interop.sb3 import envs, net, networks, verify
+from caffepg.interop.sb3 import envs, episodes, net, networks, settings, verify
+from caffepg.nn.architecture import as_extracted
 from caffepg.runs import directory
+from caffepg.spaces.images import is_byte_image
 from caffepg.training import Run
 from caffepg.training.state import flatten
 
@@ -32,25 +36,30 @@ def from_sb3(
 ) -> Run:
     """Write a model of Stable-Baselines3 as a run.
 
-    The run has the policy, the critics and SAC's temperature. It does not have the optimiser or its
-    settings, the target nets or the replay buffer. The env's id, its wrappers and its VecNormalize
-    are read from the model's own env. Nothing is written unless the converted nets give the model's
-    outputs on random observations.
+    The run has the policy, the critics, SAC's temperature, and the model's settings, which a
+    fine-tune inherits. It does not have the optimiser's state, the target nets or the replay
+    buffer. The env's id, its wrappers and its VecNormalize are read from the model's own env.
+
+    Nothing is written unless the converted nets give the model's outputs on random observations,
+    and the model's actions in two seeded episodes. The run's env must repeat the observations,
+    lengths and scores of those episodes. They are played in the model's own env, whose statistics
+    and logs stay as they are. A later `model.learn` starts a new episode there.
 
     Args:
         model: A PPO, A2C, SAC, TD3, DDPG or DQN model, or sb3-contrib's TRPO, such as `PPO.load`
             returns.
         out: The run directory. The default is a new directory under runs/.
         env: A Gymnasium id, for a model that has no env or whose env cannot be made again.
-        vec_normalize: The model's VecNormalize, for a model that has no env.
+        vec_normalize: The model's VecNormalize, for a model that was loaded without it. False says
+            that the model's observations were not normalised.
         **options: `env_kwargs` and `wrappers`, as `train` takes them.
 
     Returns:
         The new run, which can be evaluated, exported, or used as `start_from`.
 
     Raises:
-        CaffePGError: Stable-Baselines3 is not installed, an argument is wrong, `out` is in use, or
-            a part of the model cannot be converted.
+        CaffePGError: Stable-Baselines3 is not installed, an argument is wrong, `out` is in use, a
+            part of the model cannot be converted, or the env that is given is not the model's.
     """
     outputs = net.outputs_of(model)
     if options.keys() - {"env_kwargs", "wrappers"} or not isinstance(env, (str, type(None))):
@@ -59,30 +68,37 @@ def from_sb3(
         directory.check_unused(directory.as_path(out))
 
     setup = envs.setup_of(model, env, vec_normalize, options)
-    translated = net.translate(model.policy, outputs, setup.observation_space)
+    algorithm = settings.algorithm_of(model)
+    kind = algorithms.find(algorithm).Settings if algorithm else AgentSettings
+    inherited = settings.of_model(model, kind, setup.normalizers)
+    given = {**inherited, **setup.normalizers.options()}
+    if any(is_byte_image(envs.parts(setup.space).get(x)) for x in setup.normalizers.statistics()):
+        given["features_extractor"] = "flatten"  # Bytes that are no image can then be normalised.
+    space = as_extracted(setup.space, sources.resolve(kind, {}, None, given))
+    translated = net.translate(model.policy, outputs, space, setup.transposed)
+
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "net.prototxt")
         file.write_text(translated.text, encoding="utf-8")
-        given = {**setup.options, **translated.options, "net": file, "gamma": model.gamma}
-        settings = sources.resolve(AgentSettings, {}, None, given)
-        spaces = (setup.observation_space, model.action_space)
-        converted = build_model(settings, outputs, *spaces)
+        resolved = sources.resolve(kind, {}, None, {**given, **translated.options, "net": file})
+        converted = build_model(resolved, outputs, setup.space, model.action_space)
         converted.parameters.assign(translated.params)
-        converted.normalizer = envs.normalizer(setup.vec_normalize, converted.observations)
-        policy = Policy(converted, EnvFactory.of(setup.id, vars(settings)))
+        converted.normalizer = setup.normalizers.for_observations(converted.observations)
         critic = None
         if translated.critics:
-            critic = networks.critic(settings, converted, translated.critics)
-        verify.check_same_outputs(converted, critic, model.policy, setup.vec_normalize)
+            critic = networks.critic(resolved, converted, translated.critics)
+        verify.check_same_outputs(converted, critic, model.policy, setup)
+        is_given = bool(env or options)
+        setup = episodes.checked(model, Policy(converted, EnvFactory()), setup, is_given)
 
-        path = directory.fresh_path("sb3", setup.id) if out is None else directory.as_path(out)
-        rewards = envs.reward_statistics(setup.vec_normalize)
-        state = {"steps": int(model.num_timesteps), "rewards": rewards}
+        resolved = dataclasses.replace(resolved, **setup.options)
+        policy = Policy(converted, EnvFactory.of(setup.id, vars(resolved)))
+        state: dict[str, Any] = {"steps": int(model.num_timesteps), "inherited": list(inherited)}
+        state["rewards"] = setup.normalizers.reward_statistics()
         if critic:
             state["networks"] = flatten([critic, networks.temperature(model)])
-        saving.write(path, policy, settings, state)
-    log.info("%s has the policy and the critic, but not the optimiser or its settings", path)
-    count = len(translated.critics)
-    if count and count != (1 if type(model).__name__ == "DDPG" else 2):
-        log.warning("a fine-tune starts from the model's critics only with n_critics=%d", count)
+        name = setup.id and setup.id.rpartition(":")[2]
+        path = directory.fresh_path("sb3", name) if out is None else directory.as_path(out)
+        saving.write(path, policy, resolved, state, algorithm)
+    log.info("%s has the model's nets and settings, but not its optimiser's state", path)
     return Run(saving.load(path), path)

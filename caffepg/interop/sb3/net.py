@@ -13,9 +13,10 @@ from caffepg.backend.prototxt.graph import Graph
 from caffepg.backend.runtime import proto
 from caffepg.config.settings import ACTIVATION_OF_TORCH, ACTIVATIONS
 from caffepg.errors import CaffePGError, optional_import
+from caffepg.interop.sb3.envs import parts
 from caffepg.nn.outputs import ACTION
-from caffepg.spaces.images import is_byte_image
-from caffepg.spaces.observations import input_shape
+from caffepg.spaces.images import channels_last, is_byte_image
+from caffepg.spaces.observations import input_shape, width
 
 _FILLER = {"weight_filler": {"type": "xavier"}}
 
@@ -45,31 +46,39 @@ def outputs_of(model: Any) -> tuple[str, ...]:
     )
 
 
-def translate(policy: Any, outputs: tuple[str, ...], space: Any) -> Translated:
-    """Return the policy as a net. `space` is the env's, so its images may have channels last."""
-    net, options, critics = _Net(policy.normalize_images, space), {}, []
+def translate(
+    policy: Any, outputs: tuple[str, ...], space: Any, transposed: set[Any]
+) -> Translated:
+    """Return the policy as a net. `space` and `transposed` are those of an `EnvSetup`."""
+    net, options, critics = _Net(policy, space, transposed), {}, []
     if outputs == ("policy", "value"):
-        options = _add_actor_and_value(net, policy, space)
+        options = _add_actor_and_value(net, policy)
     elif outputs == ("q",):
-        features = net.features(policy.q_net.features_extractor, space, "features")
+        features = net.features(policy.q_net.features_extractor, "features")
         net.mlp(policy.q_net.q_net, features, "q", "q")
     else:
         add_actor = _add_gaussian_actor if outputs == ("policy",) else _add_deterministic_actor
-        features = net.features(policy.actor.features_extractor, space, "pi_features")
+        features = net.features(policy.actor.features_extractor, "pi_features")
         options = {"squash": True, **add_actor(net, policy.actor, features)}
         count = len(policy.critic.q_networks)
-        nets = [net, *(_Net(policy.normalize_images, space) for _ in range(count - 1))]
-        critics = [_add_critic(own, policy.critic, n, space) for n, own in enumerate(nets)]
+        nets = [net, *(_Net(policy, space, transposed) for _ in range(count - 1))]
+        critics = [_add_critic(own, policy.critic, n) for n, own in enumerate(nets)]
     return Translated(net.graph.text(), net.params, options, critics)
 
 
-def _add_actor_and_value(net: _Net, policy: Any, space: Any) -> dict[str, Any]:
+def _add_actor_and_value(net: _Net, policy: Any) -> dict[str, Any]:
     """Append the layers of an ActorCriticPolicy, and return the options for its distribution."""
+    from stable_baselines3.common.torch_layers import MlpExtractor
+
+    if not isinstance(policy.mlp_extractor, MlpExtractor):
+        raise CaffePGError(
+            f"the mlp_extractor {_name(policy.mlp_extractor)} cannot be carried over"
+        )
     if policy.share_features_extractor:
-        of_policy = of_critic = net.features(policy.features_extractor, space, "features")
+        of_policy = of_critic = net.features(policy.features_extractor, "features")
     else:
-        of_policy = net.features(policy.pi_features_extractor, space, "pi_features")
-        of_critic = net.features(policy.vf_features_extractor, space, "vf_features")
+        of_policy = net.features(policy.pi_features_extractor, "pi_features")
+        of_critic = net.features(policy.vf_features_extractor, "vf_features")
 
     is_box = isinstance(policy.action_space, spaces.Box)
     latent = net.add(policy.mlp_extractor.policy_net, of_policy, "pi")
@@ -77,7 +86,7 @@ def _add_actor_and_value(net: _Net, policy: Any, space: Any) -> dict[str, Any]:
     net.add(policy.value_net, net.add(policy.mlp_extractor.value_net, of_critic, "vf"), "value")
 
     if policy.use_sde:
-        return {**_copy_sde(net, policy), "squash": policy.squash_output}
+        return {**_copy_sde(net, policy, latent), "squash": policy.squash_output}
     if is_box:
         net.params["log_std/log_std.0"] = _array(policy.log_std)
     is_bits = isinstance(policy.action_space, spaces.MultiBinary)
@@ -95,7 +104,7 @@ def _add_gaussian_actor(net: _Net, actor: Any, features: str) -> dict[str, Any]:
     else:
         net.add(actor.mu, latent, "mean")
     if actor.use_sde:
-        return _copy_sde(net, actor)
+        return _copy_sde(net, actor, latent)
     log_std = net.add(actor.log_std, latent, "unclipped_log_std")
     net.clip(log_std, LOG_STD_MIN, LOG_STD_MAX, "log_std")
     return {}
@@ -107,20 +116,25 @@ def _add_deterministic_actor(net: _Net, actor: Any, features: str) -> dict[str, 
     return {}
 
 
-def _add_critic(net: _Net, critic: Any, number: int, space: Any) -> Params:
+def _add_critic(net: _Net, critic: Any, number: int) -> Params:
     """Append one Q(s, a) with its features extractor, and take its parameters out of `net`."""
     of_actor, net.params = net.params, {}
-    features = net.features(critic.features_extractor, space, "q_features")
+    features = net.features(critic.features_extractor, "q_features")
     joined = net.with_action(features, math.prod(critic.action_space.shape), "q_input")
     net.mlp(critic.q_networks[number], joined, "q", "q")
     of_critic, net.params = net.params, of_actor
     return of_critic
 
 
-def _copy_sde(net: _Net, actor: Any) -> dict[str, Any]:
+def _copy_sde(net: _Net, actor: Any, latent: str) -> dict[str, Any]:
     """Copy the parameter of state-dependent noise, and return the option that adds its layers."""
-    net.params["sde/log_stds.0"] = _array(actor.action_dist.get_std(actor.log_std).log()).T
+    log_stds = _array(actor.action_dist.get_std(actor.log_std).log()).T
+    net.params["sde/log_stds.0"] = net.reordered(log_stds, latent)
     return {"use_sde": True}
+
+
+def _name(module: Any) -> str:
+    return type(module).__name__
 
 
 def _array(tensor: Any) -> np.ndarray:
@@ -130,41 +144,70 @@ def _array(tensor: Any) -> np.ndarray:
 class _Net:
     """A net under construction. Each method appends layers, and returns the last layer's top."""
 
-    def __init__(self, scales_images: bool, space: Any) -> None:
+    def __init__(self, policy: Any, space: Any, transposed: set[Any]) -> None:
         self.graph = Graph(proto().NetParameter(name="from_sb3"), "the model's net")
         self.params: Params = {}
-        self._scales_images = scales_images
+        self._policy, self._spaces, self._transposed = policy, parts(space), transposed
+        # For each value in a blob of features, this has the position that the value has in the
+        # model. The two differ if only one of the libraries moves an array's channels.
+        self._columns: dict[str, np.ndarray] = {}
         for name, part in space.items() if isinstance(space, spaces.Dict) else [("obs", space)]:
             if not isinstance(name, str):
                 raise CaffePGError(f"the observation's key {name!r} cannot name a net's input")
             self.graph.add_input(name, (1, *input_shape(part)))
 
-    def features(self, extractor: Any, space: Any, name: str, blob: str = "obs") -> str:
-        """Append a features extractor that reads `blob`, which holds a value of `space`."""
-        kind = type(extractor).__name__
-        if kind == "CombinedExtractor":
-            parts = extractor.extractors.items()
-            blobs = [self.features(part, space[key], f"{name}_{key}", key) for key, part in parts]
-            return self._layer("Concat", blobs, name)
-        if self._scales_images and is_byte_image(space) and len(space.shape) == 3:
-            blob = self._layer("Power", [blob], f"{name}_scaled", power_param={"scale": 1 / 255})
-        if kind == "NatureCNN":
-            return self.add(extractor.linear, self.add(extractor.cnn, blob, f"{name}_cnn"), name)
-        if kind not in ("FlattenExtractor", "Flatten"):
+    def features(self, extractor: Any, name: str, key: str | None = None) -> str:
+        """Append a features extractor that reads the observation, or one key of it."""
+        from stable_baselines3.common import preprocessing, torch_layers
+        from torch import nn
+
+        if type(extractor) is torch_layers.CombinedExtractor:
+            found = extractor.extractors.items()
+            return self._joined([self.features(x, f"{name}_{k}", k) for k, x in found], name)
+        if type(extractor) not in (
+            torch_layers.NatureCNN,
+            torch_layers.FlattenExtractor,
+            nn.Flatten,
+        ):
             raise CaffePGError(
-                f"the features extractor {kind} cannot be carried over; those of MlpPolicy, "
-                "CnnPolicy and MultiInputPolicy can"
+                f"the features extractor {_name(extractor)} of {type(extractor).__module__} cannot "
+                "be carried over; those of MlpPolicy, CnnPolicy and MultiInputPolicy can"
             )
-        is_flat = len(input_shape(space)) <= 1
-        return blob if is_flat else self._layer("Flatten", [blob], f"{name}_flat")
+        blob, space, columns = key or "obs", self._spaces[key], self._input_columns(key)
+        theirs = parts(self._policy.observation_space)[key]
+        if self._policy.normalize_images and preprocessing.is_image_space(theirs):
+            blob = self._layer("Power", [blob], f"{name}_scaled", power_param={"scale": 1 / 255})
+        if type(extractor) is torch_layers.NatureCNN:
+            if input_shape(space) != theirs.shape or (np.diff(columns) != 1).any():
+                raise CaffePGError(
+                    f"a CNN that reads an image of the shape {space.shape} as {theirs.shape} "
+                    "cannot be carried over, since caffepg takes another axis for the channels"
+                )
+            blob = self.add(extractor.linear, self.add(extractor.cnn, blob, f"{name}_cnn"), name)
+            columns = np.arange(extractor.features_dim)
+        elif len(input_shape(space)) > 1:
+            blob = self._layer("Flatten", [blob], f"{name}_flat")
+        self._columns[blob] = columns
+        return blob
+
+    def _input_columns(self, key: str | None) -> np.ndarray:
+        """Return the position that each value of an input has in the model's flat observation."""
+        space = self._spaces[key]
+        columns = np.arange(width(space))
+        if key in self._transposed:
+            height, across, channels = space.shape
+            columns = np.moveaxis(columns.reshape(channels, height, across), 0, -1)
+        if is_byte_image(space) and channels_last(space):
+            columns = np.moveaxis(columns.reshape(space.shape), -1, -3)
+        return columns.ravel()
 
     def add(self, module: Any, blob: str, name: str) -> str:
         """Append a module that reads `blob`, and copy the module's parameters."""
-        kind = type(module).__name__
+        kind = _name(module)
         if kind == "Sequential":
             count = 0  # An activation gets the number of the layer with parameters before it.
             for part in module:
-                own_kind = type(part).__name__
+                own_kind = _name(part)
                 count += own_kind in ("Linear", "Conv2d")
                 word = {"Linear": "fc", "Conv2d": "conv"}.get(own_kind, own_kind.lower())
                 blob = self.add(part, blob, f"{name}_{word}{count}")
@@ -174,6 +217,8 @@ class _Net:
         for index, param in enumerate(module.parameters()):
             self.params[f"{name}.{index}"] = _array(param)
         layer_type, settings = _as_layer(module)
+        if kind == "Linear":
+            self.params[f"{name}.0"] = self.reordered(self.params[f"{name}.0"], blob)
         if kind == "PReLU" and module.num_parameters == 1:
             self.params[f"{name}.0"] = self.params[f"{name}.0"].reshape(())
         return self._layer(layer_type, [blob], name, **settings)
@@ -194,7 +239,18 @@ class _Net:
         """Append an input for the action, and a layer that puts the action after the features."""
         self._check_free(ACTION)
         self.graph.add_input(ACTION, (1, size))
-        return self._layer("Concat", [features, ACTION], name)
+        self._columns[ACTION] = np.arange(size)
+        return self._joined([features, ACTION], name)
+
+    def reordered(self, matrix: np.ndarray, blob: str) -> np.ndarray:
+        """Return a matrix that reads `blob` as `matrix` reads the model's form of that blob."""
+        return matrix[:, self._columns[blob]] if blob in self._columns else matrix
+
+    def _joined(self, blobs: list[str], name: str) -> str:
+        columns = [self._columns[blob] for blob in blobs]
+        starts = np.cumsum([0, *map(len, columns)])
+        self._columns[name] = np.concatenate([x + start for x, start in zip(columns, starts)])
+        return self._layer("Concat", blobs, name)
 
     def _layer(self, kind: str, bottoms: list[str], name: str, **settings: Any) -> str:
         self._check_free(name)
@@ -208,7 +264,7 @@ class _Net:
 
 def _as_layer(module: Any) -> tuple[str, dict[str, Any]]:
     """Return the type and the settings of the Caffe layer that does what `module` does."""
-    kind = type(module).__name__
+    kind = _name(module)
     if kind == "Linear":
         param = {"num_output": module.out_features, **_FILLER}
         return "InnerProduct", {"inner_product_param": param}

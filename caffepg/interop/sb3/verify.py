@@ -10,7 +10,7 @@ import numpy as np
 from caffepg.agent.model import Model
 from caffepg.agent.policy import encode
 from caffepg.errors import CaffePGError
-from caffepg.interop.sb3 import envs
+from caffepg.interop.sb3.envs import EnvSetup, by_key
 from caffepg.nn.network import Network
 from caffepg.nn.outputs import ACTION
 from caffepg.spaces.observations import Inputs
@@ -20,16 +20,16 @@ _TEST_OBSERVATIONS = 16
 
 
 def check_same_outputs(
-    model: Model, critic: Network | None, sb3_policy: Any, vec_normalize: Any
+    model: Model, critic: Network | None, sb3_policy: Any, setup: EnvSetup
 ) -> None:
     """Raise an error unless both policies give the same values and action distributions."""
     import torch
 
-    space = copy.deepcopy(model.observations.space)
+    space = copy.deepcopy(setup.space)
     space.seed(0)
     for _ in range(_TEST_OBSERVATIONS):
-        obs = envs.typical_obs(space.sample(), vec_normalize, space.np_random)
-        normalized = vec_normalize.normalize_obs(obs) if vec_normalize else obs
+        obs = _typical_obs(space, setup.normalizers.statistics())
+        normalized = setup.for_model(obs)
         inputs = model.normalized(encode(model, obs, to_act=False).raw_inputs)
         if critic:
             pairs = _of_actor(model, inputs, sb3_policy, normalized, critic, space.np_random)
@@ -44,6 +44,18 @@ def check_same_outputs(
                 f"the {type(sb3_policy).__name__} computes something that its layers do not show, "
                 "as a subclass may, so nothing was written"
             )
+
+
+def _typical_obs(space: Any, statistics: dict[Any, Any]) -> Any:
+    """Draw an observation whose normalised parts are near their mean, so that few are clipped."""
+
+    def near_mean(key: Any, part: Any) -> Any:
+        if key not in statistics:
+            return part
+        mean, deviation = statistics[key].mean, np.sqrt(statistics[key].var)
+        return np.float32(space.np_random.normal(mean, 2 * deviation))
+
+    return by_key(near_mean, space.sample())
 
 
 def _of_actor_and_value(model: Model, inputs: Inputs, policy: Any, obs: Any) -> Pairs:
