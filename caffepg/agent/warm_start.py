@@ -19,7 +19,7 @@ from caffepg.spaces.observations import Inputs
 
 _NET_OPTIONS = (
     *("net", "critic_net", "blobs", "net_arch", "activation", "sequence_length"),
-    "features_extractor",
+    *("features_extractor", "lstm_hidden_size", "n_lstm_layers"),
 )
 _ACTION_OPTIONS = ("distribution", "squash", "use_sde", "sde_sample_freq", "concentration")
 _SCALING_OPTIONS = ("normalize_obs", "normalize_reward", "reward_scale", "clip_reward")

@@ -167,4 +167,5 @@ def _add_other_flags(commands: dict[str, Any]) -> None:
     choices = ["torch", "jax", "differences"]
     add("--with", dest="references", nargs="+", choices=choices, default=[], help=text)
     of_net = ["critic_net", "blobs", "net_arch", "activation", "weights", "distribution", "squash"]
+    of_net += ["lstm_hidden_size", "n_lstm_layers", "features_extractor"]
     training_flags.add_some(commands["gradcheck"], of_net + _OF_ENV)

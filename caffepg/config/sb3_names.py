@@ -14,6 +14,7 @@ _OURS: dict[str, tuple[str, ...] | str] = {
     "norm_reward": ("normalize_reward",),
     "policy": ("net",),
     "policy_kwargs": ("net_arch", "activation", "log_std_init", "ortho_init"),
+    **dict.fromkeys(("shared_lstm", "enable_critic_lstm"), "the critic of lstm has its own LSTM"),
     "activation_fn": ("activation",),
     "squash_output": ("squash",),
     **dict.fromkeys(("env_wrapper", "wrapper_class"), ("wrappers",)),

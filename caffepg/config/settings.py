@@ -70,6 +70,12 @@ class AgentSettings:
         None, "the widths of a shipped net's hidden layers: 128 128, or pi=[64] vf=[256,256]"
     )
     activation: str | None = option(None, "of those layers", choices=tuple(ACTIVATIONS))
+    lstm_hidden_size: int | None = option(
+        None, "the units in each LSTM of the shipped net lstm; by default, 64", at_least=1
+    )
+    n_lstm_layers: int | None = option(
+        None, "stacked LSTMs in each trunk of that net; by default, 1", at_least=1, at_most=16
+    )
     features_extractor: str | None = option(
         None,
         "treat images as Stable-Baselines3 does: only three axes of bytes from 0 to 255 are an "

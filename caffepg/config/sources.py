@@ -28,7 +28,7 @@ _FILE_DECIDES: dict[str, dict[str, Any]] = {
     "solver": {"learning_rate": None, "max_grad_norm": None},
     "net": {
         **dict.fromkeys(("log_std_init", "ortho_init", "net_arch", "activation")),
-        "features_extractor": None,
+        **dict.fromkeys(("features_extractor", "lstm_hidden_size", "n_lstm_layers")),
         **dict.fromkeys(("use_sde", "pytorch_init"), False),
     },
 }

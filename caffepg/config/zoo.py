@@ -22,10 +22,16 @@ _ZOO_KEYS = {"n_timesteps", "policy", "policy_kwargs", "normalize", "env_wrapper
 _DEFAULTS: dict[str, dict[str, Any]] = {"ppo": {"n_steps": 2048}, "a2c": {"learning_rate": 7e-4}}
 _NETS = {"MlpPolicy": "separate", "CnnPolicy": "nature_cnn", "MultiInputPolicy": None}
 _EXTRACTORS = {"MlpPolicy": "flatten", "CnnPolicy": "nature_cnn", "MultiInputPolicy": "nature_cnn"}
+_LSTM_POLICIES = {name.replace("Policy", "LstmPolicy"): name for name in _NETS}
+# RecurrentPPO's defaults, where they differ from those of the net lstm and of PPO.
+_OF_LSTM = {"lstm_hidden_size": 256, "net_arch": [64, 64], "activation": "tanh"}
+_OF_RECURRENT_PPO = {"n_steps": 128, "batch_size": 128}
+_OF_CRITIC_LSTM = {"enable_critic_lstm": True, "shared_lstm": False}
 _TD3_AFTER_CNN = [256, 256]  # These are the hidden layers of TD3's and DDPG's CnnPolicy.
 _SAC_LOG_STD_INIT = -3.0
 _OF_POLICY = {"net_arch": "net_arch", "log_std_init": "log_std_init", "ortho_init": "ortho_init"}
 _OF_POLICY["squash_output"] = "squash"
+_OF_POLICY.update({name: name for name in ("lstm_hidden_size", "n_lstm_layers")})
 # Settings that have no option, with the value that they always have here.
 _FIXED = {"clip_obs": 10, "clip_reward": 10, "epsilon": 1e-8, "rms_prop_eps": 1e-5}
 _FIXED.update({"full_std": True, "use_expln": False, "normalize_images": True})
@@ -62,7 +68,10 @@ def translated(config: Config, settings: type, algorithm: str, env: str | None) 
     if reader.missing:
         where = f"{config.path}, entry {name}" if name else config.path
         raise CaffePGError(f"{where}: caffepg has no counterpart of {'; '.join(reader.missing)}")
-    found = {"preset": False, "n_envs": 1, **_DEFAULTS.get(algorithm, {}), **reader.options}
+    found = {"preset": False, "n_envs": 1, **_DEFAULTS.get(algorithm, {})}
+    if reader.options.get("net") == "lstm":
+        found.update(_OF_LSTM, **(_OF_RECURRENT_PPO if algorithm == "ppo" else {}))
+    found.update(reader.options)
     if "target_entropy" in declared:
         _settle_sde_of_sac(found)
     _settle_cnn(found)
@@ -150,6 +159,11 @@ class _Reader:
                 self.options["features_extractor"] = _EXTRACTORS[value]
                 if (value, self._nets[value]) == ("CnnPolicy", "td3"):
                     self.options.setdefault("net_arch", _TD3_AFTER_CNN)
+            elif key == "policy" and str(value) in _LSTM_POLICIES and not self._has_replay:
+                self.options["net"] = "lstm"
+                self.options["features_extractor"] = _EXTRACTORS[_LSTM_POLICIES[value]]
+                if value == "CnnLstmPolicy":
+                    self.options.setdefault("net_arch", [])
             elif key == "policy_kwargs":
                 self._policy_kwargs(_mapping(value))
             elif key == "normalize":
@@ -195,6 +209,9 @@ class _Reader:
                 self.options[key] = value
             elif key == "activation_fn" and activation:
                 self.options["activation"] = activation
+            elif key in _OF_CRITIC_LSTM:
+                if value != _OF_CRITIC_LSTM[key]:
+                    log.warning("%s=%s is ignored: here the critic has its own LSTM", key, value)
             else:
                 self._fixed(key, value, f"policy_kwargs' {key}={value}")
         if given.get("ortho_init") is False:

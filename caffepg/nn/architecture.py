@@ -1,7 +1,8 @@
 """Edits a shipped net: it replaces the hidden layers, and puts CNNs in front of images.
 
-The hidden layers follow the options `net_arch` and `activation`, and the layers in front of them
-follow `features_extractor`.
+The hidden layers follow the options `net_arch` and `activation`, the LSTMs follow
+`lstm_hidden_size` and `n_lstm_layers`, and the layers in front of them follow
+`features_extractor`.
 """
 
 from __future__ import annotations
@@ -96,6 +97,32 @@ def _layers(old: list[Any], widths: list[int], activation: str) -> list[Any]:
         nonlinearity = new_layer(kind.layer_type, product.top, [blob], name=name, **kind.settings)
         layers += [product, nonlinearity]
     return layers
+
+
+def sizes_lstms(settings: AgentSettings) -> bool:
+    """Return whether the settings ask for other LSTMs than the shipped net has."""
+    return settings.lstm_hidden_size is not None or settings.n_lstm_layers is not None
+
+
+def with_lstms(source: Graph, settings: AgentSettings) -> Graph:
+    """Return a copy in which each LSTM is a stack with the size and the depth of `settings`.
+
+    The top of a stack keeps the old layer's name, and the layers below it are numbered from 1.
+    """
+    graph = source.emptied()
+    for layer in source.copy().layers:
+        place = source.places[layer.name]
+        if layer.type == "LSTM":
+            param = layer.recurrent_param
+            param.num_output = settings.lstm_hidden_size or param.num_output
+            param.weight_filler.max = param.num_output**-0.5  # PyTorch's LSTM has this range.
+            param.weight_filler.min = -param.weight_filler.max
+            for number in range(1, settings.n_lstm_layers or 1):
+                below = copy.deepcopy(layer)
+                below.name = below.top[0] = layer.bottom[0] = f"{layer.name}{number}"
+                graph.add(below, place)
+        graph.add(layer, place)
+    return graph
 
 
 def cnn_for(space: Any) -> str:

@@ -103,6 +103,11 @@ def _choose_files(
         raise CaffePGError(
             f"net_arch and activation are for the shipped MLPs, and the net is {name}"
         )
+    if architecture.sizes_lstms(settings) and "lstm" not in (name, critic_name):
+        raise CaffePGError(
+            "lstm_hidden_size and n_lstm_layers are for the shipped net lstm, and the net is "
+            f"{name}. Set net to lstm, or leave them out"
+        )
     return name, critic_name, cnn, needs_trunks
 
 
@@ -111,9 +116,11 @@ def _is_mlp(name: str | None) -> bool:
 
 
 def _read(name: str, settings: AgentSettings, needed: list[str], outputs: Outputs) -> Graph:
-    """Read a net with our names for its blobs, and apply `net_arch` and `activation` to it."""
+    """Read a net with our names for its blobs, and give a shipped net the sizes of `settings`."""
     aliases = {} if needed == [outputs.critic] else net_file.aliases(outputs.distribution)
     graph = net_file.read(name, settings.blobs, needed, aliases, outputs.extras)
+    if name == "lstm" and architecture.sizes_lstms(settings):
+        graph = architecture.with_lstms(graph, settings)
     is_reshaped = _is_mlp(name) and architecture.is_asked_for(settings)
     return architecture.reshaped(graph, settings) if is_reshaped else graph
 

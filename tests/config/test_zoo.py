@@ -159,6 +159,25 @@ def test_an_entry_gives_the_net_and_the_inputs_of_stable_baselines3(algorithm, p
             assert ours.value(obs) == pytest.approx(expected, rel=1e-4)
 
 
+def test_an_lstm_entry_has_the_sizes_and_the_defaults_of_recurrent_ppo(caplog):
+    contrib = pytest.importorskip("sb3_contrib")
+    text = "policy: MlpLstmPolicy\npolicy_kwargs: dict(n_lstm_layers=2, lstm_hidden_size=3)"
+    sizes = {"n_lstm_layers": 2, "lstm_hidden_size": 3}
+    model, found = (
+        contrib.RecurrentPPO("MlpLstmPolicy", toys.Sign(), policy_kwargs=sizes),
+        settings(text),
+    )
+    with in_memory("ppo", toys.Sign, **vars(found)) as trainer:
+        ours = sorted(w.shape for w in trainer.agent.policy.params().values() if w.ndim == 2)
+    assert ours == sorted(tuple(p.shape) for p in model.policy.parameters() if p.ndim == 2)
+    assert (found.n_steps, found.batch_size) == (model.n_steps, model.batch_size)
+    assert found.activation == "tanh" and not caplog.messages
+
+    found = settings("policy: CnnLstmPolicy\npolicy_kwargs: dict(enable_critic_lstm=False)")
+    assert (found.lstm_hidden_size, found.net_arch) == (256, [])
+    assert "enable_critic_lstm=False is ignored" in caplog.text
+
+
 def test_one_error_lists_what_has_no_counterpart_and_no_snippet_runs():
     text = ENTRY.replace("nn.ELU", "nn.GELU, full_std=False") + "  callback: a.B\n  device: cpu"
     with refused("activation_fn=GELU; .*full_std=False; callback; device"):
