@@ -18,11 +18,12 @@ from gymnasium import spaces
 
 from caffepg.agent.policy import Policy, encode
 from caffepg.errors import CaffePGError, log
-from caffepg.interop.sb3 import envs, normalizers, wrappers
+from caffepg.interop.sb3 import envs, net, normalizers, wrappers
 from caffepg.interop.sb3.envs import EnvSetup, by_key, parts
 from caffepg.spaces.composite import masks_in_observations
 
 _EPISODES, _STEPS = 2, 1000  # The check ends after so many episodes, or so many steps in all.
+_MASKS = "action_masks"
 _GAME_IS_OVER = "was_real_done"  # Unless this is set, EpisodicLifeEnv's reset is only a step.
 # During the check, these attributes keep a wrapper from learning from the episodes or logging them.
 _WHILE_PLAYING: dict[str, dict[str, Any]] = {
@@ -39,11 +40,15 @@ _WHILE_PLAYING: dict[str, dict[str, Any]] = {
 
 @dataclasses.dataclass
 class Episode:
-    """An episode, or its start. It has one observation for each action, in the run's form."""
+    """An episode, or its start. For each action it has an observation, in the run's form.
+
+    It has an action mask for each action too, if the model obeys masks.
+    """
 
     seed: int
     obs: list[Any] = dataclasses.field(default_factory=list)
     actions: list[Any] = dataclasses.field(default_factory=list)
+    masks: list[Any] = dataclasses.field(default_factory=list)
     score: float = 0.0
     end: str = "goes on"
     offers_masks: bool = False
@@ -87,7 +92,7 @@ def checked(model: Any, policy: Policy, setup: EnvSetup, is_given: bool) -> EnvS
         episodes = _recorded(model, vec_env, setup)
         for episode in episodes:
             _check_actions(policy, episode)
-        _warn_of_masks(policy, vec_env, episodes[0])
+        _warn_of_masks(model, policy, vec_env, episodes[0])
         if setup.id is None or setup.record is None:
             return setup
         difference = _difference_of_env(setup, episodes)
@@ -165,11 +170,15 @@ def _play_model(model: Any, vec_env: Any, setup: EnvSetup, seed: int, steps: int
         vec_env.env_method("set_wrapper_attr", _GAME_IS_OVER, True)
     _seed_globally(seed)
     vec_env.seed(seed)
-    episode, batch = Episode(seed), vec_env.reset()
+    episode, batch, state = Episode(seed), vec_env.reset(), None
+    obeys_masks, masks = net.is_maskable(model.policy) and _has_attr(vec_env, _MASKS), {}
     for _ in range(steps):
         episode.obs.append(in_runs_form(batch, 0))
         seen = batch if is_complete else for_model(batch)
-        actions = model.predict(seen, deterministic=True)[0]
+        if obeys_masks:
+            masks = {_MASKS: np.stack(vec_env.env_method(_MASKS))}
+            episode.masks.append(np.ravel(masks[_MASKS][0]).astype(bool))
+        actions, state = model.predict(seen, state, deterministic=True, **masks)
         episode.actions.append(actions[0].copy())
         batch, rewards, dones, infos = vec_env.step(actions)
         truncated = bool(dones[0] and infos[0].get("TimeLimit.truncated"))
@@ -180,19 +189,24 @@ def _play_model(model: Any, vec_env: Any, setup: EnvSetup, seed: int, steps: int
 
 def _check_actions(policy: Policy, episode: Episode) -> None:
     """Raise an error unless the policy chooses each of the episode's actions."""
-    width = policy.model.actions.mask_width
-    mask = np.ones(width, bool) if width else None
+    width, state = policy.model.actions.mask_width, None
+    unmasked = np.ones(width, bool) if width else None
     for step, (obs, theirs) in enumerate(zip(episode.obs, episode.actions)):
-        ours = policy.step(obs, None, action_mask=mask)[0]
-        if not _is_same_action(policy, obs, mask, ours, theirs):
+        mask, before = episode.masks[step] if episode.masks else unmasked, state
+        ours, state = policy.step(obs, state, action_mask=mask)
+        if not _is_same_action(policy, (obs, mask, before), ours, theirs):
             raise CaffePGError(
                 f"in step {step} of the episode with the seed {episode.seed}, the model's action "
                 f"is {theirs} and the imported policy's is {ours}, so nothing was written"
             )
 
 
-def _is_same_action(policy: Policy, obs: Any, mask: Any, ours: Any, theirs: Any) -> bool:
-    """Return whether two actions differ only by rounding, which may also decide a tie."""
+def _is_same_action(policy: Policy, given: tuple[Any, Any, Any], ours: Any, theirs: Any) -> bool:
+    """Return whether two actions differ only by rounding, which may also decide a tie.
+
+    `given` has the observation, the mask and the recurrent state for which they were chosen.
+    """
+    obs, mask, state = given
     model, space = policy.model, policy.model.actions.space
     if isinstance(space, spaces.Box):
         width = space.high - space.low if model.actions.squash else 1
@@ -203,15 +217,18 @@ def _is_same_action(policy: Policy, obs: Any, mask: Any, ours: Any, theirs: Any)
         inputs = model.normalized(encode(model, obs, to_act=False).raw_inputs)
         scores = model.network.predict(("q",), inputs, 1)[0][0, [ours, theirs]]
     else:
-        scores = [policy.log_prob(obs, action, mask) for action in (ours, theirs)]
+        scores = [policy.log_prob(obs, action, mask, state=state) for action in (ours, theirs)]
     return bool(np.isclose(scores[0], scores[1], rtol=1e-5, atol=1e-5))
 
 
-def _warn_of_masks(policy: Policy, vec_env: Any, episode: Episode) -> None:
-    model = policy.model
-    has_method = _has_attr(vec_env, "action_masks")
-    carried = masks_in_observations([], model.observations.space, model.actions) is not None
-    if model.actions.mask_width and (has_method or carried or episode.offers_masks):
+def _warn_of_masks(model: Any, policy: Policy, vec_env: Any, episode: Episode) -> None:
+    """Warn if only one of the model and the run would obey action masks."""
+    space, actions = policy.model.observations.space, policy.model.actions
+    is_offered = episode.offers_masks or masks_in_observations([], space, actions) is not None
+    if net.is_maskable(model.policy):
+        if not (episode.masks or is_offered):
+            log.warning("the env gives no action masks, so the run may take any action in it")
+    elif actions.mask_width and (is_offered or _has_attr(vec_env, _MASKS)):
         log.warning(
             "the env gives action masks, which the model ignores and caffepg obeys. So the run "
             "acts otherwise wherever the model would take a masked action"
@@ -223,17 +240,27 @@ def _difference_of_env(setup: EnvSetup, episodes: list[Episode]) -> str | None:
     with contextlib.closing(setup.make()) as env:
         for theirs in episodes:
             _seed_globally(theirs.seed)
-            ours, obs = Episode(theirs.seed), env.reset(seed=theirs.seed)[0]
+            ours, (obs, info) = Episode(theirs.seed), env.reset(seed=theirs.seed)
             for action in theirs.actions:
                 ours.obs.append(copy.deepcopy(obs))
-                obs, *outcome = env.step(action)
-                if ours.add_outcome(*outcome):
+                if theirs.masks:
+                    ours.masks.append(_mask_of(env, obs, info))
+                obs, reward, terminated, truncated, info = env.step(action)
+                if ours.add_outcome(reward, terminated, truncated, info):
                     break
             if difference := _difference(ours, theirs):
                 return difference
             if env.has_wrapper_attr(_GAME_IS_OVER):
                 env.set_wrapper_attr(_GAME_IS_OVER, True)
     return None
+
+
+def _mask_of(env: Any, obs: Any, info: Any) -> np.ndarray:
+    """Return the action mask that a run finds in its env. It is empty if there is none."""
+    if env.has_wrapper_attr(_MASKS):
+        mask = env.get_wrapper_attr(_MASKS)
+        return np.ravel(mask() if callable(mask) else mask).astype(bool)
+    return np.ravel(info.get("action_mask", parts(obs).get("action_mask", []))).astype(bool)
 
 
 def _difference(ours: Episode, theirs: Episode) -> str | None:
@@ -243,6 +270,8 @@ def _difference(ours: Episode, theirs: Episode) -> str | None:
         for key in other:
             if not np.allclose(np.ravel(one[key]), np.ravel(other[key]), rtol=1e-5, atol=1e-6):
                 return f"the observations differ in step {step} of {where}"
+    if not all(map(np.array_equal, ours.masks, theirs.masks)):
+        return f"the action masks differ in {where}"
     if (len(ours.obs), ours.end) != (len(theirs.obs), theirs.end):
         lengths = [f"{x.end} after {len(x.obs)} steps" for x in (ours, theirs)]
         return f"the lengths differ, since {where} {lengths[0]}, and the model's {lengths[1]}"

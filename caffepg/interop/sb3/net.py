@@ -19,6 +19,7 @@ from caffepg.spaces.images import channels_last, is_byte_image
 from caffepg.spaces.observations import input_shape, width
 
 _FILLER = {"weight_filler": {"type": "xavier"}}
+_STEPS, _STREAMS, _CONT = 3, 2, "cont"  # A recurrent net's file has a batch of this form.
 
 
 class Translated(NamedTuple):
@@ -38,12 +39,23 @@ def outputs_of(model: Any) -> tuple[str, ...]:
         sb3.dqn.policies.DQNPolicy: ("q",),
     }
     for kind, names in outputs.items():
-        if isinstance(policy, kind) and not hasattr(policy, "lstm_actor"):
+        if isinstance(policy, kind):
             return names
+    if is_maskable(policy):
+        return ("policy", "value")
     raise CaffePGError(
-        "from_sb3 takes a PPO, A2C, TRPO, SAC, TD3, DDPG or DQN model without an LSTM, as "
-        f"PPO.load returns, not a {type(model if policy is None else policy).__name__}"
+        "from_sb3 takes a PPO, MaskablePPO, RecurrentPPO, A2C, TRPO, SAC, TD3, DDPG or DQN model, "
+        f"as PPO.load returns, not a {_name(model if policy is None else policy)}"
     )
+
+
+def is_maskable(policy: Any) -> bool:
+    """Return whether a policy is MaskablePPO's. sb3-contrib need not be installed."""
+    return any(kind.__name__ == "MaskableActorCriticPolicy" for kind in type(policy).__mro__)
+
+
+def is_recurrent(policy: Any) -> bool:
+    return hasattr(policy, "lstm_actor")
 
 
 def translate(
@@ -80,17 +92,32 @@ def _add_actor_and_value(net: _Net, policy: Any) -> dict[str, Any]:
         of_policy = net.features(policy.pi_features_extractor, "pi_features")
         of_critic = net.features(policy.vf_features_extractor, "vf_features")
 
+    if is_recurrent(policy):
+        of_policy, of_critic = _add_lstms(net, policy, of_policy, of_critic)
+
     is_box = isinstance(policy.action_space, spaces.Box)
     latent = net.add(policy.mlp_extractor.policy_net, of_policy, "pi")
     net.add(policy.action_net, latent, "mean" if is_box else "logits")
     net.add(policy.value_net, net.add(policy.mlp_extractor.value_net, of_critic, "vf"), "value")
 
+    if is_maskable(policy):  # It has two logits for each bit, as our categorical has.
+        return {}
     if policy.use_sde:
         return {**_copy_sde(net, policy, latent), "squash": policy.squash_output}
     if is_box:
         net.params["log_std/log_std.0"] = _array(policy.log_std)
     is_bits = isinstance(policy.action_space, spaces.MultiBinary)
     return {"distribution": "bernoulli"} if is_bits else {}
+
+
+def _add_lstms(net: _Net, policy: Any, of_policy: str, of_critic: str) -> tuple[str, str]:
+    """Append what a recurrent policy has after its features, for the actor and for the critic."""
+    of_policy = net.lstm(policy.lstm_actor, of_policy, "pi_lstm")
+    if policy.lstm_critic is not None:
+        return of_policy, net.lstm(policy.lstm_critic, of_critic, "vf_lstm")
+    if policy.shared_lstm:
+        return of_policy, net.detached(of_policy, "vf_detached")
+    return of_policy, net.add(policy.critic, of_critic, "vf_in")
 
 
 def _add_gaussian_actor(net: _Net, actor: Any, features: str) -> dict[str, Any]:
@@ -151,10 +178,14 @@ class _Net:
         # For each value in a blob of features, this has the position that the value has in the
         # model. The two differ if only one of the libraries moves an array's channels.
         self._columns: dict[str, np.ndarray] = {}
+        rows = _STEPS * _STREAMS if is_recurrent(policy) else 1
         for name, part in space.items() if isinstance(space, spaces.Dict) else [("obs", space)]:
             if not isinstance(name, str):
                 raise CaffePGError(f"the observation's key {name!r} cannot name a net's input")
-            self.graph.add_input(name, (1, *input_shape(part)))
+            self.graph.add_input(name, (rows, *input_shape(part)))
+        if is_recurrent(policy):
+            self._check_free(_CONT)
+            self.graph.add_input(_CONT, (_STEPS, _STREAMS))
 
     def features(self, extractor: Any, name: str, key: str | None = None) -> str:
         """Append a features extractor that reads the observation, or one key of it."""
@@ -226,6 +257,28 @@ class _Net:
     def mlp(self, modules: Any, blob: str, name: str, output: str) -> str:
         """Append a Sequential whose last module makes the blob `output`."""
         return self.add(modules[-1], self.add(modules[:-1], blob, name), output)
+
+    def lstm(self, module: Any, features: str, name: str) -> str:
+        """Append an nn.LSTM. Caffe's LSTM has one bias, and its last two gates the other way."""
+        if module.proj_size or module.bidirectional:
+            raise CaffePGError(f"{module} cannot be carried over, since Caffe has no such LSTM")
+        shape = {"shape": {"dim": [_STEPS, _STREAMS, -1]}}
+        blob = self._layer("Reshape", [features], f"{name}_steps", reshape_param=shape)
+        for number, params in enumerate(module.all_weights, 1):
+            of_input, of_state, *biases = map(_array, params)
+            of_input = self.reordered(of_input, features) if number == 1 else of_input
+            param = {"num_output": module.hidden_size, **_FILLER}
+            blob = self._layer("LSTM", [blob, _CONT], f"{name}{number}", recurrent_param=param)
+            for index, array in enumerate([of_input, sum(biases, 0 * of_state[:, 0]), of_state]):
+                i, f, g, o = np.split(array, 4)
+                self.params[f"{blob}.{index}"] = np.concatenate([i, f, o, g])
+        return self._layer(
+            "Flatten", [blob], f"{name}_rows", flatten_param={"axis": 0, "end_axis": 1}
+        )
+
+    def detached(self, blob: str, name: str) -> str:
+        """Append a copy of `blob` through which no gradient passes."""
+        return self._layer("Power", [blob], name, propagate_down=[False])
 
     def clip(self, blob: str, low: float, high: float, name: str) -> str:
         """Append low + relu(high − low − relu(high − x)), because Caffe 1.0 has no Clip layer."""

@@ -13,6 +13,7 @@ from caffepg.errors import CaffePGError, log
 from caffepg.interop.sb3.normalizers import Normalizers
 
 _ALGORITHMS = {name: name.lower() for name in ("PPO", "A2C", "TRPO", "SAC", "TD3", "DDPG", "DQN")}
+_ALGORITHMS.update(MaskablePPO="ppo", RecurrentPPO="ppo")
 # Of the options that all algorithms have, these are attributes of a model. An algorithm's own
 # options have Stable-Baselines3's names.
 _SHARED = ("gamma", "n_envs", "batch_size", "learning_rate", "max_grad_norm", "sde_sample_freq")

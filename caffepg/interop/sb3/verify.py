@@ -11,6 +11,7 @@ from caffepg.agent.model import Model
 from caffepg.agent.policy import encode
 from caffepg.errors import CaffePGError
 from caffepg.interop.sb3.envs import EnvSetup, by_key
+from caffepg.interop.sb3.net import is_recurrent
 from caffepg.nn.network import Network
 from caffepg.nn.outputs import ACTION
 from caffepg.spaces.observations import Inputs
@@ -27,16 +28,18 @@ def check_same_outputs(
 
     space = copy.deepcopy(setup.space)
     space.seed(0)
+    states, sb3_states = model.recurrent_state.zeros(1), _zero_states(sb3_policy)
     for _ in range(_TEST_OBSERVATIONS):
         obs = _typical_obs(space, setup.normalizers.statistics())
         normalized = setup.for_model(obs)
         inputs = model.normalized(encode(model, obs, to_act=False).raw_inputs)
+        inputs = {**inputs, **states}  # The observations are the steps of one episode.
         if critic:
             pairs = _of_actor(model, inputs, sb3_policy, normalized, critic, space.np_random)
         elif model.outputs.critic == "q":
             pairs = _of_q_net(model, inputs, sb3_policy, normalized)
         else:
-            pairs = _of_actor_and_value(model, inputs, sb3_policy, normalized)
+            pairs = _of_actor_and_value(model, inputs, sb3_policy, normalized, sb3_states)
         with torch.no_grad():
             is_same = all(np.allclose(_flat(x), _flat(y), rtol=1e-3, atol=1e-3) for x, y in pairs)
         if not is_same:
@@ -44,6 +47,27 @@ def check_same_outputs(
                 f"the {type(sb3_policy).__name__} computes something that its layers do not show, "
                 "as a subclass may, so nothing was written"
             )
+        if states:
+            states = dict(zip(states, model.act(inputs, None)[1]))
+            with torch.no_grad():
+                tensor, starts = sb3_policy.obs_to_tensor(normalized)[0], _no_start(sb3_policy)
+                sb3_states = sb3_policy(tensor, sb3_states, starts, deterministic=True)[3]
+
+
+def _no_start(policy: Any) -> Any:
+    import torch
+
+    return torch.zeros(1, device=policy.device)
+
+
+def _zero_states(policy: Any) -> Any:
+    """Return the states of a recurrent policy's actor and critic at an episode's start."""
+    if not is_recurrent(policy):
+        return None
+    from sb3_contrib.common.recurrent.type_aliases import RNNStates
+
+    zeros = _no_start(policy).expand(policy.lstm_hidden_state_shape).contiguous()
+    return RNNStates((zeros, zeros), (zeros, zeros))
 
 
 def _typical_obs(space: Any, statistics: dict[Any, Any]) -> Any:
@@ -58,13 +82,19 @@ def _typical_obs(space: Any, statistics: dict[Any, Any]) -> Any:
     return by_key(near_mean, space.sample())
 
 
-def _of_actor_and_value(model: Model, inputs: Inputs, policy: Any, obs: Any) -> Pairs:
+def _of_actor_and_value(model: Model, inputs: Inputs, policy: Any, obs: Any, states: Any) -> Pairs:
     tensor = policy.obs_to_tensor(obs)[0]
     found = model.network.predict(tuple(model.outputs.sizes), inputs, 1)
     if "logits" in model.outputs.sizes:
         found[0] = model.probs(inputs, None)
-    params = _distribution_params(policy.get_distribution(tensor).distribution)
-    yield found, [*params, policy.predict_values(tensor)]
+    if states is None:
+        theirs, value = policy.get_distribution(tensor), policy.predict_values(tensor)
+    else:
+        theirs = policy.get_distribution(tensor, states.pi, _no_start(policy))[0]
+        value = policy.predict_values(tensor, states.vf, _no_start(policy))
+    # MaskablePPO keeps the parts of an action under another name.
+    distribution = getattr(theirs, "distributions", None) or theirs.distribution
+    yield found, [*_distribution_params(distribution), value]
 
 
 def _of_q_net(model: Model, inputs: Inputs, policy: Any, obs: Any) -> Pairs:
