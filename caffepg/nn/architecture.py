@@ -189,6 +189,8 @@ def _image_trunk(image: Any, cnn: str | None, settings: AgentSettings, is_key: b
         log.warning("an image of the shape %s gets %s in place of %s", image.shape, name, kind)
     elif kind and is_key:
         trunk.resize("fc", _FEATURES_OF_KEY)
+    if kind and is_key and settings.normalize_obs:
+        log.warning("normalize_obs leaves an image as it is, where VecNormalize would normalise it")
     return trunk
 
 

@@ -20,7 +20,6 @@ from caffepg.agent.policy import Policy, encode
 from caffepg.errors import CaffePGError, log
 from caffepg.interop.sb3 import envs, net, normalizers, wrappers
 from caffepg.interop.sb3.envs import EnvSetup, by_key, parts
-from caffepg.spaces.composite import masks_in_observations
 
 _EPISODES, _STEPS = 2, 1000  # The check ends after so many episodes, or so many steps in all.
 _MASKS = "action_masks"
@@ -141,7 +140,8 @@ def _has_attr(vec_env: Any, name: str) -> bool:
 
 
 def _recorded(model: Any, vec_env: Any, setup: EnvSetup) -> list[Episode]:
-    episodes, steps_left = [], _STEPS
+    episodes: list[Episode] = []
+    steps_left = _STEPS
     while steps_left and len(episodes) < _EPISODES:
         episodes.append(_play_model(model, vec_env, setup, len(episodes), steps_left))
         steps_left -= len(episodes[-1].actions)
@@ -215,7 +215,7 @@ def _is_same_action(policy: Policy, given: tuple[Any, Any, Any], ours: Any, thei
         return True
     if model.outputs.critic == "q":
         inputs = model.normalized(encode(model, obs, to_act=False).raw_inputs)
-        scores = model.network.predict(("q",), inputs, 1)[0][0, [ours, theirs]]
+        scores: Any = model.network.predict(("q",), inputs, 1)[0][0, [ours, theirs]]
     else:
         scores = [policy.log_prob(obs, action, mask, state=state) for action in (ours, theirs)]
     return bool(np.isclose(scores[0], scores[1], rtol=1e-5, atol=1e-5))
@@ -223,12 +223,11 @@ def _is_same_action(policy: Policy, given: tuple[Any, Any, Any], ours: Any, thei
 
 def _warn_of_masks(model: Any, policy: Policy, vec_env: Any, episode: Episode) -> None:
     """Warn if only one of the model and the run would obey action masks."""
-    space, actions = policy.model.observations.space, policy.model.actions
-    is_offered = episode.offers_masks or masks_in_observations([], space, actions) is not None
+    is_offered = episode.offers_masks or bool(policy.model.observed_masks)
     if net.is_maskable(model.policy):
         if not (episode.masks or is_offered):
             log.warning("the env gives no action masks, so the run may take any action in it")
-    elif actions.mask_width and (is_offered or _has_attr(vec_env, _MASKS)):
+    elif policy.model.actions.mask_width and (is_offered or _has_attr(vec_env, _MASKS)):
         log.warning(
             "the env gives action masks, which the model ignores and caffepg obeys. So the run "
             "acts otherwise wherever the model would take a masked action"

@@ -68,7 +68,13 @@ def read(vec_env: Any) -> EnvRecord:
     if hasattr(inner, "envs"):
         spec, found = inner.envs[0].unwrapped.spec, list(map(_read, gym_wrappers(inner.envs[0])))
     else:  # An env in another process shows only its spec, which has one time limit and no order.
-        spec = inner.get_attr("spec", 0)[0]
+        try:
+            spec = inner.get_attr("spec", 0)[0]
+        except EOFError:
+            raise CaffePGError(
+                "the process of the model's env has ended, as it does if the env's spec cannot be "
+                "pickled. Give the model a DummyVecEnv with set_env"
+            ) from None
         found = _from_spec(spec) if spec else []
     if not (spec and spec.id in gym.registry):
         return EnvRecord(None, {}, ["the env itself"], [])
@@ -114,7 +120,8 @@ def _beyond_make(
     """Return the wrappers that `gym.make` does not apply itself, and its time limit."""
     with contextlib.closing(EnvFactory(env_id, kwargs).make(env_id)) as env:
         built_in = [x.name for x in env.spec.additional_wrappers] if env.spec else []
-    rest, limit = [], None
+    rest: list[Wrapper] = []
+    limit = None
     for wrapper in found:
         is_innermost = all(other.name in PASSIVE for other in rest)
         if wrapper.name == "TimeLimit" and wrapper.kwargs and not (limit or rest):
