@@ -160,8 +160,14 @@ def as_extracted(space: Any, settings: AgentSettings) -> Any:
     return converted(space) if _has_only_byte_images(space, settings) else space
 
 
+def _extractor(settings: AgentSettings) -> str | None:
+    """Return the option `features_extractor`. A CNN as the net wins over "flatten"."""
+    is_overruled = settings.features_extractor == "flatten" and settings.net in CNNS
+    return None if is_overruled else settings.features_extractor
+
+
 def _has_only_byte_images(space: Any, settings: AgentSettings) -> bool:
-    kind = settings.features_extractor
+    kind = _extractor(settings)
     return kind == "flatten" or (kind is not None and isinstance(space, spaces.Dict))
 
 
@@ -179,7 +185,7 @@ def _has_inner_image(space: Any) -> bool:
 
 def _image_trunk(image: Any, cnn: str | None, settings: AgentSettings, is_key: bool) -> Graph:
     """Return the layers that make the features `fc` of an image. `is_key` if it is in a Dict."""
-    kind, name = settings.features_extractor, cnn or cnn_for(image)
+    kind, name = _extractor(settings), cnn or cnn_for(image)
     trunk = spec.read_net(spec.shipped("nets")[name]).pruned(["fc"])
     scale_to_one(trunk, image)
     if kind == "flatten":

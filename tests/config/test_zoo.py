@@ -178,6 +178,12 @@ def test_an_lstm_entry_has_the_sizes_and_the_defaults_of_recurrent_ppo(caplog):
     assert "enable_critic_lstm=False is ignored" in caplog.text
 
 
+def test_a_cnn_that_is_given_as_the_net_replaces_an_entrys_mlp():
+    options = {**vars(settings("policy: MlpPolicy")), "net": "small_cnn"}
+    with in_memory("ppo", toys.Square, **options) as trainer:
+        assert any(w.ndim == 4 for w in trainer.agent.policy.params().values())
+
+
 def test_one_error_lists_what_has_no_counterpart_and_no_snippet_runs():
     text = ENTRY.replace("nn.ELU", "nn.GELU, full_std=False") + "  callback: a.B\n  device: cpu"
     with refused("activation_fn=GELU; .*full_std=False; callback; device"):

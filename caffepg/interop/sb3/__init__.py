@@ -70,8 +70,7 @@ def from_sb3(
     setup = envs.setup_of(model, env, vec_normalize, options)
     algorithm = settings.algorithm_of(model)
     kind = algorithms.find(algorithm).Settings if algorithm else AgentSettings
-    inherited = settings.of_model(model, kind, setup.normalizers)
-    given = {**inherited, **setup.normalizers.options()}
+    given = {**settings.of_model(model, kind, setup.normalizers), **setup.normalizers.options()}
     if any(is_byte_image(envs.parts(setup.space).get(x)) for x in setup.normalizers.statistics()):
         given["features_extractor"] = "flatten"  # Bytes that are no image can then be normalised.
     space = as_extracted(setup.space, sources.resolve(kind, {}, None, given))
@@ -93,7 +92,8 @@ def from_sb3(
 
         resolved = dataclasses.replace(resolved, **setup.options)
         policy = Policy(converted, EnvFactory.of(setup.id, vars(resolved)))
-        state: dict[str, Any] = {"steps": int(model.num_timesteps), "inherited": list(inherited)}
+        state: dict[str, Any] = {"steps": int(model.num_timesteps)}
+        state["inherited"] = settings.inherited(kind)
         state["rewards"] = setup.normalizers.reward_statistics()
         if critic:
             state["networks"] = flatten([critic, networks.temperature(model)])

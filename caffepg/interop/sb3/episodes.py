@@ -102,7 +102,10 @@ def checked(model: Any, policy: Policy, setup: EnvSetup, is_given: bool) -> EnvS
     lost, inferred = setup.record.lost, setup.record.inferred
     if not repeats and (is_given or not inferred):
         cause = "the model's env does not repeat an episode from its seed"
-        log.warning("%s, so it could not be compared with the run's env %s", cause, setup.id)
+        lacks = f". Check that it does the work of {', '.join(lost)}" if lost else ""
+        log.warning(
+            "%s, so the run's env %s could not be compared with it%s", cause, setup.id, lacks
+        )
         return setup
     cause = f"the run's env {setup.id} is not the model's: {difference}"
     cause += f". The cause may be {', '.join(lost or inferred)}" if lost or inferred else ""

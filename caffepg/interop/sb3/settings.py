@@ -35,11 +35,19 @@ def algorithm_of(model: Any) -> str | None:
     return next((_ALGORITHMS[name] for name in names if name in _ALGORITHMS), None)
 
 
+def inherited(kind: type) -> list[str]:
+    """Return the options that a fine-tune takes from the imported run, and not from a preset.
+
+    Those that a model lacks keep their defaults, with which we do what Stable-Baselines3 does.
+    """
+    own = [name for name in options.declared(kind) if name not in options.declared(Settings)]
+    return [*_SHARED, "solver", *own]
+
+
 def of_model(model: Any, kind: type, normalizers: Normalizers) -> dict[str, Any]:
     """Return the model's settings as options of the class `kind`, and warn of any that are lost."""
     declared, found, lost = options.declared(kind), {}, []
-    own = [name for name in declared if name not in options.declared(Settings)]
-    values = {name: getattr(model, name) for name in (*_SHARED, *own) if hasattr(model, name)}
+    values = {name: getattr(model, name) for name in inherited(kind) if hasattr(model, name)}
     values["solver"] = getattr(model.policy, "actor", model.policy).optimizer
     if "n_critics" in declared:
         values["n_critics"] = len(model.critic.q_networks)
