@@ -4,6 +4,7 @@ steps: 200_000
 net: sphere.prototxt
 n_envs: 40
 batch_size: 40
+update: sequential
 gamma: 1
 learning_rate: lin_3e-3
 

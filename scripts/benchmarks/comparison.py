@@ -59,7 +59,7 @@ def table(results: Results, uses_copy: bool) -> str:
     rows = [
         [
             race.NAMES[name],
-            intervals.shown([run["score"] for run in runs], 1),
+            intervals.shown([run["score"] for run in runs]),
             _speed(runs),
             f"{median(run['first'] for run in runs):.1f}",
             f"{median(run['peak_mb'] for run in runs):.0f}",

@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import Sequence
 
 import numpy as np
+import report
 from scipy import stats
 
 
@@ -25,7 +26,37 @@ def interval(values: Sequence[float]) -> tuple[float, float, float]:
     return centre, float(ends.low), float(ends.high)
 
 
-def shown(values: Sequence[float], digits: int = 0) -> str:
-    if len(values) == 1:  # which says nothing of the spread
-        return f"{values[0]:,.{digits}f}"
-    return "{:,.{n}f} [{:,.{n}f}, {:,.{n}f}]".format(*interval(values), n=digits)
+def improvement(pairs: Sequence[tuple[Sequence[float], Sequence[float]]]) -> str:
+    """Format the probability that a run of the first side beats a run of the second.
+
+    Each pair has both sides' scores on one task. A tie counts as a half, and the tasks count
+    equally. The bootstrap draws each side of each task separately.
+    """
+
+    def probability(*sides: np.ndarray, axis: int = -1) -> np.ndarray:
+        firsts, seconds = sides[::2], sides[1::2]
+        signs = [np.sign(x[..., :, None] - y[..., None, :]) for x, y in zip(firsts, seconds)]
+        return 0.5 + np.mean([sign.mean((-2, -1)) for sign in signs], axis=0) / 2
+
+    sides = [np.array(side) for pair in pairs for side in pair]
+    ends = stats.bootstrap(sides, probability, method="percentile", random_state=0)
+    low, high = ends.confidence_interval
+    return f"{probability(*sides):.2f} [{low:.2f}, {high:.2f}]"
+
+
+def area(steps: Sequence[int], returns: Sequence[float | None]) -> float:
+    """Return the area under a learning curve, divided by its steps.
+
+    Until the first episode has ended, the curve counts as having its first value.
+    """
+    known = [(step, value) for step, value in zip(steps, returns) if value is not None]
+    midpoints = (np.arange(1000) + 0.5) * steps[-1] / 1000
+    return float(np.interp(midpoints, *np.transpose(known)).mean())
+
+
+def shown(values: Sequence[float]) -> str:
+    """Format the mean and its interval, rounded to the standard error that the interval implies."""
+    if len(values) == 1:  # One value says nothing of the spread.
+        return report.rounded(values[0])
+    centre, low, high = interval(values)
+    return "{} [{}, {}]".format(*(report.rounded(x, (high - low) / 4) for x in (centre, low, high)))

@@ -2,7 +2,7 @@
 
     scripts/peers/run python scripts/benchmarks/learning.py [ALGO/ENV ...] [--jobs N]
 
-Scores go to docs/results/learning.json, and the table into docs/learning.md.
+Scores go to docs/results/data/learning.json, and each algorithm's table into the docs.
 """
 
 from __future__ import annotations
@@ -28,13 +28,12 @@ class Task(NamedTuple):
     target: float
     published: str = ""
     seeds: int = 5
-    every_seed: bool = False  # the target is for the lowest seed, not for the median
     config: str | None = None  # in examples/, in place of a preset
     baseline: Callable[[], tuple[str, float]] | None = None  # which takes the target's place
 
 
 TASKS = {
-    "ppo/CartPole-v1": Task(495, "Zoo 500 (100k), CleanRL 490 (500k)", every_seed=True),
+    "ppo/CartPole-v1": Task(495, "Zoo 500 (100k), CleanRL 490 (500k)"),
     "ppo/Acrobot-v1": Task(-85, "Zoo -73.5 (1M), CleanRL -86.4 (500k)"),
     "ppo/LunarLander-v3": Task(240, "Zoo 242.1 (v2, 1M)"),
     "ppo/Pendulum-v1": Task(-175, "Zoo -172.2 (100k)"),
@@ -83,19 +82,27 @@ def score(job: tuple[str, int]) -> dict[str, Any]:
 
 def row(name: str, runs: list[dict[str, Any]]) -> list[str]:
     task, scores = TASKS[name], [run["score"] for run in runs]
-    median = statistics.median(scores)
-    least, target = task.target, f"{task.target:,}{' on each' * task.every_seed}"
+    least, target = task.target, f"{task.target:,}"
     if task.baseline:
         what, least = task.baseline()
         target = f"{least:.2f}, {what}"
-    met = (min(scores) if task.every_seed else median) >= least
-    target += ": met" if met else ": **missed**"
+    reached = sum(score >= least for score in scores)
     taken = statistics.median(run["steps"] for run in runs)
     steps = f"{round(taken, -5 if taken > 95_000 else -4) // 1000:,.0f}k"
-    is_small = abs(least) <= 1
-    each = " / ".join(format(value, ".2f" if is_small else ",.0f") for value in scores)
-    shown = format(median, ".2f" if is_small else ",.1f")
-    return [*name.split("/"), steps, f"**{shown}**", each, target, task.published]
+    figures = [f"**{report.median_of(scores)}**", report.each_of(scores)]
+    return [name.split("/")[1], steps, *figures, target, f"{reached} of {len(runs)}", task.published]
+
+
+def publish(results: dict[str, Any]) -> None:
+    """Write one table for each algorithm."""
+    header = ["env", "steps", "median", "each seed", "target", "seeds on target", "published"]
+    tables: dict[str, list[list[str]]] = {}
+    for name in TASKS:
+        if name in results:
+            tables.setdefault(name.split("/")[0], []).append(row(name, results[name]))
+    for algorithm, rows in tables.items():
+        columns = len(header) - (not any(line[-1] for line in rows))
+        report.table(f"learning {algorithm}", header[:columns], [line[:columns] for line in rows])
 
 
 def main() -> None:
@@ -109,10 +116,7 @@ def main() -> None:
     with multiprocessing.Pool(args.jobs, maxtasksperchild=1) as pool:
         for name in args.tasks or TASKS:
             runs = pool.map(score, [(name, seed) for seed in range(TASKS[name].seeds)], 1)
-            results = report.store("learning", name, runs)
-            header = ["algorithm", "env", "steps", "median", "each seed", "target", "published"]
-            rows = [row(task, results[task]) for task in TASKS if task in results]
-            report.table("learning.md", "learning", header, rows)
+            publish(report.store("learning", name, runs))
 
 
 if __name__ == "__main__":

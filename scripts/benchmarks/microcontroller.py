@@ -62,7 +62,7 @@ def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     print(output("gcc --version", ".").splitlines()[0])
     rows = [[name, *(f"{n:,}" for n in sizes(*policy))] for name, policy in POLICIES.items()]
-    report.table("runs.md", "microcontroller", ["policy", "flash", "static RAM", "stack"], rows)
+    report.table("microcontroller", ["policy", "flash", "static RAM", "stack"], rows)
 
 
 if __name__ == "__main__":

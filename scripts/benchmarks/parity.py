@@ -141,7 +141,7 @@ def main() -> None:
             figures = [each[what] for each in found]
             report.store("parity", name if len(found[0]) == 1 else f"{name}, {what}", figures)
             rows.append([name, what, f"{max(figures[:2]):.0e}", f"{max(figures[2:]):.0e}"])
-    report.table("comparison.md", "parity", ["case", "of", "tuned", "stock"], rows)
+    report.table("parity", ["case", "of", "tuned", "stock"], rows)
 
 
 if __name__ == "__main__":

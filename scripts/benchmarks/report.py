@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import os
 import re
 from pathlib import Path
-from statistics import median
+from statistics import median, stdev
 from typing import Any, Callable, Collection, Sequence
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
-RESULTS = DOCS / "results"
+RESULTS = DOCS / "results" / "data"
 
 
 def hardware() -> str:
@@ -21,13 +22,33 @@ def hardware() -> str:
 
 
 def store(name: str, key: str, value: Any) -> dict[str, Any]:
-    """Set one entry of docs/results/NAME.json, with the machine it is from, and return them all."""
+    """Set one entry of NAME.json in RESULTS, with the machine it is from, and return them all."""
     path = RESULTS / f"{name}.json"
     results = json.loads(path.read_text()) if path.exists() else {"hardware": {}}
     results["hardware"][key], results[key] = hardware(), value
     lines = [f" {json.dumps(entry)}: {json.dumps(data)}" for entry, data in results.items()]
     path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
     return results
+
+
+def rounded(value: float, spread: float = 0, digits: int = 3) -> str:
+    """Format a value with at most `digits` digits, and with none past the first digit of `spread`.
+
+    For example, 3,340.7 becomes 3,300 if its spread is 111.
+    """
+    last = math.floor(math.log10(abs(value) or 1)) - digits + 1
+    if spread:
+        last = max(last, math.floor(math.log10(spread)))
+    return f"{round(value, -last) + 0:,.{max(-last, 0)}f}"
+
+
+def median_of(scores: Sequence[float]) -> str:
+    """Format the median of some seeds' scores, rounded to their standard deviation."""
+    return rounded(median(scores), stdev(scores))
+
+
+def each_of(scores: Sequence[float]) -> str:
+    return " / ".join(rounded(score, 0.01 if max(map(abs, scores)) <= 1 else 1) for score in scores)
 
 
 def times(ratios: Collection[float], digits: int) -> str:
@@ -41,14 +62,16 @@ def markdown(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
     return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
 
 
-def table(page: str, name: str, header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
-    """Replace what stands between <!-- NAME --> and <!-- end --> on a page of the docs."""
+def table(name: str, header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    """Replace the text between <!-- NAME --> and <!-- end --> on the page that has those marks."""
     start, end, text = f"<!-- {name} -->\n", "<!-- end -->", markdown(header, rows)
-    before, marked, rest = (DOCS / page).read_text().partition(start)
-    if not marked:
-        raise SystemExit(f"docs/{page} has no line {start}")
-    (DOCS / page).write_text(before + start + text + end + rest.partition(end)[2])
     print(text)
+    for page in DOCS.rglob("*.md"):
+        before, marked, rest = page.read_text().partition(start)
+        if marked:
+            page.write_text(f"{before}{start}\n{text}\n{end}{rest.partition(end)[2]}")
+            return
+    raise SystemExit(f"no page of the docs has the line {start}")
 
 
 def run_parts(description: str, parts: Sequence[Callable[[], None]]) -> None:

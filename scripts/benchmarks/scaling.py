@@ -52,11 +52,11 @@ def _turns(
     for key, turns in report.store("scaling", f"{name} {env}", speeds).items():
         if key.startswith(f"{name} "):
             ones, twos, lone = np.transpose(turns)
-            medians = (f"{median(x):,.0f}" for x in (ones, twos))
+            medians = (report.rounded(median(x)) for x in (ones, twos))
             ratios = (f"**{report.times(twos / ones, 2)}**", report.times(lone / ones, 2))
             rows.append([key.split()[1], *medians, *ratios])
     header = ["env", "one process, steps/s", f"two {name}, steps/s", "ratio", "two lone runs"]
-    report.table("scaling.md", name, header, rows)
+    report.table(name, header, rows)
     return median(turn[0] for turn in speeds)
 
 
@@ -77,7 +77,7 @@ def ranks() -> None:
         gains = [f"{n * compute / (compute + wait):.1f}x" for n, wait in waits.items()]
         rows.append([link, f"{1000 * compute:.1f} ms", f"{size / 1000:.0f} kB", *gains])
     header = ["assumed link", "measured compute", "message", "8 ranks", "64 ranks"]
-    report.table("scaling.md", "estimate", header, rows)
+    report.table("estimate", header, rows)
 
 
 def workers() -> None:
@@ -101,7 +101,7 @@ def pixels() -> None:
     ]
     ratios = [ours[0] / theirs[0] for ours, theirs in zip(*runs.values())]
     rows[0][-1] = f"**{report.times(ratios, 2)}**"
-    report.table("scaling.md", "pixels", ["library", "steps/s", "peak MB", "speed ratio"], rows)
+    report.table("pixels", ["library", "steps/s", "peak MB", "speed ratio"], rows)
 
 
 if __name__ == "__main__":

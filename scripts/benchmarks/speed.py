@@ -1,4 +1,4 @@
-"""Run the speed benchmark. It needs an idle machine, and docs/speed.md has the method.
+"""Run the speed benchmark. It needs an idle machine, and docs/results/speed.md has the method.
 
 scripts/peers/run python scripts/benchmarks/speed.py [PART ...]
 """

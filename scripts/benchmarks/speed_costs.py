@@ -39,7 +39,7 @@ def growth() -> None:
             runs[name].append([round(1e6 / result["steady"], 1), round(result["peak_mb"])])
     report.store("speed", "growth", runs)
     rows = [[name, *(f"{x:g}" for x in np.median(found, axis=0))] for name, found in runs.items()]
-    report.table("speed.md", "growth", ["PPO, 4 epochs", "µs for each step", "peak MB"], rows)
+    report.table("growth", ["PPO, 4 epochs", "µs for each step", "peak MB"], rows)
 
 
 def memory() -> None:
@@ -48,7 +48,7 @@ def memory() -> None:
         result = race.run("caffepg", "ppo", CARTPOLE, ppo(8, 32, 256, 20, steps=steps))
         rows.append([f"{steps:,}", f"{result['peak_mb']:.1f}"])
     report.store("speed", "memory", rows)
-    report.table("runs.md", "memory", ["steps", "peak MB"], rows)
+    report.table("memory", ["steps", "peak MB"], rows)
 
 
 def _compile_seconds(compile_into: Callable[[Path], Path]) -> float:
@@ -70,4 +70,4 @@ def start() -> None:
     for what, compile_into in libraries.items():
         seconds[f"compiling {what}, once"] = round(_compile_seconds(compile_into), 1)
     report.store("speed", "start", seconds)
-    report.table("speed.md", "start", ["", "seconds"], list(seconds.items()))
+    report.table("start", ["", "seconds"], list(seconds.items()))

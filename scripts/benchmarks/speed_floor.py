@@ -1,4 +1,4 @@
-"""Splits a step's time, and finds the least that its env and its matrix products could take."""
+"""Splits a step's time, and finds the least that its matrix products could take."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import os
 import time
 from typing import Any, Iterator
 
-import gymnasium as gym
 import numpy as np
 import product_rate
 import report
@@ -42,18 +41,6 @@ def _flops_in_a_step(trainer: Any) -> tuple[int, int]:
     return forward + training, training
 
 
-def _env_seconds(name: str) -> float:
-    env = gym.make(name, disable_env_checker=True)
-    env.reset(seed=0)
-    drawn = [np.asarray(env.action_space.sample()) for _ in range(2000)]
-    actions = [action if action.ndim else action.item() for action in drawn]
-    began = time.perf_counter()
-    for action in actions:
-        if any(env.step(action)[2:4]):
-            env.reset()
-    return (time.perf_counter() - began) / len(actions)
-
-
 def _time_calls(owner: Any, method: str, totals: dict[str, float], key: str) -> None:
     function = getattr(owner, method)
 
@@ -67,7 +54,7 @@ def _time_calls(owner: Any, method: str, totals: dict[str, float], key: str) -> 
 
 
 def _measure(task: Task) -> tuple[list[float], tuple[int, int]]:
-    """Return the seconds of a step, of each of its parts and of the env alone, and its FLOPs."""
+    """Return the seconds of a step and of each of its parts, and its FLOPs."""
     samples = []
     with in_memory(task.algorithm, task.env, threads=1, **task.options) as trainer:
         trainer.update()
@@ -95,7 +82,7 @@ def _measure(task: Task) -> tuple[list[float], tuple[int, int]]:
             envs, collect, values, caffe = spent.values()
             parts = [total, envs, collect - envs, values, caffe, total - collect - values - caffe]
             steps = trainer.steps - first
-            samples.append([*(part / steps for part in parts), _env_seconds(task.env)])
+            samples.append([part / steps for part in parts])
         return np.median(samples, axis=0).tolist(), _flops_in_a_step(trainer)
 
 
@@ -119,8 +106,8 @@ def floor() -> None:
     flops_by_task = {name: counts for name, (_, counts) in measured.items()}
     raw = {"gflops": rate, "kernel": kernel, "flops": flops_by_task}
     report.store("speed", "floor", {**raw, "microseconds": steps, "batches": batches})
-    header = ["task", "all", "envs", "acting", "values", "Caffe", "the rest", "floor: envs"]
-    header.append(f"floor: products at {rate:.0f} GFLOP/s")
-    report.table("speed.md", "floor", header, [[name, *row] for name, row in steps.items()])
-    header = ["task", "one batch", "Caffe", "of that, the products' floor", "the rest"]
-    report.table("speed.md", "batch", header, [[name, *row] for name, row in batches.items()])
+    header = ["task", "all", "envs", "acting", "values", "Caffe", "the rest"]
+    header.append(f"the products alone, at {rate:.0f} GFLOP/s")
+    report.table("floor", header, [[name, *row] for name, row in steps.items()])
+    header = ["task", "one batch", "Caffe", "of that, the products alone", "the rest"]
+    report.table("batch", header, [[name, *row] for name, row in batches.items()])

@@ -33,7 +33,7 @@ def table(results: dict[str, Runs]) -> Table:
             if key != "caffepg":
                 task, ratio = "", report.times(ratios, 2 if median(ratios) < 2 else 1)
             rows.append(
-                [task, ENTRIES[key].label, f"{median(speeds):,.0f}", ratio, str(len(speeds))]
+                [task, ENTRIES[key].label, report.rounded(median(speeds)), ratio, str(len(speeds))]
             )
     return ["task", "library", "steps/s", "caffepg over it", "turns"], rows
 
@@ -44,4 +44,4 @@ def off_policy() -> None:
         print(name, flush=True)
         results[name] = speed_turns.in_turns(task, ("caffepg", *_PEERS))
     report.store("speed", "off_policy", results)
-    report.table("speed.md", "off-policy", *table(results))
+    report.table("off-policy", *table(results))

@@ -44,7 +44,7 @@ def steady(results: dict[str, Runs]) -> Table:
     labels = [ENTRIES[key].label for key in keys]
     labels[1:3] = [f"with {label}" for label in labels[1:3]]
     rows = [
-        [name, *(f"{_middle(runs, key):,.0f}" if key in runs else "" for key in keys)]
+        [name, *(report.rounded(_middle(runs, key)) if key in runs else "" for key in keys)]
         for name, runs in results.items()
     ]
     return ["task", *labels], rows
@@ -115,5 +115,5 @@ def _label(key: str) -> str:
 
 def publish(results: dict[str, Runs]) -> None:
     for table in (steady, ratios, costs):
-        report.table("speed.md", table.__name__, *table(results))
+        report.table(table.__name__, *table(results))
     plots.save(picture(results), report.RESULTS / "speed.png")

@@ -25,11 +25,12 @@ from caffepg.training.trainer import in_memory
 
 SEEDS = range(10)
 ENV = "CartPole-v1"
+LEARNING_RATES = {"sgd": 0.01, "adam": 7e-4}  # for one batch of the study of updates
 
 
 def _publish(name: str, raw: Any, header: list[str], rows: list[Any], drawing: Any) -> None:
     report.store("studies", name, raw)
-    report.table("post.md", name, header, rows)
+    report.table(name, header, rows)
     for axes in drawing.axes:
         axes.spines[["top", "right"]].set_visible(False)
     plots.save(drawing, report.RESULTS / f"{name}.png")
@@ -60,7 +61,7 @@ def slots() -> None:
     ways = [(fast, count) for fast in (False, True) for count in (1, 20)]
     speeds = np.transpose([[_acting_speed(n, seed, fast) for fast, n in ways] for seed in SEEDS])
     rows = [
-        [name, intervals.shown(one), intervals.shown(full), f"{intervals.shown(full / one, 1)}"]
+        [name, intervals.shown(one), intervals.shown(full), intervals.shown(full / one)]
         for name, (one, full) in zip(("stock", "tuned"), speeds.reshape(2, 2, -1))
     ]
     drawing = plots.figure(7, 2)
@@ -72,11 +73,12 @@ def slots() -> None:
     _publish("slots", dict(zip(labels, speeds.round().tolist())), header, rows, drawing)
 
 
-def _update_run(n_batches: int, update: str, seed: int) -> tuple[float, float]:
+def _update_run(solver: str, update: str, n_batches: int, seed: int) -> tuple[float, float]:
     """Return the mean drift of a log-probability before its batch, and the mean return."""
-    rate = 0.01 * (n_batches if update == "accumulate" else 1)  # the same step for each sample
+    # One accumulated step takes the place of `n_batches` sequential steps.
+    rate = LEARNING_RATES[solver] * (n_batches if update == "accumulate" else 1)
     options = {"n_envs": 20, "n_steps": n_batches, "batch_size": 20, "update": update, "seed": seed}
-    options.update(solver="sgd", learning_rate=rate, steps=40_000, max_grad_norm=None)
+    options.update(solver=solver, learning_rate=rate, steps=40_000, max_grad_norm=None)
     with in_memory("a2c", ENV, normalize_obs=True, normalize_reward=True, **options) as trainer:
         agent, batches, drifts, returns = trainer.agent, trainer.agent.batches, [], []
 
@@ -93,24 +95,26 @@ def _update_run(n_batches: int, update: str, seed: int) -> tuple[float, float]:
 
 
 def updates() -> None:
-    counts, raw, drawing = [2, 8, 32], {}, plots.figure(8, 2.8)
+    counts, raw, rows, drawing = [2, 8, 32], {}, [], plots.figure(8, 2.8)
     panels = drawing.subplots(1, 2)
-    for update in ("sequential", "accumulate"):
-        runs = np.array([[_update_run(n, update, seed) for seed in SEEDS] for n in counts])
-        raw[update] = {"drift": runs[..., 0].tolist(), "return": runs[..., 1].tolist()}
-        for axes, groups in zip(panels, raw[update].values()):
-            axes.errorbar(counts, *_with_errors(groups), marker="o", capsize=3, label=update)
+    for color, solver in enumerate(LEARNING_RATES):
+        for update, line in (("sequential", "-"), ("accumulate", ":")):
+            runs = np.array([[_update_run(solver, update, n, s) for s in SEEDS] for n in counts])
+            label = f"{solver}, {update}"
+            raw[label] = {"drift": runs[..., 0].tolist(), "return": runs[..., 1].tolist()}
+            style = {"marker": "o", "capsize": 3, "color": f"C{color}", "linestyle": line}
+            for axes, groups in zip(panels, raw[label].values()):
+                axes.errorbar(counts, *_with_errors(groups), label=label, **style)
+        sequential, accumulated = (raw[f"{solver}, {way}"] for way in ("sequential", "accumulate"))
+        columns = zip(counts, sequential["drift"], sequential["return"], accumulated["return"])
+        rows += [[solver, n, *map(intervals.shown, seeds)] for n, *seeds in columns]
     for axes, label in zip(panels, ("mean drift of log π", "mean return after 40k steps")):
         axes.set(xscale="log", xlabel="batches of 20 in a rollout", ylabel=label)
         axes.set_xticks(counts, counts)
         axes.minorticks_off()
     panels[0].legend(frameon=False)
-    columns = [(update, key) for key in ("drift", "return") for update in raw]
-    rows = [
-        [n, *(intervals.shown(raw[u][key][i], 4 * (key == "drift")) for u, key in columns)]
-        for i, n in enumerate(counts)
-    ]
-    _publish("updates", raw, ["batches", *(f"{k}, {u}" for u, k in columns)], rows, drawing)
+    header = ["solver", "batches", "drift, sequential", "return, sequential", "return, accumulate"]
+    _publish("updates", raw, header, rows, drawing)
 
 
 class _ManyActions(gym.Env):
@@ -202,18 +206,19 @@ def variance() -> None:
             variances.setdefault(name, []).append(float(np.var(found, axis=0, ddof=1).sum()))
             means[name] = means.get(name, 0) + np.mean(found, axis=0) / len(SEEDS)
 
-    unbiased = means["reward-to-go minus V"]
-    rows = []
+    # A longer gradient has more variance, which a smaller learning rate would take away again.
+    unbiased, relative, rows = means["reward-to-go minus V"], {}, []
     for name, mean in means.items():
-        length = np.linalg.norm(mean)
+        length = float(np.linalg.norm(mean))
         cosine = mean @ unbiased / length / np.linalg.norm(unbiased)
-        rows.append([name, intervals.shown(variances[name]), f"{length:.0f}", f"{cosine:.2f}"])
+        relative[name] = [value / length**2 for value in variances[name]]
+        rows.append([name, intervals.shown(relative[name]), f"{length:.0f}", f"{cosine:.2f}"])
     drawing = plots.figure(7, 2.2)
-    axes, (centre, errors) = drawing.add_subplot(), _with_errors(list(variances.values()))
-    axes.errorbar(centre, list(variances), xerr=errors, fmt="o", capsize=3)
-    axes.set(xscale="log", xlabel="total variance of the gradient of 16 episodes", ylim=(4.6, -0.6))
-    header = ["weights", "variance", "length of the mean", "its cosine with that of `minus V`"]
-    _publish("variance", variances, header, rows, drawing)
+    axes, (centre, errors) = drawing.add_subplot(), _with_errors(list(relative.values()))
+    axes.errorbar(centre, list(relative), xerr=errors, fmt="o", capsize=3)
+    axes.set(xscale="log", xlabel="variance over the squared length of the mean", ylim=(4.6, -0.6))
+    header = ["sample weights", "relative variance", "length of the mean", "cosine"]
+    _publish("variance", {"total": variances, "relative": relative}, header, rows, drawing)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
-from statistics import median
 
 import comparison
 import report
@@ -19,7 +18,7 @@ TASKS = [
 
 
 def cell(scores: list[float]) -> str:
-    return f"**{median(scores):.1f}** ({' / '.join(f'{score:.0f}' for score in scores)})"
+    return f"**{report.median_of(scores)}** ({report.each_of(scores)})"
 
 
 def main() -> None:
@@ -35,7 +34,7 @@ def main() -> None:
         scores = [[run["score"] for run in results[side]] for side in comparison.LIBRARIES]
         stored = report.store("zoo", name, scores)
         rows = [[*task.split("/"), *map(cell, stored[task])] for task in TASKS if task in stored]
-        report.table("tuning.md", "zoo", ["file", "entry", "caffepg", "Stable-Baselines3"], rows)
+        report.table("zoo", ["file", "entry", "caffepg", "Stable-Baselines3"], rows)
 
 
 if __name__ == "__main__":
