@@ -21,7 +21,7 @@ class AuxiliaryPPO(caffepg.Algorithm):
     class Settings(caffepg.Settings):
         n_steps: int = 128
         n_epochs: int = 10
-        aux_coef: float = caffepg.option(1.0, "the weight of the prediction loss", at_least=0)
+        aux_coef: float = caffepg.option(1.0, "The factor of the prediction loss.", at_least=0)
         net: str = str(Path(__file__).resolve().with_name("next_obs.prototxt"))
         batch_size: int = 64
         learning_rate: caffepg.Schedule = 1e-3

@@ -18,8 +18,8 @@ class KLPenaltyPPO(caffepg.Algorithm):
     class Settings(caffepg.Settings):
         n_steps: int = 128
         n_epochs: int = 10
-        beta: float = caffepg.option(1.0, "the penalty's first weight", above=0)
-        target_kl: float = caffepg.option(0.01, "the KL that β steers for", above=0)
+        beta: float = caffepg.option(1.0, "The penalty's first coefficient.", above=0)
+        target_kl: float = caffepg.option(0.01, "The KL divergence that β aims for.", above=0)
 
     def begin(self, agent: caffepg.Agent) -> None:
         self.beta = self.settings.beta

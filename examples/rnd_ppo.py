@@ -20,7 +20,7 @@ class RNDPPO(caffepg.Algorithm):
     class Settings(caffepg.Settings):
         n_steps: int = 128
         n_epochs: int = 4
-        bonus_coef: float = caffepg.option(0.5, "the mean bonus for each step", at_least=0)
+        bonus_coef: float = caffepg.option(0.5, "The mean bonus for each step.", at_least=0)
         batch_size: int = 64
         normalize_obs: bool = True
         normalize_reward: bool = True

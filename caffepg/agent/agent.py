@@ -323,7 +323,9 @@ class Agent:
         """
         model, samples = self._seen(samples, under)
         if model.distribution.terms != heads.LOG_PROBS:
-            raise CaffePGError("with the output 'q' or 'mean' alone there are no log_probs")
+            raise CaffePGError(
+                "a greedy or deterministic policy (the output 'q' or 'mean' alone) has no log_probs"
+            )
         blobs, actions = [heads.LOG_PROBS], samples.raw_actions
         # A new rollout's values are wanted next, and the same pass gives them.
         rollout: Any = samples if self._has_acted(model, samples) else None
@@ -597,8 +599,8 @@ def _exploration(model: Model, epsilon: Any, action_noise: Any, noise_std: Any) 
     epsilon = checks.fraction("epsilon", epsilon)
     if epsilon and not (model.is_squashed or isinstance(model.distribution, Greedy)):
         raise CaffePGError(
-            "epsilon is for Atoms, for 'q' alone, or for a Box with squash; any other policy "
-            "explores by sampling"
+            "epsilon is for a greedy policy (the output Atoms, or 'q' alone), or for Box actions "
+            "with squash. Any other policy explores by sampling its actions"
         )
     if action_noise is None:
         return Exploration(epsilon)

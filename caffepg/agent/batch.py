@@ -114,7 +114,9 @@ class Batch:
         if heads.WEIGHTS in self._masks:
             dense = self._dense_mask(self._masks[heads.WEIGHTS], 1.0)
         if dense is None:
-            raise CaffePGError("a batch has no mask before its backward with weights")
+            raise CaffePGError(
+                "a batch has no mask until its backward has been called with weights"
+            )
         mask = np.zeros((len(chunks), self._learner.sampler.capacity, dense.shape[1]), _FLOAT32)
         for padded, chunk in zip(mask, chunks):
             padded[chunk.places] = dense[start : (start := start + chunk.size)]

@@ -50,7 +50,9 @@ class Collector:
         self._row_bytes += 4 * model.recurrent_state.size
         self._check_size(settings.steps_per_rollout() or 1)
         if settings.slots_per_group() > 1 and not vec_env.seeds_each:
-            raise CaffePGError("a group's envs need one seed, and this vector env takes no list")
+            raise CaffePGError(
+                "the envs of a group need the same seed, and this vector env takes no list of seeds"
+            )
 
         self._episodes = EpisodeTracker(settings.seed, own_slots, settings.slots_per_group())
         self._final_infos = FinalInfoReader(settings.info_keys)
@@ -261,7 +263,10 @@ class Collector:
             self._groups_checked, size = True, self._settings.slots_per_group()
             groups = [a.reshape(len(a) // size, size, -1) for a in self.slots.obs.values()]
             if any((group != group[:, :1]).any() for group in groups):
-                log.warning("the env ignores reset's seed, so a group's episodes start apart")
+                log.warning(
+                    "the env ignores reset's seed, so the episodes of a group start from "
+                    "different states"
+                )
 
     def state(self) -> dict[str, Any]:
         return {
@@ -319,4 +324,6 @@ def _check_part_rewards(settings: AgentSettings, parts: Sequence[str]) -> None:
         if part not in parts:
             raise CaffePGError(f"part_rewards: {unknown('part', part, parts)}")
         if settings.normalize_reward:
-            raise CaffePGError("normalize_reward knows one reward, so part_rewards cannot have it")
+            raise CaffePGError(
+                "normalize_reward scales a single reward, so it cannot be used with part_rewards"
+            )

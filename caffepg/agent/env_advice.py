@@ -26,6 +26,7 @@ _FEW_ROWS = 32  # With fewer rows, small numbers or a long episode may be chance
 _OBSERVATION_SIZES = (0.01, 30)  # the usual root mean square of the largest value
 _REWARD_SIZES = (0.001, 50)  # the lowest usual maximum, and the highest usual mean
 _HALF_RANGES = (0.2, 3)  # of an action. A new Gaussian policy's actions are standard normal.
+_NO_BOUND = 1e6  # Some envs write a huge number where they mean that an action has no bound.
 _HIGHEST_CODE = 31  # A picture has some pixels that are brighter than this.
 _SHORT_EPISODE = 10  # An env whose episodes are all this short needs no time limit.
 _OWN_LIMITS = ("max_steps", "ale")  # MiniGrid and the Atari games truncate episodes themselves.
@@ -38,7 +39,8 @@ def of_actions(model: Model) -> Iterator[str]:
             continue
         half_range = box.high / 2 - box.low / 2
         is_odd = (half_range < _HALF_RANGES[0]) | (half_range > _HALF_RANGES[1])
-        if ((half_range > 0) & (is_odd | (box.low > 0) | (box.high < 0))).any():
+        has_bounds = (half_range > 0) & (half_range < _NO_BOUND)
+        if (has_bounds & (is_odd | (box.low > 0) | (box.high < 0))).any():
             yield (
                 "the policy starts with actions near 0 and a deviation of 1, which suit the "
                 f"action bounds of {box.space} badly. Set squash (--squash), or wrap the env in "

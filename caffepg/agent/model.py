@@ -142,7 +142,7 @@ class Model:
             blobs = self.network.predict(distribution.sample_blobs, inputs, rows)
             return distribution.probs(blobs, action_mask)
         if not self.actions.mask_width:
-            cause = "log_prob gives the density of one in a Box"
+            cause = "for an action in a Box, log_prob gives the density"
             raise CaffePGError(f"probs needs discrete actions; {cause}")
         parts = [leaf.part for leaf in distribution.leaves if not leaf.is_continuous]
         names = [heads.of_part(heads.LOG_PROBS, part) for part in parts]

@@ -44,7 +44,7 @@ def find(algorithm: Any) -> type[Algorithm]:
             raise CaffePGError(f"{unknown('algorithm', algorithm, NAMES)}; yours is module:Class")
         algorithm = imported(_SHIPPED.get(algorithm, algorithm))
     if not (isinstance(algorithm, type) and issubclass(algorithm, Algorithm)):
-        raise CaffePGError(f"{algorithm!r:.80} is no subclass of caffepg.Algorithm")
+        raise CaffePGError(f"{algorithm!r:.80} is not a subclass of caffepg.Algorithm")
     _check(algorithm)
     return algorithm
 
@@ -134,4 +134,6 @@ def _check(algorithm: type[Algorithm]) -> None:
     try:
         inspect.signature(algorithm).bind("settings")
     except TypeError:
-        raise CaffePGError(f"{name}.__init__ must take the settings, and pass them on") from None
+        raise CaffePGError(
+            f"{name}.__init__ must take the settings, and pass them on to super().__init__"
+        ) from None

@@ -13,17 +13,22 @@ LAMBDAS = {"td": 0.0, "n_step": 1.0, "monte_carlo": 1.0}  # each is a special ca
 class A2C(caffepg.Algorithm):
     @dataclass
     class Settings(caffepg.PolicyGradientSettings):
-        n_steps: int = option(5, "steps of each slot in a rollout", at_least=1)
+        n_steps: int = option(
+            5, "The number of steps that each env takes in a rollout.", at_least=1
+        )
         advantage: str = option(
             "gae",
-            "the estimate: GAE(λ), TD(0), the n-step return, or from whole episodes",
+            "How advantages are estimated: by GAE(λ), by TD(0), by the n-step return, or from "
+            "whole episodes.",
             choices=("gae", *LAMBDAS),
         )
-        gae_lambda: float = option(1.0, "λ, for advantage=gae", at_least=0, at_most=1)
+        gae_lambda: float = option(1.0, "The λ of `advantage=gae`.", at_least=0, at_most=1)
         return_steps: int | None = option(
-            None, "n, for advantage=n_step; by default, to the rollout's end", at_least=1
+            None,
+            "The n of `advantage=n_step`. By default, a return reaches to the rollout's end.",
+            at_least=1,
         )
-        vf_coef: float = option(0.5, "the weight of the critic's loss", at_least=0)
+        vf_coef: float = option(0.5, "The coefficient of the critic's loss.", at_least=0)
         solver: str = "rmsprop"
         batch_size: int | None = None
         update: str = "accumulate"

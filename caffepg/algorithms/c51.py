@@ -21,17 +21,33 @@ MAX_PROJECTED_ATOMS = 2**27  # The limit is for one update. Each atom needs abou
 class C51(caffepg.Algorithm):
     @dataclass
     class Settings(caffepg.Settings):
-        n_atoms: int = option(51, "atoms of each distribution", at_least=2, at_most=2**16)
-        v_min: float = option(-100.0, "the lowest atom")
-        v_max: float = option(100.0, "the highest atom")
-        buffer_size: int = option(50_000, "transitions in the replay buffer", at_least=1)
-        learning_starts: int = option(1_000, "steps of random actions before learning", at_least=0)
-        train_freq: int = option(8, "steps of each slot between updates", at_least=1)
-        gradient_steps: int = option(8, "batches in each update", at_least=1)
-        target_update_interval: int = option(500, "steps between target syncs", at_least=1)
-        exploration_initial_eps: float = option(1.0, "ε at the start", at_least=0, at_most=1)
-        exploration_final_eps: float = option(0.05, "ε after its fall", at_least=0, at_most=1)
-        exploration_fraction: float = option(0.3, "the part of the run that ε falls over", above=0)
+        n_atoms: int = option(
+            51, "The number of atoms in each distribution of returns.", at_least=2, at_most=2**16
+        )
+        v_min: float = option(-100.0, "The return that the lowest atom stands for.")
+        v_max: float = option(100.0, "The return that the highest atom stands for.")
+        buffer_size: int = option(
+            50_000, "The number of transitions that the replay buffer holds.", at_least=1
+        )
+        learning_starts: int = option(
+            1_000, "The number of env steps with random actions before learning starts.", at_least=0
+        )
+        train_freq: int = option(
+            8, "The number of steps that each env takes between updates.", at_least=1
+        )
+        gradient_steps: int = option(8, "The number of minibatches in each update.", at_least=1)
+        target_update_interval: int = option(
+            500, "The number of env steps between updates of the target net.", at_least=1
+        )
+        exploration_initial_eps: float = option(
+            1.0, "The chance ε of a random action at the start.", at_least=0, at_most=1
+        )
+        exploration_final_eps: float = option(
+            0.05, "The chance ε of a random action once it has fallen.", at_least=0, at_most=1
+        )
+        exploration_fraction: float = option(
+            0.3, "The share of the run over which ε falls.", above=0
+        )
         batch_size: int | None = 128
         learning_rate: Schedule | None = 1e-3
         max_grad_norm: float | None = 10.0

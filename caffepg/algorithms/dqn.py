@@ -19,11 +19,21 @@ from caffepg import Schedule, option
 class DQN(caffepg.Algorithm):
     @dataclass
     class Settings(caffepg.OffPolicySettings):
-        target_update_interval: int = option(10_000, "steps between target updates", at_least=1)
-        exploration_initial_eps: float = option(1.0, "ε at the start", at_least=0, at_most=1)
-        exploration_final_eps: float = option(0.05, "ε after its fall", at_least=0, at_most=1)
-        exploration_fraction: float = option(0.1, "the part of the run that ε falls over", above=0)
-        double_q: bool = option(False, "choose a′ with the online net, and not the target net")
+        target_update_interval: int = option(
+            10_000, "The number of env steps between updates of the target net.", at_least=1
+        )
+        exploration_initial_eps: float = option(
+            1.0, "The chance ε of a random action at the start.", at_least=0, at_most=1
+        )
+        exploration_final_eps: float = option(
+            0.05, "The chance ε of a random action once it has fallen.", at_least=0, at_most=1
+        )
+        exploration_fraction: float = option(
+            0.1, "The share of the run over which ε falls.", above=0
+        )
+        double_q: bool = option(
+            False, "Use Double DQN, in which the online net chooses the next action for the target."
+        )
         learning_rate: Schedule | None = 1e-4
         batch_size: int | None = 32
         tau: float = 1.0

@@ -25,17 +25,27 @@ BASELINES = {
 class GRPO(caffepg.Algorithm):
     @dataclass
     class Settings(caffepg.GroupSettings):
-        n_epochs: int = option(4, "passes over each rollout", at_least=1)
-        clip_range: Schedule = option(0.2, "ε, how far the ratio may move from 1", above=0)
-        target_kl: float | None = option(None, "end an update at 1.5 times this KL", above=0)
-        kl_coef: float = option(0.01, "the coefficient of the KL penalty", at_least=0)
+        n_epochs: int = option(4, "The number of passes over each rollout.", at_least=1)
+        clip_range: Schedule = option(
+            0.2,
+            "The ε of the clip, which limits how far the probability ratio moves from 1.",
+            above=0,
+        )
+        target_kl: float | None = option(
+            None,
+            "End an update early once the estimated KL divergence exceeds 1.5 times this value.",
+            above=0,
+        )
+        kl_coef: float = option(0.01, "The coefficient of the KL penalty.", at_least=0)
         reference: Path | None = option(
-            None, "the run whose policy the penalty holds to; by default, the starting policy"
+            None,
+            "A run whose policy is the reference of the KL penalty. The default is the initial "
+            "policy.",
         )
         average: str = option(
             "steps",
-            "average the loss over all steps; or sum each episode's steps, or average within each "
-            "episode, and then average over the episodes",
+            "`steps` averages the loss over all steps. `episodes` sums it within each episode, "
+            "`within_episodes` averages it there, and both then average over the episodes.",
             choices=("steps", "episodes", "within_episodes"),
         )
         baseline: str = "normalized"

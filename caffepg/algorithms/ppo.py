@@ -18,19 +18,36 @@ from caffepg import Schedule, estimators, option
 class PPO(caffepg.Algorithm):
     @dataclass
     class Settings(caffepg.PolicyGradientSettings):
-        n_steps: int = option(256, "steps of each slot in a rollout", at_least=1)
-        n_epochs: int = option(10, "passes over each rollout", at_least=1)
-        gae_lambda: float = option(0.95, "λ of the advantage estimate", at_least=0, at_most=1)
-        clip_range: Schedule = option(0.2, "ε, how far the ratio may move from 1", above=0)
-        target_kl: float | None = option(None, "end an update at 1.5 times this KL", above=0)
-        vf_coef: float = option(0.5, "the weight of the critic's loss", at_least=0)
-        clip_range_vf: Schedule | None = option(None, "how far a value may move", above=0)
+        n_steps: int = option(
+            256, "The number of steps that each env takes in a rollout.", at_least=1
+        )
+        n_epochs: int = option(10, "The number of passes over each rollout.", at_least=1)
+        gae_lambda: float = option(
+            0.95, "The λ of generalised advantage estimation.", at_least=0, at_most=1
+        )
+        clip_range: Schedule = option(
+            0.2,
+            "The ε of the clip, which limits how far the probability ratio moves from 1.",
+            above=0,
+        )
+        target_kl: float | None = option(
+            None,
+            "End an update early once the estimated KL divergence exceeds 1.5 times this value.",
+            above=0,
+        )
+        vf_coef: float = option(0.5, "The coefficient of the critic's loss.", at_least=0)
+        clip_range_vf: Schedule | None = option(
+            None,
+            "How far a value estimate may move in one update before its gradient stops.",
+            above=0,
+        )
         normalize_value_loss: bool = option(
-            False, "divide the critic's loss by the returns' deviation"
+            False, "Divide the critic's loss by the standard deviation of its targets."
         )
         tau: float | None = option(
             None,
-            "estimate advantages with a target critic that follows at this rate",
+            "Estimate advantages with a target critic, which moves this share of the way to the "
+            "learning critic after each update.",
             above=0,
             at_most=1,
         )

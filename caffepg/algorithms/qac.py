@@ -14,8 +14,10 @@ from caffepg import Schedule, estimators, option
 class QAC(caffepg.Algorithm):
     @dataclass
     class Settings(caffepg.PolicyGradientSettings):
-        n_steps: int = option(8, "steps of each slot in a rollout", at_least=1)
-        vf_coef: float = option(0.5, "the coefficient of the critic's loss", at_least=0)
+        n_steps: int = option(
+            8, "The number of steps that each env takes in a rollout.", at_least=1
+        )
+        vf_coef: float = option(0.5, "The coefficient of the critic's loss.", at_least=0)
         batch_size: int | None = None
         learning_rate: Schedule | None = 1e-3
         update: str = "accumulate"

@@ -19,23 +19,30 @@ class REINFORCE(caffepg.Algorithm):
     class Settings(caffepg.PolicyGradientSettings):
         returns: str = option(
             "reward_to_go",
-            "weigh a step by the rewards from there on, or by its whole episode's",
+            "`reward_to_go` weighs a step by the rewards from that step on, and `episode` by "
+            "those of its whole episode.",
             choices=("reward_to_go", "episode"),
         )
         baseline: str = option(
             "mean",
-            "subtract nothing, a running mean of earlier returns, or a learned value; or "
-            "standardise the returns of each time step across the episodes",
+            "What is subtracted from the returns: nothing, the running `mean` of earlier "
+            "returns, or a learned `value`. `per_step` standardises the returns of each time "
+            "step across the episodes.",
             choices=("none", "mean", "value", "per_step"),
         )
-        baseline_decay: float = option(0.9, "the running mean's decay", at_least=0, at_most=1)
-        vf_coef: float = option(0.5, "the coefficient of the critic's loss", at_least=0)
+        baseline_decay: float = option(
+            0.9, "The decay of the running mean of `baseline=mean`.", at_least=0, at_most=1
+        )
+        vf_coef: float = option(0.5, "The coefficient of the critic's loss.", at_least=0)
         learning_rate: Schedule | None = 3e-3
         update: str = "accumulate"
 
         def check(self) -> None:
             if self.part_rewards and self.baseline == "value":
-                raise caffepg.CaffePGError("baseline=value learns one reward, not part_rewards")
+                raise caffepg.CaffePGError(
+                    "baseline=value has a critic for a single reward, so it cannot be used with "
+                    "part_rewards"
+                )
 
     settings: Settings
     running_mean: Any = None

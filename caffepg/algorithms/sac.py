@@ -27,11 +27,19 @@ ZERO = np.zeros((1, 1), np.float32)
 class SAC(caffepg.Algorithm):
     @dataclass
     class Settings(caffepg.ContinuousControlSettings):
-        ent_coef: float | str = option("auto", "α; auto learns it from 1, and auto_0.1 from 0.1")
-        target_entropy: float | str = option(
-            "auto", "what a learned α steers the entropy to; auto is minus the action's size"
+        ent_coef: float | str = option(
+            "auto",
+            "The temperature α. `auto` learns it starting from 1, and `auto_0.1` starting from "
+            "0.1.",
         )
-        target_update_interval: int = option(1, "gradient steps between target updates", at_least=1)
+        target_entropy: float | str = option(
+            "auto",
+            "The entropy towards which a learned α steers the policy. `auto` is minus the number "
+            "of values in an action.",
+        )
+        target_update_interval: int = option(
+            1, "The number of gradient steps between updates of the target critic.", at_least=1
+        )
         learning_rate: Schedule | None = 3e-4
         net: str | None = "sac"
 

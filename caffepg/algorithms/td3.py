@@ -23,9 +23,15 @@ from caffepg import Schedule, option
 class TD3(caffepg.Algorithm):
     @dataclass
     class Settings(caffepg.ContinuousControlSettings):
-        policy_delay: int = option(2, "critic steps for each step of the actor", at_least=1)
-        target_policy_noise: float = option(0.2, "the deviation of the noise on a′", at_least=0)
-        target_noise_clip: float = option(0.5, "the limit of that noise", at_least=0)
+        policy_delay: int = option(
+            2, "The number of the critic's steps for each step of the actor.", at_least=1
+        )
+        target_policy_noise: float = option(
+            0.2, "The standard deviation of the noise on the target actor's action.", at_least=0
+        )
+        target_noise_clip: float = option(
+            0.5, "The limit to which the noise on the target actor's action is clipped.", at_least=0
+        )
         learning_rate: Schedule | None = 1e-3
         net: str | None = "td3"
 

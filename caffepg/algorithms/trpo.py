@@ -26,16 +26,34 @@ PROBE = 3e-3  # The differences move the parameters this far. In float32, less w
 class TRPO(caffepg.Algorithm):
     @dataclass
     class Settings(caffepg.Settings):
-        n_steps: int = option(2048, "steps of each slot in a rollout", at_least=1)
-        gae_lambda: float = option(0.95, "λ of the advantage estimate", at_least=0, at_most=1)
-        target_kl: float = option(0.01, "the limit of the KL divergence of a step", above=0)
-        cg_max_steps: int = option(15, "iterations of conjugate gradients", at_least=1)
-        cg_damping: float = option(0.1, "what is added to the Fisher matrix's diagonal", at_least=0)
-        line_search_shrinking_factor: float = option(0.8, "shortens a step", above=0, below=1)
-        line_search_max_iter: int = option(10, "steps that the line search tries", at_least=1)
-        n_critic_updates: int = option(10, "the critic's passes over each rollout", at_least=0)
-        normalize_advantage: bool = option(True, "standardise the advantages of each rollout")
-        sub_sampling_factor: int = option(1, "the policy learns from every n-th step", at_least=1)
+        n_steps: int = option(
+            2048, "The number of steps that each env takes in a rollout.", at_least=1
+        )
+        gae_lambda: float = option(
+            0.95, "The λ of generalised advantage estimation.", at_least=0, at_most=1
+        )
+        target_kl: float = option(
+            0.01, "The largest KL divergence that one step of the policy may have.", above=0
+        )
+        cg_max_steps: int = option(
+            15, "The number of iterations of conjugate gradients.", at_least=1
+        )
+        cg_damping: float = option(
+            0.1, "The value that is added to the diagonal of the Fisher matrix.", at_least=0
+        )
+        line_search_shrinking_factor: float = option(
+            0.8, "The factor by which the line search shortens a step.", above=0, below=1
+        )
+        line_search_max_iter: int = option(
+            10, "The number of step lengths that the line search tries.", at_least=1
+        )
+        n_critic_updates: int = option(
+            10, "The number of the critic's passes over each rollout.", at_least=0
+        )
+        normalize_advantage: bool = option(True, "Standardise the advantages of each rollout.")
+        sub_sampling_factor: int = option(
+            1, "The policy learns only from every n-th step of a rollout.", at_least=1
+        )
         n_envs: int = 1
         batch_size: int | None = 128
         learning_rate: Schedule | None = 1e-3

@@ -130,7 +130,7 @@ def _why_size_is_fixed(graph: Graph, outputs: Sequence[str]) -> str | None:
         return str(error)
     for name in weights:
         if single.params[name] != weights[name]:
-            cause = "the shape of its weights follows the batch size; see to its `axis`"
+            cause = "the shape of its weights follows the batch size; check its `axis`"
             return f"{graph.where(name)}: {cause}"
     for name in outputs:
         if sizes[name] != [3, *single.blobs[name][1:]] or single.blobs[name][:1] != [1]:

@@ -12,17 +12,17 @@ from caffepg.config import sb3_names
 from caffepg.errors import CaffePGError, unknown
 
 _COMMANDS = {
-    "train": "train a new run; `caffepg train ALGO --help` lists an algorithm's options",
-    "resume": "continue a run from its last checkpoint",
-    "tune": "search for good settings, with Optuna",
-    "eval": "play episodes with a run's policy",
-    "runs": "show a table of runs, with their scores and the settings that differ",
-    "plot": "draw learning curves and diagnostics",
-    "export": "write a run's policy as a plain Caffe model, as ONNX or as C",
-    "check": "show a net's layers, shapes and weights, and what training would refuse",
-    "check-env": "try an env, and warn of what would make it hard to learn on",
-    "gradcheck": "compare a net's gradients in Caffe with those of autodiff",
-    "setup": "fetch Caffe and compile against it, which the first use does otherwise",
+    "train": "Train a new run. `caffepg train ALGO --help` lists an algorithm's options.",
+    "resume": "Continue a run from its last checkpoint.",
+    "tune": "Search for good settings with Optuna.",
+    "eval": "Play episodes with a run's policy, and print their mean return.",
+    "runs": "Show a table of runs, with their scores and the settings that differ.",
+    "plot": "Draw the learning curves and diagnostics of runs.",
+    "export": "Write a run's policy as a plain Caffe model, as ONNX or as C.",
+    "check": "Show a net's layers and shapes, and anything that training would refuse.",
+    "check-env": "Try an env, and warn of anything that would make learning hard.",
+    "gradcheck": "Compare a net's gradients in Caffe with those from autodiff.",
+    "setup": "Download Caffe and compile against it now, instead of on first use.",
 }
 _OF_ENV = ["env_kwargs", "wrappers", "frame_stack"]
 
@@ -52,7 +52,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     """Return the parsed arguments. Underscores in a flag count as dashes, as in --n_envs."""
     argv = [re.sub(r"^--[^=]*", lambda m: str(m[0]).replace("_", "-"), word) for word in argv]
     parser = _Parser(prog="caffepg", description="Policy-gradient reinforcement learning on Caffe.")
-    text = "show the version, and which Caffe is used"
+    text = "Show the version of caffepg, and which Caffe it uses."
     parser.add_argument("--version", action=_Version, nargs=0, help=text)
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     commands = {n: subparsers.add_parser(n, help=h, description=h) for n, h in _COMMANDS.items()}
@@ -84,86 +84,129 @@ def _add_training_flags(commands: dict[str, Any]) -> None:
         training_flags.add_task(commands[name])
         commands[name].usage = f"caffepg {name} ALGO ENV [options]"
     add = commands["train"].add_argument
-    add("--out", metavar="DIR", help="the run directory (default: a new one under runs/)")
-    add("--seeds", metavar="S", nargs="+", help="one run for each seed, in parallel, inside --out")
+    add("--out", metavar="DIR", help="The run directory. The default is a new one under runs/.")
+    add(
+        "--seeds",
+        metavar="S",
+        nargs="+",
+        help="Train one run for each seed, in parallel, in folders of --out.",
+    )
 
     add = commands["tune"].add_argument
-    text = "the study; the same command resumes it (default: under runs/)"
+    text = "The directory of the study, by default under runs/. The same command resumes a study."
     add("--out", metavar="DIR", help=text)
-    add("--trials", metavar="N", default=30, help="in all (default: 30)")
-    add("--seeds", metavar="N", default=2, help="runs in each trial (default: 2)")
-    add("--confirm", metavar="N", default=5, help="fresh seeds for the best trial (default: 5)")
-    add("--space", metavar="FILE", help="what to search, in YAML (default: the algorithm's own)")
-    add("--jobs", metavar="N", help="processes (default: one for each core)")
+    add("--trials", metavar="N", default=30, help="The total number of trials (default: 30).")
+    add("--seeds", metavar="N", default=2, help="The number of runs in each trial (default: 2).")
+    add(
+        "--confirm",
+        metavar="N",
+        default=5,
+        help="The number of new seeds to test the best trial on (default: 5).",
+    )
+    add(
+        "--space",
+        metavar="FILE",
+        help="A YAML file with the search space. Each algorithm has a default.",
+    )
+    add(
+        "--jobs",
+        metavar="N",
+        help="The number of trials at a time. The default is one for each core.",
+    )
 
 
 def _add_other_flags(commands: dict[str, Any]) -> None:
     """Add the flags of the other commands."""
     for name in ("resume", "eval", "export"):
-        commands[name].add_argument("run", metavar="RUN", help="a run directory")
+        commands[name].add_argument("run", metavar="RUN", help="A run directory.")
     for name in ("resume", "eval"):
-        commands[name].add_argument("--env", help="an env id, in place of the run's own")
+        commands[name].add_argument("--env", help="An env id to use instead of the run's own.")
     for name in ("eval", "export"):
-        text = "use the model that evaluated best, not the last"
+        text = "Use the model with the best evaluation instead of the last model."
         commands[name].add_argument("--best", action="store_true", help=text)
     for name in ("train", "resume", "eval", "export", "check", "gradcheck"):
-        commands[name].add_argument("--caffe-log", action="store_true", help="show Caffe's log")
-    commands["resume"].add_argument("--steps", metavar="N", help="a new total of env steps")
-    text = "where the run's own algorithm is now, if it has moved"
+        commands[name].add_argument(
+            "--caffe-log", action="store_true", help="Show Caffe's own log."
+        )
+    commands["resume"].add_argument(
+        "--steps", metavar="N", help="A new total of env steps, which extends the run."
+    )
+    text = "The run's algorithm, if its class can no longer be imported by the recorded name."
     commands["resume"].add_argument("--algorithm", metavar="MODULE:CLASS", help=text)
-    text = "callbacks that the run does not make again by itself"
+    text = "Callbacks that the run was given as objects, and so cannot make again by itself."
     commands["resume"].add_argument("--callback", metavar="MODULE:CLASS", nargs="+", help=text)
-    text = "start new episodes, which costs no env steps but makes the resume inexact"
+    text = "Start new episodes instead of replaying the unfinished ones. The resume is not exact."
     commands["resume"].add_argument("--no-replay", action="store_true", help=text)
 
     add = commands["eval"].add_argument
-    add("--episodes", metavar="N", default=20, help="how many (default: 20)")
-    add("--seed", metavar="S", default=0, help="the first episode's seed (default: 0)")
-    add("--stochastic", action="store_true", help="sample the actions")
-    add("--max-steps", metavar="N", help="cut each episode off after so many steps")
+    add("--episodes", metavar="N", default=20, help="The number of episodes (default: 20).")
+    add("--seed", metavar="S", default=0, help="The seed of the first episode (default: 0).")
+    add("--stochastic", action="store_true", help="Sample actions instead of taking the likeliest.")
+    add("--max-steps", metavar="N", help="Cut each episode off after this many steps.")
     pairs = {"metavar": "KEY=VALUE", "nargs": "+", "action": training_flags.Merge}
-    add("--env-kwargs", **pairs, type=training_flags.pairs, help="on top of the run's own")
-    add("--reset-options", **pairs, type=training_flags.pairs, help="for each reset")
-    add("--info-keys", metavar="KEY", nargs="+", help="to show the means of (default: the run's)")
-    add("--workers", metavar="N", default=0, help="spread the episodes over this many processes")
-    add("--render", action="store_true", help="watch the episodes in a window")
-    add("--video", metavar="FILE", help="film the first episode, as .mp4 or .gif")
-    add("--json", action="store_true", help='print {"mean", "std", "returns", ...}')
+    add(
+        "--env-kwargs",
+        **pairs,
+        type=training_flags.pairs,
+        help="Keyword arguments for the env, which override those of the run.",
+    )
+    add(
+        "--reset-options",
+        **pairs,
+        type=training_flags.pairs,
+        help="The `options` for each reset of the env.",
+    )
+    add(
+        "--info-keys",
+        metavar="KEY",
+        nargs="+",
+        help="Keys of `info` whose means are shown. The default is those of the run.",
+    )
+    add("--workers", metavar="N", default=0, help="Spread the episodes over this many processes.")
+    add("--render", action="store_true", help="Show the episodes in a window.")
+    add("--video", metavar="FILE", help="Record the first episode in a .mp4 or .gif file.")
+    add("--json", action="store_true", help="Print a JSON object with mean, std and returns.")
 
     add = commands["runs"].add_argument
-    add("runs", metavar="DIR", nargs="+", help="run directories, or folders of them")
-    add("--json", action="store_true", help="print a list with an object for each run")
+    add("runs", metavar="DIR", nargs="+", help="Run directories, or folders that hold runs.")
+    add("--json", action="store_true", help="Print a JSON list with an object for each run.")
 
     add = commands["plot"].add_argument
-    add("runs", metavar="RUN", nargs="+", help="run directories, or folders of them")
-    add("--out", metavar="FILE", help="the picture (default: plot.png in the first RUN)")
+    add("runs", metavar="RUN", nargs="+", help="Run directories, or folders that hold runs.")
+    add(
+        "--out",
+        metavar="FILE",
+        help="The picture to write. The default is plot.png in the first RUN.",
+    )
 
     add = commands["export"].add_argument
-    add("--out", metavar="DIR", required=True, help="for deploy.prototxt and deploy.caffemodel")
-    add("--onnx", action="store_true", help="write policy.onnx too")
-    add("--c", action="store_true", help="write policy.h and policy.c too, in plain C99")
-    text = "what the names in the C start with, to link several policies (default: policy)"
+    add("--out", metavar="DIR", required=True, help="The folder to write the exported files to.")
+    add("--onnx", action="store_true", help="Also write policy.onnx.")
+    add("--c", action="store_true", help="Also write policy.h and policy.c, in plain C99.")
+    text = (
+        "The prefix of the C names (default: policy). Policies in one program need different ones."
+    )
     add("--c-prefix", metavar="NAME", default="policy", help=text)
 
     add = commands["check"].add_argument
-    add("prototxt", metavar="PROTOTXT", help="a net")
-    add("--env", help="an env id, with which all the checks of train are made")
-    text = "as for train; by default, one that learns the outputs that the net has"
+    add("prototxt", metavar="PROTOTXT", help="The net to check.")
+    add("--env", help="An env id. With it, the command makes every check that train makes.")
+    text = "The algorithm to check for. The default is one that suits the net's outputs."
     add("--algorithm", metavar="ALGO", help=text)
     training_flags.add_sources(commands["check"])
     commands["check"].usage = "caffepg check PROTOTXT [--env ENV] [the options of train]"
 
     add = commands["check-env"].add_argument
-    add("env", metavar="ENV", help="a Gymnasium id, or module:Id")
-    text = "random steps to play (default: 1000, and fewer for a slow env)"
+    add("env", metavar="ENV", help="A Gymnasium id, or module:Id to import a module first.")
+    text = "The number of random steps to play (default: 1000). A slow env plays fewer."
     training_flags.add_some(commands["check-env"], ["steps"], text)
     remedies = ["normalize_obs", "normalize_reward", "reward_scale", "clip_reward", "squash", "net"]
     training_flags.add_some(commands["check-env"], ["seed", *_OF_ENV, *remedies])
 
     add = commands["gradcheck"].add_argument
-    add("prototxt", metavar="NET", help="a prototxt, or a shipped net's name")
-    add("--env", required=True, help="the env id whose observations and actions to use")
-    text = "by default, the frameworks that are installed; finite differences need none"
+    add("prototxt", metavar="NET", help="A prototxt file, or the name of a shipped net.")
+    add("--env", required=True, help="The id of the env that supplies observations and actions.")
+    text = "What to compare with. The default is the installed frameworks, or finite differences."
     choices = ["torch", "jax", "differences"]
     add("--with", dest="references", nargs="+", choices=choices, default=[], help=text)
     of_net = ["critic_net", "blobs", "net_arch", "activation", "weights", "distribution", "squash"]

@@ -93,7 +93,9 @@ def check(settings: AgentSettings, name: str) -> None:
     graph = adapt.needed_part(recurrent.as_rows(graph, present), present)
     problems = list(validate.problems(graph))
     if present == ["q"] and recurrent.has_recurrence(graph):
-        problems.append(f"{graph.origin} is recurrent, and a net that learns `q` cannot be")
+        problems.append(
+            f"{graph.origin} is recurrent, and a net that learns `q` cannot be recurrent"
+        )
     shapeless = [name for name, shape in graph.inputs.items() if not shape]
     if shapeless:
         _refuse(problems)

@@ -28,7 +28,9 @@ def train_each(
     """
     seeds = [options.declared(Settings)["seed"].convert(seed) for seed in given]
     if len(set(seeds)) < len(seeds) or "seed" in train.keywords or comm.world().size > 1:
-        raise CaffePGError("--seeds takes different seeds, and goes with neither --seed nor MPI")
+        raise CaffePGError(
+            "--seeds takes seeds that all differ, and cannot be used with --seed or under MPI"
+        )
     out = train.keywords["out"]
     folder = directory.fresh_path(*train.args) if out is None else directory.as_path(out)
     waiting = [(seed, folder / f"seed{seed}") for seed in seeds]

@@ -18,17 +18,28 @@ _OTHER_NAMES = {"start_from": ["--from"], "callbacks": ["--callback"]}
 def add_task(parser: argparse.ArgumentParser) -> None:
     """Add the arguments that choose the algorithm, the env, the config file and the preset."""
     flag, names = parser.add_argument, ", ".join(algorithms.NAMES)
-    flag("algorithm", metavar="ALGO", nargs="?", help=f"{names}; or your own, as module:Class")
-    flag("env", metavar="ENV", nargs="?", help="a Gymnasium id, or module:Id")
+    flag(
+        "algorithm", metavar="ALGO", nargs="?", help=f"One of {names}, or your own as module:Class."
+    )
+    flag(
+        "env",
+        metavar="ENV",
+        nargs="?",
+        help="A Gymnasium id, or module:Id to import a module first.",
+    )
     add_sources(parser)
 
 
 def add_sources(parser: argparse.ArgumentParser) -> None:
     """Add the flags that choose the config file and the preset."""
     flag = parser.add_argument
-    text = "settings in YAML, such as a run's config.yaml or a file of RL Baselines3 Zoo's"
+    text = "A YAML file of settings, such as a run's config.yaml or a file of RL Baselines3 Zoo."
     flag("--config", metavar="FILE", help=text)
-    flag("--no-preset", action="store_true", help="skip the tuned settings for this env")
+    flag(
+        "--no-preset",
+        action="store_true",
+        help="Ignore the tuned settings that caffepg has for this env.",
+    )
 
 
 def add_options(parser: argparse.ArgumentParser, algorithm: str | None) -> None:

@@ -31,14 +31,35 @@ class OffPolicySettings(Settings):
         log_freq: The env steps between rows of metrics.
     """
 
-    buffer_size: int = option(1_000_000, "transitions in the replay buffer", at_least=1)
-    learning_starts: int = option(100, "steps of random actions before learning", at_least=0)
-    train_freq: TrainFreq = option(1, "steps of each slot between updates, or episode")
-    gradient_steps: int = option(1, "batches in each update; -1 for one per step", at_least=-1)
-    n_steps: int = option(1, "the length of the n-step return", at_least=1, at_most=1024)
-    tau: float = option(0.005, "how far a target net moves in an update", at_least=0, at_most=1)
+    buffer_size: int = option(
+        1_000_000, "The number of transitions that the replay buffer holds.", at_least=1
+    )
+    learning_starts: int = option(
+        100, "The number of env steps with random actions before learning starts.", at_least=0
+    )
+    train_freq: TrainFreq = option(
+        1,
+        "The number of steps that each env takes between updates, or `episode` for one whole "
+        "episode.",
+    )
+    gradient_steps: int = option(
+        1,
+        "The number of minibatches in each update. With -1 there is one for each transition that "
+        "was collected.",
+        at_least=-1,
+    )
+    n_steps: int = option(1, "The length of the n-step return.", at_least=1, at_most=1024)
+    tau: float = option(
+        0.005,
+        "The share of the way to the online net that a target net moves in one update.",
+        at_least=0,
+        at_most=1,
+    )
     log_freq: int | None = option(
-        None, "steps between rows of metrics; by default 100, and 1,000 from 10,000 on", at_least=1
+        None,
+        "The number of env steps between rows of metrics. The default is 100, and 1,000 from "
+        "step 10,000 on.",
+        at_least=1,
     )
     n_envs: int = 1
     solver: File = "torch_adam"
@@ -103,9 +124,20 @@ class ContinuousControlSettings(OffPolicySettings):
         noise_std: The scale of that noise, for actions that are scaled to [-1, 1].
     """
 
-    n_critics: int = option(2, "Q-functions, of which the lowest counts", at_least=1, at_most=64)
-    action_noise: str | None = option(None, "noise for exploration", choices=ACTION_NOISES)
-    noise_std: float = option(0.1, "of that noise, on actions scaled to [-1, 1]", at_least=0)
+    n_critics: int = option(
+        2,
+        "The number of Q-functions. Targets use the lowest of their values.",
+        at_least=1,
+        at_most=64,
+    )
+    action_noise: str | None = option(
+        None, "The kind of noise that is added to actions for exploration.", choices=ACTION_NOISES
+    )
+    noise_std: float = option(
+        0.1,
+        "The standard deviation of `action_noise`, for actions that are scaled to [-1, 1].",
+        at_least=0,
+    )
     squash: bool = True
 
     def has_separate_critic(self) -> bool:

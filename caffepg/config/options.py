@@ -197,7 +197,9 @@ def _read(
 def _redeclared(inherited: Option, own: Option, where: str) -> Option:
     """Return `own` with the inherited help text and rules, which the base class relies on."""
     if inherited.choices and not set(own.choices) <= set(inherited.choices):
-        raise CaffePGError(f"{where}: that option exists, with other choices; choose another name")
+        raise CaffePGError(
+            f"{where}: that option exists already, with other choices; choose another name"
+        )
     # `net: str = "wide"` still names a file, and `train_freq: int = 4` can still be "episode".
     keeps_kind = (inherited.kind, own.kind) in _NARROWED
     kind = inherited.kind if keeps_kind else own.kind

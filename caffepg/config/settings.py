@@ -55,43 +55,77 @@ GROUPS = {
 class AgentSettings:
     """The options for the envs, the net and the solver. Each field has its own help text."""
 
-    steps: int = option(100_000, "env steps to train for, over all slots", at_least=1)
-    seed: int = option(0, "seeds the weights, the envs and all sampling", at_least=0)
-    n_envs: int = option(8, "batch slots, each with an env", at_least=1, at_most=limits.SLOTS)
-    gamma: float = option(0.99, "the discount", at_least=0, at_most=1)
+    steps: int = option(
+        100_000, "The number of env steps to train for, summed over all envs.", at_least=1
+    )
+    seed: int = option(
+        0, "The seed of the initial parameters, the envs and all sampling.", at_least=0
+    )
+    n_envs: int = option(
+        8,
+        "The number of envs that run side by side. Each fills one row (slot) of the batch.",
+        at_least=1,
+        at_most=limits.SLOTS,
+    )
+    gamma: float = option(0.99, "The discount factor.", at_least=0, at_most=1)
 
     # The net
     net: File | None = option(
-        None, "a prototxt, or a shipped net's name; by default, one that suits the observations"
+        None,
+        "A prototxt file, or the name of a shipped net. By default, caffepg picks a shipped net "
+        "that suits the observations.",
     )
-    critic_net: File | None = option(None, "a second net for the critic, if `net` has none")
-    blobs: dict[str, str] = option({}, "the net's own names for ours, as in obs=data logits=fc3")
+    critic_net: File | None = option(
+        None, "A prototxt file or a shipped net for the critic, if `net` has no critic."
+    )
+    blobs: dict[str, str] = option(
+        {},
+        "The names that your net has for the blobs that caffepg needs, as in `obs=data "
+        "logits=fc3`.",
+    )
     net_arch: NetArch | None = option(
-        None, "the widths of a shipped net's hidden layers: 128 128, or pi=[64] vf=[256,256]"
+        None,
+        "The widths of a shipped net's hidden layers, as in `128 128` or `pi=[64] vf=[256,256]`.",
     )
-    activation: str | None = option(None, "of those layers", choices=tuple(ACTIVATIONS))
+    activation: str | None = option(
+        None,
+        "The activation function of a shipped net's hidden layers.",
+        choices=tuple(ACTIVATIONS),
+    )
     lstm_hidden_size: int | None = option(
-        None, "the units in each LSTM of the shipped net lstm; by default, 64", at_least=1
+        None,
+        "The number of units in each LSTM of the shipped net `lstm`. The default is 64.",
+        at_least=1,
     )
     n_lstm_layers: int | None = option(
-        None, "stacked LSTMs in each trunk of that net; by default, 1", at_least=1, at_most=16
+        None,
+        "The number of stacked LSTMs in the policy, and in the critic, of the shipped net "
+        "`lstm`. The default is 1.",
+        at_least=1,
+        at_most=16,
     )
     features_extractor: str | None = option(
         None,
-        "treat images as Stable-Baselines3 does: only three axes of bytes from 0 to 255 are an "
-        "image, which a shipped MLP gets flattened or through the Nature CNN",
+        "Treat observations as Stable-Baselines3 does. Only three axes of bytes from 0 to 255 "
+        "then count as an image, which is flattened or goes through the Nature CNN.",
         choices=("flatten", "nature_cnn"),
     )
-    weights: File | None = option(None, "a caffemodel to start from")
-    start_from: File | None = option(None, "a run whose net, weights and normalisers to start from")
-    ortho_init: bool | None = option(
-        None, "orthogonal weights in place of the fillers'; by default, for shipped nets only"
+    weights: File | None = option(
+        None, "A caffemodel whose layers are copied into the layers of the same name."
     )
-    pytorch_init: bool = option(False, "weights and biases that start as PyTorch's layers' do")
+    start_from: File | None = option(
+        None, "A run to fine-tune. The new run takes over its net, parameters and normalisers."
+    )
+    ortho_init: bool | None = option(
+        None,
+        "Initialise the weights orthogonally instead of by the prototxt's fillers. By default, "
+        "only shipped nets are initialised this way.",
+    )
+    pytorch_init: bool = option(False, "Initialise the weights and biases as PyTorch's layers do.")
     sequence_length: int | None = option(
         None,
-        f"the steps that a recurrent net's gradient goes through; by default, {DEFAULT_SEQUENCE} "
-        "at most",
+        "The number of steps through which a recurrent net backpropagates. The default is at "
+        "most 32.",
         at_least=1,
         at_most=1024,
     )
@@ -99,60 +133,122 @@ class AgentSettings:
     # The actions
     distribution: OneOrByKey | None = option(
         None,
-        "gaussian, von_mises or sde for a Box, and categorical or bernoulli for bits; for one "
-        "part of the action, as in aim=von_mises",
+        "The distribution of the actions: `gaussian`, `von_mises` or `sde` for a Box, and "
+        "`categorical` or `bernoulli` for bits. `aim=von_mises` sets it for one part of a Dict "
+        "action.",
     )
-    squash: bool = option(False, "squash Box actions into their bounds by tanh; otherwise clip")
+    squash: bool = option(
+        False, "Map Box actions into their bounds with tanh, instead of clipping them."
+    )
     log_std_init: float | None = option(
-        None, "the first log_std of a Box; by default, the net's", at_least=-20, at_most=20
+        None,
+        "The initial log standard deviation of Box actions. By default, the net's file decides.",
+        at_least=-20,
+        at_most=20,
     )
     concentration: list[float] | None = option(
         None,
-        "of von_mises: one value, or the first and last of a linear schedule; by default, learnt",
+        "The concentration of `von_mises`: one fixed value, or the first and last value of a "
+        "linear schedule. By default it is learnt.",
         above=0,
         at_most=10**6,
     )
-    use_sde: bool = option(False, "state-dependent noise: the same as distribution=sde")
+    use_sde: bool = option(
+        False, "Explore with state-dependent noise. This is the same as `distribution=sde`."
+    )
     sde_sample_freq: int = option(
-        -1, "draw sde's noise anew every so many steps; -1 for once in a rollout", at_least=-1
+        -1,
+        "The number of steps after which state-dependent noise is drawn again. With -1 it is "
+        "drawn once for each rollout.",
+        at_least=-1,
     )
     part_rewards: dict[str, str] = option(
-        {}, "the key in info of a part's own reward, as in stop=stop_reward"
+        {},
+        "Give a part of a Dict action its own reward, which is read from this key of `info`, as "
+        "in `stop=stop_reward`.",
     )
 
     # The update
-    solver: File = option("adam", "a solver prototxt, or adam, torch_adam, rmsprop or sgd")
+    solver: File = option(
+        "adam", "A solver prototxt file, or one of `adam`, `torch_adam`, `rmsprop` and `sgd`."
+    )
     learning_rate: Schedule | None = option(
-        None, "lin_1e-3 falls linearly to 0; by default, the solver's base_lr", at_least=0
+        None,
+        "The learning rate. `lin_1e-3` falls linearly from 1e-3 to 0. If it is not set, the "
+        "solver's `base_lr` is used.",
+        at_least=0,
     )
-    max_grad_norm: float | None = option(0.5, "clip the gradient to this norm", above=0)
+    max_grad_norm: float | None = option(
+        0.5, "The norm to which the gradient is clipped. `none` turns clipping off.", above=0
+    )
     batch_size: int | None = option(
-        DEFAULT_BATCH, "rows in a batch; none for the whole rollout", at_least=1
+        DEFAULT_BATCH,
+        "The number of samples in a minibatch. With `none`, the whole rollout is one minibatch.",
+        at_least=1,
     )
-    select: str = option("mask", "how sample weights enter the net", choices=("mask", "gather"))
+    select: str = option(
+        "mask",
+        "Whether the sample weights enter the net as the advantage mask or through a gather "
+        "layer. The gradient is the same.",
+        choices=("mask", "gather"),
+    )
     update: str = option(
         "sequential",
-        "update after each batch, or add all batches' gradients up and update once",
+        "`sequential` takes a solver step after each minibatch. `accumulate` adds up the "
+        "gradients of all minibatches and takes one step.",
         choices=("sequential", "accumulate"),
     )
 
     # The envs
-    env_kwargs: dict[str, Any] = option({}, "arguments for the env, as in gravity=-5")
-    wrappers: Wrappers = option([], "wrappers for each env: Name, module:Name, {Name: {arguments}}")
-    frame_stack: int = option(1, "how many observations to stack", at_least=1, at_most=1024)
-    info_keys: list[str] = option([], "numbers in an episode's last info, to log as rollout/KEY")
-    normalize_obs: bool = option(False, "scale observations by their running mean and deviation")
-    normalize_reward: bool = option(False, "scale rewards by the running deviation of the return")
-    reward_scale: float = option(1.0, "multiply the rewards that are learnt from", above=0)
-    clip_reward: float | None = option(None, "clip the rewards that are learnt from", above=0)
+    env_kwargs: dict[str, Any] = option({}, "Keyword arguments for the env, as in `gravity=-5`.")
+    wrappers: Wrappers = option(
+        [], "Wrappers for each env, each given as `Name`, `module:Name` or `{Name: {arguments}}`."
+    )
+    frame_stack: int = option(
+        1,
+        "The number of consecutive observations that are stacked into one.",
+        at_least=1,
+        at_most=1024,
+    )
+    info_keys: list[str] = option(
+        [], "Keys of numbers in an episode's last `info`. Each is logged as `rollout/KEY`."
+    )
+    normalize_obs: bool = option(
+        False, "Normalise the observations by their running mean and standard deviation."
+    )
+    normalize_reward: bool = option(
+        False, "Divide the rewards by the running standard deviation of the discounted return."
+    )
+    reward_scale: float = option(
+        1.0,
+        "A factor for the rewards that the algorithm learns from. Scores are not affected.",
+        above=0,
+    )
+    clip_reward: float | None = option(
+        None,
+        "Clip the rewards that the algorithm learns from to plus or minus this value.",
+        above=0,
+    )
 
     # Speed
-    fast: bool = option(True, "use the tuned layers and solvers; otherwise stock Caffe alone")
-    workers: int = option(0, "step the envs in this many other processes", at_least=0, at_most=1024)
-    native_vector: bool = option(False, "use the env's own vector form, if it registers one")
-    envpool: bool = option(False, "train on envpool's C++ version of the env, in threads")
+    fast: bool = option(
+        True, "Use caffepg's tuned layers and solvers. `--no-fast` uses only those of stock Caffe."
+    )
+    workers: int = option(
+        0,
+        "The number of worker processes that step the envs. With 0, this process steps them.",
+        at_least=0,
+        at_most=1024,
+    )
+    native_vector: bool = option(
+        False, "Use the env's own vectorised implementation, if it registers one."
+    )
+    envpool: bool = option(False, "Train on envpool's multithreaded C++ version of the env.")
     threads: int | None = option(
-        None, "BLAS threads; by default, 1 unless the net is large", at_least=1, at_most=1024
+        None,
+        "The number of threads for matrix products. The default is 1, unless the net is large.",
+        at_least=1,
+        at_most=1024,
     )
 
     def steps_per_rollout(self) -> int | None:
@@ -238,26 +334,41 @@ class Settings(AgentSettings):
     """
 
     eval_freq: int | None = option(
-        None, "evaluate every so many steps, and keep the best model", at_least=1
+        None,
+        "Evaluate the policy after every so many env steps, and keep the best model.",
+        at_least=1,
     )
     n_eval_episodes: int = option(
-        10, "episodes in each evaluation; 0 skips the one that ends the command", at_least=0
+        10,
+        "The number of episodes in each evaluation. With 0, the final evaluation is skipped.",
+        at_least=0,
     )
-    eval_env: str | None = option(None, "the env id to evaluate on; by default, the run's own env")
+    eval_env: str | None = option(
+        None, "The id of the env to evaluate on. The default is the env that the run trains on."
+    )
     eval_env_kwargs: dict[str, Any] = option(
-        {}, "arguments for the env of an evaluation, on top of env_kwargs if it is the same env"
+        {},
+        "Keyword arguments for the env of an evaluation. If that is the training env, they "
+        "override its `env_kwargs`.",
     )
     best_by: str = option(
         "mean_reward",
-        "the evaluation metric whose highest value picks the best model: success_rate, or one of "
-        "info_keys; -KEY for its lowest value",
+        "The evaluation metric whose highest value picks the best model: `mean_reward`, "
+        "`success_rate` or one of `info_keys`. With `-KEY`, the lowest value is best.",
     )
-    target_score: float | None = option(None, "stop once an evaluation's mean reaches this")
+    target_score: float | None = option(
+        None, "Stop training once the mean return of an evaluation reaches this score."
+    )
     checkpoint_freq: int | None = option(
-        None, "checkpoint every so many steps; by default, about every 10 seconds", at_least=1
+        None,
+        "The number of env steps between checkpoints. By default, a checkpoint is written about "
+        "every 10 seconds.",
+        at_least=1,
     )
-    tensorboard: bool = option(False, "write TensorBoard event files")
-    callbacks: list[str] = option([], "subclasses of caffepg.Callback, each as module:Class")
+    tensorboard: bool = option(False, "Write TensorBoard event files into the run directory.")
+    callbacks: list[str] = option(
+        [], "Subclasses of `caffepg.Callback`, each given as `module:Class`."
+    )
 
     def evaluates_every(self) -> int | None:
         """Tell how many env steps lie between evaluations.
@@ -290,9 +401,11 @@ class PolicyGradientSettings(Settings):
     """
 
     ent_coef: Schedule = option(
-        0.0, "the coefficient of the entropy bonus; lin_0.01 falls linearly to 0", at_least=0
+        0.0,
+        "The coefficient of the entropy bonus. `lin_0.01` falls linearly from 0.01 to 0.",
+        at_least=0,
     )
-    normalize_advantage: bool = option(False, "standardise the advantages of each batch")
+    normalize_advantage: bool = option(False, "Standardise the advantages of each minibatch.")
 
     def __post_init__(self) -> None:
         # A rollout of whole episodes has no fixed size that a batch could have.
@@ -311,10 +424,14 @@ class GroupSettings(PolicyGradientSettings):
             deviation.
     """
 
-    group_size: int = option(4, "episodes from each start state", at_least=2)
+    group_size: int = option(
+        4, "The number of episodes that start from the same state and are compared.", at_least=2
+    )
     baseline: str = option(
         "leave_one_out",
-        "subtract the mean of the group's others, or of all, or also divide by their deviation",
+        "`leave_one_out` subtracts the mean return of the group's other episodes. `mean` "
+        "subtracts the mean of the whole group, and `normalized` also divides by its standard "
+        "deviation.",
         choices=("leave_one_out", "mean", "normalized"),
     )
     n_envs: int = 16

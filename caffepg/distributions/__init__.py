@@ -71,7 +71,9 @@ def for_space(space: Any, names: Mapping[str, str], squash: bool = False) -> Dis
         leaves.append(kind(kind.actions_for(part, squash), name))
     boxes = [leaf for leaf in leaves if isinstance(leaf.actions, BoxActions)]
     if squash and boxes and not any(leaf.actions.squash for leaf in boxes):
-        raise CaffePGError(f"squash does not go with {boxes[0].name}, which bounds its own actions")
+        raise CaffePGError(
+            f"squash cannot be used with {boxes[0].name}, which bounds its own actions"
+        )
     if not leaves[0].part:
         return leaves[0]
     return Composite(CompositeActions(space, {x.part: x.actions for x in leaves}), leaves)

@@ -43,7 +43,10 @@ class Greedy(Distribution):
 
     def __init__(self, actions: Any) -> None:
         if not isinstance(actions.space, spaces.Discrete):
-            cause = f"as every greedy policy does, not {actions.space}; ppo takes those"
+            cause = (
+                f"as every greedy policy does, not {actions.space}; ppo can train on this action "
+                "space"
+            )
             raise CaffePGError(f"{self.algorithm} needs Discrete actions, {cause}")
         super().__init__(actions)
         self.width = actions.width

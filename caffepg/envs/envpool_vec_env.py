@@ -59,7 +59,7 @@ def task_for(
     if frame_stack > 1:
         raise CaffePGError("envpool takes frame_stack only for Atari games")
     if is_image(core.observation_space):
-        raise CaffePGError(f"envpool draws the images of {spec.id} otherwise than Gymnasium does")
+        raise CaffePGError(f"envpool draws the images of {spec.id} differently from Gymnasium")
     _check_names("env_kwargs", kwargs, {"max_episode_steps"})
     limit = kwargs.get("max_episode_steps") or spec.max_episode_steps
     config = {"max_episode_steps": limit if 0 < (limit or 0) < NO_LIMIT else NO_LIMIT}

@@ -31,7 +31,9 @@ class FinalInfoReader:
         for info in infos:
             for key in sorted(self._not_yet_missed - info.keys()) if self._not_yet_missed else ():
                 log.warning(
-                    "an episode's last info has no %r; its mean is of those that have one", key
+                    "an episode's last info has no %r; the logged mean covers only the episodes "
+                    "that have that key",
+                    key,
                 )
                 self._not_yet_missed.remove(key)
             if info and not self._names.keys().isdisjoint(info):
@@ -42,7 +44,9 @@ class FinalInfoReader:
         numbers = {key: as_number(info[key]) for key in self._names if key in info}
         for key in self._asked_for & info.keys():
             if math.isnan(numbers[key]) and not isinstance(info[key], float):
-                raise CaffePGError(f"info_keys: info[{key!r}] is {info[key]!r:.80}, and no number")
+                raise CaffePGError(
+                    f"info_keys: info[{key!r}] is {info[key]!r:.80}, which is not a number"
+                )
         return {self._names[key]: n for key, n in numbers.items() if math.isfinite(n)}
 
 

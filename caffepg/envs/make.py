@@ -224,9 +224,9 @@ class EnvOverrides(NamedTuple):
     ) -> VecEnv:
         """Make one env to evaluate on, or one in each worker, and have `stack` close it."""
         if is_object(source) and self.env_kwargs:
-            raise CaffePGError("env_kwargs needs an env id or a function, not an env that exists")
+            raise CaffePGError("env_kwargs needs an env id or a function, not an env object")
         if is_object(source) and workers:
-            raise CaffePGError("workers needs an env id or a function, not an env that exists")
+            raise CaffePGError("workers needs an env id or a function, not an env object")
         vec_env = self.apply(factory, source).make_vec_env(source, workers or 1, workers)
         stack.callback(vec_env.close)
         env = vec_env.envs[0] if isinstance(vec_env, SerialVecEnv) else source
@@ -258,7 +258,7 @@ def _check_wrappers(factory: EnvFactory, env: gym.Env, is_used_as_it_is: bool) -
             log.warning("an env object is used as it is, and this one lacks the run's %s", name)
         elif not is_used_as_it_is and present.count(name) > wanted.count(name):
             log.warning(
-                "the env has a %s of its own, and the run's now wraps it again. To have it used as "
-                "it is, give the env itself in place of its id or function",
+                "the env has a %s of its own, and the run adds the same wrapper again. To use "
+                "the env unchanged, pass the env object instead of its id or function",
                 name,
             )

@@ -236,7 +236,7 @@ class Slots:
         for slot, value in zip(slots, given):
             rewards[slot] = reward = float(value) if isinstance(value, float) else as_number(value)
             if not math.isfinite(reward):
-                raise self._error(slot, f"the reward {value!r} (NaN, infinite or no number)")
+                raise self._error(slot, f"the reward {value!r} (NaN, infinite or not a number)")
         return rewards
 
     def _check_masks(self, action_mask: np.ndarray) -> None:

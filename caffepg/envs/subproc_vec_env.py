@@ -121,7 +121,10 @@ class SubprocVecEnv:
     ) -> dict[int, Any]:
         """Call a SerialVecEnv method in each worker in `arguments`, and return the replies."""
         if self._is_mid_message:
-            raise CaffePGError("an interrupt has cut off a message to the env workers; start again")
+            raise CaffePGError(
+                "an interrupt has cut off a message to the env workers; make a new agent, or "
+                "resume the run"
+            )
         while self._awaited:  # An interrupt or an error has left these replies unread.
             with contextlib.suppress(CaffePGError):
                 self._replies()

@@ -25,7 +25,9 @@ def critic_graph(
     if is_shipped and architecture.is_asked_for(settings):
         graph = architecture.reshaped(graph, settings)
     if has_recurrence(graph.pruned(["q"])):
-        raise CaffePGError(f"{graph.origin} is recurrent, and a critic of the action cannot be")
+        raise CaffePGError(
+            f"{graph.origin} is recurrent, and a critic of the action cannot be recurrent"
+        )
     graph = net_file.needed_part(graph, ["q"], is_shipped, ())
     graph.resize("q", 1)
     if is_shipped and observations.images:

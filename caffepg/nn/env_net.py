@@ -132,8 +132,9 @@ def _needed_part(graph: Graph, needed: list[str], outputs: Outputs, name: str | 
     is_recurrent = recurrent.has_recurrence(graph.pruned([*present, *needed]) if present else graph)
     if is_recurrent and (outputs.critic == "q" or isinstance(outputs.distribution, Greedy)):
         raise CaffePGError(
-            f"{graph.origin} is recurrent, and an algorithm that learns `q` or Atoms cannot be. "
-            "Use reinforce, a2c, ppo, rloo or grpo, or frame_stack in place of the recurrence"
+            f"{graph.origin} is recurrent, and an algorithm that learns `q` or Atoms cannot use a "
+            "recurrent net. Use reinforce, a2c, ppo, trpo, rloo or grpo, or frame_stack in place "
+            "of the recurrence"
         )
     return net_file.needed_part(graph, needed, is_shipped(name), outputs.extras)
 

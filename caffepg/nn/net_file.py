@@ -21,9 +21,9 @@ def is_shipped(name: str | None) -> bool:
 
 
 def refuse(problems: Iterator[str]) -> None:
-    """Raise the first of `problems`, if there is one."""
-    for problem in problems:
-        raise CaffePGError(problem)
+    """Raise one error that has a line for each of `problems`, if there are any."""
+    if found := list(problems):
+        raise CaffePGError("\n  ".join(found))
 
 
 def read_file(name: str, test_phase: bool = False) -> Graph:
@@ -32,8 +32,8 @@ def read_file(name: str, test_phase: bool = False) -> Graph:
     graph = spec.read_net(path, test_phase)
     if recurrent.states(graph):
         raise CaffePGError(
-            f"{path} is a run's own form of a recurrent net. Start from that run with --from, or "
-            "give the net that it was made from"
+            f"{path} is a recurrent net as a run stores it, which cannot be read as a new net. "
+            "Start from that run with --from, or give the net that it was made from"
         )
     if any(layer.type == "Python" for layer in graph.layers):
         runtime.find_modules_in(path.resolve().parent)
@@ -116,7 +116,8 @@ def needed_part(graph: Graph, needed: list[str], shipped: bool, extras: Sequence
             advice = "; critic_net=value adds a critic" if output in CRITICS else ""
             raise CaffePGError(
                 f"{graph.origin} has no blob {output!r}. If one of its blobs "
-                f"({', '.join(graph.blobs[-12:])}) is that, say so: blobs {output}=NAME{advice}"
+                f"({', '.join(graph.blobs[-12:])}) is that output, name it with the option blobs, "
+                f"as in {output}=NAME{advice}"
             )
     graph = recurrent.as_rows(graph, needed)
     graph = graph.pruned(needed) if shipped else adapt.needed_part(graph, needed)

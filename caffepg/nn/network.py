@@ -207,8 +207,8 @@ class Network(BaseNetwork):
                 )
             if latest.version != self.parameters.version:
                 raise CaffePGError(
-                    "the weights have changed since the latest forward pass, as a step changes "
-                    "them; call forward again"
+                    "the weights have changed since the latest forward pass, for example through "
+                    "step; call forward again"
                 )
             if not (isinstance(grads, _MAPPING) and grads):
                 raise CaffePGError(

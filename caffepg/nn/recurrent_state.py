@@ -60,7 +60,8 @@ class RecurrentState:
             raise CaffePGError(NEEDS_ROLLOUTS)
         if not (from_stored or rollout.from_start.all()):
             raise CaffePGError(
-                "a recurrent policy needs whole episodes to go through another policy's rollout"
+                "a recurrent policy can evaluate another policy's rollout only if that rollout "
+                "has whole episodes"
             )
         states = self.zeros(count_rows(rollout.net_inputs))
         for name in states if from_stored else ():

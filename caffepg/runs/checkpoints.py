@@ -76,7 +76,7 @@ def latest(folder: Path, to_resume: bool = False) -> Checkpoint:
         except (OSError, ValueError, TypeError, AttributeError) as error:
             damage.append(f"the checkpoint {path} is damaged ({error})")
             log.warning("%s; trying the one before it", damage[-1])
-    raise CaffePGError("; ".join([f"{folder.parent} has no whole checkpoint", *damage]))
+    raise CaffePGError("; ".join([f"{folder.parent} has no intact checkpoint", *damage]))
 
 
 def set_aside_after(kept: Path) -> None:

@@ -98,7 +98,11 @@ class RunWriter:
                 current = path.read_bytes() if path.is_file() else None
             if current and not checkpoints.has_copy(self.path / "checkpoints", name, current):
                 aside = files.set_aside(path, "edited")
-                log.warning("a run follows its checkpoint, so the edited %s is now %s", name, aside)
+                log.warning(
+                    "a run is resumed from its checkpoint alone, so the edited %s is now %s",
+                    name,
+                    aside,
+                )
             self.write(name, contents[name])
 
 

@@ -53,7 +53,9 @@ class DiscreteActions:
         raw = _as_rows(self.space, actions, rows) - self.starts
         wrong = (raw < 0) | (raw >= self.sizes) | (raw % 1 != 0)
         if wrong.any():
-            raise CaffePGError(f"{(raw + self.starts)[wrong][0]:g} is no action of {self.space}")
+            raise CaffePGError(
+                f"{(raw + self.starts)[wrong][0]:g} is not an action of {self.space}"
+            )
         return raw.astype(np.intp)
 
     def check_allowed(self, raw: np.ndarray, action_mask: np.ndarray) -> None:

@@ -222,7 +222,9 @@ def resume(
 
         source = saved.env if env is None else env
         if isinstance(env, str) and not is_same_id(env, saved.env):
-            log.warning("%s goes on with the env %s, which it now records", path, env)
+            log.warning(
+                "%s continues on the env %s, which replaces the env that it had recorded", path, env
+            )
             settings.env_kwargs = {}  # They were arguments of the previous env.
         env_id = source if isinstance(source, str) else saved.env
         factory = EnvFactory.of(env_id, vars(settings))

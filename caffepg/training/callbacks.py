@@ -119,8 +119,8 @@ class Callbacks:
             index = next((i for i, x in enumerate(waiting) if type(x).__name__ == name), None)
             if index is None:
                 log.warning(
-                    "the run had the callback %s, and goes on without it and its state. To keep "
-                    "it, give it to resume again, with callback= or --callback",
+                    "the run had the callback %s, and continues without that callback and its "
+                    "state. To keep it, give it to resume again, with callback= or --callback",
                     name,
                 )
             else:

@@ -28,7 +28,7 @@ def check_settings(settings: Settings, env: Any, eval_env: Any) -> None:
     if not settings.evaluates_every():
         if settings.best_by != MEAN_RETURN:
             raise CaffePGError(
-                "best_by chooses among the evaluations of eval_freq, so set that too"
+                "best_by compares the evaluations during training, so set eval_freq too"
             )
     elif not settings.n_eval_episodes:
         raise CaffePGError("eval_freq and target_score need n_eval_episodes above 0")

@@ -53,7 +53,7 @@ class Study(NamedTuple):
         lines = [
             f"Trial {self.best.number} scored {formatting.shown(self.best.score)} in the search.",
             f"On {len(best)} fresh seeds it scores {shown[0]}.",
-            f"The settings from before score {shown[1]} there.",
+            f"The untuned settings score {shown[1]} there.",
         ]
         if not best.mean() > before.mean():
             lines.append("So the search has found nothing better.")

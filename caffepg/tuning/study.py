@@ -50,7 +50,7 @@ def tune(
         out: The study's directory. By default it is made under runs/.
         trials: The number of trials in all.
         seeds: The number of runs in each trial. The trial's score is their mean.
-        confirm: The number of fresh seeds for the best trial, and for the settings from before.
+        confirm: The number of fresh seeds for the best trial, and for the untuned settings.
         space: For each option to search, a list of choices or a dict with "low", "high" and perhaps
             "log"; or the path of a YAML file with the same. By default it is the algorithm's own.
         jobs: The number of trials that run at a time; by default, one for each core.
@@ -91,11 +91,13 @@ def _run(plan: Plan, algorithm: Any, out: Any, trials: Any, confirm: Any, proces
             if not complete:
                 raise CaffePGError("no trial has completed; ask for more trials")
             best = max(complete, key=lambda trial: trial.score)
-            log.info("training trial %d and the settings from before on fresh seeds", best.number)
+            log.info("training trial %d and the untuned settings on fresh seeds", best.number)
             confirmed = _confirmation_scores(plan, algorithm, best, confirm, processes)
             found = Study(path, plan, search.trials(), best, confirmed)
         except KeyboardInterrupt:
-            log.warning("the same command goes on, with --out %s", advice.argument(path))
+            log.warning(
+                "to continue the study, run the same command with --out %s", advice.argument(path)
+            )
             raise
         results.write(found)
     return found
@@ -112,15 +114,15 @@ def _save_or_check_plan(plan: Plan, writer: directory.RunWriter) -> None:
         return
     saved, given = (yamltext.parse(yaml, str(file)) for yaml in (files.read_text(file), text))
     if not isinstance(saved, dict) or saved.get("format_version") != FORMAT_VERSION:
-        raise CaffePGError(f"{file} is damaged, or of a later caffepg")
+        raise CaffePGError(f"{file} is damaged, or was written by a later caffepg")
     # An option that the saved plan lacks was added by a later release, and is not compared.
     options = given["options"]
     differing = [name for name, value in saved["options"].items() if options.get(name) != value]
     differing += [name for name in given if name != "options" and saved.get(name) != given[name]]
     if differing:
         raise CaffePGError(
-            f"{writer.name} holds a study with another {', '.join(differing)}. Go on with the "
-            "command that began it, or choose another --out"
+            f"{writer.name} holds a study with another {', '.join(differing)}. Continue it with "
+            "the command that began it, or choose another --out"
         )
 
 

@@ -90,7 +90,14 @@ def row(name: str, runs: list[dict[str, Any]]) -> list[str]:
     taken = statistics.median(run["steps"] for run in runs)
     steps = f"{round(taken, -5 if taken > 95_000 else -4) // 1000:,.0f}k"
     figures = [f"**{report.median_of(scores)}**", report.each_of(scores)]
-    return [name.split("/")[1], steps, *figures, target, f"{reached} of {len(runs)}", task.published]
+    return [
+        name.split("/")[1],
+        steps,
+        *figures,
+        target,
+        f"{reached} of {len(runs)}",
+        task.published,
+    ]
 
 
 def publish(results: dict[str, Any]) -> None:

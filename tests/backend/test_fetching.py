@@ -216,9 +216,9 @@ def test_the_compiler_works_in_a_path_with_a_space():
         for path in (home / folder.relative_to(moved)).iterdir():
             if path.name != "var" and not (folder / path.name).exists():
                 (folder / path.name).symlink_to(path)
-    source = written('extern "C" int seven() { return 7; }', "seven.cpp")
+    source = written('extern "C" int f() { try { throw 7; } catch (int n) { return n; } }', "f.cpp")
     library = compiler.compiled(source, "a test", moved / "lib/libcaffe.so", moved)
-    assert ctypes.CDLL(str(library)).seven() == 7
+    assert ctypes.CDLL(str(library)).f() == 7
 
 
 @pytest.mark.parametrize(

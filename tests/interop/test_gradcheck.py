@@ -245,8 +245,8 @@ def test_a_layer_that_pytorch_lacks_is_named(gradcheck):
         ("sac", "Pendulum-v1", "outputs: mean, log_std, q"),
         ("td3", "Pendulum-v1", "outputs: mean, q"),
         ("dqn", "CartPole-v1", "outputs: q"),
-        ("dqn", "Pendulum-v1", "`q` needs an input 'action'"),
-        (critic_text(), "Pendulum-v1", "outputs: q"),
+        ("dqn", "Pendulum-v1", "dqn needs Discrete actions"),
+        (critic_text(), "Pendulum-v1", "outputs: mean, log_std, q"),
         (
             re.sub("logits|mean", r"\g<0>_", recurrent_text()).replace("value", "q"),
             None,

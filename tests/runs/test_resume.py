@@ -65,7 +65,7 @@ def test_resume_is_exact(train, algorithm, env, options, caplog):
     assert len(part.metrics) + 1 == len(middle.metrics) < len(whole.metrics)
     assert same_weights(resumed.policy, whole.policy)
     assert untimed(resumed.metrics) == untimed(whole.metrics)
-    assert not caplog.text
+    assert not [text for text in caplog.messages if not text.startswith("steps asks for")]
 
 
 def test_a_schedule_goes_on_from_halfway(train):

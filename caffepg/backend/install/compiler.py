@@ -56,8 +56,10 @@ def _compile(source: Path, flags: list[str], libcaffe: Path, target: Path) -> No
         command = [compiler, *flags, *includes, str(source), str(libcaffe), "-o", str(draft)]
         if compiler != names[-1]:
             # conda's specs file adds the run path without quotes, which fails if the path has a
-            # space. An empty specs file takes its place, and the run path is given here.
-            Path(folder, "specs").touch()
+            # space. GCC's built-in specs take its place, and the run path is given here. An empty
+            # file would not do, because the library could then not catch its own exceptions.
+            specs = subprocess.run([compiler, "-dumpspecs"], capture_output=True).stdout
+            Path(folder, "specs").write_bytes(specs)
             command += [f"-B{folder}", "-Xlinker", f"-rpath={libcaffe.parent}"]
         result = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if result.returncode:

@@ -32,12 +32,19 @@ def needed_part(whole: Graph, outputs: list[str]) -> Graph:
     for output in outputs:
         if output in whole.inputs:
             where = whole.where(next(x.name for x in whole.layers if output in x.top))
-            raise CaffePGError(f"{where}: {output!r} comes from a data layer, so it is no output")
+            raise CaffePGError(
+                f"{where}: {output!r} comes from a data layer, so it cannot be an output"
+            )
     graph = whole.pruned(outputs)
     dropped = [layer.name for layer in whole.layers if layer.name not in graph.places]
     if dropped:
         needed, names = " or ".join(outputs), ", ".join(dropped)
-        log.info("%s: left out, since they do not lead to %s: %s", graph.origin, needed, names)
+        log.info(
+            "%s: these layers are left out, since they do not lead to %s: %s",
+            graph.origin,
+            needed,
+            names,
+        )
     _inherit_shared(graph, whole)
     _use_cpu_engines(graph)
     return with_clean_stops(_with_transforms(graph))
@@ -79,7 +86,10 @@ def _use_cpu_engines(graph: Graph) -> None:
     for layer in graph.layers:
         for field, settings in layer.ListFields():
             if field.name.endswith("_param") and getattr(settings, "engine", 0) == 2:
-                log.info("%s: engine: CUDNN is ignored, on the CPU", graph.where(layer.name))
+                log.info(
+                    "%s: engine: CUDNN is ignored, since caffepg runs on the CPU",
+                    graph.where(layer.name),
+                )
                 settings.ClearField("engine")
 
 

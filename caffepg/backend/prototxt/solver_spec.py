@@ -134,7 +134,10 @@ def _problems(param: Any) -> Iterator[tuple[str, str]]:
     if param.clip_gradients == 0:
         yield "clip_gradients", "clip_gradients: 0 makes every update zero; leave it out"
     if param.iter_size != 1:
-        yield "iter_size", "iter_size is not used; the option update=accumulate does that job"
+        yield (
+            "iter_size",
+            "iter_size is not supported; use the option update=accumulate to add gradients up",
+        )
     if param.regularization_type not in ("L1", "L2"):
         field = "regularization_type"
         yield field, unknown(field, param.regularization_type, ("L1", "L2"))

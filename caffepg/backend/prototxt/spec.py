@@ -181,7 +181,10 @@ def parse_net(text: str, origin: str, test_phase: bool = False) -> Graph:
         if layer.type not in known and layer.type not in legacy.DATA_LAYERS:
             fault = f"{where}: {unknown('layer type', layer.type, known)}"
         elif layer.type in _WITH_PARAMETERS and (layer.name in graph.places or not layer.name):
-            fault = f"{where}: weights are found by name, so it needs one of its own"
+            fault = (
+                f"{where}: weights are found by their layer's name, so this layer needs a name of "
+                "its own"
+            )
         if net.force_backward and not all(layer.propagate_down):
             log.info("%s: force_backward overrides its propagate_down, as in Caffe", where)
             layer.ClearField("propagate_down")
@@ -203,7 +206,7 @@ def _add_inputs(graph: Graph, layer: Any, place: str) -> None:
     for name, shape in legacy.shapes_of(layer).items():
         graph.add_input(name, shape, place)
     if layer.type != "Input":
-        log.info("%s: observations take the place of what it would read", where)
+        log.info("%s: observations take the place of the data that this layer would read", where)
     transform = layer.transform_param
     for field, _ in transform.ListFields():
         if layer.type not in legacy.TRANSFORMING or field.name in ("force_color", "force_gray"):

@@ -41,8 +41,8 @@ def problems(graph: Graph, is_policy: bool = True) -> Iterator[str]:
 def _policy_causes(layer: Any) -> Iterator[str]:
     if layer.type == "Dropout":
         yield (
-            "Dropout makes the update see another policy than the one that acted. To turn it off, "
-            f"as in a deploy net, {_TEST_PHASE}"
+            "Dropout makes the update see a different policy from the one that acted. To turn it "
+            f"off, as in a deploy net, {_TEST_PHASE}"
         )
     if uses_batch_statistics(layer):
         yield (

@@ -232,8 +232,8 @@ def _warn_of_masks(model: Any, policy: Policy, vec_env: Any, episode: Episode) -
             log.warning("the env gives no action masks, so the run may take any action in it")
     elif policy.model.actions.mask_width and (is_offered or _has_attr(vec_env, _MASKS)):
         log.warning(
-            "the env gives action masks, which the model ignores and caffepg obeys. So the run "
-            "acts otherwise wherever the model would take a masked action"
+            "the env gives action masks, which the model ignores and caffepg obeys. So the "
+            "imported policy acts differently wherever the model would take a masked action"
         )
 
 
