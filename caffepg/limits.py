@@ -1,4 +1,4 @@
-"""Size limits, which are checked before anything is allocated. docs/nets.md lists them."""
+"""Size limits, which are checked before anything is allocated. See docs/reference/prototxt.md."""
 
 from __future__ import annotations
 

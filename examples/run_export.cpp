@@ -1,4 +1,4 @@
-// Runs an export with libcaffe alone: run_export FOLDER. docs/runs.md says how to build it.
+// Runs an export with libcaffe alone: run_export FOLDER. docs/how-to/export.md builds it.
 //
 // It reads numbers from standard input, for each step those of the inputs in the order of
 // manifest.json, and prints one line of `action` for each. A recurrent policy's state is carried

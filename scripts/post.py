@@ -4,7 +4,7 @@
 
 The task: a point starts anywhere in [-1, 1], each action moves it 0.1 left or right, and it loses
 its distance from 0 at every step. It is learnt twice from the same seed: with the post's update,
-and with the one that the post wished for. docs/post.md walks through this file.
+and with the one that the post wished for. docs/explanation/post.md explains this file.
 """
 
 import argparse

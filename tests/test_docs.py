@@ -27,29 +27,75 @@ from tests.helpers import (
 )
 
 BENCHMARKS = ROOT / "scripts" / "benchmarks"
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-def test_the_worked_example():
-    shutil.copytree(ROOT / "examples", "examples")
-    written('#!/bin/sh\nexec "$@"\n', "scripts/run").chmod(0o755)  # The tests run in it already.
+def without_numbers(text):
+    """Another CPU rounds differently, and the columns of a table follow the widths of numbers."""
+    return re.sub(r"[- ]*\d[\d,.:e+-]* *", " N ", text)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 10), reason="the export to C needs Python 3.10")
+def test_the_tutorial_prints_what_it_shows():
+    import tutorial
+
+    text = tutorial.PAGE.read_text()
+    assert text.count("```sh") == text.count("```text")  # Each command has its output.
+    followed = tutorial.with_outputs(text, Path.cwd())
+    assert without_numbers(followed) == without_numbers(text)
+    assert float(re.findall(r"ends at (\d+) mm", followed)[0]) == pytest.approx(5000, abs=100)
+    assert Path("dock.py").read_text() == (ROOT / "examples" / "dock.py").read_text()
+
+
+GUIDES = sorted(set((ROOT / "docs" / "how-to").glob("*.md")) - {ROOT / "docs/how-to/install.md"})
+# What must hold once all of a guide's code has run.
+CHECKS = {
+    "callbacks": "run.metrics[-1]['curriculum/length'] < 0.3 and earlier_policy.params()",
+    "from-sb3": "caffepg.load('runs/imported').env_factory.id == 'CartPole-v1'",
+    "own-loss": "abs(dq_da.item() - 1) < 0.2 and kl_gradient.any()",
+    "own-algorithm": "float(capsys.readouterr().out) > 150",
+    "recurrent": "state.any()",
+}
+NEEDS = {"autodiff": "jax", "from-sb3": "stable_baselines3", "export": "emx_onnx_cgen"}
+
+
+@pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.stem)
+def test_a_guides_commands_and_code_run(page, capsys, monkeypatch):
+    """The blocks marked `console` or `bash` are not run, since they need more than the checkout."""
+    pytest.importorskip(NEEDS.get(page.stem, "caffepg"))
+    for folder in ("examples", "prototxt", "scripts"):
+        Path(folder).symlink_to(ROOT / folder)
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     environ = {**ENVIRON, "PATH": f"{Path(sys.executable).parent}:{ENVIRON['PATH']}"}
-    # A busy machine may need more than the page's seconds to get to its first checkpoint.
-    patient = """timeout() {
-        shift 3; "$@" &
-        until [ -s runs/dock/metrics.csv ] || ! kill -0 $!; do sleep 0.1; done
-        kill -INT $!; wait $!
-    }
-    """
-    script = patient + "".join(blocks("docs/example.md", "sh"))
-    result = shell("bash", "-ec", script, env=environ, timeout=300)
-    assert "saved at step" in result.stderr
-    assert result.stdout.endswith(blocks("docs/example.md", "text")[0])
-    assert Path("runs/dock.png").exists() and Path("runs/dock-deploy/policy.onnx").exists()
+    names = {"capsys": capsys}
+    pattern = r"(?:as\s`(\w+\.py)`:\n\n)?```(sh|python)\n(.*?)```"
+    found = re.findall(pattern, page.read_text(), re.DOTALL)
+    assert found
+    for file, language, code in found:
+        if file:
+            written(code, file)
+        elif language == "python":
+            exec(code, names)
+        elif "run_export.cpp" not in code:  # The tests of the export build that program.
+            shell("bash", "-ec", code, env=environ)
+    assert eval(CHECKS.get(page.stem, "True"), names)
+
+
+def test_the_generated_pages_are_current():
+    import reference
+
+    for path, text in reference.pages().items():
+        assert path.read_text() == text, "run scripts/docs/reference.py"
+
+
+def test_the_api_reference_has_every_public_name():
+    text = (ROOT / "docs/reference/api.md").read_text()
+    names = [*caffepg.__all__, *(f"estimators.{name}" for name in caffepg.estimators.__all__)]
+    assert [name for name in names if not re.search(rf"caffepg\.{name}\b", text)] == []
 
 
 def test_the_readmes_python():
@@ -121,15 +167,6 @@ def test_an_example_is_short(name, limit):
     assert len((ROOT / "examples" / f"{name}.py").read_text().splitlines()) < limit
 
 
-def test_the_page_on_policies_and_its_examples_run():
-    shutil.copytree(ROOT / "examples", "examples")
-    commands = [*blocks("docs/policies.md", "sh"), "caffepg train --config examples/sphere.yaml"]
-    for command in commands:
-        shell(*CAFFEPG, *command.partition("#")[0].split()[1:], "--steps", 500)
-    (code,) = blocks("docs/policies.md", "python")
-    shell(sys.executable, "-c", code + "assert state.any()")
-
-
 def test_the_sphere_example_beats_a_random_search():
     import baselines
 
@@ -138,36 +175,11 @@ def test_the_sphere_example_beats_a_random_search():
     assert caffepg.evaluate(run.policy, env, 100).mean() > baselines.sphere(100)[1] + 0.1
 
 
-def test_the_python_of_the_page_on_other_frameworks():
-    for library in ("jax", "stable_baselines3"):
-        pytest.importorskip(library)
-    for code in blocks("docs/comparison.md", "python"):
-        exec(code, {})
-    assert caffepg.load("runs/imported").env_factory.id == "CartPole-v1"
-
-
 def test_the_notebook_runs():
     cells = json.loads((ROOT / "examples" / "mask.ipynb").read_text())["cells"]
     code = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
     check = "assert len(plt.gcf().axes[0].images) == 1 and difference < 1e-6"
     shell(sys.executable, "-c", "\n".join([*code, check]), env={**ENVIRON, "MPLBACKEND": "agg"})
-
-
-def test_the_python_of_the_page_on_own_algorithms():
-    step_by_step, own_file, *_ = blocks("docs/own-algorithm.md", "python")
-    assert float(shell(sys.executable, "-c", step_by_step).stdout) > 150
-    written(own_file, "mine.py")
-    environ = {**ENVIRON, "PATH": f"{Path(sys.executable).parent}:{ENVIRON['PATH']}"}
-    commands = blocks("docs/own-algorithm.md", "sh")[0]
-    assert shell("bash", "-ec", commands, env=environ).stdout.count("run saved in") == 2
-
-
-def test_the_python_of_the_page_on_networks():
-    critic, exact_kl = blocks("docs/network.md", "python")
-    exec(critic, found := {})
-    assert found["dq_da"].item() == pytest.approx(1, abs=0.2)
-    exec(exact_kl, found)
-    assert found["kl_gradient"].any()
 
 
 def test_the_interquartile_mean_and_its_interval():
@@ -183,7 +195,9 @@ def test_links_lead_somewhere_and_tables_are_filled(page):
     text = page.read_text()
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
         assert (page.parent / target).exists(), target
-    assert not re.search(r"<!-- (?!end)[^>]*-->\n<!-- end -->", text)
+    for path in re.findall(r"`((?:caffepg|docs|examples|prototxt|scripts|tests)/[\w./-]*)`", text):
+        assert "NAME" in path or (ROOT / path).exists(), path
+    assert not re.search(r"<!-- (?!end)[^>]*-->\s*<!-- end -->", text)
 
 
 def test_the_docs_name_no_flag_that_does_not_exist():
@@ -192,7 +206,15 @@ def test_the_docs_name_no_flag_that_does_not_exist():
         for folder in ("caffepg/cli", "scripts", "scripts/benchmarks")
         for path in (ROOT / folder).glob("*.py")
     )
-    known = {"help", "beta", "temperature", "version", *re.findall(r'"--([\w-]+)"', source)}
+    known = {
+        "help",
+        "beta",
+        "temperature",
+        "version",
+        "strict",
+        "check",
+        *re.findall(r'"--([\w-]+)"', source),
+    }
     for name in algorithms.NAMES:
         flags = [key.replace("_", "-") for key in options.declared(algorithms.find(name).Settings)]
         known.update(flags, (f"no-{flag}" for flag in flags))
@@ -213,4 +235,24 @@ def test_a_band_starts_where_all_seeds_have_and_one_seed_has_no_interval():
     )
     plots.band(axes, [early, late, late], "", "C0")
     assert axes.lines[0].get_xydata().tolist() == [[5, -500], [9, -500]]
-    assert intervals.shown([3.0]) == "3"
+    assert intervals.shown([3.0]) == "3.00"
+
+
+def test_a_score_is_rounded_to_what_its_seeds_support():
+    import report
+
+    assert report.median_of([3328, 3340.7, 3526]) == "3,300"
+    assert report.median_of([-74, -82, -77.4]) == "-77"
+    assert report.median_of([0.72, 0.781, 0.81]) == "0.78"
+    assert report.median_of([500, 500]) == "500"
+
+
+def test_the_probability_of_improvement_and_the_area_under_a_curve():
+    import intervals
+
+    # Of the six pairs, the first side wins four and ties one. It loses the second task.
+    first_task, second_task = ([1, 3, 4], [1, 2]), ([0, 0], [1, 1])
+    assert intervals.improvement([first_task]).startswith("0.75 [")
+    assert intervals.improvement([first_task, second_task]).startswith("0.38 [")
+    assert intervals.improvement([second_task]) == "0.00 [0.00, 0.00]"
+    assert intervals.area([10, 50, 100], [None, 2, 6]) == pytest.approx(0.5 * 2 + 0.5 * 4)

@@ -51,7 +51,7 @@ class _Settings(AgentSettings):
 
 
 class Agent:
-    """Envs in batch slots, a net and its solver. docs/own-algorithm.md is a guide to this class.
+    """Envs, a net and its solver. docs/how-to/own-algorithm.md is a guide to this class.
 
     Under MPI each rank has its own slots and rollouts, and all ranks must make the same calls.
     Calls from several threads take turns. Once the agent is closed, its methods raise

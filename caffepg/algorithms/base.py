@@ -14,7 +14,7 @@ class Algorithm:
     """The base class of an algorithm. Implement `update`, and pass the subclass to `caffepg.train`.
 
     An algorithm that keeps anything between updates also implements `begin`, `state` and `restore`,
-    so that its runs resume exactly. docs/own-algorithm.md is a guide.
+    so that its runs resume exactly. docs/how-to/own-algorithm.md is a guide.
 
     Args:
         settings: The run's settings, as an instance of `Settings`.

@@ -48,18 +48,24 @@ class _Version(argparse.Action):
         parser.exit()
 
 
-def parse(argv: Sequence[str]) -> argparse.Namespace:
-    """Return the parsed arguments. Underscores in a flag count as dashes, as in --n_envs."""
-    argv = [re.sub(r"^--[^=]*", lambda m: str(m[0]).replace("_", "-"), word) for word in argv]
+def parsers() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
+    """Return the main parser and each command's, without the options of any algorithm."""
     parser = _Parser(prog="caffepg", description="Policy-gradient reinforcement learning on Caffe.")
     text = "Show the version of caffepg, and which Caffe it uses."
     parser.add_argument("--version", action=_Version, nargs=0, help=text)
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     commands = {n: subparsers.add_parser(n, help=h, description=h) for n, h in _COMMANDS.items()}
+    _add_training_flags(commands)
+    _add_other_flags(commands)
+    return parser, commands
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    """Return the parsed arguments. Underscores in a flag count as dashes, as in --n_envs."""
+    argv = [re.sub(r"^--[^=]*", lambda m: str(m[0]).replace("_", "-"), word) for word in argv]
+    parser, commands = parsers()
     if argv and not argv[0].startswith("-") and argv[0] not in commands:
         raise CaffePGError(unknown("command", argv[0], commands))
-    _add_other_flags(commands)
-    _add_training_flags(commands)
     if argv[:1] in (["train"], ["tune"]):
         training_flags.add_options(commands[argv[0]], training_flags.algorithm_in(argv[1:]))
     if argv[:1] == ["check"]:

@@ -1,4 +1,4 @@
-"""Creates, locks, writes and opens run directories. docs/runs.md describes their files.
+"""Creates, locks, writes and opens run directories. docs/reference/runs.md lists their files.
 
 All writes to a run go through its `RunWriter`.
 """

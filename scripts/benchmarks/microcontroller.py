@@ -1,4 +1,4 @@
-"""Cross-compile C exports for a Cortex-M4, and write their sizes into docs/runs.md.
+"""Cross-compile C exports for a Cortex-M4, and write their sizes into the docs.
 
 It needs the extra `c`, and Debian's gcc-arm-none-eabi and libnewlib-arm-none-eabi.
 """

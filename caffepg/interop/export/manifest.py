@@ -1,4 +1,4 @@
-"""Writes manifest.json, which tells a program how to use an export. docs/runs.md describes it."""
+"""Writes manifest.json, which tells how to use an export. See docs/reference/export.md."""
 
 from __future__ import annotations
 

@@ -170,7 +170,7 @@ def test_the_cpp_example_builds_as_the_docs_say_and_carries_the_state(train):
     policy = train("ppo", toys.Aim, net="lstm", squash=True).policy
     manifest = manifest_of(policy)
     assert [entry["name"] for entry in manifest["inputs"]] == ["obs", "state_in"]
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "runs.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/how-to/export.md").read_text(), re.DOTALL)
     (command,) = [block for block in blocks if "run_export.cpp" in block]
     for folder in ("examples", "caffepg"):
         Path(folder).symlink_to(ROOT / folder)

@@ -187,7 +187,9 @@ def test_the_program_in_the_docs_obeys_its_mask():
     policy = policy_on("CartPole-v1", net=INPUT + dense("logits", "obs"))
     policy.set_params({"logits.1": [9, 0]})
     export(policy, OUT, c=True)
-    (program,) = re.findall(r"```c\n(.*?)```", (ROOT / "docs" / "runs.md").read_text(), re.DOTALL)
+    (program,) = re.findall(
+        r"```c\n(.*?)```", (ROOT / "docs/how-to/export.md").read_text(), re.DOTALL
+    )
     shell(*STRICT, "-I", OUT, written(program, "main.c"), OUT / "policy.c", "-lm")
     assert shell("./a.out").stdout == "1\n"
 
