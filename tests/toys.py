@@ -7,6 +7,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+import caffepg
+
 
 class Toy(gym.Env):
     """An env with episodes of `length` steps. Subclasses override `observe` and `reward`."""
@@ -249,3 +251,19 @@ for toy in (
     *(Ragged, Square, Failing, Recall, Seam, Parts),
 ):
     gym.register(f"{toy.__name__}-v0", toy)
+
+
+class Shortening(caffepg.Callback):
+    """Halves CartPole's pole after each update. A stored run names this class."""
+
+    length = 0.5
+
+    def on_update(self, agent, metrics):
+        self.length /= 2
+        agent.envs.set_attr("length", self.length)
+
+    def state(self):
+        return self.length
+
+    def restore(self, state):
+        self.length = state

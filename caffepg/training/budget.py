@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from caffepg.config.settings import Settings
 from caffepg.errors import log
 from caffepg.training.trainer import Trainer
 
@@ -14,7 +15,7 @@ def warn_of_extra_steps(trainer: Trainer, has_final_evaluation: bool) -> None:
     """Count the steps of whole rollouts and of evaluations, as far as a time limit bounds them."""
     settings, asked = trainer.settings, trainer.settings.steps - trainer.steps
     limit = trainer.components.collector.slots.vec_env.time_limit
-    per_slot, every = settings.steps_per_rollout(), settings.evaluates_every()
+    per_slot, every = _steps_per_rollout(settings), settings.evaluates_every()
     if asked <= 0:
         return
     rollout = settings.n_envs * (per_slot or limit or 1)
@@ -41,3 +42,12 @@ def warn_of_extra_steps(trainer: Trainer, has_final_evaluation: bool) -> None:
         *(f"{asked:,}", f"{total:,}", ", and ".join(parts), " or ".join(remedies)),
         ", or raise eval_freq" if every else "",
     )
+
+
+def _steps_per_rollout(settings: Settings) -> int | None:
+    """Return the steps of each slot in a rollout, or None if a rollout has whole episodes."""
+    if type(settings).steps_per_rollout is not Settings.steps_per_rollout:
+        return settings.steps_per_rollout()
+    # An algorithm need not declare the length, but it usually has one of these options for it.
+    lengths = [getattr(settings, name, None) for name in ("train_freq", "n_steps")]
+    return next((length for length in lengths if isinstance(length, int)), None)

@@ -44,7 +44,10 @@ def test_max_steps_env_kwargs_and_render(train, caplog):
     assert caffepg.evaluate(policy, env, 1, env_kwargs={"truncates": False}) == 9
     assert caffepg.evaluate(policy, "Watched-v0", 1, render=True) == 3
     assert Watched.modes == ["human"]
-    for words, options in [("render_mode", {"render": True}), ("exists", {"env_kwargs": {"a": 1}})]:
+    for words, options in [
+        ("render_mode", {"render": True}),
+        ("not an env object", {"env_kwargs": {"a": 1}}),
+    ]:
         with refused(words):
             caffepg.evaluate(policy, toys.Counter(), **options)
 

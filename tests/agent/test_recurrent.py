@@ -95,7 +95,7 @@ def test_other_weights_come_to_their_own_states():
             ours = agent.log_probs(rollout, under=under), agent.values(rollout, under=under)[0]
             assert np.allclose(ours, stepped(policy, rollout), atol=1e-5)
         agent.collect(1)
-        with refused("needs whole episodes"):
+        with refused("has whole episodes"):
             agent.log_probs(agent.collect(1), under=other.policy)
 
 

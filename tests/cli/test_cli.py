@@ -52,7 +52,7 @@ def test_train_prints_plain_lines_a_score_and_the_path():
     assert lines[4] == "net separate, 9,155 weights, predicts logits, value"
     assert lines[5] == "settings the preset for CartPole-v1" and lines[7].endswith(" left")
     assert "may take 6,024" in lines[6]
-    assert all(line.startswith("step ") for line in lines[6:])
+    assert all(line.startswith("step ") for line in lines[7:])
 
 
 def test_a_terminal_gets_a_progress_bar_and_caffes_log_can_be_asked_for():
@@ -104,7 +104,7 @@ def test_flags_of_every_kind_reach_the_settings():
         ("train ppo CartPole-v1 --n-epoch 3", "did you mean '--n-epochs'"),
         ("train ppo CartPole-v1 --gamma 2", "gamma must be"),
         ("train ppo CartPole-v1 --env-kwargs nonsense", "KEY=VALUE"),
-        ("train ppo CartPole-v1 --seeds 1 1", "different seeds"),
+        ("train ppo CartPole-v1 --seeds 1 1", "seeds that all differ"),
         ("train ppo CartPole-v1 --out /dev/null/run", "cannot write"),
         ("resume nowhere", "not a run"),
         ("eval nowhere", "not a run"),

@@ -131,7 +131,7 @@ def test_a_bit_is_the_sigmoid_of_one_logit(end):
         (toys.Parts, {"distribution": {"aims": "sde"}}, "did you mean 'aim'"),
         (toys.Seam, {"concentration": 2}, "concentration needs"),
         (toys.Seam, {"distribution": "von_mises", "concentration": [1, 2, 3]}, "first and a last"),
-        (toys.Seam, {"distribution": "von_mises", "squash": True}, "squash does not go"),
+        (toys.Seam, {"distribution": "von_mises", "squash": True}, "squash cannot be used"),
         (lambda: toys.Seam(action_space=spaces.Box(0, 360)), {"distribution": "von_mises"}, "radi"),
     ],
 )

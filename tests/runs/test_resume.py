@@ -29,6 +29,12 @@ from tests.helpers import (
 EVERYTHING = {"normalize_obs": True, "normalize_reward": True, "learning_rate": "lin_1e-3"}
 
 
+def warnings_but_advice(caplog):
+    """Tiny runs get advice on their number of steps, and toy envs on their action bounds."""
+    advice = ("steps asks for", "the policy starts with actions")
+    return [text for text in caplog.messages if not text.startswith(advice)]
+
+
 @pytest.mark.parametrize(
     "algorithm, env, options",
     [
@@ -65,7 +71,7 @@ def test_resume_is_exact(train, algorithm, env, options, caplog):
     assert len(part.metrics) + 1 == len(middle.metrics) < len(whole.metrics)
     assert same_weights(resumed.policy, whole.policy)
     assert untimed(resumed.metrics) == untimed(whole.metrics)
-    assert not [text for text in caplog.messages if not text.startswith("steps asks for")]
+    assert not warnings_but_advice(caplog)
 
 
 def test_a_schedule_goes_on_from_halfway(train):
@@ -195,7 +201,7 @@ def test_damage_to_any_file_is_named_and_the_checkpoint_before_is_used(train, ca
 
     for path in run.path.glob("checkpoints/*/model.caffemodel"):
         path.write_bytes(b"")
-    with refused("no whole checkpoint"):
+    with refused("no intact checkpoint"):
         caffepg.load(run.path)
 
 
@@ -267,6 +273,6 @@ def test_a_run_of_each_format_version_loads_and_resumes(file, caplog):
     before = rows_written(path)
     caffepg.resume(path, callback=lambda _: False)  # This saves the run in the current format.
     resumed = caffepg.resume(path)
-    assert len(resumed.metrics) > before > 0 and not caplog.text
+    assert len(resumed.metrics) > before > 0 and not warnings_but_advice(caplog)
     for key, array in resumed.policy.params().items():  # Another CPU rounds differently.
         assert np.allclose(array, expected[key], atol=1e-4)

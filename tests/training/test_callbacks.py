@@ -107,7 +107,7 @@ def test_a_callback_that_is_named_comes_back_by_itself(train, caplog):
     assert cli.main("resume part --steps 200".split()) == 0
     assert same_weights(caffepg.load("part"), caffepg.load("whole"))
     caffepg.resume(train(env=LEVELS, callback=Curriculum()), 192)
-    assert "goes on without it" in caplog.text
+    assert "continues without that callback" in caplog.text
 
 
 class Recording(caffepg.Callback):

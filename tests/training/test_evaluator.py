@@ -153,6 +153,7 @@ def test_the_real_number_of_steps_is_said_up_front(train, caplog):
     assert "may take 856" in caplog.text and "n_steps or n_eval_episodes" in caplog.text
     caplog.clear()
     train(env=make, steps=2000, final_evaluation=True)
+    train("c51", make, steps=50, n_envs=8)  # Its rollouts are short, and not whole episodes.
     assert not caplog.messages
 
 

@@ -212,8 +212,8 @@ def returning(metrics):
     [
         ("nowhere:Mine", "cannot import nowhere:Mine.*No module named"),
         ("mine.py:Mine", "name its module"),
-        ("tests.toys:Sign", "no subclass of caffepg.Algorithm"),
-        (Forgetful(None), "no subclass"),
+        ("tests.toys:Sign", "not a subclass of caffepg.Algorithm"),
+        (Forgetful(None), "not a subclass"),
         (caffepg.Algorithm, "needs a method update"),
         (variant(restore=caffepg.Algorithm.restore), "no restore"),
         (variant(Settings=dict), "subclass of caffepg.Settings"),

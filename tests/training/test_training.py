@@ -193,7 +193,7 @@ def test_parameters_that_blow_up_are_not_saved(train):
         ({"env": lambda: toys.Aim(action_space=spaces.Box(5, 35, (1,)))}, "squash"),
         ({"env": lambda: toys.Aim(action_space=spaces.Box(-9, -3, (1,)))}, "squash"),
         ({"clip_reward": 10, "normalize_reward": True}, "Leave it out"),
-        ({"env": toys.Aim, "clip_reward": 1}, None),
+        ({"env": lambda: toys.Aim(action_space=spaces.Box(-1, 4, (1,))), "clip_reward": 1}, None),
     ],
 )
 def test_a_default_that_cannot_learn_warns_and_gives_advice(train, caplog, options, advice):
