@@ -6,7 +6,7 @@ n_envs: 40
 batch_size: 40
 update: sequential
 gamma: 1
-learning_rate: lin_3e-3
+learning_rate: lin_3e-4
 
 blobs: {aim: angles, stop: stop_chance}
 distribution: {aim: von_mises}

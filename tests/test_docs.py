@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 
 import caffepg
-from caffepg import algorithms
+from caffepg import algorithms, cli
+from caffepg.backend.runtime import proto
 from caffepg.config import options
 from caffepg.runs import metrics
 from tests.helpers import (
@@ -173,6 +174,18 @@ def test_the_sphere_example_beats_a_random_search():
     env, config = "examples.sphere:Sphere-v0", ROOT / "examples" / "sphere.yaml"
     run = caffepg.train("reinforce", env, steps=15_000, config=config)
     assert caffepg.evaluate(run.policy, env, 100).mean() > baselines.sphere(100)[1] + 0.1
+
+
+def test_the_recipe_for_the_authors_agents_takes_a_step_for_each_batch_of_40():
+    (recipe,) = [x for x in blocks("docs/explanation/post.md", "console") if "von_mises" in x]
+    flags = recipe[recipe.index("--baseline") :].replace("\\", "").split()
+    assert (
+        cli.main(["train", "reinforce", "Pendulum-v1", "--steps", "1", "--out", "run", *flags]) == 0
+    )
+    (row,) = metrics.parse(Path("run/metrics.csv").read_bytes(), "")
+    assert row["time/total_timesteps"] == 5 * 200
+    (solver,) = Path("run").glob("checkpoints/*1000/solver.solverstate")
+    assert proto().SolverState.FromString(solver.read_bytes()).iter == 1000 // 40
 
 
 def test_the_notebook_runs():

@@ -293,7 +293,8 @@ class Agent:
         Args:
             samples: A rollout, or other samples.
             under: Parameters to use in place of the agent's own: a dict like the one from
-                `policy.params()`, or another policy that `check_fits` accepts.
+                `policy.params()`, or another policy that `check_fits` accepts. A recurrent net
+                goes through the rollout again with those parameters, to find its states.
 
         Returns:
             An array with a row for each sample under each of `logits`, or `mean` and `log_std`,

@@ -107,6 +107,9 @@ class Batch:
     def mask(self) -> np.ndarray:
         """The advantage mask of the latest `backward` as Caffe got it, with the rows of padding.
 
+        A recurrent net's mask has the first steps of all sequences, then their second steps, and so
+        on.
+
         Raises:
             CaffePGError: There has been no `backward` with weights.
         """

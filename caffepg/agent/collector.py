@@ -1,4 +1,14 @@
-"""Collects rollouts: the policy acts for all slots in one forward pass, and the envs step."""
+"""Collects rollouts: the policy acts for all envs in one forward pass, and the envs step.
+
+A slot is one env together with its row in the net's batch. The clock counts the steps that all
+slots have taken together. A slot is idle in a step that is not a transition, either because it has
+played its one episode or because a vector env spends that step on a reset. A piece is the part of
+an episode that lies within one rollout.
+
+A checkpoint does not hold the envs. So after a resume, the collector replays the unfinished
+episodes: it resets each env with the episode's seed, and repeats the recorded actions. It also
+repeats the changes, which are the calls that a callback has made through `agent.envs`.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +49,7 @@ def check_rollout_size(steps: int, slots: int, row_bytes: int = 0) -> None:
 
 
 class Collector:
-    """One rank's slots, with their episodes and recurrent states from one rollout to the next."""
+    """The slots of this process, whose episodes and recurrent states continue across rollouts."""
 
     def __init__(
         self, model: Model, vec_env: VecEnv, own_slots: range, settings: AgentSettings, comm: Comm
@@ -59,9 +69,10 @@ class Collector:
         next_seed, keys = self._episodes.next_seed, self._final_infos.keys
         self.slots = Slots(vec_env, *model.codecs, next_seed, keys, own_slots.start)
         self.slots.start()
-        self._mid_episode = True  # whether the slots can go on from where they are
-        self._saved_obs: Inputs | None = None  # where they were at a checkpoint, until replayed
-        self.pending_changes: list[Change] = []  # from before a checkpoint, until they are repeated
+        self._can_continue = True  # If this is False, the next rollout starts new episodes.
+        # These two are set while a replay is due. The replay must end on the saved observations.
+        self._saved_obs: Inputs | None = None
+        self.pending_changes: list[Change] = []
         self._is_outdated = False  # whether the envs have been changed since their first reset
         self._started_at = 0  # the clock at which all episodes were last started
         self._net, self._views = model.network.make_net(model.acting_blobs, vec_env.size)
@@ -78,14 +89,14 @@ class Collector:
     def collect(
         self, n_steps: int | None, exploration: Exploration, info_keys: Sequence[str]
     ) -> tuple[Rollout, list[Episode], list[Episode], list[InfoMetrics]]:
-        """Play `n_steps` in each slot, or without that one whole episode.
+        """Play `n_steps` steps in each slot, or one whole episode if `n_steps` is None.
 
         Returns the rollout, the episodes that ended in it, the episodes that the envs recorded
         themselves, and the metrics from the episodes' last infos.
         """
         model, slots, normalizer = self._model, self.slots, self._model.normalizer
         if n_steps is None:
-            self._mid_episode = self._is_outdated = False
+            self._can_continue = self._is_outdated = False
             self.restore_envs()
             self._start_episodes(once=True)
             self._check_groups()
@@ -98,7 +109,7 @@ class Collector:
         blobs = [self._views[name] for name in model.distribution.sample_blobs]
         keys = list(dict.fromkeys([*info_keys, *self._settings.part_rewards.values()]))
         slots.step_keys = keys
-        self._mid_episode = False  # An exception would leave steps unrecorded.
+        self._can_continue = False  # It stays False if an exception leaves steps unrecorded.
         explores = exploration.epsilon or exploration.action_noise
         first_clock, action_noise = slots.clock, self._action_noise
         for noise in self._noise(n_steps, exploration.epsilon):
@@ -122,7 +133,7 @@ class Collector:
             if keys:
                 row.update({(INFO, key): x for key, x in slots.step_infos.items()})
             buffer.add(row, idle, ends)
-        self._mid_episode = n_steps is not None
+        self._can_continue = n_steps is not None
 
         rollout = buffer.finish(model.codecs, {**slots.obs, **self._states}, slots.action_mask)
         if normalizer:
@@ -151,7 +162,7 @@ class Collector:
         return [score for score in scores if score], metrics
 
     def _advance_states(self, idle: list[int], ends: EpisodeEnds | None) -> None:
-        """Take the next states. A slot's are zero after an episode, and after a step of reset."""
+        """Advance the recurrent states, and zero those of the slots that ended or were idle."""
         blobs = zip(self._states, self._model.recurrent_state.next_blobs)
         self._states = {name: self._views[blob].copy() for name, blob in blobs}
         for name, state in self._states.items() if ends or idle else ():
@@ -170,49 +181,50 @@ class Collector:
     def _continue_episodes(self) -> None:
         self.restore_envs()
         self.renew_first_episodes()
-        if not self._mid_episode:
+        if not self._can_continue:
             self._start_episodes()
 
     def restore_envs(self) -> None:
-        """Bring the envs to where the collector is, after a resume or a change before any step."""
-        saved, changes = self._saved_obs if self._mid_episode else None, self.pending_changes
+        """Replay the unfinished episodes and repeat the changes, if a replay is due."""
+        saved, changes = self._saved_obs if self._can_continue else None, self.pending_changes
         if saved is not None or changes:
             self._saved_obs, self.pending_changes = None, []
-            self._mid_episode = False  # An exception would leave the envs halfway.
+            self._can_continue = False  # It stays False if an exception interrupts the replay.
             arguments = (saved, changes, self._started_at)
-            self._mid_episode = replaying.replay(self.slots, self._episodes, *arguments)
-            if saved is not None and not self._mid_episode:
+            self._can_continue = replaying.replay(self.slots, self._episodes, *arguments)
+            if saved is not None and not self._can_continue:
                 log.warning(
                     "the env cannot be replayed from its seeds and actions, so the unfinished "
                     "episodes start again, and this run will differ from one that never stopped"
                 )
 
     def note_change(self) -> None:
-        """Start the first episodes again if the envs have been changed before their first step."""
+        """Record a change of the envs. If no step has been taken, their first reset is outdated."""
         self._is_outdated = not self.slots.clock
 
     def renew_first_episodes(self) -> None:
+        """Reset the envs again with their first seeds, if their first reset is outdated."""
         if self._is_outdated:
-            self._is_outdated, self._mid_episode = False, True
+            self._is_outdated, self._can_continue = False, True
             self._episodes.rewind()
             self._start_episodes()
 
     def give_up_envs(self) -> None:
-        """Let others use the envs. The next rollout replays the unfinished episodes."""
+        """Let an evaluation use the envs. The next rollout replays the unfinished episodes."""
         if self.pending_changes:
             self.restore_envs()
         self._saved_obs = self._saved_obs or {n: x.copy() for n, x in self.slots.obs.items()}
 
     def steps_to_replay(self) -> int:
-        will_replay = self._mid_episode and self._saved_obs is not None
+        will_replay = self._can_continue and self._saved_obs is not None
         is_possible = replaying.can_replay(self.slots, self._episodes)
         return int(self._episodes.lengths.sum()) if will_replay and is_possible else 0
 
     def skip_replay(self) -> None:
-        self._mid_episode = False
+        self._can_continue = False
 
     def first_replayed_clock(self) -> int:
-        """Return the clock at which the longest episode began that a resume would replay."""
+        """Return the clock at the start of the oldest episode that a resume would replay."""
         is_possible = replaying.can_replay(self.slots, self._episodes)
         return self.slots.clock - (int(self._episodes.lengths.max()) if is_possible else 0)
 
@@ -241,7 +253,7 @@ class Collector:
             before = carried[slots] * (np.diff(slots, prepend=-1) != 0)  # for a slot's first piece
             returns = self.reward_normalizer.running_returns(rewards, rollout.starts, before)
             ends = returns[rollout.starts + rollout.lengths - 1]
-            carried[slots] = ends * ~rollout.finished  # The last piece of each slot stays.
+            carried[slots] = ends * ~rollout.finished  # A slot's last piece is assigned last.
             raw, rewards = rewards, self.reward_normalizer(rewards, returns, self._comm.allreduce)
             factor = self.reward_normalizer.factor * settings.reward_scale
             undo = (raw, rewards * settings.reward_scale, factor)
@@ -273,7 +285,7 @@ class Collector:
             "rng": self._rng.bit_generator.state,
             "clock": self.slots.clock,
             "obs": self._saved_obs or self.slots.obs,
-            "mid_episode": self._mid_episode,
+            "mid_episode": self._can_continue,
             "started_at": self._started_at,
             "memory": list(self._states.values()),
             "episodes": self._episodes.state(),
@@ -282,21 +294,21 @@ class Collector:
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        """Take back a state. Its unfinished episodes are replayed once a rollout continues them."""
+        """Load a checkpoint. Its unfinished episodes are replayed once a rollout needs them."""
         self._restore_statistics(state)
         self._rng.bit_generator.state = state["rng"]
         self._episodes.restore(state["episodes"])
         self._states.update(zip(self._states, state.get("memory", ())))
         if self._action_noise and "action_noise" in state:
             self._action_noise.state[...] = state["action_noise"]
-        self._mid_episode, self._saved_obs = state["mid_episode"], state["obs"]
+        self._can_continue, self._saved_obs = state["mid_episode"], state["obs"]
         self._started_at = state.get("started_at", 0)
 
     def restart(self, states: Sequence[Mapping[str, Any]]) -> None:
-        """Go on with new episodes from the states of another number of ranks."""
+        """Load the statistics of a checkpoint from another number of MPI ranks, but no episodes."""
         self._restore_statistics(states[0])
         self._episodes.abandon(max(max(state["episodes"]["started"]) for state in states))
-        self._mid_episode = False
+        self._can_continue = False
 
     def _restore_statistics(self, state: Mapping[str, Any]) -> None:
         self.slots.clock = state["clock"]
@@ -313,7 +325,7 @@ class Collector:
 def _unnormalized(
     raw: np.ndarray, normalized: np.ndarray, factor: float, rewards: np.ndarray
 ) -> np.ndarray:
-    """Return the env's rewards, plus whatever an algorithm has added to the normalised ones."""
+    """Undo the normalisation of rewards, and keep whatever an algorithm has added to them."""
     return raw + (rewards - normalized) / factor
 
 

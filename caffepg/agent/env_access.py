@@ -14,8 +14,9 @@ class EnvAccess:
     """The envs of an agent, with the three methods that a Gymnasium vector env has for attributes.
 
     The methods reach through wrappers and into worker processes. They do not reach the envs of an
-    evaluation, nor those of another MPI rank. A change before the first step starts the first
-    episodes again. A run's checkpoint keeps the changes, and a resumed run repeats them.
+    evaluation, unless that has to use the training envs, nor those of another MPI rank. A change
+    before the first step starts the first episodes again. A run's checkpoint keeps the changes, and
+    a resumed run repeats them. A call without arguments counts as a change only if it returns None.
 
     Attributes:
         num_envs: The number of envs.

@@ -21,7 +21,7 @@ import caffepg
 from caffepg import Schedule, option
 
 LOG_STD_MIN, LOG_STD_MAX = -20.0, 2.0
-ZERO = np.zeros((1, 1), np.float32)
+ZERO = np.zeros((1, 1), np.float32)  # This is the input of the net that holds log α.
 
 
 class SAC(caffepg.Algorithm):
@@ -70,9 +70,11 @@ class SAC(caffepg.Algorithm):
         self.replay = agent.replay_buffer(s.buffer_size, renormalize=True)
         self.critic = agent.critic(s.n_critics)
         self.target_critic = self.critic.copy()
+
+        # Caffe's optimisers update only nets, so log α is the one parameter of a tiny net.
         solver = {"solver": s.solver, "learning_rate": s.learning_rate}
         self.temperature = agent.network("scalar", shapes={"zero": 1}, **solver)
-        is_new = not self.temperature.params()["scalar.0"].any()  # It may be from `start_from`.
+        is_new = not self.temperature.params()["scalar.0"].any()  # A fine-tune has loaded a value.
         if is_new and isinstance(s.ent_coef, str):
             self.temperature.set_params({"scalar.0": [math.log(s.initial_alpha())]})
         self.n_updates = 0
@@ -80,7 +82,7 @@ class SAC(caffepg.Algorithm):
     def update(self, agent: caffepg.Agent) -> dict[str, float]:
         s, before = self.settings, agent.steps
         noise: dict[str, Any] = {"action_noise": s.action_noise, "noise_std": s.noise_std}
-        epsilon = 1.0 if before < s.learning_starts else 0.0
+        epsilon = 1.0 if before < s.learning_starts else 0.0  # the share of random actions
         self.replay.add(agent.collect(s.steps_per_rollout(), epsilon=epsilon, **noise))
         metrics = {}
         for _ in range(s.count_gradient_steps(before, agent.steps)):
@@ -101,8 +103,8 @@ class SAC(caffepg.Algorithm):
         alpha = s.ent_coef
         if isinstance(alpha, str):
             alpha = math.exp(self.temperature.forward({"zero": ZERO})["scalar"].item())
-            entropy = -actions.shape[1] if isinstance(s.target_entropy, str) else s.target_entropy
-            self.temperature.backward({"scalar": np.array([[-(mean_log_prob + entropy)]])})
+            target = -actions.shape[1] if isinstance(s.target_entropy, str) else s.target_entropy
+            self.temperature.backward({"scalar": np.array([[-(mean_log_prob + target)]])})
             self.temperature.step()
 
         # The critic. Termination removes the entropy term too.
@@ -119,6 +121,8 @@ class SAC(caffepg.Algorithm):
         q = self.critic.forward({**inputs, "action": actions}, gradients_for=["action"])["q"]
         is_lowest = q.argmin(axis=1)[:, None] == np.arange(s.n_critics)
         dq_da = self.critic.backward({"q": is_lowest}, inputs=["action"], params=False)["action"]
+        # With ε fixed, ∂log π/∂u = 2a and ∂a/∂u = 1 − a². For log σ, ∂u/∂log σ = σ ε, and the term
+        # −log σ in log π adds −α. Unlike `critic.backward`, `batch.backward` divides by the rows.
         d_mean = 2 * alpha * actions - (1 - actions * actions) * dq_da
         is_unclipped = (actor["log_std"] >= LOG_STD_MIN) & (actor["log_std"] <= LOG_STD_MAX)
         batch.backward(grads={"mean": d_mean, "log_std": (d_mean * offsets - alpha) * is_unclipped})

@@ -99,7 +99,9 @@ def _add_training_flags(commands: dict[str, Any]) -> None:
     )
 
     add = commands["tune"].add_argument
-    text = "The directory of the study, by default under runs/. The same command resumes a study."
+    text = (
+        "The directory of the study to start or to continue. The default is a new one under runs/."
+    )
     add("--out", metavar="DIR", help=text)
     add("--trials", metavar="N", default=30, help="The total number of trials (default: 30).")
     add("--seeds", metavar="N", default=2, help="The number of runs in each trial (default: 2).")

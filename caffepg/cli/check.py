@@ -50,7 +50,7 @@ def with_env(
             graphs, outputs = [*graphs, critic], [*outputs, "q"]
         for graph in graphs:
             _print_table(graph.bind(batch))
-    print(f"outputs: {', '.join(outputs)}\nnothing to refuse for {algorithms.name_of(kind)}")
+    print(f"outputs: {', '.join(outputs)}\n{algorithms.name_of(kind)} can train this net")
 
 
 def _file_of(name: str, given: Mapping[str, Any]) -> Graph:
@@ -119,7 +119,10 @@ def check(settings: AgentSettings, name: str) -> None:
         if not any(str(error).split(": ")[0] == problem.split(": ")[0] for problem in problems):
             problems.append(str(error))
     _refuse(problems)
-    print(f"outputs: {', '.join(present)}\nnothing to refuse; --env checks all that training does")
+    print(
+        f"outputs: {', '.join(present)}\nfound no problem; add --env for the other checks that "
+        "training makes"
+    )
 
 
 def _refuse(problems: list[str]) -> None:

@@ -43,7 +43,7 @@ def check_env(env: str, given: Mapping[str, Any]) -> int:
     for text in dict.fromkeys([*found, *ours]):
         print(f"warning: {text}")
     if not (found or ours):
-        print("nothing to warn of")
+        print("found no problem")
     return int(bool(found or ours))
 
 

@@ -76,6 +76,11 @@ class Distribution(abc.ABC):
         self.sizes = dict.fromkeys(self.sample_blobs, actions.width)  # the values in each row
         self.leaves: Sequence[Distribution] = [self]  # With parts, it has each part's distribution.
 
+    @staticmethod
+    def actions_for(space: Any, squash: bool) -> Any:
+        """Return the converter for an action space. Each class in `DISTRIBUTIONS` defines this."""
+        raise NotImplementedError
+
     # The net
 
     def adapt(self, graph: Graph, settings: AgentSettings) -> Distribution:

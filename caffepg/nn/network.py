@@ -70,7 +70,8 @@ class Network(BaseNetwork):
         batch_size: The rows that Caffe computes in one pass; by default, as many as in the file.
         solver: "adam", "rmsprop", "sgd", or the path of a solver prototxt.
         learning_rate: Replaces the solver's `base_lr`.
-        max_grad_norm: Clips the gradient to this norm in each step.
+        max_grad_norm: Clips the gradient to this norm in each step. Without it, a shipped solver
+            does not clip.
         phase: "train", or "test" for a deploy net, in which Dropout does nothing and BatchNorm uses
             its stored statistics.
         weights: The path of a caffemodel. The layers whose names match start from it.

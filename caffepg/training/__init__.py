@@ -243,7 +243,7 @@ def resume(
             # A target that has been reached would stop the extended run at once.
             settings.target_score = trainer.settings.target_score = None
         if verbose and writer:
-            source_names = [f"those of step {trainer.steps:,}"]
+            source_names = [f"from the checkpoint at step {trainer.steps:,}"]
             progress.say(progress.banner(name, trainer.components, source_names))
         if writer:
             budget.warn_of_extra_steps(trainer, final_evaluation)

@@ -38,7 +38,7 @@ def tune(
 ) -> Study:
     """Search for good settings with Optuna, and confirm the best trial on fresh seeds.
 
-    The same call continues a study that was stopped, and a higher `trials` extends a study.
+    The same call with the same `out` continues a study, and a higher `trials` extends it.
 
     Example:
         study = caffepg.tune("ppo", "FrozenLake-v1", steps=20_000, space={"gamma": [0.9, 0.99]})
