@@ -186,7 +186,8 @@ def settings_for(
         log.warning("env_kwargs replaces those of the config or preset, so %s is unset", dropped)
     for name in ("env_kwargs", "wrappers", "frame_stack", "workers", "native_vector", "envpool"):
         if is_object(env) and getattr(settings, name) != getattr(AgentSettings(), name):
-            raise CaffePGError(f"{name} needs an env id or a function, not an env object")
+            other = "" if name in ("native_vector", "envpool") else " or a function"
+            raise CaffePGError(f"{name} needs an env id{other}, not an env object")
     sources.dump(None, None, settings)  # This refuses what could not be saved.
     return settings
 

@@ -120,9 +120,12 @@ def main() -> None:
     unknown = [name for name in args.tasks if name not in TASKS]
     if unknown:
         parser.error(f"{unknown[0]} is none of {', '.join(TASKS)}")
+    names = args.tasks or list(TASKS)
+    jobs = [(name, seed) for name in names for seed in range(TASKS[name].seeds)]
     with multiprocessing.Pool(args.jobs, maxtasksperchild=1) as pool:
-        for name in args.tasks or TASKS:
-            runs = pool.map(score, [(name, seed) for seed in range(TASKS[name].seeds)], 1)
+        scores = pool.imap(score, jobs)
+        for name in names:
+            runs = [next(scores) for _ in range(TASKS[name].seeds)]
             publish(report.store("learning", name, runs))
 
 

@@ -121,7 +121,7 @@ def test_a_group_shares_its_start_and_each_rollout_has_new_ones():
         ("tests.toys:Sign-v0", {}, "Gymnasium's own envs"),
         ("Blackjack-v1", {}, "observations Box.*Tuple"),
         (toys.Sign, {}, "not a function"),
-        (toys.Sign(), {}, "not an env that exists"),
+        (toys.Sign(), {}, "not an env object"),
         ("ALE/Pooyan-v5", ATARI, "crops the screen"),
         (PONG, {}, "need AtariPreprocessing"),
         (PONG, {**ATARI, "wrappers": [{"AtariPreprocessing": {"scale_obs": True}}]}, "scale_obs"),

@@ -21,27 +21,14 @@ from caffepg.training.trainer import in_memory
 from tests import toys
 from tests.helpers import ROOT, refused, same_weights, shell, written
 from tests.interop.export import readers
+from tests.interop.sb3_models import BOX, model_of, named_env, perturbed, replaying, sb3, torch, vec
 
-sb3, torch = pytest.importorskip("stable_baselines3"), pytest.importorskip("torch")
-vec = pytest.importorskip("stable_baselines3.common.vec_env")
 nn = torch.nn
 IMAGE = spaces.Box(0, 255, (36, 40, 3), np.uint8)
-BOX = spaces.Box(np.float32([-1, 0]), np.float32([1, 3]))
 
 
 def random_env(**attributes):
     return vec.DummyVecEnv([lambda: toys.Random(**attributes)])
-
-
-def named_env(name):
-    return vec.DummyVecEnv([lambda: gym.make(name, max_episode_steps=20)])
-
-
-def perturbed(model):
-    with torch.no_grad():
-        for param in model.policy.parameters():
-            param += 0.5 * torch.randn_like(param) / np.sqrt(np.prod(param.shape[1:]))
-    return model
 
 
 def value_of(policy, tensor):
@@ -76,17 +63,6 @@ def played(model, steps=40):
     if isinstance(raws[0], dict):
         return {key: joined([raw[key] for raw in raws]) for key in raws[0]}, actions, values
     return joined(raws), np.array(actions), values
-
-
-def model_of(env, algorithm="PPO", policy="MlpPolicy", use_sde=False, **more):
-    model = getattr(sb3, algorithm)(policy, env, seed=0, use_sde=use_sde, policy_kwargs=more)
-    return perturbed(model)
-
-
-def replaying(algorithm, env, policy="MlpPolicy", net_arch=(7, 5), options=(), **more):
-    options = {"seed": 0, "buffer_size": 1, **dict(options)}
-    more["net_arch"] = net_arch if isinstance(net_arch, dict) else list(net_arch)
-    return perturbed(getattr(sb3, algorithm)(policy, env, policy_kwargs=more, **options))
 
 
 def trpo():

@@ -9,7 +9,7 @@ import caffepg
 from caffepg import cli
 from tests import toys
 from tests.helpers import refused
-from tests.interop.test_from_sb3 import BOX, perturbed
+from tests.interop.sb3_models import BOX, perturbed
 
 contrib = pytest.importorskip("sb3_contrib")
 ActionMasker = pytest.importorskip("sb3_contrib.common.wrappers").ActionMasker

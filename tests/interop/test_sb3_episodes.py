@@ -17,7 +17,7 @@ from caffepg.config import sources
 from caffepg.training import settings_of
 from tests import toys
 from tests.helpers import refused
-from tests.interop.test_from_sb3 import BOX, model_of, named_env, replaying, sb3, torch, vec
+from tests.interop.sb3_models import BOX, model_of, named_env, replaying, sb3, torch, vec
 
 Monitor = sb3.common.monitor.Monitor
 NUMBERS = itertools.count()
