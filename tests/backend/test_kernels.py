@@ -207,7 +207,9 @@ def test_the_kernels_keep_no_references():
             arrays = [x for x in arguments if isinstance(x, (np.ndarray, dict, list))]
             before = list(map(sys.getrefcount, arrays))
             result = getattr(kernels, name)(*arguments)
-            assert not isinstance(result, (np.ndarray, dict)) or sys.getrefcount(result) == 2
+            if isinstance(result, (np.ndarray, dict)):
+                fresh = object()  # What getrefcount adds itself depends on the version of Python.
+                assert sys.getrefcount(result) == sys.getrefcount(fresh)
             assert list(map(sys.getrefcount, arrays)) == before
 
 
