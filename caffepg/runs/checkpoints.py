@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import hashlib
 import io
 import json
@@ -21,6 +22,7 @@ KEEP = 3
 _SUMS = "checksums.json"
 # The columns of a large replay buffer have files of their own, which only a resume reads.
 _LARGE, _LARGE_BYTES = "replay.", 2**20
+_DAMAGE = (FileNotFoundError, IsADirectoryError, NotADirectoryError, ValueError)
 
 
 class Checkpoint(NamedTuple):
@@ -68,14 +70,23 @@ def latest(folder: Path, to_resume: bool = False) -> Checkpoint:
     """Return the newest intact checkpoint, and warn of each newer one that is damaged.
 
     The files of a large replay buffer are read and checked only with `to_resume`.
+
+    Only missing or wrong contents count as damage. Any other failure, such as too little memory,
+    says nothing about the checkpoint, and falling back would discard the training since the last.
+
+    Raises:
+        CaffePGError: No checkpoint is intact, or this process cannot read one.
     """
     damage = []
     for path in _newest_first(folder):
         try:
             return Checkpoint(path, _verified(path, to_resume))
-        except (OSError, ValueError, TypeError, AttributeError) as error:
+        except _DAMAGE as error:
             damage.append(f"the checkpoint {path} is damaged ({error})")
             log.warning("%s; trying the one before it", damage[-1])
+        except (OSError, MemoryError) as error:
+            cause = getattr(error, "strerror", None) or os.strerror(errno.ENOMEM)
+            raise CaffePGError(f"cannot read {path}: {cause}. The run is unchanged") from None
     raise CaffePGError("; ".join([f"{folder.parent} has no intact checkpoint", *damage]))
 
 
@@ -98,8 +109,8 @@ def _newest_first(folder: Path) -> list[Path]:
 
 def _sums(path: Path) -> dict[str, str]:
     try:
-        return dict(json.loads((path / _SUMS).read_bytes()))
-    except (ValueError, TypeError):
+        return dict(json.loads((path / _SUMS).read_bytes()).items())
+    except (ValueError, AttributeError):
         raise ValueError(f"{_SUMS} cannot be read") from None
 
 

@@ -1,14 +1,18 @@
 """Tests that a run that was stopped by any means resumes to the parameters of an unbroken run."""
 
+import errno
+import os
 import random
 import resource
 import shutil
 import signal
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
+from gymnasium.spaces import Box
 from gymnasium.vector import SyncVectorEnv, VectorWrapper
 
 import caffepg
@@ -203,6 +207,24 @@ def test_damage_to_any_file_is_named_and_the_checkpoint_before_is_used(train, ca
         path.write_bytes(b"")
     with refused("no intact checkpoint"):
         caffepg.load(run.path)
+
+
+@pytest.mark.parametrize(
+    "error", [MemoryError(), *(OSError(n, os.strerror(n)) for n in (errno.ENOMEM, errno.EMFILE))]
+)
+def test_a_checkpoint_that_cannot_be_read_now_is_not_called_damaged(train, monkeypatch, error):
+    def contents():
+        return {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
+
+    def env():
+        return toys.Random(observation_space=Box(-1, 1, (4096,)))
+
+    train("dqn", env, out="run")  # Its replay buffer has files of its own, which a resume maps.
+    before = contents()
+    monkeypatch.setattr(np, "memmap", mock.Mock(side_effect=error))
+    with refused("cannot read", "(memory|open files)"):
+        caffepg.resume("run", steps=256, env=env)
+    assert contents() == before
 
 
 def test_two_processes_cannot_write_one_run(train):
