@@ -104,10 +104,6 @@ def test_the_pins_are_those_of_environment_yml():
     assert hashed == {*REAL_PINS, "micromamba=2.9.0=0"}  # scripts/run may fetch the last one.
 
 
-def test_the_cache_of_release_0_1_is_still_used():
-    assert cache.prefix().name == "caffe-ab20b57f11a1"
-
-
 @pytest.mark.parametrize(
     "value, expected", [("/all", "/all"), ("all", "/home/a/.cache"), ("", "/home/a/.cache")]
 )

@@ -18,8 +18,10 @@ from caffepg.spaces.actions import DiscreteActions
 from caffepg.spaces.composite import CompositeActions, spans
 from caffepg.spaces.structure import NESTED, children, describe, entries, leaf_values, nested
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _EXAMPLES, _EXAMPLE_VALUES = 3, 30_000  # Inputs with many values get fewer examples.
+# An export is made to be handed on, and an argument of a user's env or wrapper may be a password.
+_PACKAGES_WITHOUT_SECRETS = ("gymnasium", "stable_baselines3", "caffepg")
 _NEAREST_TO_ZERO = "the frame that is nearest to zeros within its space"
 
 
@@ -34,8 +36,8 @@ def text(policy: Policy, deployed: Graph, cases: TestCases) -> str:
     manifest = {
         "format_version": FORMAT_VERSION,
         "env": env_factory.id,
-        "env_kwargs": env_factory.kwargs,
-        "wrappers_not_inside": env_factory.wrappers,
+        "env_kwarg_names": list(env_factory.kwargs),
+        "wrappers_not_inside": [_without_secrets(entry) for entry in env_factory.wrappers],
         "frame_stack": _frame_stack(policy),
         "normalization_inside": model.normalizer is not None,
         "inputs": inputs,
@@ -46,6 +48,14 @@ def text(policy: Policy, deployed: Graph, cases: TestCases) -> str:
         manifest["note"] = "the env was no id, so wrappers that it had of its own are not listed"
     lines = [f" {json.dumps(key)}: {_as_json(value)}" for key, value in manifest.items()]
     return "{\n" + ",\n".join(lines) + "\n}\n"
+
+
+def _without_secrets(entry: Any) -> Any:
+    """Return an entry of the option `wrappers`, with only the names of any unknown arguments."""
+    module, _, arguments = parsed_wrapper(entry)
+    if not arguments or module.partition(".")[0] in _PACKAGES_WITHOUT_SECRETS:
+        return entry
+    return {name: list(arguments) for name in entry}
 
 
 def _as_json(value: Any) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from pathlib import Path
 
 import gymnasium as gym
@@ -183,3 +184,20 @@ def test_the_cpp_example_builds_as_the_docs_say_and_carries_the_state(train):
         expected += action.tolist()
     printed = shell("./run_export", OUT, input=" ".join(map(str, observations))).stdout
     assert list(map(float, printed.split())) == pytest.approx(expected, abs=1e-4)
+
+
+class Authorized(gym.Wrapper):
+    def __init__(self, env, password, pin):
+        super().__init__(env)
+
+
+def test_an_export_holds_no_argument_of_a_users_env_or_wrapper(train):
+    own = f"{__name__}:Authorized"
+    wrappers = [{own: {"password": "open sesame", "pin": 90210417}}]
+    wrappers.append({"ClipReward": {"max_reward": 2}})
+    run = train(env_kwargs={"token": "made-up-token"}, wrappers=wrappers)
+    for path in export(run, OUT, onnx=True, c=sys.version_info >= (3, 10)):
+        assert not re.search(rb"made-up-token|open sesame|90210417", path.read_bytes()), path
+    manifest = json.loads((OUT / "manifest.json").read_text())
+    assert manifest["env_kwarg_names"] == ["token"]
+    assert manifest["wrappers_not_inside"] == [{own: ["password", "pin"]}, wrappers[1]]
