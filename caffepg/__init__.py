@@ -28,8 +28,8 @@ if TYPE_CHECKING:  # Type checkers read these imports, and take `X as X` for a p
     from caffepg.interop.sb3 import from_sb3 as from_sb3
     from caffepg.nn.network import Network as Network
     from caffepg.report.plots import plot as plot
-    from caffepg.training import resume as resume
-    from caffepg.training import train as train
+    from caffepg.training.api import resume as resume
+    from caffepg.training.api import train as train
     from caffepg.training.callback import Callback as Callback
     from caffepg.tuning.study import tune as tune
 
@@ -53,8 +53,8 @@ _MODULES = {
     "load": "caffepg.agent.saving",
     "option": "caffepg.config.options",
     "plot": "caffepg.report.plots",
-    "resume": "caffepg.training",
-    "train": "caffepg.training",
+    "resume": "caffepg.training.api",
+    "train": "caffepg.training.api",
     "tune": "caffepg.tuning.study",
 }
 __all__ = sorted(["CaffePGError", "estimators", *_MODULES])

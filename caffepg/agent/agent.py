@@ -13,11 +13,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from caffepg import comm, estimators, kernels
-from caffepg.agent import saving
+from caffepg.agent import build, saving
+from caffepg.agent.base_agent import BaseAgent
 from caffepg.agent.batch import Batch, batches
-from caffepg.agent.components import Components, settings_for
 from caffepg.agent.env_access import EnvAccess
-from caffepg.agent.learner import CLOSED
 from caffepg.agent.model import Model
 from caffepg.agent.policy import Policy, encode
 from caffepg.backend.prototxt import heads
@@ -25,6 +24,7 @@ from caffepg.config import kinds
 from caffepg.config.kinds import Schedule
 from caffepg.config.off_policy import ACTION_NOISES
 from caffepg.config.options import Option, option, scheduled, whole_number
+from caffepg.config.resolve import OptionSources
 from caffepg.config.settings import AgentSettings
 from caffepg.data.replay import ReplayBuffer
 from caffepg.data.rollout import Rollout
@@ -32,12 +32,14 @@ from caffepg.data.samples import Samples
 from caffepg.data.standardize import standardized, standardized_within
 from caffepg.distributions.exploration import Exploration
 from caffepg.distributions.greedy import Greedy, GreedyAtoms
-from caffepg.envs.make import EnvFactory
+from caffepg.envs.source import EnvSource
 from caffepg.errors import CaffePGError, log, unknown
 from caffepg.estimators import checks
 from caffepg.nn.network import Network
+from caffepg.nn.parameters import polyak_update
 from caffepg.nn.recurrent_state import NEEDS_ROLLOUTS
 from caffepg.process import takes_turns
+from caffepg.runs import directory
 
 Under = Union[Mapping[str, np.ndarray], Policy, None]
 _FEW_ROWS = 100  # Fewer rows than this give a normaliser poor statistics.
@@ -50,7 +52,7 @@ class _Settings(AgentSettings):
     group_size: int = option(1, "neighbouring slots that start from the same seeds", at_least=1)
 
 
-class Agent:
+class Agent(BaseAgent):
     """Envs, a net and its solver. docs/how-to/own-algorithm.md is a guide to this class.
 
     Under MPI each rank has its own slots and rollouts, and all ranks must make the same calls.
@@ -58,7 +60,7 @@ class Agent:
     `CaffePGError`.
 
     Args:
-        env: A Gymnasium id, a function that returns an env, an env, or a VectorEnv.
+        env: A Gymnasium id, an env, a VectorEnv, or a function that returns one of the two.
         outputs: What the net predicts: "policy", alone or with the critic "value" or "q"; or else
             "q" or `caffepg.Atoms` for a greedy policy, and "mean" for a deterministic one. Any
             other name is a blob of the net that is kept, and that `grads` in `Batch.backward` can
@@ -73,32 +75,23 @@ class Agent:
     def __init__(
         self, env: Any, *, outputs: Sequence[Any] = ("policy", "value"), **options: Any
     ) -> None:
-        self._stack = contextlib.ExitStack()
-        if not isinstance(env, Components):  # `train` builds the components, and closes them.
-            world = comm.world()
-            with world.guard(), contextlib.ExitStack() as stack:
-                settings = settings_for(_Settings, env, options, world)
-                factory = EnvFactory.of(env, vars(settings))
-                env = Components(settings, outputs, env, factory, world, stack)
-                self._stack = stack.pop_all()
-            atexit.register(self.close)  # Python would wait for the workers, and MPI for a rank.
-        self._components, self._learner, self._lock = env, env.learner, env.learner.lock
-
-    @property
-    def _open(self) -> Components:
-        if self._learner.is_closed:
-            raise CaffePGError(CLOSED)
-        return self._components
+        world = comm.world()
+        with world.guard(), contextlib.ExitStack() as stack:
+            setup = build.set_up(OptionSources(_Settings, options, EnvSource(env)), world, stack)
+            super().__init__(setup, outputs, keeps_journal=False)
+            self._stack.push(stack.pop_all())
+        atexit.register(self.close)  # Python would wait for the workers, and MPI for a rank.
 
     def __enter__(self) -> Agent:
-        self._stack.enter_context(self._open.comm.guard())
+        self._require_open()
+        self._stack.enter_context(self._comm.guard())
         return self
 
     @takes_turns
     def __exit__(self, *exception: Any) -> None:
-        if not self._learner.is_closed and exception[0] is None:
-            self._components.comm.allgather(None, "closing")
-        self._learner.is_closed = True
+        if not self._is_closed and exception[0] is None:
+            self._comm.allgather(None, "closing")
+        self._is_closed = True
         atexit.unregister(self.close)
         self._stack.__exit__(*exception)
 
@@ -109,22 +102,24 @@ class Agent:
     @property
     def policy(self) -> Policy:
         """The live policy, which each `step` changes. It still works after `close`."""
-        return self._components.policy
+        return self._policy
 
     @property
     def envs(self) -> EnvAccess:
         """The envs, with the methods `call`, `get_attr` and `set_attr`."""
-        return self._open.envs
+        self._require_open()
+        return self._envs
 
     @property
     def steps(self) -> int:
         """The number of env steps that all slots on all ranks have collected."""
-        return self._components.stats.steps
+        return self._stats.steps
 
     @property
     def rng(self) -> np.random.Generator:
         """A generator for an algorithm's own random numbers. Checkpoints keep its state."""
-        return self._open.rng
+        self._require_open()
+        return self._rng
 
     def scheduled(self, value: Schedule) -> float:
         """Read a schedule.
@@ -139,7 +134,8 @@ class Agent:
         Raises:
             CaffePGError: `value` is no schedule.
         """
-        return scheduled(_SCHEDULE.convert(value), self._open.stats.remaining)
+        self._require_open()
+        return scheduled(_SCHEDULE.convert(value), self._stats.remaining)
 
     # Data
 
@@ -174,19 +170,23 @@ class Agent:
             CaffePGError: An argument is wrong, the env breaks its contract, or an update has made
                 the parameters NaN.
         """
-        own, model = self._open, self._components.model
+        self._require_open()
+        model = self.model
         if n_steps is not None:
             n_steps = whole_number("n_steps", n_steps, at_least=1)
         exploration = _exploration(model, epsilon, action_noise, noise_std)
         keys = _INFO_KEYS.convert(info_keys) if info_keys else ()
         model.parameters.check_finite()
-        own.stats.read_schedules()
-        model.follow_schedules(own.settings, own.stats.remaining)
-        rollout, ended, *of_infos = own.collector.collect(n_steps, exploration, keys)
-        for of_rank in own.comm.allgather((len(rollout), ended, *of_infos), "rollout"):
-            own.stats.add(*of_rank)
-        if own.advisor and not own.advisor.is_done:
-            own.advisor.see(rollout, ended)
+        if self._before_rollout:
+            self._before_rollout(n_steps)
+            self._before_rollout = None
+        self._stats.read_schedules()
+        model.follow_schedules(self._settings, self._stats.remaining)
+        rollout, ended, *of_infos = self._collector.collect(n_steps, exploration, keys)
+        for of_rank in self._comm.allgather((len(rollout), ended, *of_infos), "rollout"):
+            self._stats.add(*of_rank)
+        if self._advisor and not self._advisor.is_done:
+            self._advisor.see(rollout, ended)
         return rollout
 
     @takes_turns
@@ -206,7 +206,8 @@ class Agent:
         Raises:
             CaffePGError: The data does not fit the spaces, or the net is recurrent.
         """
-        model, allreduce = self._open.model, self._components.comm.allreduce
+        self._require_open()
+        model = self.model
         if model.recurrent_state:
             raise CaffePGError(f"{NEEDS_ROLLOUTS}, so it cannot learn from single samples")
         given = encode(model, obs, action_mask)
@@ -218,9 +219,9 @@ class Agent:
         if model.normalizer and model.normalizer.is_fresh:
             if given.rows < _FEW_ROWS:
                 log.warning("the normaliser takes its statistics from only %d rows", given.rows)
-            model.normalizer.centre(given.raw_inputs, allreduce)
+            model.normalizer.centre(given.raw_inputs, self._comm.allreduce)
             model.normalizer.observe(given.raw_inputs, skip=[])
-            model.normalizer.merge(allreduce)
+            model.normalizer.merge(self._comm.allreduce)
         inputs = model.normalized(given.raw_inputs)
         return Samples(model.codecs, inputs, given.raw_inputs, given.action_mask, raw_actions)
 
@@ -239,7 +240,8 @@ class Agent:
         Raises:
             CaffePGError: The buffer cannot fit into the RAM, or the net is recurrent.
         """
-        return self._open.replay_buffer(capacity, renormalize)
+        self._require_open()
+        return self._replay_buffer(capacity, renormalize)
 
     @takes_turns
     def network(self, prototxt: str | os.PathLike[str], **options: Any) -> Network:
@@ -261,7 +263,8 @@ class Agent:
         Raises:
             CaffePGError: An option or one of the files is wrong.
         """
-        return self._open.network(prototxt, options)
+        self._require_open()
+        return self._networks.network(prototxt, options)
 
     @takes_turns
     def critic(self, count: int = 1) -> Network:
@@ -282,7 +285,9 @@ class Agent:
         Raises:
             CaffePGError: The file is wrong, or is recurrent.
         """
-        return self._open.critic(whole_number("count", count, at_least=1))
+        self._require_open()
+        count = whole_number("count", count, at_least=1)
+        return self._networks.critic(self.model, count, self._learner.sampler.capacity)
 
     # Forward passes
 
@@ -304,7 +309,7 @@ class Agent:
         Raises:
             CaffePGError: The samples or `under` do not fit this agent.
         """
-        model, samples = self._seen(samples, under)
+        model, samples = self._model_and_samples(samples, under)
         blobs = model.predict(model.output_blobs, samples.net_inputs, samples.raw_actions)
         return model.shaped(dict(zip(model.output_blobs, map(_finite, blobs))))
 
@@ -322,14 +327,14 @@ class Agent:
         Raises:
             CaffePGError: The samples or `under` do not fit, or the output is "q" or "mean" alone.
         """
-        model, samples = self._seen(samples, under)
+        model, samples = self._model_and_samples(samples, under)
         if model.distribution.terms != heads.LOG_PROBS:
             raise CaffePGError(
                 "a greedy or deterministic policy (the output 'q' or 'mean' alone) has no log_probs"
             )
         blobs, actions = [heads.LOG_PROBS], samples.raw_actions
         # A new rollout's values are wanted next, and the same pass gives them.
-        rollout: Any = samples if self._has_acted(model, samples) else None
+        rollout: Any = samples if self._is_on_policy(model, samples) else None
         if rollout and rollout.old_values is None and model.outputs.critic == "value":
             blobs, actions = [*blobs, "value"], model.with_last_actions(rollout, self.rng)
         terms, *values = model.predict(blobs, samples.net_inputs, actions, samples.action_mask)
@@ -352,18 +357,19 @@ class Agent:
         Raises:
             CaffePGError: There is no critic, or its estimates are not finite.
         """
-        model, rollout = self._seen(rollout, under)
-        critic, has_acted = model.outputs.critic, self._has_acted(model, rollout)
+        model, rollout = self._model_and_samples(rollout, under)
+        critic = model.outputs.critic
+        is_on_policy = self._is_on_policy(model, rollout)
         if not isinstance(rollout, Rollout):
             raise CaffePGError("values and advantages need a rollout, which collect returns")
         if critic is None:
             raise CaffePGError("values and advantages need a critic; add 'value' to the outputs")
-        estimates = rollout.old_values if has_acted else None
+        estimates = rollout.old_values if is_on_policy else None
         if estimates is None:
             actions = model.with_last_actions(rollout, self.rng)
             (blob,) = model.predict([critic], rollout.net_inputs, actions)
             estimates = model.outputs.critic_estimates(blob, actions)
-            if has_acted and critic == "value":
+            if is_on_policy and critic == "value":
                 rollout.old_values = estimates
         if not kernels.all_finite(estimates):
             raise CaffePGError("the critic gives NaN or infinity; try normalize_obs")
@@ -393,7 +399,7 @@ class Agent:
             CaffePGError: There is no critic, or an argument is out of range.
         """
         values, next_values = self.values(rollout, under=under)
-        gamma = self._components.settings.gamma if gamma is None else gamma
+        gamma = self._settings.gamma if gamma is None else gamma
         steps = (rollout.rewards, values, next_values, rollout.terminated, rollout.truncated)
         advantages = estimators.gae(*steps, gamma=gamma, lam=lam)
         return advantages, advantages + values
@@ -434,8 +440,10 @@ class Agent:
         Raises:
             CaffePGError: The outputs do not fit the samples, or the policy does not sample.
         """
-        model = self._open.model
-        samples, sizes = model.adopted(samples), model.distribution.sizes
+        self._require_open()
+        model = self.model
+        samples = model.reencode(samples)
+        sizes = model.distribution.sizes
 
         def checked(what: str, given: Any) -> dict[str, np.ndarray]:
             if not (isinstance(given, Mapping) and sizes.keys() <= given.keys()):
@@ -458,29 +466,31 @@ class Agent:
         """
         if not isinstance(other, Policy):
             raise CaffePGError(f"check_fits takes a policy, not {other!r:.80}")
-        other.model.check_stands_for(self._open.model, "the agent")
+        self._require_open()
+        other.model.check_stands_for(self.model, "the agent")
         ours, theirs = self.policy.model.distribution.sizes, other.model.distribution.sizes
         if theirs != ours:
             raise CaffePGError(f"the other policy predicts {theirs}, and the agent {ours}")
 
-    def _seen(self, samples: Any, under: Under) -> tuple[Model, Any]:
+    def _model_and_samples(self, samples: Any, under: Under) -> tuple[Model, Any]:
         """Return the model that `under` stands for, and the samples as that model sees them."""
-        model = self._open.model
+        self._require_open()
+        model = self.model
         if isinstance(under, Policy):
             self.check_fits(under)
             model, under = under.model, None
         is_own = getattr(samples, "codecs", None) is model.codecs
-        samples = model.adopted(samples)
+        samples = model.reencode(samples)
         if under is not None:
             model = model.with_params(under)
         # A rollout holds the recurrent states of the parameters that acted.
-        is_outdated = under is not None or (is_own and not self._has_acted(model, samples))
+        is_outdated = under is not None or (is_own and not self._is_on_policy(model, samples))
         if model.recurrent_state and is_outdated:
             samples = model.recurrent_state.recomputed(model.network, samples, from_stored=True)
         return model, samples
 
     @staticmethod
-    def _has_acted(model: Model, samples: Any) -> bool:
+    def _is_on_policy(model: Model, samples: Any) -> bool:
         """Return whether the samples are a rollout that the model's current parameters played."""
         is_own = samples.codecs is model.codecs and isinstance(samples, Rollout)
         return is_own and samples.version == model.parameters.version
@@ -502,10 +512,15 @@ class Agent:
         Raises:
             CaffePGError: The samples do not fit this agent.
         """
-        own, size = self._open, None
-        if own.settings.update == "sequential" and own.settings.batch_size:
-            size = math.ceil(own.settings.batch_size / own.comm.size)
-        return batches(own.learner, own.model.adopted(samples), size, own.rng)
+        self._require_open()
+        settings = self._settings
+        batch_size = None
+        if settings.update == "sequential" and settings.batch_size:
+            batch_size = math.ceil(settings.batch_size / self._comm.size)
+        samples = self.model.reencode(samples)
+        return batches(
+            self._learner, samples, batch_size, self._rng, self._lock, self._require_open
+        )
 
     def step(self) -> None:
         """Clip the gradients that have been added up, update the parameters, and clear them.
@@ -513,8 +528,9 @@ class Agent:
         Raises:
             CaffePGError: No gradient has been added since the last step.
         """
-        with self._lock, self._learner.model.parameters.lock:
-            self._open.learner.optimizer.step()
+        with self._lock, self.model.parameters.lock:
+            self._require_open()
+            self._learner.optimizer.step()
 
     @takes_turns
     def gradients(self) -> dict[str, np.ndarray]:
@@ -524,12 +540,14 @@ class Agent:
             A copy of each parameter's gradient, summed over the ranks and named as in
             `policy.params()`.
         """
-        return self._open.learner.optimizer.gradients()
+        self._require_open()
+        return self._learner.optimizer.gradients()
 
     @takes_turns
     def clear_gradients(self) -> None:
         """Drop the gradients that have been added up, without a step."""
-        self._open.learner.optimizer.clear_gradients()
+        self._require_open()
+        self._learner.optimizer.clear_gradients()
 
     @takes_turns
     def polyak_update(self, target: dict[str, np.ndarray], tau: float) -> None:
@@ -542,13 +560,14 @@ class Agent:
         Raises:
             CaffePGError: `target` has other arrays than that, or `tau` is out of range.
         """
-        parameters, tau = self._open.model.parameters, checks.fraction("tau", tau)
+        self._require_open()
+        parameters = self.model.parameters
         arrays: Any = target.values() if isinstance(target, dict) else [None]
         is_writable = all(isinstance(x, np.ndarray) and x.flags.writeable for x in arrays)
         if not is_writable or {name: x.shape for name, x in target.items()} != parameters.shapes:
             raise CaffePGError(f"target must be a dict from policy.params(), not {target!r:.80}")
         parameters.check_finite()
-        kernels.interpolate(target, parameters.arrays, tau)
+        polyak_update(target, parameters.arrays, tau)
 
     def mean(self, values: ArrayLike) -> float:
         """Average over all ranks, so that all of them can take the same decision.
@@ -562,7 +581,8 @@ class Agent:
         Raises:
             CaffePGError: `values` does not hold numbers.
         """
-        return self._open.comm.mean(checks.shaped("values", np.ravel(values)))
+        self._require_open()
+        return self._comm.mean(checks.shaped("values", np.ravel(values)))
 
     def standardized(self, values: ArrayLike, within: ArrayLike | None = None) -> np.ndarray:
         """Compute (values − mean) / (std + 1e-8), with the mean and the std of all ranks' values.
@@ -578,9 +598,10 @@ class Agent:
         Raises:
             CaffePGError: A value is not finite, or `within` does not fit.
         """
+        self._require_open()
         if within is None:
-            return standardized(values, self._open.comm)
-        return standardized_within(values, within, self._open.comm)
+            return standardized(values, self._comm)
+        return standardized_within(values, within, self._comm)
 
     @takes_turns
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -592,7 +613,13 @@ class Agent:
         Raises:
             CaffePGError: The directory is in use or cannot be written, or a parameter is NaN.
         """
-        saving.save(self._open, path)
+        self._require_open()
+        folder = directory.as_path(path)
+        self.model.parameters.check_finite()
+        if self._comm.rank == 0:
+            state = {"steps": self.steps, "rewards": self._collector.reward_statistics()}
+            saving.write(folder, self._policy, self._settings, state)
+        self._comm.allgather(None, "saved")  # No rank may load the run before it is written.
 
 
 def _exploration(model: Model, epsilon: Any, action_noise: Any, noise_std: Any) -> Exploration:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator, Mapping, NamedTuple
+from typing import Any, Callable, ContextManager, Iterator, Mapping, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from caffepg import kernels
-from caffepg.agent.learner import CLOSED, Learner, LossRecord
+from caffepg.agent.learner import Learner, LossRecord
 from caffepg.backend.prototxt import heads
 from caffepg.data.samplers import Minibatch
 from caffepg.data.samples import Samples
@@ -29,17 +29,32 @@ class _Epoch(NamedTuple):
     critic_columns: np.ndarray  # (samples, 1): the same for the critic's output
     critic_width: int
     records: list[LossRecord]
+    lock: ContextManager[Any]  # the agent's
+    require_open: Callable[[], None]  # It raises an error once the agent is closed.
 
 
 def batches(
-    learner: Learner, samples: Samples, size: int | None, rng: np.random.Generator
+    learner: Learner,
+    samples: Samples,
+    size: int | None,
+    rng: np.random.Generator,
+    lock: ContextManager[Any],
+    require_open: Callable[[], None],
 ) -> Iterator[Batch]:
     """Yield batches of `size` rows on each rank, or without a size one batch of all rows."""
     model, actions = learner.model, samples.raw_actions
     width = model.outputs.critic_width  # Above 1, the critic has a Q value for each action.
     critic_columns = actions if width > 1 else np.zeros((len(actions), 1), np.intp)
-    columns = model.distribution.columns(actions)
-    epoch = _Epoch(samples, learner.inputs(samples), columns, critic_columns, width, [])
+    epoch = _Epoch(
+        samples=samples,
+        inputs=learner.inputs(samples),
+        columns=model.distribution.columns(actions),
+        critic_columns=critic_columns,
+        critic_width=width,
+        records=[],
+        lock=lock,
+        require_open=require_open,
+    )
     for minibatch in learner.sampler.sample(samples, size, rng):
         yield Batch(learner, epoch, minibatch)
 
@@ -56,11 +71,10 @@ class Batch:
     """
 
     def __init__(self, learner: Learner, epoch: _Epoch, minibatch: Minibatch) -> None:
-        if learner.is_closed:
-            raise CaffePGError(CLOSED)
+        epoch.require_open()
         self._learner, self._epoch, model = learner, epoch, learner.model
         rows, chunks, self._total = minibatch
-        with learner.lock:
+        with epoch.lock:
             self._pass = learner.latest = learner.network.run(epoch.inputs, chunks)
         outputs, distribution, critic = self._pass.outputs, model.distribution, model.outputs.critic
 
@@ -187,8 +201,9 @@ class Batch:
         if not masks:
             raise CaffePGError("backward needs weights, targets, ent_coef or grads")
 
-        with learner.lock:
-            self._check_current()
+        with self._epoch.lock:
+            self._epoch.require_open()
+            learner.network.check_current(self._pass, learner.latest)
             learner.network.backpropagate(self._pass, masks)
         self._masks, learner.records = masks, self._epoch.records
         has_only_grads = terms is None and errors is None and grads is not None
@@ -223,21 +238,6 @@ class Batch:
             mask, key = gradient.reshape(self._pass.outputs[name].shape), heads.mask_of(name)
             mask *= np.array(-scale, _FLOAT32)
             masks[key] = masks[key] + mask if key in masks else mask
-
-    def _check_current(self) -> None:
-        learner = self._learner
-        if learner.is_closed:
-            raise CaffePGError(CLOSED)
-        if self._pass.version != learner.model.parameters.version:
-            raise CaffePGError(
-                "this batch is stale: the weights have changed since its forward pass. Call "
-                "backward before agent.step()"
-            )
-        if self._pass is not learner.latest:
-            raise CaffePGError(
-                "this batch is stale: a later one has taken its place in the net. Call backward "
-                "inside the loop over agent.batches()"
-            )
 
     def _summed(self, divisor: float) -> float:
         (total,) = self._learner.comm.allreduce_scalars(number("divisor", divisor, 0))

@@ -72,7 +72,7 @@ class Collector:
         self._can_continue = True  # If this is False, the next rollout starts new episodes.
         # These two are set while a replay is due. The replay must end on the saved observations.
         self._saved_obs: Inputs | None = None
-        self.pending_changes: list[Change] = []
+        self._pending_changes: list[Change] = []
         self._is_outdated = False  # whether the envs have been changed since their first reset
         self._started_at = 0  # the clock at which all episodes were last started
         self._net, self._views = model.network.make_net(model.acting_blobs, vec_env.size)
@@ -186,9 +186,9 @@ class Collector:
 
     def restore_envs(self) -> None:
         """Replay the unfinished episodes and repeat the changes, if a replay is due."""
-        saved, changes = self._saved_obs if self._can_continue else None, self.pending_changes
+        saved, changes = self._saved_obs if self._can_continue else None, self._pending_changes
         if saved is not None or changes:
-            self._saved_obs, self.pending_changes = None, []
+            self._saved_obs, self._pending_changes = None, []
             self._can_continue = False  # It stays False if an exception interrupts the replay.
             arguments = (saved, changes, self._started_at)
             self._can_continue = replaying.replay(self.slots, self._episodes, *arguments)
@@ -197,6 +197,10 @@ class Collector:
                     "the env cannot be replayed from its seeds and actions, so the unfinished "
                     "episodes start again, and this run will differ from one that never stopped"
                 )
+
+    def repeat_changes(self, changes: list[Change]) -> None:
+        """Make a checkpoint's changes to the envs again, once a rollout needs the envs."""
+        self._pending_changes = changes
 
     def note_change(self) -> None:
         """Record a change of the envs. If no step has been taken, their first reset is outdated."""
@@ -211,7 +215,7 @@ class Collector:
 
     def give_up_envs(self) -> None:
         """Let an evaluation use the envs. The next rollout replays the unfinished episodes."""
-        if self.pending_changes:
+        if self._pending_changes:
             self.restore_envs()
         self._saved_obs = self._saved_obs or {n: x.copy() for n, x in self.slots.obs.items()}
 
@@ -298,11 +302,12 @@ class Collector:
         self._restore_statistics(state)
         self._rng.bit_generator.state = state["rng"]
         self._episodes.restore(state["episodes"])
-        self._states.update(zip(self._states, state.get("memory", ())))
-        if self._action_noise and "action_noise" in state:
+        self._states.update(zip(self._states, state["memory"]))
+        if self._action_noise:
             self._action_noise.state[...] = state["action_noise"]
-        self._can_continue, self._saved_obs = state["mid_episode"], state["obs"]
-        self._started_at = state.get("started_at", 0)
+        self._can_continue = state["mid_episode"]
+        self._saved_obs = state["obs"]
+        self._started_at = state["started_at"]
 
     def restart(self, states: Sequence[Mapping[str, Any]]) -> None:
         """Load the statistics of a checkpoint from another number of MPI ranks, but no episodes."""

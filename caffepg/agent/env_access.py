@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any
 
 from caffepg.agent.collector import Collector
+from caffepg.agent.env_journal import EnvJournal
 from caffepg.envs.changes import Change
 from caffepg.errors import CaffePGError, log
 from caffepg.process import takes_turns
@@ -22,10 +23,10 @@ class EnvAccess:
         num_envs: The number of envs.
     """
 
-    def __init__(
-        self, collector: Collector, lock: Any, on_change: Callable[[Change], None]
-    ) -> None:
-        self._collector, self._lock, self._on_change = collector, lock, on_change
+    def __init__(self, collector: Collector, lock: Any, journal: EnvJournal | None) -> None:
+        self._collector = collector
+        self._lock = lock
+        self._journal = journal
         self._vec_env = collector.slots.vec_env
         self.num_envs: int = self._vec_env.size
 
@@ -101,4 +102,5 @@ class EnvAccess:
 
     def _changed(self, change: Change) -> None:
         self._collector.note_change()
-        self._on_change(change)
+        if self._journal:
+            self._journal.add(change)

@@ -17,9 +17,9 @@ from caffepg.agent.model import Model
 from caffepg.agent.policy import Policy
 from caffepg.config.options import whole_number
 from caffepg.envs import episode_scores, infos
-from caffepg.envs.make import EnvOverrides
 from caffepg.envs.slots import Slots
-from caffepg.envs.vec_env import VecEnv
+from caffepg.envs.source import EnvSource
+from caffepg.envs.vec_env import SerialVecEnv, VecEnv
 from caffepg.envs.video import recording
 from caffepg.errors import CaffePGError, log
 from caffepg.runs import directory
@@ -44,6 +44,7 @@ class EvalSettings:
     max_steps: int | None = None
     info_keys: Sequence[str] = ()
     workers: int = 0
+    render: bool = False
 
     def __post_init__(self) -> None:
         self.episodes = whole_number("episodes", self.episodes, at_least=1)
@@ -75,7 +76,8 @@ def evaluate(
     Args:
         policy: A run's or an agent's `policy`, or the result of `load`.
         env: A Gymnasium id or a function that returns an env, either of which gets the wrappers
-            that the policy was trained with; or an env or a VectorEnv, which is used as it is.
+            that the policy was trained with; or an env or a VectorEnv, which is used as it is. A
+            function may return a VectorEnv too.
         episodes: The number of episodes.
         seed: The seed of the first episode.
         deterministic: Whether to take the most likely actions, instead of sampling them.
@@ -95,28 +97,46 @@ def evaluate(
     """
     if not isinstance(policy, Policy):
         raise CaffePGError(f"evaluate takes run.policy, or what load returns, not {policy!r:.80}")
-    settings = EvalSettings(episodes, seed, deterministic, max_steps, (), workers)
-    overrides = EnvOverrides(env_kwargs, reset_options, render)
-    result = run_evaluation(policy, env, settings, overrides, video)
+    settings = EvalSettings(
+        episodes, seed, deterministic, max_steps, workers=workers, render=render
+    )
+    source = policy.env_source.for_evaluation(env, env_kwargs, reset_options)
+    result = run_evaluation(policy, source, settings, video)
     for name, mean in result.metrics.items():
         log.info("%s: %.3g", name, mean)
     return result.returns
 
 
 def run_evaluation(
-    policy: Policy, env: Any, settings: EvalSettings, overrides: EnvOverrides, video: Any = None
+    policy: Policy, source: EnvSource, settings: EvalSettings, video: Any = None
 ) -> EvalResult:
     """Make the envs, play the episodes, and close the envs. A video plays the first one twice."""
     if video is not None:
-        factory = overrides._replace(render=False).apply(policy.env_factory, env)
-        with recording(factory, env, directory.as_path(video)) as (filmed, write_frame):
+        with recording(source, directory.as_path(video)) as (filmed, write_frame):
             check_fits(policy, filmed, "the env")
             play(policy.model, filmed, dataclasses.replace(settings, episodes=1), write_frame)
     with contextlib.ExitStack() as stack:
-        workers = min(settings.workers, settings.episodes)
-        vec_env = overrides.make_vec_env(policy.env_factory, env, stack, workers)
+        vec_env = make_envs(source, settings, stack)
         check_fits(policy, vec_env, "the env")
         return play(policy.model, vec_env, settings)
+
+
+def make_envs(source: EnvSource, settings: EvalSettings, stack: contextlib.ExitStack) -> VecEnv:
+    """Make one env to evaluate on, or one in each worker, and have `stack` close it."""
+    source.refuse_for_object(workers=settings.workers)
+    workers = min(settings.workers, settings.episodes)
+    if settings.render:
+        source = source.rendering("human")
+    vec_env = source.make_vec_env(workers or 1, workers)
+    stack.callback(vec_env.close)
+    env = vec_env.envs[0] if isinstance(vec_env, SerialVecEnv) else source.env
+    if settings.render and getattr(env, "render_mode", None) != "human":
+        raise CaffePGError(
+            "render needs an env id, or an env whose render_mode is 'human', and no workers"
+        )
+    if isinstance(vec_env, SerialVecEnv):
+        source.check_wrappers_of(env)
+    return vec_env
 
 
 def check_fits(policy: Policy, vec_env: VecEnv, what: str) -> None:
@@ -124,7 +144,7 @@ def check_fits(policy: Policy, vec_env: VecEnv, what: str) -> None:
     try:
         policy.model.check_fits(vec_env.observation_space, vec_env.action_space, what)
     except CaffePGError as error:
-        raise CaffePGError(f"{error}{policy.env_factory.wrapper_hint()}") from None
+        raise CaffePGError(f"{error}{policy.env_source.wrapper_hint()}") from None
 
 
 def play(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import threading
 from typing import Any, Optional, Tuple
 
 import numpy as np
@@ -20,8 +19,6 @@ from caffepg.nn.base_network import BaseNetwork, ForwardPass
 from caffepg.nn.network import RunContext
 from caffepg.nn.optimizer import Optimizer
 from caffepg.spaces.observations import Inputs
-
-CLOSED = "this agent is closed; only its policy can still be used"
 
 # The record of a backward pass has the terms that the weights multiply, the weights, the entropies
 # and the critic's errors. Each is None if the pass had no such term.
@@ -41,7 +38,6 @@ class Learner:
     Attributes:
         latest: The latest forward pass. Only its batch may still go backward.
         records: The backward passes of the latest epoch that had any.
-        lock: Is held by each call of the agent, and by each pass in the training net.
     """
 
     def __init__(
@@ -83,7 +79,6 @@ class Learner:
         self.network = BaseNetwork(graph, model.parameters, self.optimizer, outputs)
         self.latest: ForwardPass | None = None
         self.records: list[LossRecord] = []
-        self.is_closed, self.lock = False, threading.RLock()
 
     def inputs(self, samples: Samples) -> Inputs:
         """Return all that the training net takes from the samples."""

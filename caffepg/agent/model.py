@@ -1,31 +1,31 @@
-"""An agent's net with all that gives it meaning: its spaces, its outputs and its normaliser."""
+"""A policy net with its spaces, outputs and normaliser."""
 
 from __future__ import annotations
 
 import dataclasses
-import json
 import weakref
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
 import numpy as np
 
-from caffepg import distributions, kernels
-from caffepg.backend.params import load_caffemodel, to_caffemodel
-from caffepg.backend.prototxt import heads, python_layers, spec
+from caffepg import kernels
+from caffepg.agent import model_format
+from caffepg.agent.model_format import StoredModel
+from caffepg.backend.prototxt import heads
 from caffepg.backend.prototxt.graph import Graph
 from caffepg.config.settings import AgentSettings
 from caffepg.data.rollout import Rollout
 from caffepg.data.samples import Samples
 from caffepg.distributions.base import Mask, Sampling
 from caffepg.distributions.greedy import EPSILON, Greedy
-from caffepg.envs.normalizers import CLIP, ObservationNormalizer
+from caffepg.envs.normalizers import ObservationNormalizer
 from caffepg.errors import CaffePGError
 from caffepg.nn.base_network import BaseNetwork
 from caffepg.nn.outputs import Outputs
 from caffepg.nn.parameters import Parameters
 from caffepg.nn.recurrent_state import RecurrentState
-from caffepg.spaces import compatibility, structure
+from caffepg.spaces import compatibility
 from caffepg.spaces.actions import BoxActions
 from caffepg.spaces.compatibility import Codecs
 from caffepg.spaces.masks import ObservedMasks
@@ -55,14 +55,14 @@ class Model:
         self.network = BaseNetwork(with_head, self.parameters)
         self.acting_blobs = (*self.distribution.sample_blobs, *self.recurrent_state.next_blobs)
         self.observed_masks = ObservedMasks(observations.space, self.actions)
-        self._borrower: Model | None = None
+        self._scratch_model: Model | None = None
         self._readable: weakref.WeakSet[Observations] = weakref.WeakSet()  # of other models
         self.is_squashed = type(self.actions) is BoxActions and self.actions.squash
 
     def normalized(self, inputs: Inputs) -> Inputs:
         return self.normalizer(inputs) if self.normalizer else inputs
 
-    def adopted(self, samples: Any) -> Any:
+    def reencode(self, samples: Any) -> Any:
         """Return samples as this model sees them, through its normaliser and recurrent state."""
         if not isinstance(samples, Samples):
             raise CaffePGError(f"expected what collect or samples returns, not {samples!r:.80}")
@@ -77,13 +77,13 @@ class Model:
 
     def with_params(self, params: Mapping[str, Any]) -> Model:
         """Return this model with other parameters and no normaliser, until the next call."""
-        if self._borrower is None:
-            self._borrower = Model(
+        if self._scratch_model is None:
+            self._scratch_model = Model(
                 self.graph, self.observations, self.outputs, self.parameters.fast
             )
-            self._borrower.network.batch_sizes = self.network.batch_sizes
-        self._borrower.parameters.borrow(params)
-        return self._borrower
+            self._scratch_model.network.batch_sizes = self.network.batch_sizes
+        self._scratch_model.parameters.borrow(params)
+        return self._scratch_model
 
     def follow_schedules(self, settings: AgentSettings, remaining: float) -> None:
         """Set the parameters that a schedule decides, and that are not learnt."""
@@ -180,51 +180,19 @@ class Model:
     # Saving
 
     def to_files(self) -> dict[str, bytes]:
-        description = {
-            "observation_space": structure.describe(self.observations.space),
-            "inputs": list(self.observations.shapes),
-            "per_key": self.observations.per_key,
-            "float_images": self.observations.float_images,
-            "indexed": list(self.observations.indices),
-            "normalizer": self.normalizer and self.normalizer.state(),
-            "clip_obs": self.normalizer and self.normalizer.clip,
-            "action_space": structure.describe(self.actions.space),
-            "squash": self.actions.squash,
-            **self.outputs.describe(),
-            "fast": self.parameters.fast,
-        }
-        graph = python_layers.as_written(self.graph)
-        return {
-            "net.prototxt": graph.text().encode(),
-            "model.caffemodel": to_caffemodel(graph, self.params),
-            "model.json": json.dumps(description, indent=1).encode(),
-        }
+        fast = self.parameters.fast
+        stored = StoredModel(self.graph, self.observations, self.outputs, self.normalizer, fast)
+        return model_format.write(stored, self.params)
 
     @classmethod
     def from_files(
         cls, files: Mapping[str, bytes], origin: str, source: Path | None = None
     ) -> Model:
-        """Rebuild what `to_files` returned. `source` is the folder with its Python layers.
-
-        Pickled policies call this method by its name and module, so both must stay.
-        """
-        saved = json.loads(files["model.json"])
-        graph = spec.parse_net(files["net.prototxt"].decode(), f"{origin}/net.prototxt")
-        if source:
-            python_layers.take_modules_from(source, graph)
-        shapes = {name: graph.inputs[name][1:] for name in saved["inputs"]}
-        space = structure.rebuild(saved["observation_space"])
-        action_space = structure.rebuild(saved["action_space"])
-        special = (saved.get("float_images", ()), saved.get("indexed", ()))
-        observations = Observations(space, shapes, saved["per_key"], *special)
-        names = saved.get("distributions", {})
-        distribution = distributions.for_space(action_space, names, saved["squash"])
-        outputs = Outputs.from_description(saved, distribution).wired(graph, observations)
-        model = cls(graph, observations, outputs, saved["fast"])
-        load_caffemodel(graph, model.params, files["model.caffemodel"], origin)
-        if saved["normalizer"] is not None:
-            model.normalizer = ObservationNormalizer(observations, saved.get("clip_obs", CLIP))
-            model.normalizer.restore(saved["normalizer"])
+        """Rebuild what `to_files` returned. Stored pickles name this method and its module."""
+        stored = model_format.read(files, origin, source)
+        model = cls(stored.graph, stored.observations, stored.outputs, stored.fast)
+        model.normalizer = stored.normalizer
+        model_format.read_params(files, origin, stored.graph, model.params)
         return model
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -6,16 +6,18 @@ from typing import Any, Callable, Mapping, NamedTuple
 
 import numpy as np
 
+from caffepg import migrate
 from caffepg.agent.model import Model
 from caffepg.backend.prototxt import heads
 from caffepg.distributions.greedy import Greedy
-from caffepg.envs.make import EnvFactory
+from caffepg.envs.source import EnvSource
 from caffepg.errors import CaffePGError, optional_import
 from caffepg.estimators.checks import is_scalar
 from caffepg.interop.portable.program import PortablePolicy
 from caffepg.spaces.batches import mapped
 from caffepg.spaces.observations import Inputs, ObservationError, first_bad_row
 
+FORMAT_VERSION = 2  # of a pickled policy
 _NOT_GIVEN: Any = object()  # A state of None is not missing: it is that of an episode's start.
 
 
@@ -39,14 +41,29 @@ class Policy:
     normalisation. Its result has a batch axis only if the observations have one.
     """
 
-    def __init__(self, model: Model, env_factory: EnvFactory, seed: int = 0) -> None:
-        self.model, self.env_factory = model, env_factory
+    def __init__(self, model: Model, env_source: EnvSource, seed: int = 0) -> None:
+        self.model = model
+        self.env_source = env_source
         self.rng = np.random.default_rng(seed)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "model": self.model,
+            "rng": self.rng,
+            "env": self.env_source.id,
+            "env_kwargs": self.env_source.kwargs,
+            "wrappers": self.env_source.wrappers,
+            "frame_stack": self.env_source.frame_stack,
+        }
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "recipe" in state:  # Release 0.1.0 pickled the env factory under this name.
-            state["env_factory"] = state.pop("recipe")
-        vars(self).update(state)
+        state = migrate.pickled_policy(state)
+        if state["format_version"] > FORMAT_VERSION:
+            raise CaffePGError("this policy was pickled by a later caffepg; upgrade caffepg")
+        self.model = state["model"]
+        self.env_source = EnvSource(state["env"]).with_options(state)
+        self.rng = state["rng"]
 
     def act(self, obs: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
         """Choose an action.
@@ -165,7 +182,7 @@ class Policy:
         try:
             return encode(self.model, obs, action_mask, to_act)
         except ObservationError as error:
-            raise CaffePGError(f"{error}{self.env_factory.wrapper_hint()}") from None
+            raise CaffePGError(f"{error}{self.env_source.wrapper_hint()}") from None
 
     def _inputs(self, given: Encoded, state: Any) -> Inputs:
         self.model.parameters.check_finite()

@@ -6,12 +6,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from caffepg.agent.components import Components
 from caffepg.agent.model import Model
 from caffepg.agent.policy import Policy
-from caffepg.config import sources
+from caffepg.config import config_file
 from caffepg.config.settings import AgentSettings
-from caffepg.envs.make import EnvFactory
+from caffepg.envs.source import EnvSource
 from caffepg.errors import CaffePGError
 from caffepg.runs import checkpoints, directory
 
@@ -35,18 +34,7 @@ def load(path: str | os.PathLike[str], best: bool = False) -> Policy:
     if not contents:
         raise CaffePGError(f"{path} has no best model yet; a run keeps one if eval_freq is set")
     model = Model.from_files(contents, str(checkpoint.path), checkpoint.source)
-    return Policy(model, EnvFactory.of(saved.env, saved.options), saved.options["seed"])
-
-
-def save(components: Components, given: str | os.PathLike[str]) -> None:
-    """Write an agent's policy as a run directory. Every rank must call this function."""
-    path = directory.as_path(given)
-    components.model.parameters.check_finite()
-    if components.comm.rank == 0:
-        rewards = components.collector.reward_statistics()
-        state = {"steps": components.stats.steps, "rewards": rewards}
-        write(path, components.policy, components.settings, state)
-    components.comm.allgather(None, "saved")  # No rank may load the run before it is written.
+    return Policy(model, EnvSource(saved.env).with_options(saved.options), saved.options["seed"])
 
 
 def write(
@@ -62,6 +50,8 @@ def write(
         writer.start()
         settings = directory.keep_sources(writer, settings, policy.model.graph)
         contents = {**policy.model.to_files(), **checkpoints.pack(state)}
-        contents["config.yaml"] = sources.dump(algorithm, policy.env_factory.id, settings).encode()
+        contents["config.yaml"] = config_file.dump(
+            algorithm, policy.env_source.id, settings
+        ).encode()
         writer.write("net.prototxt", contents["net.prototxt"])
         writer.save(state["steps"], contents)

@@ -2,29 +2,20 @@
 
 from __future__ import annotations
 
-import inspect
-from typing import Any, Iterator
+from typing import Any
 
 import numpy as np
 
+from caffepg import migrate
 from caffepg.agent.model import Model
-from caffepg.config import sources
-from caffepg.config.options import declared
+from caffepg.config.resolve import EarlierRun, OptionSources
 from caffepg.config.settings import AgentSettings
-from caffepg.envs.make import is_object, is_same_id
+from caffepg.envs.source import EnvSource
 from caffepg.errors import CaffePGError, log
 from caffepg.nn.network import Network
-from caffepg.runs import checkpoints, directory
+from caffepg.runs import directory
 from caffepg.spaces.observations import Inputs
 
-_NET_OPTIONS = (
-    *("net", "critic_net", "blobs", "net_arch", "activation", "sequence_length"),
-    *("features_extractor", "lstm_hidden_size", "n_lstm_layers"),
-)
-_ACTION_OPTIONS = ("distribution", "squash", "use_sde", "sde_sample_freq", "concentration")
-_SCALING_OPTIONS = ("normalize_obs", "normalize_reward", "reward_scale", "clip_reward")
-_ENV_OPTIONS = ("wrappers", "frame_stack")
-_ALGORITHM_OPTIONS = ("n_atoms", "v_min", "v_max", "n_critics")  # Only some algorithms have these.
 _UNITS_OF_VALUES = ("gamma", "normalize_reward", "reward_scale", "clip_reward")
 
 
@@ -33,46 +24,26 @@ class WarmStart:
 
     def __init__(self, path: Any) -> None:
         self.path = directory.as_path(path)
-        self._checkpoint, self._config = directory.open_run(self.path)
+        self._checkpoint, config = directory.open_run(self.path)
+        state = directory.state_of(self._checkpoint, config)
+        self._state = state["ranks"][0] if "ranks" in state else state
+        self.run = EarlierRun(self.path, config, imported=state.get("inherited", ()))
         self._has_critic = False  # whether estimates of the return have been copied
 
-    def options(self, env: Any, kind: type) -> dict[str, Any]:
-        """Return the earlier run's options that rebuild its net and preprocess `env` alike."""
-        names = [*_NET_OPTIONS, *_ACTION_OPTIONS, *_SCALING_OPTIONS]
-        if not is_object(env):
-            names += _ENV_OPTIONS
-        names += [name for name in _ALGORITHM_OPTIONS if name in declared(kind)]
-        saved = self._config.options
-        if is_same_id(env, self._config.env) or self._is_function_for(env, saved["env_kwargs"]):
-            names.append("env_kwargs")
-        # An imported run names the model's settings. Only its own algorithm takes them all.
-        if inherited := checkpoints.unpack(self._checkpoint.files).get("inherited"):
-            names += inherited if saved.keys() <= declared(kind).keys() else ["gamma"]
-        options = {name: saved[name] for name in names if name in saved}
-        for name in ("net", "critic_net"):
-            if sources.is_own_file(name, options[name]):
-                options[name] = str(self.path / options[name])
-        if options.get("concentration"):  # The new run starts at the schedule's last value.
-            options["concentration"] = options["concentration"][-1:]
-        return {**options, "log_std_init": None}
+    @classmethod
+    def named_in(cls, sources: OptionSources[Any]) -> WarmStart | None:
+        """Open the run that the option `start_from` names, if that is set."""
+        path = sources.start_from()
+        return cls(path) if path else None
 
-    def _is_function_for(self, env: Any, kwargs: dict[str, Any]) -> bool:
-        """Return whether the earlier run had an env function too, whose arguments `env` takes."""
-        if self._config.env is not None or is_object(env):
-            return False
-        try:
-            inspect.signature(env).bind(**kwargs)
-        except (TypeError, ValueError):
-            return False
-        return True
-
-    def warn_of_changes(self, settings: AgentSettings, env: Any) -> None:
+    def warn_of_changes(self, settings: AgentSettings, env: EnvSource) -> None:
         """Warn of the options that are allowed to differ, but that undo some of what was learnt."""
-        saved, changes = self._config.options, []
-        missing = [x for x in saved.get("wrappers", ()) if x not in settings.wrappers]
-        if missing and not is_object(env):
+        saved = self.run.config.options
+        changes = []
+        missing = [x for x in saved["wrappers"] if x not in settings.wrappers]
+        if missing and not env.is_object:
             changes.append(f"its wrappers {missing} are left out")
-        if dropped := [x for x in saved.get("env_kwargs", ()) if x not in settings.env_kwargs]:
+        if dropped := [x for x in saved["env_kwargs"] if x not in settings.env_kwargs]:
             changes.append(f"its env_kwargs {dropped} are left out")
         if settings.log_std_init is not None:
             changes.append("log_std_init replaces the deviation that it has learnt")
@@ -85,9 +56,7 @@ class WarmStart:
 
     def reward_statistics(self) -> dict[str, Any] | None:
         """Return the state of the earlier run's reward normaliser, if the run has one."""
-        state = checkpoints.unpack(self._checkpoint.files)
-        collector = state["ranks"][0]["collector"] if "ranks" in state else state
-        return collector.get("rewards")
+        return self._state.get("collector", self._state)["rewards"]
 
     def copy_into(self, model: Model) -> None:
         """Copy the earlier run's observation normaliser and matching parameters into `model`."""
@@ -116,10 +85,9 @@ class WarmStart:
 
         Nothing is copied unless the two have the same parameters.
         """
-        state = checkpoints.unpack(self._checkpoint.files)
-        for saved in _networks_in(state["ranks"][0] if "ranks" in state else state):
+        for saved in migrate.tagged(self._state, "$network"):
             shapes = {name: array.shape for name, array in saved["params"].items()}
-            if saved.get("number") == network.number and shapes == network.parameters.shapes:
+            if saved["number"] == network.number and shapes == network.parameters.shapes:
                 network.set_params(saved["params"])
                 return
         origin = network.graph.origin
@@ -139,15 +107,6 @@ class WarmStart:
 
     def _error(self, cause: str) -> CaffePGError:
         return CaffePGError(f"cannot start from {self.path}: {cause}")
-
-
-def _networks_in(state: Any) -> Iterator[dict[str, Any]]:
-    """Yield the stored form of each network in a checkpoint's state."""
-    if isinstance(state, dict) and "$network" in state:
-        yield state["$network"]
-    elif isinstance(state, (dict, list)):
-        for item in state.values() if isinstance(state, dict) else state:
-            yield from _networks_in(item)
 
 
 def _probe(model: Model) -> Inputs:

@@ -13,7 +13,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from caffepg import files as files
 from caffepg import process
 from caffepg.algorithms.base import Algorithm
 from caffepg.config import options

@@ -60,7 +60,7 @@ class PPO(caffepg.Algorithm):
     settings: Settings
 
     def begin(self, agent: caffepg.Agent) -> None:
-        self.target_critic = agent.policy.params() if self.settings.tau else None
+        self.target_critic: Any = agent.policy.params() if self.settings.tau else None
 
     def update(self, agent: caffepg.Agent) -> dict[str, float]:
         s = self.settings
@@ -107,9 +107,8 @@ class PPO(caffepg.Algorithm):
             if too_far:
                 break
 
-        if self.target_critic is not None:
-            for name, live in agent.policy.params().items():
-                self.target_critic[name] += s.tau * (live - self.target_critic[name])
+        if s.tau:
+            agent.polyak_update(self.target_critic, s.tau)
 
         log_probs, ratio, advantage = np.hstack(this_epoch)  # The metrics are of the last epoch.
         fit = estimators.explained_variance(targets - advantages, targets)

@@ -93,6 +93,15 @@ def load_caffemodel(
     return matched, [name for name in wanted if name not in matched]
 
 
+def read_caffemodel(data: bytes, origin: str) -> Params:
+    """Return all parameters of a caffemodel that `to_caffemodel` has written."""
+    return {
+        f"{layer}.{index}": np.array(blob.data, np.float32).reshape(blob.shape.dim)
+        for layer, blobs in _stored_blobs(data, origin).items()
+        for index, blob in blobs.items()
+    }
+
+
 def _copy_in(blob: Any, target: np.ndarray, where: str) -> None:
     """Copy an array or a BlobProto into `target`, after checking its shape and its values."""
     expected = target.shape

@@ -8,7 +8,9 @@ from typing import Any, NoReturn, Sequence
 
 import caffepg
 from caffepg.cli import training_flags
-from caffepg.config import sb3_names
+from caffepg.config import options, sb3_names
+from caffepg.config.options import Trait
+from caffepg.config.settings import AgentSettings
 from caffepg.errors import CaffePGError, unknown
 
 _COMMANDS = {
@@ -61,13 +63,12 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    """Return the parsed arguments. Underscores in a flag count as dashes, as in --n_envs."""
-    argv = [re.sub(r"^--[^=]*", lambda m: str(m[0]).replace("_", "-"), word) for word in argv]
+    """Return the parsed arguments."""
     parser, commands = parsers()
     if argv and not argv[0].startswith("-") and argv[0] not in commands:
         raise CaffePGError(unknown("command", argv[0], commands))
     if argv[:1] in (["train"], ["tune"]):
-        training_flags.add_options(commands[argv[0]], training_flags.algorithm_in(argv[1:]))
+        training_flags.add_options(commands[argv[0]], _algorithm_in(argv))
     if argv[:1] == ["check"]:
         finder = _Parser(add_help=False)
         finder.add_argument("--algorithm")
@@ -82,6 +83,27 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     if extra:
         commands[args.command].error(f"too many arguments: {' '.join(extra)}")
     return args
+
+
+def _algorithm_in(argv: Sequence[str]) -> str | None:
+    """Return the algorithm of `train` or `tune`, which decides the flags that the command has.
+
+    If ALGO is not the first argument, the arguments are parsed with the flags of the shipped
+    algorithms. So ALGO or --config has to come before the first flag of a user's own algorithm.
+    """
+    command, *words = argv
+    if words and not words[0].startswith("-"):
+        return words[0]
+    parser = parsers()[1][command]
+    training_flags.add_options(parser, None)
+    words = [word for word in words if word not in ("-h", "--help")]
+    unknown_words = parser.parse_known_args(words)[1]
+    args = parser.parse_args(words[: words.index(unknown_words[0])] if unknown_words else words)
+    if args.algorithm or args.config is None:
+        return args.algorithm
+    from caffepg.config import config_file  # It imports numpy, which --help should not wait for.
+
+    return config_file.read(args.config).algorithm
 
 
 def _add_training_flags(commands: dict[str, Any]) -> None:
@@ -217,6 +239,7 @@ def _add_other_flags(commands: dict[str, Any]) -> None:
     text = "What to compare with. The default is the installed frameworks, or finite differences."
     choices = ["torch", "jax", "differences"]
     add("--with", dest="references", nargs="+", choices=choices, default=[], help=text)
-    of_net = ["critic_net", "blobs", "net_arch", "activation", "weights", "distribution", "squash"]
-    of_net += ["lstm_hidden_size", "n_lstm_layers", "features_extractor"]
-    training_flags.add_some(commands["gradcheck"], of_net + _OF_ENV)
+    of_net = options.names_with(Trait.NET, AgentSettings)
+    of_net = [name for name in of_net if name not in ("net", "sequence_length")]
+    others = ["weights", "distribution", "squash", *_OF_ENV]
+    training_flags.add_some(commands["gradcheck"], of_net + others)

@@ -16,15 +16,13 @@ from caffepg.backend import probe
 from caffepg.backend.net import Net
 from caffepg.backend.prototxt import adapt, embeddings, heads, recurrent, validate
 from caffepg.backend.prototxt.graph import Graph
-from caffepg.config import sources
+from caffepg.config import convert
 from caffepg.config.settings import AgentSettings
-from caffepg.envs.make import EnvFactory
 from caffepg.errors import CaffePGError, quiet
 from caffepg.nn import env_net, initialization, net_file
 from caffepg.nn.outputs import ACTION, CRITICS, known_blobs
 from caffepg.report.formatting import aligned
-from caffepg.training import settings_of
-from caffepg.training.trainer import Trainer
+from caffepg.training import opening
 
 
 def with_env(
@@ -35,26 +33,22 @@ def with_env(
     kind = algorithms.find(algorithm or suited)
     if role in given:
         raise CaffePGError(f"check has {name} as the option {role}, so leave that flag out")
-    settings = settings_of(kind, env, {**given, role: name}, config, preset)[0]
+    request = opening.new_run(kind, env, {**given, role: name}, config, preset)
     with contextlib.ExitStack() as stack:
-        factory = EnvFactory.of(env, vars(settings))
         try:
-            trainer = Trainer(kind, settings, env, factory, comm.Comm(), stack)
-            trainer.begin()
+            agent = opening.open_run(request, comm.Comm(), stack).agent
         except CaffePGError as error:
             cause = f"training with {algorithms.name_of(kind)} would refuse this:\n  {error}"
             raise CaffePGError(cause) from None
-        model, batch = trainer.components.model, _file_of(name, given).batch
-        graphs, outputs = [model.graph], list(model.outputs.blobs)
-        for critic in trainer.components.critic_graphs:
-            graphs, outputs = [*graphs, critic], [*outputs, "q"]
-        for graph in graphs:
-            _print_table(graph.bind(batch))
+        batch_size = _file_of(name, given).batch
+        for graph in [agent.model.graph, *agent.critic_graphs()]:
+            _print_table(graph.bind(batch_size))
+    outputs = [*agent.model.outputs.blobs, *["q"] * len(agent.critic_graphs())]
     print(f"outputs: {', '.join(outputs)}\n{algorithms.name_of(kind)} can train this net")
 
 
 def _file_of(name: str, given: Mapping[str, Any]) -> Graph:
-    blobs = sources.converted(AgentSettings, {"blobs": given.get("blobs", {})})["blobs"]
+    blobs = convert.converted(AgentSettings, {"blobs": given.get("blobs", {})})["blobs"]
     with quiet():  # The run reads the file again.
         return net_file.read(name, blobs, [], {})
 

@@ -11,12 +11,11 @@ from typing import Any, Iterator, Mapping
 from gymnasium.utils import env_checker
 
 from caffepg import comm
-from caffepg.agent import env_advice
+from caffepg.agent import build, env_advice
 from caffepg.agent.agent import Agent
-from caffepg.agent.components import Components
-from caffepg.config import sources
+from caffepg.config.resolve import OptionSources
 from caffepg.config.settings import AgentSettings
-from caffepg.envs.make import EnvFactory
+from caffepg.envs.source import EnvSource
 from caffepg.errors import CaffePGError, collected_warnings
 from caffepg.report import formatting
 
@@ -29,15 +28,16 @@ _HARMLESS = re.compile(r"A Box \w+ space|For Box action spaces|unconventional sh
 
 def check_env(env: str, given: Mapping[str, Any]) -> int:
     """Print an env's spaces, its speed and any warnings, and return the exit status."""
-    settings = sources.resolve(AgentSettings, {"steps": env_advice.STEPS, "n_envs": 1}, None, given)
-    factory = EnvFactory.of(env, vars(settings))
-    with contextlib.closing(factory.make(env)) as made:
+    arguments = {"steps": env_advice.STEPS, "n_envs": 1, **given}
+    sources = OptionSources(AgentSettings, arguments, EnvSource(env))
+    source = sources.env.with_options(vars(sources.resolve()))
+    with contextlib.closing(source.make()) as made:
         print(f"observes {formatting.short(made.observation_space)}")
         print(f"acts in  {formatting.short(made.action_space)}")
         found = list(_of_gymnasium(made.unwrapped))
     with collected_warnings() as ours:
         try:
-            _play(env, factory, settings)
+            _play(sources)
         except CaffePGError as error:
             found.append(f"training would refuse this env: {error}")
     for text in dict.fromkeys([*found, *ours]):
@@ -62,13 +62,16 @@ def _of_gymnasium(env: Any) -> Iterator[str]:
         yield f"Gymnasium's checker says: {text}"
 
 
-def _play(env: str, factory: EnvFactory, settings: AgentSettings) -> None:
+def _play(sources: OptionSources[AgentSettings]) -> None:
     """Play with an untrained policy, which acts at random, and log the advice on what it sees."""
     with contextlib.ExitStack() as stack:
-        components = Components(settings, ("policy",), env, factory, comm.Comm(), stack)
-        agent, vec_env = Agent(components), components.collector.slots.vec_env
-        components.advisor = advisor = env_advice.Advisor(components.model, vec_env, settings)
-        step, seconds = vec_env.step, 0.0
+        setup = build.set_up(sources, comm.Comm(), stack)
+        settings = setup.settings
+        vec_env = setup.vec_env
+        agent = Agent.for_run(setup, outputs=("policy",))
+        agent.start_advice()
+        step = vec_env.step
+        seconds = 0.0
 
         def timed_step(*arguments: Any) -> Any:
             nonlocal seconds
@@ -82,7 +85,7 @@ def _play(env: str, factory: EnvFactory, settings: AgentSettings) -> None:
             agent.collect(
                 min(_STEPS_IN_ROLLOUT if agent.steps else 1, settings.steps - agent.steps)
             )
-        advisor.finish()
-    speed, episodes = agent.steps / seconds, components.stats.episodes
-    print(f"played   {agent.steps:,} random steps, in which {episodes:,} episodes ended")
+        agent.finish_advice()
+    speed = agent.steps / seconds
+    print(f"played   {agent.steps:,} random steps, in which {agent.episodes:,} episodes ended")
     print(f"speed    {speed:,.{0 if speed >= 100 else 2}f} steps/s, without resets")

@@ -24,20 +24,20 @@ from caffepg.backend import runtime
 from caffepg.backend.install import cache
 from caffepg.backend.tuned import native
 from caffepg.cli import training_flags
-from caffepg.config import options, sources
+from caffepg.config import config_file, options
+from caffepg.config.resolve import OptionSources
 from caffepg.config.settings import AgentSettings
-from caffepg.envs.make import EnvOverrides
 from caffepg.errors import CaffePGError, log
 from caffepg.report import formatting
 from caffepg.runs import directory
-from caffepg.training import Run
+from caffepg.training.api import Run
 
 
 def _task(args: argparse.Namespace) -> tuple[str, str]:
     """Return the algorithm and the env, from the arguments, a config file or `start_from`."""
-    file = sources.Config({}) if args.config is None else sources.read(args.config)
+    file = config_file.Config({}) if args.config is None else config_file.read(args.config)
     algorithm, env = args.algorithm or file.algorithm, args.env or file.env
-    start_from = sources.start_of(file, training_flags.given(args))
+    start_from = OptionSources(AgentSettings, training_flags.given(args), config=file).start_from()
     if start_from:
         source = directory.open_run(start_from)[1]
         algorithm, env = algorithm or source.algorithm, env or source.env
@@ -95,19 +95,25 @@ def run_eval(args: argparse.Namespace) -> None:
     policy, saved = caffepg.load(args.run, args.best), directory.open_run(args.run)[1].options
     env, kwargs = args.env, args.env_kwargs or {}
     if env is None:
-        env = saved.get("eval_env") or policy.env_factory.id
+        env = saved.get("eval_env") or policy.env_source.id
         kwargs = {**saved.get("eval_env_kwargs", {}), **kwargs}
     if env is None:
         raise CaffePGError("this run was not trained on an env id, so name one with --env")
-    keys = args.info_keys or saved.get("info_keys", ())
-    others = (not args.stochastic, args.max_steps, keys, args.workers)
-    settings = EvalSettings(args.episodes, args.seed, *others)
-    overrides = EnvOverrides(kwargs, args.reset_options, args.render)
+    settings = EvalSettings(
+        episodes=args.episodes,
+        seed=args.seed,
+        deterministic=not args.stochastic,
+        max_steps=args.max_steps,
+        info_keys=args.info_keys or saved.get("info_keys", ()),
+        workers=args.workers,
+        render=args.render,
+    )
+    source = policy.env_source.for_evaluation(env, kwargs, args.reset_options)
     log.info("evaluating on %s", env)
     if args.render and not os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY"}:
         log.warning("there is no display to open a window on; --video FILE needs none")
     with _prints_on_stderr():  # An env's own output would spoil the JSON.
-        result = run_evaluation(policy, env, settings, overrides, args.video)
+        result = run_evaluation(policy, source, settings, args.video)
     if args.video:
         log.info("wrote %s", args.video)
     returns = result.returns
@@ -152,16 +158,14 @@ def run_export(args: argparse.Namespace) -> None:
 def run_check(args: argparse.Namespace) -> None:
     from caffepg.cli import check
 
-    given, file = (
-        training_flags.given(args),
-        sources.read(args.config) if args.config else sources.Config({}),
-    )
+    given = training_flags.given(args)
+    file = config_file.read(args.config) if args.config else config_file.Config({})
     env, algorithm = args.env or file.env, args.algorithm or file.algorithm
     if env:
         check.with_env(args.prototxt, env, algorithm, given, args.config, not args.no_preset)
     else:
         of_net = {name: given[name] for name in given.keys() & options.declared(AgentSettings)}
-        check.check(sources.resolve(AgentSettings, {}, None, of_net), args.prototxt)
+        check.check(OptionSources(AgentSettings, of_net).resolve(), args.prototxt)
 
 
 def run_check_env(args: argparse.Namespace) -> int:

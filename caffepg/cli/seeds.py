@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import functools
-import multiprocessing
 import os
 import signal
 import sys
-from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, Callable, Sequence
 
 from caffepg import comm, process
 from caffepg.config import options
 from caffepg.config.settings import Settings
+from caffepg.envs import children
+from caffepg.envs.source import EnvSource
 from caffepg.errors import CaffePGError, log
 from caffepg.runs import advice, directory
 
@@ -38,39 +38,38 @@ def train_each(
         directory.check_unused(path)
     train.keywords.setdefault("threads", 1)
 
-    context, cores = multiprocessing.get_context("fork"), len(os.sched_getaffinity(0))
-    running: list[Any] = []
-    status, signal_sent = 0, False
+    cores = len(os.sched_getaffinity(0))
+    needs = EnvSource(train.args[1]).needs()
+    running: list[children.Child] = []
+    status = 0
     with process.deferred_signals() as received:
         try:
-            while running or (waiting and not status and not received):
-                while waiting and len(running) < cores and not status and not received:
-                    arguments = (train, *waiting.pop(0), report, os.getpid())
-                    running.append(context.Process(target=_train_one, args=arguments))
-                    running[-1].start()
-                wait([child.sentinel for child in running], timeout=0.2)
-                for child in [child for child in running if child.exitcode is not None]:
-                    status = status or (child.exitcode if child.exitcode >= 0 else 1)
+            while (running or (waiting and not status)) and not received:
+                while waiting and len(running) < cores and not status:
+                    seed, path = waiting.pop(0)
+                    work = functools.partial(_train_one, train, seed, path, report)
+                    running.append(children.Child(work, needs))
+                for child in children.ended(running, seconds=0.2):
                     running.remove(child)
-                if received and not signal_sent:
-                    signal_sent = True
-                    for child in running:
-                        os.kill(child.pid, received[0])
-        finally:
+                    status = status or child.exit_status()
             for child in running:
-                child.kill()
+                os.kill(child.process.pid, received[0])
+            for child in running:
+                child.process.join()
+        finally:
+            children.close(running, seconds=0)
     if not (status or received):
         log.info("compare them with: caffepg plot %s", advice.argument(folder))
     return 128 + received[0] if received else status
 
 
 def _train_one(
-    train: Callable[..., Any], seed: int, path: Path, report: Callable[[Any], None], parent: int
+    train: Callable[..., Any], seed: int, path: Path, report: Callable[[Any], None], _: Any
 ) -> None:
-    """Train one seed in a forked process, which stops if the process `parent` dies."""
+    """Train one seed in a child, which saves its run and stops if the parent dies."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    process.follow_parent(parent, signal.SIGTERM)
+    process.follow_parent(os.getppid(), signal.SIGTERM)
     try:
         log.info("seed %d: training in %s", seed, path)
         report(train(seed=seed, out=path))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import re
 from typing import Any, Sequence
 
 from caffepg import algorithms
@@ -70,31 +69,6 @@ def add_some(parser: argparse.ArgumentParser, names: Sequence[str], text: str = 
     declared = options.declared(AgentSettings)
     for name in names:
         _add_option(parser, declared[name], text or declared[name].rules["help"], can_negate=True)
-
-
-def algorithm_in(words: Sequence[str]) -> str | None:
-    """Return the algorithm that the arguments after `train` name, or None.
-
-    The parser cannot do this, because its flags depend on the algorithm.
-    """
-    if words and not words[0].startswith("-"):
-        return words[0]
-    shipped = [word for word in words if word in algorithms.NAMES]
-    if shipped:
-        return shipped[0]
-    # Any other word may be the value of a flag, but a user's algorithm has the form module:Class.
-    finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    finder.add_argument("--config", nargs="?")
-    finder.add_argument("--wrappers", "--callback", "--callbacks", "--eval-env", "--env", nargs="*")
-    found, others = finder.parse_known_args(words)
-    classes = [word for word in others if re.fullmatch(r"[\w.]+:[\w.]+", word)]
-    if classes:
-        return classes[0]
-    if found.config is None:
-        return None
-    from caffepg.config import sources  # This imports numpy, which --help should not wait for.
-
-    return sources.read(found.config).algorithm
 
 
 def _add_option(group: Any, option: options.Option, text: str, can_negate: bool) -> None:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from caffepg.config.kinds import File, TrainFreq
-from caffepg.config.options import option
+from caffepg.config.options import Trait, built_in, option
 from caffepg.config.settings import DEFAULT_BATCH, Settings
 from caffepg.errors import CaffePGError
 
@@ -124,9 +124,10 @@ class ContinuousControlSettings(OffPolicySettings):
         noise_std: The scale of that noise, for actions that are scaled to [-1, 1].
     """
 
-    n_critics: int = option(
+    n_critics: int = built_in(
         2,
         "The number of Q-functions. Targets use the lowest of their values.",
+        Trait.NET,
         at_least=1,
         at_most=64,
     )
@@ -139,14 +140,7 @@ class ContinuousControlSettings(OffPolicySettings):
         at_least=0,
     )
     squash: bool = True
-
-    def has_separate_critic(self) -> bool:
-        """Tell whether the option `critic_net` is meant for `Agent.critic`.
-
-        Returns:
-            True.
-        """
-        return True
+    separate_critic: ClassVar[bool] = True
 
     def check_spaces(self, observation_space: Any, action_space: Any) -> None:
         """Refuse actions that cannot be scaled to [-1, 1].

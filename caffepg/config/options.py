@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import enum
 import functools
 import inspect
 import operator
@@ -28,6 +29,30 @@ _NARROWED = [(kinds.FILE, kinds.TEXT), (kinds.TRAIN_FREQ, kinds.INT)]
 _RESERVED = {"algorithm", "env", "out", "callback", "config", "preset", "verbose"}
 _RESERVED |= {"help", "seeds", "no_preset", "caffe_log", "format_version"}
 _RESERVED |= {"trials", "space", "jobs", "confirm"}
+
+
+class Trait(enum.Flag):
+    """What one of caffepg's own options is about, which decides how it merges."""
+
+    NET = enum.auto()  # It decides the layers.
+    ACTIONS = enum.auto()  # It decides what the net's outputs mean.
+    SCALE = enum.auto()  # It decides the units of what the net sees and learns.
+    WRAPPING = enum.auto()  # It changes each env after that has been made.
+    IN_NET_FILE = enum.auto()  # A user's net file takes its place.
+    IN_SOLVER_FILE = enum.auto()  # A user's solver file takes its place.
+
+
+def built_in(default: Any, help: str, traits: Trait, **rules: Any) -> Any:
+    """Declare an option as `option` does, with the traits that caffepg's own options have."""
+    field = option(default, help, **rules)
+    field.metadata = {**field.metadata, "traits": traits}
+    return field
+
+
+def names_with(traits: Trait, settings: type) -> list[str]:
+    """Return the options of a settings class that have any of `traits`."""
+    rules = {name: option.rules for name, option in declared(settings).items()}
+    return [name for name in rules if traits & rules[name].get("traits", Trait(0))]
 
 
 def option(

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from caffepg import limits
 from caffepg.config.kinds import File, NetArch, OneOrByKey, Schedule, Wrappers
-from caffepg.config.options import option
+from caffepg.config.options import Trait, built_in, option
 
 DEFAULT_BATCH = 256
 DEFAULT_SEQUENCE = 32
@@ -55,6 +55,9 @@ GROUPS = {
 class AgentSettings:
     """The options for the envs, the net and the solver. Each field has its own help text."""
 
+    # Whether `critic_net` is meant for `Agent.critic`, and is no part of the agent's own net.
+    separate_critic: ClassVar[bool] = False
+
     steps: int = option(
         100_000, "The number of env steps to train for, summed over all envs.", at_least=1
     )
@@ -70,44 +73,51 @@ class AgentSettings:
     gamma: float = option(0.99, "The discount factor.", at_least=0, at_most=1)
 
     # The net
-    net: File | None = option(
+    net: File | None = built_in(
         None,
         "A prototxt file, or the name of a shipped net. By default, caffepg picks a shipped net "
         "that suits the observations.",
+        Trait.NET,
     )
-    critic_net: File | None = option(
-        None, "A prototxt file or a shipped net for the critic, if `net` has no critic."
+    critic_net: File | None = built_in(
+        None, "A prototxt file or a shipped net for the critic, if `net` has no critic.", Trait.NET
     )
-    blobs: dict[str, str] = option(
+    blobs: dict[str, str] = built_in(
         {},
         "The names that your net has for the blobs that caffepg needs, as in `obs=data "
         "logits=fc3`.",
+        Trait.NET,
     )
-    net_arch: NetArch | None = option(
+    net_arch: NetArch | None = built_in(
         None,
         "The widths of a shipped net's hidden layers, as in `128 128` or `pi=[64] vf=[256,256]`.",
+        Trait.NET | Trait.IN_NET_FILE,
     )
-    activation: str | None = option(
+    activation: str | None = built_in(
         None,
         "The activation function of a shipped net's hidden layers.",
+        Trait.NET | Trait.IN_NET_FILE,
         choices=tuple(ACTIVATIONS),
     )
-    lstm_hidden_size: int | None = option(
+    lstm_hidden_size: int | None = built_in(
         None,
         "The number of units in each LSTM of the shipped net `lstm`. The default is 64.",
+        Trait.NET | Trait.IN_NET_FILE,
         at_least=1,
     )
-    n_lstm_layers: int | None = option(
+    n_lstm_layers: int | None = built_in(
         None,
         "The number of stacked LSTMs in the policy, and in the critic, of the shipped net "
         "`lstm`. The default is 1.",
+        Trait.NET | Trait.IN_NET_FILE,
         at_least=1,
         at_most=16,
     )
-    features_extractor: str | None = option(
+    features_extractor: str | None = built_in(
         None,
         "Treat observations as Stable-Baselines3 does. Only three axes of bytes from 0 to 255 "
         "then count as an image, which is flattened or goes through the Nature CNN.",
+        Trait.NET | Trait.IN_NET_FILE,
         choices=("flatten", "nature_cnn"),
     )
     weights: File | None = option(
@@ -116,50 +126,62 @@ class AgentSettings:
     start_from: File | None = option(
         None, "A run to fine-tune. The new run takes over its net, parameters and normalisers."
     )
-    ortho_init: bool | None = option(
+    ortho_init: bool | None = built_in(
         None,
         "Initialise the weights orthogonally instead of by the prototxt's fillers. By default, "
         "only shipped nets are initialised this way.",
+        Trait.IN_NET_FILE,
     )
-    pytorch_init: bool = option(False, "Initialise the weights and biases as PyTorch's layers do.")
-    sequence_length: int | None = option(
+    pytorch_init: bool = built_in(
+        False, "Initialise the weights and biases as PyTorch's layers do.", Trait.IN_NET_FILE
+    )
+    sequence_length: int | None = built_in(
         None,
         "The number of steps through which a recurrent net backpropagates. The default is at "
         "most 32.",
+        Trait.NET,
         at_least=1,
         at_most=1024,
     )
 
     # The actions
-    distribution: OneOrByKey | None = option(
+    distribution: OneOrByKey | None = built_in(
         None,
         "The distribution of the actions: `gaussian`, `von_mises` or `sde` for a Box, and "
         "`categorical` or `bernoulli` for bits. `aim=von_mises` sets it for one part of a Dict "
         "action.",
+        Trait.ACTIONS,
     )
-    squash: bool = option(
-        False, "Map Box actions into their bounds with tanh, instead of clipping them."
+    squash: bool = built_in(
+        False,
+        "Map Box actions into their bounds with tanh, instead of clipping them.",
+        Trait.ACTIONS,
     )
-    log_std_init: float | None = option(
+    log_std_init: float | None = built_in(
         None,
         "The initial log standard deviation of Box actions. By default, the net's file decides.",
+        Trait.IN_NET_FILE,
         at_least=-20,
         at_most=20,
     )
-    concentration: list[float] | None = option(
+    concentration: list[float] | None = built_in(
         None,
         "The concentration of `von_mises`: one fixed value, or the first and last value of a "
         "linear schedule. By default it is learnt.",
+        Trait.ACTIONS,
         above=0,
         at_most=10**6,
     )
-    use_sde: bool = option(
-        False, "Explore with state-dependent noise. This is the same as `distribution=sde`."
+    use_sde: bool = built_in(
+        False,
+        "Explore with state-dependent noise. This is the same as `distribution=sde`.",
+        Trait.ACTIONS | Trait.IN_NET_FILE,
     )
-    sde_sample_freq: int = option(
+    sde_sample_freq: int = built_in(
         -1,
         "The number of steps after which state-dependent noise is drawn again. With -1 it is "
         "drawn once for each rollout.",
+        Trait.ACTIONS,
         at_least=-1,
     )
     part_rewards: dict[str, str] = option(
@@ -172,14 +194,18 @@ class AgentSettings:
     solver: File = option(
         "adam", "A solver prototxt file, or one of `adam`, `torch_adam`, `rmsprop` and `sgd`."
     )
-    learning_rate: Schedule | None = option(
+    learning_rate: Schedule | None = built_in(
         None,
         "The learning rate. `lin_1e-3` falls linearly from 1e-3 to 0. If it is not set, the "
         "solver's `base_lr` is used.",
+        Trait.IN_SOLVER_FILE,
         at_least=0,
     )
-    max_grad_norm: float | None = option(
-        0.5, "The norm to which the gradient is clipped. `none` turns clipping off.", above=0
+    max_grad_norm: float | None = built_in(
+        0.5,
+        "The norm to which the gradient is clipped. `none` turns clipping off.",
+        Trait.IN_SOLVER_FILE,
+        above=0,
     )
     batch_size: int | None = option(
         DEFAULT_BATCH,
@@ -201,32 +227,41 @@ class AgentSettings:
 
     # The envs
     env_kwargs: dict[str, Any] = option({}, "Keyword arguments for the env, as in `gravity=-5`.")
-    wrappers: Wrappers = option(
-        [], "Wrappers for each env, each given as `Name`, `module:Name` or `{Name: {arguments}}`."
+    wrappers: Wrappers = built_in(
+        [],
+        "Wrappers for each env, each given as `Name`, `module:Name` or `{Name: {arguments}}`.",
+        Trait.WRAPPING,
     )
-    frame_stack: int = option(
+    frame_stack: int = built_in(
         1,
         "The number of consecutive observations that are stacked into one.",
+        Trait.WRAPPING,
         at_least=1,
         at_most=1024,
     )
     info_keys: list[str] = option(
         [], "Keys of numbers in an episode's last `info`. Each is logged as `rollout/KEY`."
     )
-    normalize_obs: bool = option(
-        False, "Normalise the observations by their running mean and standard deviation."
+    normalize_obs: bool = built_in(
+        False,
+        "Normalise the observations by their running mean and standard deviation.",
+        Trait.SCALE,
     )
-    normalize_reward: bool = option(
-        False, "Divide the rewards by the running standard deviation of the discounted return."
+    normalize_reward: bool = built_in(
+        False,
+        "Divide the rewards by the running standard deviation of the discounted return.",
+        Trait.SCALE,
     )
-    reward_scale: float = option(
+    reward_scale: float = built_in(
         1.0,
         "A factor for the rewards that the algorithm learns from. Scores are not affected.",
+        Trait.SCALE,
         above=0,
     )
-    clip_reward: float | None = option(
+    clip_reward: float | None = built_in(
         None,
         "Clip the rewards that the algorithm learns from to plus or minus this value.",
+        Trait.SCALE,
         above=0,
     )
 
@@ -280,14 +315,6 @@ class AgentSettings:
             observation_space: The env's observation space.
             action_space: The env's action space.
         """
-
-    def has_separate_critic(self) -> bool:
-        """Tell whether the option `critic_net` is meant for `Agent.critic`.
-
-        Returns:
-            False, so that `critic_net` is a part of the agent's own net.
-        """
-        return False
 
     def rows_in_net(self) -> int:
         """Compute the batch size of the training net.

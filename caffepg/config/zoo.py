@@ -11,9 +11,9 @@ from typing import Any, Mapping
 import gymnasium as gym
 
 from caffepg.config import kinds, options
+from caffepg.config.config_file import Config
 from caffepg.config.off_policy import ACTION_NOISES, ContinuousControlSettings, OffPolicySettings
 from caffepg.config.settings import ACTIVATION_OF_TORCH
-from caffepg.config.sources import Config
 from caffepg.errors import CaffePGError, log, unknown
 
 # Only the Zoo's files have these keys.
@@ -68,7 +68,7 @@ def translated(config: Config, settings: type, algorithm: str, env: str | None) 
     if reader.missing:
         where = f"{config.path}, entry {name}" if name else config.path
         raise CaffePGError(f"{where}: caffepg has no counterpart of {'; '.join(reader.missing)}")
-    found = {"preset": False, "n_envs": 1, **_DEFAULTS.get(algorithm, {})}
+    found = {"n_envs": 1, **_DEFAULTS.get(algorithm, {})}
     if reader.options.get("net") == "lstm":
         found.update(_OF_LSTM, **(_OF_RECURRENT_PPO if algorithm == "ppo" else {}))
     found.update(reader.options)
@@ -76,7 +76,7 @@ def translated(config: Config, settings: type, algorithm: str, env: str | None) 
         _settle_sde_of_sac(found)
     _settle_cnn(found)
     _warn_of_differences(found, settings)
-    return dataclasses.replace(config, options=found, entry=name)
+    return dataclasses.replace(config, options=found, entry=name, allows_preset=False)
 
 
 def _settle_cnn(found: dict[str, Any]) -> None:

@@ -145,5 +145,6 @@ class EpisodeStats:
 
     def restore(self, state: Mapping[str, Any]) -> None:
         episodes = [Episode(*pair) for pair in state["recent_episodes"]]
-        self.add(state["steps"], episodes, [], list(map(dict, state.get("recent_figures", ()))))
-        self.episodes, self._uses_recorded = state["episodes"], state.get("counts_games", False)
+        self.add(state["steps"], episodes, [], [dict(pairs) for pairs in state["recent_figures"]])
+        self.episodes = state["episodes"]
+        self._uses_recorded = state["counts_games"]

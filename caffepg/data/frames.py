@@ -36,10 +36,10 @@ class Frames:
         pieces = zip(rollout.slots.tolist(), rollout.starts.tolist(), rollout.lengths.tolist())
         for slot, start, length in pieces:
             for row in [*range(start, start + length), rollout.next_row[start + length - 1]]:
-                references[row] = self.shared(images[row], slot)
+                references[row] = self._shared(images[row], slot)
         return references
 
-    def shared(self, image: np.ndarray, slot: int) -> list[bytes]:
+    def _shared(self, image: np.ndarray, slot: int) -> list[bytes]:
         """Return the channels of a slot's next image, with the objects of its previous one."""
         known = self._latest.get(slot, {})
         channels = [known.setdefault(data, data) for data in map(np.ndarray.tobytes, image)]

@@ -55,7 +55,9 @@ class ReplayContext(NamedTuple):
     settings: AgentSettings
     codecs: Codecs
     normalized: Callable[[Inputs], Inputs]  # It applies the current observation normaliser.
-    adopted: Callable[[Rollout], Rollout]  # It checks a rollout, and gives it the agent's encoding.
+    reencode: Callable[
+        [Rollout], Rollout
+    ]  # It checks a rollout, and gives it the agent's encoding.
     reward_normalizer: RewardNormalizer | None
     rng: np.random.Generator
     ranks: int
@@ -126,7 +128,7 @@ class ReplayBuffer:
         if not isinstance(rollout, Rollout):
             raise CaffePGError(f"a replay buffer takes what collect returns, not {rollout!r:.80}")
         is_own = rollout.codecs is self._context.codecs
-        rollout, steps = self._context.adopted(rollout), len(rollout)
+        rollout, steps = self._context.reencode(rollout), len(rollout)
         rewards, next_row = floats("rewards", rollout.rewards, (steps,)), rollout.next_row
         if self._rewards and rollout.unnormalized:
             rewards = rollout.unnormalized(rewards)
@@ -274,26 +276,22 @@ class ReplayBuffer:
         """Fill an empty buffer from a checkpoint. This is not public.
 
         Args:
-            state: The result of `state`. Before run format 3 it had whole images, and no links.
+            state: The result of `state`.
         """
         rows = {name: np.asarray(column) for name, column in state["columns"].items()}
         if not rows:
             return
-        count, added = len(rows["rewards"]), state["added"]
+        count = len(rows["rewards"])
+        added = state["added"]
         for name, frames in self._frames.items():
-            keys = (f"obs/{name}", f"next_obs/{name}")
-            if "frames" in state:
-                references = frames.unpacked(state["frames"][name])
-            else:
-                pairs = zip(rows[keys[0]], rows[keys[1]])
-                references = np.array([[frames.shared(x, 0) for x in xs] for xs in pairs], object)
-            rows.update(zip(keys, references.swapaxes(0, 1)))
-        rows["rewards"] = rows["rewards"].astype(np.float32)
-        rows.setdefault("following", np.full(count, -1))
+            references = frames.unpacked(state["frames"][name])
+            rows[f"obs/{name}"] = references[:, 0]
+            rows[f"next_obs/{name}"] = references[:, 1]
         if count == min(added, self._size):
             self._append(rows)
-            self._added, self._clock = added, state.get("clock", -1)
-            self._unfinished = dict(state.get("unfinished", ()))
+            self._added = added
+            self._clock = state["clock"]
+            self._unfinished = dict(state["unfinished"])
         else:  # The number of ranks has changed, and with it this rank's share of the capacity.
             numbers = np.arange(added - min(count, self._size), added)
             rows = {name: array[numbers % count] for name, array in rows.items()}

@@ -1,4 +1,4 @@
-"""Starts the child processes in which envs live: the env workers, and the runs of a study."""
+"""Starts the child processes in which envs live: the env workers, and parallel runs."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ import sys
 import time
 import types
 import warnings
-from multiprocessing.connection import Connection
-from typing import Any, Callable, Iterable, Iterator, NamedTuple
+from multiprocessing.connection import Connection, wait
+from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence
 
 import cloudpickle
 import gymnasium as gym
@@ -52,10 +52,21 @@ class Child:
             self.process.start()
             theirs.close()
 
+    def exit_status(self) -> int:
+        """Return the status of a child that has ended, which is 1 if a signal has killed it."""
+        self.process.join()
+        return 1 if self.process.exitcode < 0 else self.process.exitcode
+
     def cause_of_death(self) -> str:
         self.process.join(1)
         code = self.process.exitcode
         return signal.Signals(-code).name if code and code < 0 else f"exit status {code}"
+
+
+def ended(children: Sequence[Child], seconds: float) -> list[Child]:
+    """Wait at most `seconds` for a child to end, and return those that have ended."""
+    sentinels = wait([child.process.sentinel for child in children], seconds)
+    return [child for child in children if child.process.sentinel in sentinels]
 
 
 def close(children: Iterable[Child], seconds: float) -> None:

@@ -22,7 +22,7 @@ class JoinedFrames(gym.wrappers.TransformObservation):
         axis: The axis to concatenate along. For a Dict, it maps each key to an axis.
         exact_zeros: Whether the frames from before an episode's start are zeros, even if the Box
             excludes zero. Otherwise they are Gymnasium's "zero" padding, which stays within the
-            Box. Runs of release 0.1.0 have that padding.
+            Box.
     """
 
     def __init__(

@@ -12,7 +12,7 @@ from typing import Any, Callable, Iterator
 import numpy as np
 
 from caffepg import files
-from caffepg.envs.make import EnvFactory
+from caffepg.envs.source import EnvSource
 from caffepg.envs.vec_env import SerialVecEnv
 from caffepg.errors import CaffePGError, optional_import
 
@@ -22,9 +22,7 @@ _FORMATS: dict[str, dict[str, Any]] = {".mp4": {"macro_block_size": 2}, ".gif": 
 
 
 @contextlib.contextmanager
-def recording(
-    factory: EnvFactory, source: Any, path: Path
-) -> Iterator[tuple[SerialVecEnv, Callable[[], None]]]:
+def recording(source: EnvSource, path: Path) -> Iterator[tuple[SerialVecEnv, Callable[[], None]]]:
     """Yield one env, and a function that adds its current picture to the video at `path`."""
     if path.suffix not in _FORMATS:
         raise CaffePGError(f"cannot write a video as {path.name}; use .mp4 or .gif")
@@ -33,7 +31,7 @@ def recording(
         os.environ.setdefault(name, "dummy")
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     draft = path.with_name(f".draft.{path.name}")
-    name = source if isinstance(source, str) else "the env"
+    name = source.id or "the env"
     writer: Any = None
 
     def write_frame() -> None:
@@ -54,7 +52,7 @@ def recording(
             writer.send(None)
         writer.send(np.ascontiguousarray(frame, np.uint8))
 
-    with files.writing(path), contextlib.closing(_rendering(factory, source)) as vec_env:
+    with files.writing(path), contextlib.closing(_rendering(source)) as vec_env:
         env = vec_env.envs[0]
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -67,16 +65,17 @@ def recording(
             draft.unlink(missing_ok=True)
 
 
-def _rendering(factory: EnvFactory, source: Any) -> SerialVecEnv:
+def _rendering(source: EnvSource) -> SerialVecEnv:
     """Return one env in the render mode rgb_array. Only an env id can be given that mode."""
-    if isinstance(source, str):
-        with contextlib.closing(factory.make(source)) as plain:
+    if source.id:
+        with contextlib.closing(source.make()) as plain:
             modes = plain.metadata.get("render_modes", [])
             takes_mode = "render_mode" in inspect.signature(type(plain.unwrapped)).parameters
         if "rgb_array" not in modes and not takes_mode:
-            raise CaffePGError(f"a video needs the render mode rgb_array, and {source} has {modes}")
-        return SerialVecEnv([factory.make(source, render_mode="rgb_array")], owned=True)
-    vec_env = factory.make_vec_env(source, 1)
+            cause = f"a video needs the render mode rgb_array, and {source.id} has {modes}"
+            raise CaffePGError(cause)
+        return SerialVecEnv([source.rendering("rgb_array").make()], owned=True)
+    vec_env = source.make_vec_env(1)
     if isinstance(vec_env, SerialVecEnv) and vec_env.envs[0].render_mode == "rgb_array":
         return vec_env
     vec_env.close()

@@ -16,6 +16,7 @@ from caffepg.backend.net import Net
 from caffepg.backend.prototxt.graph import Graph
 from caffepg.backend.runtime import caffe
 from caffepg.data.samplers import Chunk, chunks_of
+from caffepg.errors import CaffePGError
 from caffepg.nn.optimizer import Optimizer
 from caffepg.nn.parameters import Parameters
 from caffepg.spaces.observations import Inputs
@@ -95,6 +96,19 @@ class BaseNetwork:
         forward_pass = ForwardPass(outputs, inputs, chunks, self.parameters.version)
         self._loaded = forward_pass if len(parts) == 1 else None
         return forward_pass
+
+    def check_current(self, forward_pass: ForwardPass, latest: ForwardPass | None) -> None:
+        """Refuse to go back through a pass unless it is `latest` and its parameters still hold."""
+        if forward_pass.version != self.parameters.version:
+            raise CaffePGError(
+                "this forward pass is stale: the weights have changed since it. Call backward "
+                "before step, or call forward again"
+            )
+        if forward_pass is not latest:
+            raise CaffePGError(
+                "this forward pass is stale: a later one has taken its place in the net. Call "
+                "backward inside the loop over agent.batches()"
+            )
 
     def backpropagate(self, forward_pass: ForwardPass, loss_inputs: Inputs) -> None:
         """Add to the parameters' gradients. Each loss input has a row for each row of the pass."""

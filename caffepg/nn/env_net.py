@@ -80,7 +80,7 @@ def _choose_files(
     """
     name, critic_name, distribution = settings.net, settings.critic_net, outputs.distribution
     has_own_critic = outputs.critic and not isinstance(distribution, Greedy)
-    is_separate = settings.has_separate_critic() or isinstance(distribution, Deterministic)
+    is_separate = settings.separate_critic or isinstance(distribution, Deterministic)
     # An earlier run's algorithm may have had a critic.
     if is_separate or (settings.start_from and not has_own_critic):
         critic_name = None

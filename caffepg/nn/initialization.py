@@ -11,7 +11,7 @@ import numpy as np
 from caffepg import files, limits
 from caffepg.backend.params import Params, load_caffemodel, of_layer
 from caffepg.backend.prototxt.graph import Graph, uses_batch_statistics
-from caffepg.config import sources
+from caffepg.config import config_file
 from caffepg.errors import CaffePGError, log
 
 _MATRICES = ("InnerProduct", "Convolution", "Deconvolution")
@@ -47,7 +47,7 @@ def load_weights(graph: Graph, params: Params, path: Path) -> None:
     matched, fresh = load_caffemodel(graph, params, data, str(path))
     # A run and each of its checkpoints keep their settings beside their weights.
     with contextlib.suppress(CaffePGError):
-        if sources.read(path.with_name("config.yaml")).options.get("normalize_obs"):
+        if config_file.read(path.with_name("config.yaml")).options.get("normalize_obs"):
             log.warning(
                 "%s was trained on normalised observations, and a caffemodel does not hold the "
                 "normaliser, so it will act differently here. `--from RUN` starts from both",

@@ -20,17 +20,17 @@ from caffepg.backend.prototxt import adapt, embeddings, heads, recurrent, solver
 from caffepg.backend.prototxt.graph import Graph
 from caffepg.comm import Comm
 from caffepg.config import kinds
+from caffepg.config.convert import converted
 from caffepg.config.options import Option, scheduled
 from caffepg.config.settings import AgentSettings
-from caffepg.config.sources import converted
 from caffepg.data.samplers import chunks_of
 from caffepg.errors import CaffePGError, log, unknown
-from caffepg.estimators.checks import floats, fraction, singles
+from caffepg.estimators.checks import floats, singles
 from caffepg.nn import initialization, net_file
 from caffepg.nn.base_network import BaseNetwork, ForwardPass
 from caffepg.nn.network_spec import NetworkSpec, fit_graph, names_in
 from caffepg.nn.optimizer import Optimizer
-from caffepg.nn.parameters import Parameters
+from caffepg.nn.parameters import Parameters, polyak_update
 from caffepg.spaces.observations import Inputs, Observations
 
 _MAPPING = (dict, Mapping)  # The test for a dict is much quicker, so it comes first.
@@ -206,11 +206,7 @@ class Network(BaseNetwork):
                 raise CaffePGError(
                     "there is no forward pass to go back through; call forward first"
                 )
-            if latest.version != self.parameters.version:
-                raise CaffePGError(
-                    "the weights have changed since the latest forward pass, for example through "
-                    "step; call forward again"
-                )
+            self.check_current(latest, latest)
             if not (isinstance(grads, _MAPPING) and grads):
                 raise CaffePGError(
                     f"grads must be a dict from outputs to arrays, not {grads!r:.80}"
@@ -292,7 +288,6 @@ class Network(BaseNetwork):
         Raises:
             CaffePGError: `source` has other parameters, or `tau` is out of range.
         """
-        tau = fraction("tau", tau)
         if isinstance(source, Network) and source.parameters.shapes == self.parameters.shapes:
             source.parameters.check_finite()
             theirs = source.parameters.arrays
@@ -300,7 +295,7 @@ class Network(BaseNetwork):
             given = source.parameters.arrays if isinstance(source, Network) else source
             theirs = self.parameters.checked(given, complete=True)
         with self._lock:
-            kernels.interpolate(self.parameters.unique, theirs, tau)
+            polyak_update(self.parameters.unique, theirs, tau)
             self.parameters.version += 1
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -335,7 +330,8 @@ class Network(BaseNetwork):
         if state["solver"]:
             self.optimizer.solver.restore(state["solver"], "a saved network's solver")
         self.optimizer.add_unapplied(state["gradients"])
-        self._chunks_run, self.number = state["chunks_run"], state.get("number")
+        self._chunks_run = state["chunks_run"]
+        self.number = state["number"]
         return self
 
     def _shape(self, blob: str, rows: int) -> tuple[int, ...]:
@@ -459,6 +455,13 @@ def _read_spec(
     mixing = found.mixes_rows and f"{found.mixes_rows}, so padding would change the result"
     fixed_size = found.fixed_size or mixing
     return NetworkSpec(
-        *(graph, solver, outputs, unused, fixed_size, bool(found.random)),
-        *(isinstance(rate, str), options["fast"], options["seed"]),
+        graph=graph,
+        solver=solver,
+        outputs=outputs,
+        unused_inputs=unused,
+        fixed_size=fixed_size,
+        is_random=bool(found.random),
+        is_scheduled=isinstance(rate, str),
+        fast=options["fast"],
+        seed=options["seed"],
     )

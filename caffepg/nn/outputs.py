@@ -121,4 +121,4 @@ class Outputs(NamedTuple):
             names = ["mean"]
         if saved["support"] is not None:
             names = [Atoms(saved["support"])]
-        return cls.named([*filter(None, names), *saved.get("extra_outputs", ())], distribution)
+        return cls.named([*filter(None, names), *saved["extra_outputs"]], distribution)

@@ -14,12 +14,17 @@ from caffepg.backend.params import Params
 from caffepg.backend.prototxt.graph import Graph
 from caffepg.backend.runtime import caffe
 from caffepg.errors import CaffePGError, unknown
-from caffepg.estimators.checks import floats
+from caffepg.estimators.checks import floats, fraction
 
 DIVERGED = (
     "an update made the {} NaN or infinite. Lower learning_rate, or set max_grad_norm, "
     "normalize_obs or normalize_reward. A run's last checkpoint is intact"
 )
+
+
+def polyak_update(target: Params, source: Params, tau: Any) -> None:
+    """Set each array of `target` to (1 − tau) times itself plus tau times that of `source`."""
+    kernels.interpolate(target, source, fraction("tau", tau))
 
 
 class Parameters:

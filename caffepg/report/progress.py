@@ -10,8 +10,9 @@ import time
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
-from caffepg.agent.components import Components
+from caffepg.agent.policy import Policy
 from caffepg.backend.prototxt import spec
+from caffepg.config.settings import AgentSettings
 from caffepg.report import formatting
 
 _SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_DISPLAYS = 5, 0.25
@@ -87,20 +88,21 @@ def say(text: str) -> None:
         print(text, file=sys.stdout if _is_in_notebook() else sys.stderr, flush=True)
 
 
-def banner(algorithm: str, components: Components, sources: Sequence[str]) -> str:
+def banner(algorithm: str, policy: Policy, settings: AgentSettings, sources: Sequence[str]) -> str:
     """Return the summary that a run starts with.
 
     `sources` names the places that settings come from, besides the defaults and the arguments.
     """
-    model, settings = components.model, components.settings
-    env_factory = components.policy.env_factory
-    env_name = env_factory.id or "an env of this program"
+    model = policy.model
+    env_name = policy.env_source.id or "an env of this program"
     net_file = Path(model.graph.origin)
     net = net_file.stem if spec.SHIPPED in net_file.parents else model.graph.origin
     n_params = sum(array.size for array in model.parameters.unique.values())
     lines = {
         "training": f"{algorithm} for {settings.steps:,} steps, seed {settings.seed}",
-        "env": ", ".join([env_name, f"{settings.n_envs} slots", *env_factory.wrapper_names()]),
+        "env": ", ".join(
+            [env_name, f"{settings.n_envs} slots", *policy.env_source.wrapper_names()]
+        ),
         "observes": formatting.short(model.observations.space),
         "acts in": formatting.short(model.actions.space),
         "net": f"{net}, {n_params:,} weights, predicts {', '.join(model.outputs.blobs)}",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 import shlex
 import sys
@@ -11,7 +10,7 @@ from typing import Sequence
 
 import gymnasium as gym
 
-from caffepg.config import sources
+from caffepg.config import config_file
 from caffepg.envs.make import parsed_wrapper
 from caffepg.errors import CaffePGError, quiet
 
@@ -35,7 +34,7 @@ def to_resume(path: Path, objects: Sequence[str] = ()) -> str | None:
         return None
     try:
         with quiet():
-            saved = sources.read(path)
+            saved = config_file.read(path)
     except CaffePGError:
         return None
     if not isinstance(saved.algorithm, str):
@@ -65,6 +64,5 @@ def _needs_no_registering(env: str) -> bool:
     """Return whether a new process finds an env id: module:Id, Atari's, or Gymnasium's own."""
     if ":" in env or env.startswith("ALE/") or "NoFrameskip-v" in env:
         return True
-    # The registry cannot tell Gymnasium's ids from those that a program has added.
-    registrations = inspect.getsource(gym.envs)
-    return f'id="{env}"' in registrations or f'id="{env}-v' in registrations
+    specs = [spec for spec in gym.registry.values() if env in (spec.id, spec.name)]
+    return any(str(spec.entry_point).startswith("gymnasium.envs.") for spec in specs)

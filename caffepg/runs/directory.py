@@ -14,11 +14,11 @@ import re
 from pathlib import Path
 from typing import Any, Iterator, Mapping, TypeVar
 
-from caffepg import files, limits
+from caffepg import files, limits, migrate
 from caffepg.backend import runtime
 from caffepg.backend.prototxt import python_layers
 from caffepg.backend.prototxt.graph import Graph
-from caffepg.config import sources
+from caffepg.config import config_file, convert
 from caffepg.config.settings import AgentSettings
 from caffepg.errors import CaffePGError, log
 from caffepg.runs import advice, checkpoints, record
@@ -163,15 +163,15 @@ def check_is_run(path: Path) -> None:
     if not os.path.isdir(path):
         raise CaffePGError(f"{path} is not a run directory: there is no such folder")
     try:
-        sources.read(path)
-    except sources.NewerFormat:
+        config_file.read(path)
+    except config_file.NewerFormat:
         raise
     except CaffePGError:  # Each checkpoint has its own copy of config.yaml.
         if not (path / "checkpoints").is_dir():
             raise CaffePGError(f"{path} is not a run directory: it has no checkpoints") from None
 
 
-def open_run(given: Any) -> tuple[checkpoints.Checkpoint, sources.Config]:
+def open_run(given: Any) -> tuple[checkpoints.Checkpoint, config_file.Config]:
     """Return the newest intact checkpoint of the run at a user's path, and its settings."""
     path = as_path(given)
     check_is_run(path)
@@ -179,12 +179,20 @@ def open_run(given: Any) -> tuple[checkpoints.Checkpoint, sources.Config]:
     return checkpoint, settings_of(checkpoint)
 
 
-def settings_of(checkpoint: checkpoints.Checkpoint) -> sources.Config:
+def settings_of(checkpoint: checkpoints.Checkpoint) -> config_file.Config:
     """Return a checkpoint's settings, and let Caffe find the run's copies of Python layers."""
     if any(checkpoint.source.glob("*.py")):
         runtime.find_modules_in(checkpoint.source.resolve())
     text = checkpoint.files["config.yaml"].decode()
-    return sources.parse(text, checkpoint.source.with_name("config.yaml"))
+    return config_file.parse(text, checkpoint.source.with_name("config.yaml"))
+
+
+def state_of(checkpoint: checkpoints.Checkpoint, config: config_file.Config) -> Any:
+    """Return a checkpoint's state in the current format. `config` is from `settings_of`."""
+    state = checkpoints.unpack(checkpoint.files)
+    return migrate.checkpoint_state(
+        state, config.version, config.algorithm, config.options, checkpoint.files
+    )
 
 
 def fresh_path(*words: Any, base: Path = Path()) -> Path:
@@ -205,7 +213,7 @@ def keep_sources(writer: RunWriter, settings: S, graph: Graph) -> S:
     changes: dict[str, Any] = {}
     layers = python_layers.as_written(graph).layers
     modules = [layer.python_param.module for layer in layers if layer.type == "Python"]
-    for name, value in sources.own_files(settings).items():
+    for name, value in convert.own_files(settings).items():
         if name not in COPIED:  # An algorithm's own file is not copied, so its path is absolute.
             changes[name] = os.path.abspath(value)
             continue

@@ -14,8 +14,8 @@ from typing import Any, Iterable, Sequence
 import cloudpickle
 
 from caffepg import files, limits
-from caffepg.config import sources
-from caffepg.envs.make import is_object
+from caffepg.config import config_file, convert
+from caffepg.envs.source import EnvSource
 from caffepg.errors import CaffePGError
 from caffepg.runs.directory import COPIED, RunWriter
 
@@ -74,11 +74,11 @@ def _runs_in(path: Path, levels: int) -> list[Path]:
 
 def read(run: Path) -> RunGroup:
     """Return a group of one run, or raise CaffePGError if the run's settings are damaged."""
-    saved = sources.read(run)
+    saved = config_file.read(run)
     settings = dict(saved.options)
     seed = settings.pop("seed", None)
     for name in COPIED:  # Each run has its copy under the same name.
-        if sources.is_own_file(name, settings.get(name)):
+        if convert.is_own_file(name, settings.get(name)):
             settings[name] = _hash_of(run / str(settings[name]))
     settings.update({module.name: _hash_of(module) for module in sorted(run.glob("source/*.py"))})
     if saved.env is None:
@@ -110,15 +110,15 @@ def merge(singles: Iterable[RunGroup]) -> list[RunGroup]:
     return groups
 
 
-def record_env(writer: RunWriter, env: Any) -> None:
+def record_env(writer: RunWriter, source: EnvSource) -> None:
     """Store a hash of an env function, by which `read` recognises other runs of that function.
 
     The hash covers the name of an importable function, or else its code and the values that it
     uses. An env object gets no hash, and neither does a function that cannot be pickled.
     """
     pickled = None
-    if not (isinstance(env, str) or is_object(env)):
+    if not (source.id or source.is_object):
         with contextlib.suppress(Exception):  # The user's objects can raise anything.
-            pickled = cloudpickle.dumps(env)
+            pickled = cloudpickle.dumps(source.env)
     if pickled:
         writer.write(_ENV_HASH, f"{hashlib.sha256(pickled).hexdigest()}\n")

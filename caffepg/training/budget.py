@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import math
 
-from caffepg.config.settings import Settings
 from caffepg.errors import log
 from caffepg.training.trainer import Trainer
 
 _FACTOR, _EXCESS = 2, 500  # A run gets the warning if it passes `steps` by both of these.
 
 
-def warn_of_extra_steps(trainer: Trainer, has_final_evaluation: bool) -> None:
-    """Count the steps of whole rollouts and of evaluations, as far as a time limit bounds them."""
-    settings, asked = trainer.settings, trainer.settings.steps - trainer.steps
-    limit = trainer.components.collector.slots.vec_env.time_limit
-    per_slot, every = _steps_per_rollout(settings), settings.evaluates_every()
-    if asked <= 0:
-        return
+def warn_of_extra_steps(trainer: Trainer, has_final_evaluation: bool, per_slot: int | None) -> None:
+    """Count the steps of whole rollouts and of evaluations, as far as a time limit bounds them.
+
+    `per_slot` is the steps of each slot in the first rollout, or None if that has whole episodes.
+    """
+    settings = trainer.settings
+    asked = settings.steps - trainer.steps
+    limit = trainer.agent.vec_env.time_limit
+    every = settings.evaluates_every()
     rollout = settings.n_envs * (per_slot or limit or 1)
     training = math.ceil(asked / rollout) * rollout if per_slot else asked + rollout - 1
     smallest = rollout if per_slot else settings.n_envs
@@ -42,12 +43,3 @@ def warn_of_extra_steps(trainer: Trainer, has_final_evaluation: bool) -> None:
         *(f"{asked:,}", f"{total:,}", ", and ".join(parts), " or ".join(remedies)),
         ", or raise eval_freq" if every else "",
     )
-
-
-def _steps_per_rollout(settings: Settings) -> int | None:
-    """Return the steps of each slot in a rollout, or None if a rollout has whole episodes."""
-    if type(settings).steps_per_rollout is not Settings.steps_per_rollout:
-        return settings.steps_per_rollout()
-    # An algorithm need not declare the length, but it usually has one of these options for it.
-    lengths = [getattr(settings, name, None) for name in ("train_freq", "n_steps")]
-    return next((length for length in lengths if isinstance(length, int)), None)

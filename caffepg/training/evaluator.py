@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
-from typing import Any, Callable
+from typing import Any, Callable, Mapping
 
 from caffepg.agent import evaluation
-from caffepg.agent.components import Components
+from caffepg.agent.agent import Agent
 from caffepg.agent.evaluation import EvalResult, EvalSettings
 from caffepg.config.settings import Settings
-from caffepg.envs.make import EnvOverrides, is_object
+from caffepg.envs.source import EnvSource
 from caffepg.envs.vec_env import SerialVecEnv, VecEnv
 from caffepg.errors import CaffePGError, log, unknown
 from caffepg.estimators.diagnostics import mean
@@ -19,7 +20,7 @@ _FIRST_SEED = 10**6  # The seeds of an evaluation start this far above the run's
 MEAN_RETURN = "mean_reward"
 
 
-def check_settings(settings: Settings, env: Any, eval_env: Any) -> None:
+def check_settings(settings: Settings, env: EnvSource, eval_env: Any) -> None:
     """Refuse settings for evaluation that would fail during training, or have no effect."""
     known = [MEAN_RETURN, "success_rate", *settings.info_keys]
     if _metric_and_sign(settings)[0] not in known:
@@ -32,7 +33,7 @@ def check_settings(settings: Settings, env: Any, eval_env: Any) -> None:
             )
     elif not settings.n_eval_episodes:
         raise CaffePGError("eval_freq and target_score need n_eval_episodes above 0")
-    elif is_object(env) and eval_env is None:
+    elif env.is_object and eval_env is None:
         raise CaffePGError(
             "evaluation makes envs of its own, so it needs an env id or a function, or eval_env"
         )
@@ -51,22 +52,25 @@ class Evaluator:
     another instance, the evaluation borrows the training envs, whose episodes are then replayed.
 
     Args:
-        components: The run's agent.
+        agent: The run's agent.
         settings: The run's settings.
         env: The env that the run trains on.
         eval_env: The env to evaluate on, if that is another.
 
     Attributes:
+        source: The env to evaluate on, with its arguments and wrappers.
         time_limit: That of the envs, once they have been made.
         best_score: The highest mean return of any evaluation.
         best_files: The files of the model that is best by the option `best_by`.
     """
 
-    def __init__(self, components: Components, settings: Settings, env: Any, eval_env: Any) -> None:
-        self._components, self._settings = components, settings
-        self.env = env if eval_env is None else eval_env
+    def __init__(self, agent: Agent, settings: Settings, env: EnvSource, eval_env: Any) -> None:
+        self._agent = agent
+        self._settings = settings
+        self.source = env.for_evaluation(
+            env.env if eval_env is None else eval_env, settings.eval_env_kwargs
+        )
         self.is_another = eval_env is not None or bool(settings.eval_env_kwargs)
-        self.overrides = EnvOverrides(settings.eval_env_kwargs)
         self._stack = contextlib.ExitStack()
         self._vec_env: VecEnv | None = None
         self._borrows = False
@@ -77,21 +81,19 @@ class Evaluator:
 
     def eval_settings(self) -> EvalSettings:
         """Return the settings of an evaluation. Its seeds are fixed, so scores are comparable."""
-        s = self._settings
-        workers = 0 if is_object(self.env) else min(s.workers, s.n_eval_episodes)
+        settings = self._settings
         return EvalSettings(
-            s.n_eval_episodes, s.seed + _FIRST_SEED, True, None, s.info_keys, workers
+            episodes=settings.n_eval_episodes,
+            seed=settings.seed + _FIRST_SEED,
+            info_keys=settings.info_keys,
+            workers=0 if self.source.is_object else settings.workers,
         )
 
-    def open(self) -> VecEnv:
-        """Return the envs to evaluate on, which are made if they are not open."""
-        policy, training = self._components.policy, self._components.collector.slots.vec_env
+    def open(self) -> None:
+        """Make the envs to evaluate on, unless they are open or the training envs are borrowed."""
         if not (self._vec_env or self._borrows):
-            workers = self.eval_settings().workers
             try:
-                made = self.overrides.make_vec_env(
-                    policy.env_factory, self.env, self._stack, workers
-                )
+                made = evaluation.make_envs(self.source, self.eval_settings(), self._stack)
             except Exception as error:  # A user's env can raise anything.
                 if self.is_another:
                     raise
@@ -99,11 +101,11 @@ class Evaluator:
                     f"another env cannot be made ({(str(error) or repr(error)).splitlines()[-1]})"
                 )
             else:
-                evaluation.check_fits(policy, made, "the env for evaluation")
-                self._vec_env, self.time_limit = made, made.time_limit
-                if _cores(made) & _cores(training):
+                evaluation.check_fits(self._agent.policy, made, "the env for evaluation")
+                self._vec_env = made
+                self.time_limit = made.time_limit
+                if _cores(made) & _cores(self._agent.vec_env):
                     self._borrow("its env is one of them")
-        return training if self._borrows or not self._vec_env else self._vec_env
 
     def _borrow(self, cause: str) -> None:
         self._borrows = True
@@ -119,10 +121,21 @@ class Evaluator:
 
     def play(self, watch: Callable[[], None] | None = None) -> EvalResult:
         """Play the episodes of one evaluation, and call `watch` in each step."""
-        vec_env = self.open()
-        if self._borrows:
-            self._components.collector.give_up_envs()
-        return evaluation.play(self._components.model, vec_env, self.eval_settings(), watch)
+        self.open()
+        vec_env = self._agent.lend_envs() if self._borrows or not self._vec_env else self._vec_env
+        return evaluation.play(self._agent.model, vec_env, self.eval_settings(), watch)
+
+    def final_evaluation(self) -> dict[str, Any]:
+        """Evaluate as `caffepg eval` does by default, once all other envs are closed."""
+        settings = dataclasses.replace(self.eval_settings(), seed=0)
+        returns, metrics = evaluation.run_evaluation(self._agent.policy, self.source, settings)
+        return {
+            "steps": self._agent.steps,
+            "mean": returns.mean().item(),
+            "std": returns.std().item(),
+            "returns": returns.tolist(),
+            "metrics": metrics,
+        }
 
     def record(self, result: EvalResult) -> tuple[dict[str, float], bool]:
         """Keep the model if it is the best so far. Return the metrics, and whether it is."""
@@ -135,16 +148,17 @@ class Evaluator:
         rank = [sign * metrics[name] if name in metrics else -math.inf, score]  # It breaks ties.
         is_best = self._best_rank is None or rank > self._best_rank
         if is_best:
-            self._best_rank, self.best_files = rank, self._components.model.to_files()
+            self._best_rank = rank
+            self.best_files = self._agent.model.to_files()
         return {f"eval/{name}": value for name, value in metrics.items()}, is_best
 
     def state(self) -> dict[str, Any]:
         return {"best_score": self.best_score, "best_rank": self._best_rank}
 
-    def restore(self, state: dict[str, Any], best_files: dict[str, bytes]) -> None:
-        self.best_score, self.best_files = state["best_score"], best_files
-        by_return = None if self.best_score is None else [self.best_score] * 2
-        self._best_rank = state.get("best_rank", by_return)
+    def restore(self, state: Mapping[str, Any], best_files: dict[str, bytes]) -> None:
+        self.best_score = state["best_score"]
+        self._best_rank = state["best_rank"]
+        self.best_files = best_files
 
 
 def _cores(vec_env: VecEnv) -> set[int]:

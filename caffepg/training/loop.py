@@ -6,8 +6,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-from caffepg.backend.prototxt import solver_spec
-from caffepg.backend.prototxt.python_layers import as_written
 from caffepg.errors import log, optional_import
 from caffepg.report.progress import Progress
 from caffepg.runs.directory import RunWriter
@@ -50,22 +48,24 @@ class TrainingLoop:
             trainer.stack.callback(self._progress.close)
         self._next_save = time.monotonic() + _SECONDS_BETWEEN_SAVES
 
-    def run(self, received: list[int], new: bool, may_start: bool) -> tuple[Path, int]:
+    def run(self, received: list[int], new: bool) -> tuple[Path, int]:
         """Train until the run is finished, a callback returns False or a signal arrives.
 
         Args:
             received: The list to which `process.deferred_signals` appends a signal.
             new: Whether the run still needs its prototxt files and its first checkpoint.
-            may_start: Whether the callbacks' `on_start` lets the run go on.
 
         Returns:
             The run directory, and the number of the signal that stopped the run or else 0.
         """
         trainer, writer, allgather = self._trainer, self._writer, self._trainer.comm.allgather
+        if new and writer:
+            for name, text in trainer.agent.prototxts().items():
+                writer.write(name, text)
         if new:
-            self._write_prototxts()
             self._save()
-        every, stop = trainer.settings.checkpoint_freq, trainer.finished or not may_start
+        every = trainer.settings.checkpoint_freq
+        stop = trainer.finished or not trainer.may_start
         while not stop:
             before, metrics = trainer.steps, trainer.update(received)
             may_go_on = self._call_and_record(metrics) if metrics else True
@@ -83,8 +83,7 @@ class TrainingLoop:
                 self._save()
         if self._progress:
             self._progress.close()
-        if trainer.components.advisor:
-            trainer.components.advisor.finish()
+        trainer.agent.finish_advice()
         if writer and trainer.reached_target:
             scores = (trainer.evaluator.best_score, trainer.settings.target_score)
             log.info(
@@ -114,15 +113,6 @@ class TrainingLoop:
                 self._events.add_scalar(key, value, metrics["time/total_timesteps"])
         if self._progress:
             self._progress.show(metrics)
-
-    def _write_prototxts(self) -> None:
-        """Write the net, the training net and the solver as files that stock Caffe loads."""
-        model, learner = self._trainer.components.model, self._trainer.components.learner
-        if self._writer:
-            solver = solver_spec.text(learner.optimizer.solver.param, net="train.prototxt")
-            self._writer.write("net.prototxt", as_written(model.graph).text())
-            self._writer.write("train.prototxt", as_written(learner.network.graph).text())
-            self._writer.write("solver.prototxt", solver)
 
     def _save(self) -> None:
         """Write a checkpoint, and set the time of the next. Every rank must call this method."""

@@ -14,9 +14,9 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
 from caffepg.envs import children
-from caffepg.envs.make import EnvFactory
+from caffepg.envs.source import EnvSource
 from caffepg.errors import CaffePGError, log
-from caffepg.training.trainer import in_memory
+from caffepg.training.opening import in_memory
 
 
 class JobReport(NamedTuple):
@@ -57,7 +57,7 @@ class Jobs(contextlib.AbstractContextManager):
         """Start a job. `runs` has the options of each of the job's runs."""
         job = self._running[key] = _Job([])
         for options in runs:
-            needs = EnvFactory.of(self._env, options).needs(self._env, options["eval_env"])
+            needs = EnvSource(self._env).with_options(options).needs(options["eval_env"])
             work = functools.partial(_work, self._algorithm, self._env, options, stages)
             job.runs.append(children.Child(work, needs))
         job.go_on()

@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any, Dict, Mapping
 
 from caffepg import algorithms, comm
+from caffepg.agent.build import settings_of
 from caffepg.algorithms.base import Algorithm
-from caffepg.config import kinds, options, sb3_names, sources, yamltext
+from caffepg.config import convert, kinds, options, sb3_names, yamltext
 from caffepg.errors import CaffePGError, quiet
 from caffepg.runs import directory
-from caffepg.training import settings_of
-from caffepg.training.trainer import in_memory
+from caffepg.training.opening import in_memory, new_run
 
 FORMAT_VERSION = 1
 Space = Dict[str, Any]
@@ -57,11 +57,11 @@ def planned(
         raise CaffePGError("tune starts processes of its own, so it does not run under MPI")
     if not isinstance(env, str):
         raise CaffePGError(f"tune needs an env id, not {env!r:.80}; gymnasium.register makes one")
-    settings, _ = settings_of(kind, env, given, config, preset)
+    settings = settings_of(new_run(kind, env, given, config, preset).sources)
     if not settings.n_eval_episodes:
         raise CaffePGError("tune needs n_eval_episodes above 0")
     values = {**options.values(settings), "threads": settings.threads or 1}
-    for name, path in sources.own_files(settings).items():
+    for name, path in convert.own_files(settings).items():
         values[name] = os.path.abspath(path)
     with in_memory(kind, env, **values):
         pass  # Building a trainer refuses settings that no trial could run.

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from caffepg import files
-from caffepg.config import sources, yamltext
+from caffepg.config import config_file, yamltext
 from caffepg.report import formatting, plots
 from caffepg.runs import advice
 from caffepg.tuning.plan import Plan
@@ -63,7 +63,11 @@ class Study(NamedTuple):
 def write(results: Study) -> None:
     """Write the result files into the study's directory."""
     plan = results.plan
-    head = {"format_version": sources.FORMAT_VERSION, "algorithm": plan.algorithm, "env": plan.env}
+    head = {
+        "format_version": config_file.FORMAT_VERSION,
+        "algorithm": plan.algorithm,
+        "env": plan.env,
+    }
     comments = "".join(f"# {line}\n" for line in results.conclusion())
     config = yamltext.dump({**head, **plan.options_with(results.best.options)})
     files.write_atomic(results.config, comments + config)

@@ -12,7 +12,7 @@ from caffepg.backend.params import to_caffemodel
 from caffepg.errors import CaffePGError, log
 from caffepg.interop.export import deploy, folder, manifest, plain_c, runtimes, verify
 from caffepg.runs import directory
-from caffepg.training import Run
+from caffepg.training.api import Run
 
 
 def export(

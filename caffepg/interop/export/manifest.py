@@ -27,7 +27,7 @@ _NEAREST_TO_ZERO = "the frame that is nearest to zeros within its space"
 
 def text(policy: Policy, deployed: Graph, cases: TestCases) -> str:
     """Return the manifest as JSON, with one line for each top-level key."""
-    model, env_factory = policy.model, policy.env_factory
+    model, env_source = policy.model, policy.env_source
     inputs = [_input(policy, name, shape) for name, shape in deployed.inputs.items()]
     outputs = [_action(policy)]
     if cases.state_size:
@@ -35,16 +35,16 @@ def text(policy: Policy, deployed: Graph, cases: TestCases) -> str:
         outputs.append({"name": STATE_OUT, "shape": [1, cases.state_size], "meaning": meaning})
     manifest = {
         "format_version": FORMAT_VERSION,
-        "env": env_factory.id,
-        "env_kwarg_names": list(env_factory.kwargs),
-        "wrappers_not_inside": [_without_secrets(entry) for entry in env_factory.wrappers],
+        "env": env_source.id,
+        "env_kwarg_names": list(env_source.kwargs),
+        "wrappers_not_inside": [_without_secrets(entry) for entry in env_source.wrappers],
         "frame_stack": _frame_stack(policy),
         "normalization_inside": model.normalizer is not None,
         "inputs": inputs,
         "outputs": outputs,
         "examples": list(_examples(cases)),
     }
-    if env_factory.id is None:
+    if env_source.id is None:
         manifest["note"] = "the env was no id, so wrappers that it had of its own are not listed"
     lines = [f" {json.dumps(key)}: {_as_json(value)}" for key, value in manifest.items()]
     return "{\n" + ",\n".join(lines) + "\n}\n"
@@ -115,10 +115,10 @@ def _action(policy: Policy) -> dict[str, Any]:
 
 def _frame_stack(policy: Policy) -> dict[str, Any] | None:
     """Describe the env's outermost frame stack, or return None if the env has no frame stack."""
-    env_factory = policy.env_factory
-    wrappers = [parsed_wrapper(entry)[1:] for entry in env_factory.wrappers]
-    if env_factory.frame_stack > 1:
-        wrappers.append(("FrameStackObservation", {"stack_size": env_factory.frame_stack}))
+    env_source = policy.env_source
+    wrappers = [parsed_wrapper(entry)[1:] for entry in env_source.wrappers]
+    if env_source.frame_stack > 1:
+        wrappers.append(("FrameStackObservation", {"stack_size": env_source.frame_stack}))
     for later, (name, arguments) in enumerate(reversed(wrappers)):
         if name not in ("FrameStackObservation", "JoinedFrames"):
             continue

@@ -11,16 +11,17 @@ from gymnasium import spaces
 from caffepg.agent.agent import Agent
 from caffepg.backend.prototxt import recurrent
 from caffepg.backend.prototxt.graph import Graph
-from caffepg.config import sources
+from caffepg.config import convert
+from caffepg.config.resolve import OptionSources
 from caffepg.config.settings import AgentSettings
 from caffepg.distributions.greedy import Atoms
-from caffepg.envs.make import EnvFactory
+from caffepg.envs.source import EnvSource
 from caffepg.errors import quiet
 from caffepg.interop.gradcheck import losses
 from caffepg.nn import net_file
 from caffepg.nn.network import Network
 from caffepg.nn.outputs import ACTION, CRITICS
-from caffepg.training.trainer import in_memory
+from caffepg.training.opening import in_memory
 
 
 class Case(NamedTuple):
@@ -46,8 +47,8 @@ class Case(NamedTuple):
 
 def find(env: str, options: Mapping[str, Any]) -> list[Case]:
     """Return the cases that the outputs of the options' `net` and `critic_net` allow on an env."""
-    settings = sources.resolve(AgentSettings, {}, None, options)
-    with contextlib.closing(EnvFactory.of(env, vars(settings)).make(env)) as instance:
+    settings = OptionSources(AgentSettings, options).resolve()
+    with contextlib.closing(EnvSource(env).with_options(vars(settings)).make()) as instance:
         space, action_space = instance.observation_space, instance.action_space
     files = filter(None, (settings.net, settings.critic_net))
     with quiet():
@@ -97,7 +98,7 @@ def find(env: str, options: Mapping[str, Any]) -> list[Case]:
 
 def _actor_cases(options: Mapping[str, Any], net: Graph) -> list[Case]:
     """Return the cases of an actor that follows the gradient of a separate critic."""
-    distribution = sources.converted(AgentSettings, options).get("distribution")
+    distribution = convert.converted(AgentSettings, options).get("distribution")
     of_sac, of_critic = {"sac": losses.SAC_LOSS}, {"q": losses.TWIN_CRITIC_LOSS}
     if distribution:  # A deterministic actor has no distribution.
         is_gaussian = distribution in ("gaussian", "sde")

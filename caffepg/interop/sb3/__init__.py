@@ -12,18 +12,18 @@ from typing import Any
 
 from caffepg import algorithms
 from caffepg.agent import saving
-from caffepg.agent.components import build_model
+from caffepg.agent.build import build_model
 from caffepg.agent.policy import Policy
-from caffepg.config import sources
+from caffepg.agent.state import flatten
+from caffepg.config.resolve import OptionSources
 from caffepg.config.settings import AgentSettings
-from caffepg.envs.make import EnvFactory
+from caffepg.envs.source import EnvSource
 from caffepg.errors import CaffePGError, log
 from caffepg.interop.sb3 import envs, episodes, net, networks, settings, verify
 from caffepg.nn.architecture import as_extracted
 from caffepg.runs import directory
 from caffepg.spaces.images import is_byte_image
-from caffepg.training import Run
-from caffepg.training.state import flatten
+from caffepg.training.api import Run
 
 
 def from_sb3(
@@ -73,13 +73,13 @@ def from_sb3(
     given = {**settings.of_model(model, kind, setup.normalizers), **setup.normalizers.options()}
     if any(is_byte_image(envs.parts(setup.space).get(x)) for x in setup.normalizers.statistics()):
         given["features_extractor"] = "flatten"  # Bytes that are no image can then be normalised.
-    space = as_extracted(setup.space, sources.resolve(kind, {}, None, given))
+    space = as_extracted(setup.space, OptionSources(kind, given).resolve())
     translated = net.translate(model.policy, outputs, space, setup.transposed)
 
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "net.prototxt")
         file.write_text(translated.text, encoding="utf-8")
-        resolved = sources.resolve(kind, {}, None, {**given, **translated.options, "net": file})
+        resolved = OptionSources(kind, {**given, **translated.options, "net": file}).resolve()
         converted = build_model(resolved, outputs, setup.space, model.action_space)
         converted.parameters.assign(translated.params)
         converted.normalizer = setup.normalizers.for_observations(converted.observations)
@@ -88,10 +88,10 @@ def from_sb3(
             critic = networks.critic(resolved, converted, translated.critics)
         verify.check_same_outputs(converted, critic, model.policy, setup)
         is_given = bool(env or options)
-        setup = episodes.checked(model, Policy(converted, EnvFactory()), setup, is_given)
+        setup = episodes.checked(model, Policy(converted, EnvSource()), setup, is_given)
 
         resolved = dataclasses.replace(resolved, **setup.options)
-        policy = Policy(converted, EnvFactory.of(setup.id, vars(resolved)))
+        policy = Policy(converted, EnvSource(setup.id).with_options(vars(resolved)))
         state: dict[str, Any] = {"steps": int(model.num_timesteps)}
         state["inherited"] = settings.inherited(kind)
         state["rewards"] = setup.normalizers.reward_statistics()

@@ -12,9 +12,10 @@ from typing import Any, Callable, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from caffepg.config import sources
+from caffepg.config import convert
 from caffepg.config.settings import AgentSettings
-from caffepg.envs.make import EnvFactory, is_same_id
+from caffepg.envs.make import is_same_id
+from caffepg.envs.source import EnvSource
 from caffepg.errors import CaffePGError, log
 from caffepg.interop.sb3 import normalizers, wrappers
 from caffepg.interop.sb3.normalizers import Normalizers
@@ -44,7 +45,7 @@ class EnvSetup(NamedTuple):
     def make(self) -> Any:
         """Make the run's env."""
         kwargs, entries = self.options.get("env_kwargs", {}), self.options.get("wrappers", [])
-        return EnvFactory(self.id, kwargs, entries).make(self.id)
+        return EnvSource(self.id, kwargs, entries).make()
 
     def for_model(self, obs: Any) -> Any:
         """Return one of the run's observations as the model sees it."""
@@ -86,7 +87,7 @@ def setup_of(model: Any, env: str | None, vec_normalize: Any, given: dict[str, A
     for space in (*parts(model.observation_space).values(), model.action_space):
         if isinstance(space, (spaces.Discrete, spaces.MultiDiscrete)) and choices(space)[1].any():
             raise CaffePGError(f"Stable-Baselines3 ignores the start of {space}; caffepg does not")
-    vec_env, given = model.get_env(), sources.converted(AgentSettings, given)
+    vec_env, given = model.get_env(), convert.converted(AgentSettings, given)
     found, transposed = normalizers.of_model(model, vec_normalize), transposed_in(vec_env)
     record = None if vec_env is None else wrappers.read(vec_env)
     space = _channels_last(model.observation_space, transposed)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 
 from caffepg.config import yamltext
-from caffepg.envs.make import EnvFactory
+from caffepg.envs.source import EnvSource
 from caffepg.envs.stacking import JoinedFrames
 from caffepg.errors import CaffePGError
 
@@ -118,7 +118,7 @@ def _beyond_make(
     found: list[Wrapper], env_id: str, kwargs: dict[str, Any]
 ) -> tuple[list[Wrapper], int | None]:
     """Return the wrappers that `gym.make` does not apply itself, and its time limit."""
-    with contextlib.closing(EnvFactory(env_id, kwargs).make(env_id)) as env:
+    with contextlib.closing(EnvSource(env_id, kwargs).make()) as env:
         built_in = [x.name for x in env.spec.additional_wrappers] if env.spec else []
     rest: list[Wrapper] = []
     limit = None

@@ -5,10 +5,10 @@ from __future__ import annotations
 import pickle
 from typing import Any
 
-from caffepg.agent.components import Components
+from caffepg.agent import state
+from caffepg.agent.collector import Collector
 from caffepg.envs.changes import Change
 from caffepg.errors import CaffePGError, log
-from caffepg.training import state
 
 _BYTES = 2**20  # A journal that grows past this size drops the changes that are superseded.
 
@@ -20,8 +20,10 @@ class EnvJournal:
     same method with the same text among its arguments. A call without arguments is always kept.
     """
 
-    def __init__(self, components: Components) -> None:
-        self._components, self._bytes, self._limit = components, 0, _BYTES
+    def __init__(self, collector: Collector) -> None:
+        self._collector = collector
+        self._bytes = 0
+        self._limit = _BYTES
         self.entries: list[dict[str, Any]] = []
 
     def add(self, change: Change) -> None:
@@ -49,7 +51,7 @@ class EnvJournal:
 
     def _drop_superseded(self) -> None:
         """Shorten the part of the journal that lies before every unfinished episode."""
-        first = self._components.collector.first_replayed_clock()
+        first = self._collector.first_replayed_clock()
         old = [entry for entry in self.entries if entry["clock"] < first]
         latest = {entry["key"]: entry for entry in old}
         kept = [entry for entry in old if entry["key"] is None or latest[entry["key"]] is entry]
@@ -57,10 +59,10 @@ class EnvJournal:
         self._bytes = sum(entry["bytes"] for entry in self.entries)
         self._limit = max(_BYTES, 2 * self._bytes)
 
-    def restore(self, entries: list[dict[str, Any]]) -> list[Change]:
-        """Take back the entries of a checkpoint, and return their changes."""
-        self.entries, self._bytes = list(entries), sum(entry["bytes"] for entry in entries)
-        return [
-            Change(entry["clock"], entry["name"], *state.rebuild(entry["data"], self._components))
-            for entry in entries
-        ]
+    def restore(self, entries: list[dict[str, Any]], reader: state.StateReader) -> None:
+        """Take back the entries of a checkpoint, and have the collector repeat their changes."""
+        self.entries = list(entries)
+        self._bytes = sum(entry["bytes"] for entry in entries)
+        self._collector.repeat_changes(
+            [Change(x["clock"], x["name"], *reader.rebuild(x["data"])) for x in entries]
+        )

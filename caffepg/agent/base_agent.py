@@ -1,0 +1,237 @@
+"""An agent's parts, its lock and its state. `Agent` adds the public interface to this class."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from typing import Any, Callable, Mapping, Sequence, TypeVar
+
+import numpy as np
+
+from caffepg.agent import build
+from caffepg.agent.collector import Collector
+from caffepg.agent.env_access import EnvAccess
+from caffepg.agent.env_advice import Advisor
+from caffepg.agent.env_journal import EnvJournal
+from caffepg.agent.learner import Learner
+from caffepg.agent.networks import NetworkFactory
+from caffepg.agent.policy import Policy
+from caffepg.agent.state import StateReader
+from caffepg.backend import blas
+from caffepg.backend.prototxt import solver_spec
+from caffepg.backend.prototxt.graph import Graph
+from caffepg.backend.prototxt.python_layers import as_written
+from caffepg.data.episodes import EpisodeStats
+from caffepg.data.replay import ReplayBuffer, ReplayContext
+from caffepg.envs.vec_env import VecEnv
+from caffepg.errors import CaffePGError, log
+from caffepg.nn.network import RunContext
+from caffepg.nn.recurrent_state import NEEDS_ROLLOUTS
+from caffepg.runs.checkpoints import Checkpoint
+
+Self = TypeVar("Self", bound="BaseAgent")
+
+
+class BaseAgent:
+    """The parts of an agent, and what the training loop asks of them. Nothing here is public.
+
+    Args:
+        setup: The settings and the envs.
+        outputs: As for `Agent`.
+        keeps_journal: Whether the state has the changes that are made through `agent.envs`.
+
+    Attributes:
+        model: The net with its spaces, outputs and normaliser.
+        vec_env: This rank's envs.
+    """
+
+    def __init__(self, setup: build.Setup, outputs: Sequence[Any], keeps_journal: bool) -> None:
+        settings = self._settings = setup.settings
+        comm = self._comm = setup.comm
+        self._stack = contextlib.ExitStack()  # It has what closing the agent closes.
+        self._lock = threading.RLock()  # Each call holds it, and each pass in the training net.
+        self._is_closed = False
+        self._rng = np.random.default_rng([settings.seed, 2, comm.rank])
+        self._advisor: Advisor | None = None
+        self._before_rollout: Callable[[int | None], None] | None = None
+        stats = self._stats = EpisodeStats(settings.steps)
+
+        self.vec_env = setup.vec_env
+        model = self.model = build.model_for(setup, outputs)
+        solver = build.solver_for(setup)
+        self._policy = Policy(model, setup.env_source.stored(), settings.seed + comm.rank)
+
+        slots = build.own_slots(settings, comm)
+        self._collector = Collector(model, self.vec_env, slots, settings, comm)
+        if setup.warm_start:
+            self._collector.restore_reward_statistics(setup.warm_start.reward_statistics())
+        elif model.normalizer and not setup.checkpoint:
+            model.normalizer.centre(self._collector.slots.obs, comm.allreduce)
+        self._journal = EnvJournal(self._collector)
+        self._envs = EnvAccess(
+            self._collector, self._lock, self._journal if keeps_journal else None
+        )
+
+        has_mask = any(comm.allgather(self._collector.slots.action_mask is not None, "masks"))
+        self._run_context = RunContext(comm, lambda: stats.remaining, model.observations)
+        self._learner = Learner(model, solver, settings, has_mask, self._run_context)
+        self._networks = NetworkFactory(settings, self._run_context, setup.warm_start)
+        threads = build.threads_for(setup, model, self._learner.sampler.capacity)
+        if threads > 1:
+            setup.stack.enter_context(blas.threads(threads))
+
+    @classmethod
+    def for_run(cls: type[Self], setup: build.Setup, outputs: Sequence[Any]) -> Self:
+        """Return the agent of a run, whose envs the owner of `setup.stack` closes."""
+        agent = cls.__new__(cls)
+        BaseAgent.__init__(agent, setup, outputs, keeps_journal=True)
+        return agent
+
+    def _require_open(self) -> None:
+        if self._is_closed:
+            raise CaffePGError("this agent is closed; only its policy can still be used")
+
+    def _replay_buffer(self, capacity: int, renormalize: bool) -> ReplayBuffer:
+        if self.model.recurrent_state:
+            raise CaffePGError(f"{NEEDS_ROLLOUTS}, so it cannot use a replay buffer")
+        context = ReplayContext(
+            settings=self._settings,
+            codecs=self.model.codecs,
+            normalized=self.model.normalized,
+            reencode=self.model.reencode,
+            reward_normalizer=self._collector.reward_normalizer,
+            rng=self._rng,
+            ranks=self._comm.size,
+        )
+        return ReplayBuffer(capacity, renormalize, context)
+
+    # Around the updates
+
+    def start_advice(self) -> None:
+        """Let the coming rollouts be checked for anything that makes learning hard."""
+        self._advisor = Advisor(self.model, self.vec_env, self._settings)
+
+    def finish_advice(self) -> None:
+        if self._advisor:
+            self._advisor.finish()
+
+    def before_next_rollout(self, function: Callable[[int | None], None]) -> None:
+        """Have the next `collect` call `function` with its `n_steps`, before it takes a step."""
+        self._before_rollout = function
+
+    def read_schedules(self) -> None:
+        self._stats.read_schedules()
+
+    def renew_first_episodes(self) -> None:
+        """Start the first episodes again, if the envs have been changed since their reset."""
+        self._collector.renew_first_episodes()
+
+    def lend_envs(self) -> VecEnv:
+        """Return the envs for an evaluation. The next rollout replays their episodes."""
+        self._collector.give_up_envs()
+        return self.vec_env
+
+    @property
+    def episodes(self) -> int:
+        return self._stats.episodes
+
+    def rollout_metrics(self) -> dict[str, float]:
+        """Return the means over the latest episodes, and the learning rate."""
+        return {
+            **self._stats.episode_means,
+            **self._stats.info_means,
+            "train/learning_rate": self._learner.optimizer.learning_rate(),
+        }
+
+    def take_loss_metrics(self) -> dict[str, float]:
+        return self._learner.take_metrics()
+
+    def drop_loss_metrics(self) -> None:
+        self._learner.records = []
+
+    def critic_graphs(self) -> list[Graph]:
+        return self._networks.critic_graphs
+
+    def prototxts(self) -> dict[str, str]:
+        """Return the net, the training net and the solver, as files that stock Caffe loads."""
+        solver = self._learner.optimizer.solver.param
+        return {
+            "net.prototxt": as_written(self.model.graph).text(),
+            "train.prototxt": as_written(self._learner.network.graph).text(),
+            "solver.prototxt": solver_spec.text(solver, net="train.prototxt"),
+        }
+
+    # Checkpoints
+
+    def checkpoint_files(self) -> dict[str, bytes]:
+        """Return the files of the model and of the solver, which are the same on all ranks."""
+        solver = self._learner.optimizer.solver
+        return {
+            **self.model.to_files(),
+            "solver.prototxt": solver_spec.text(solver.param).encode(),
+            "solver.solverstate": solver.state(),
+        }
+
+    def shared_state(self) -> dict[str, Any]:
+        """Return the state that is the same on all ranks."""
+        return self._stats.state()
+
+    def rank_state(self) -> dict[str, Any]:
+        """Return the state that each rank has of its own."""
+        return {
+            "rng": self._rng.bit_generator.state,
+            "policy_rng": self._policy.rng.bit_generator.state,
+            "networks_made": self._networks.count,
+            "collector": self._collector.state(),
+            "gradients": self._learner.optimizer.unapplied(),
+            "env_changes": self._journal.entries,
+        }
+
+    def restore(
+        self, checkpoint: Checkpoint, state: Mapping[str, Any], begin: Callable[[], None]
+    ) -> Mapping[str, Any]:
+        """Restore all but the model, which the agent was built with.
+
+        Args:
+            checkpoint: The checkpoint, which may be from another number of ranks.
+            state: The shared state, with each rank's state under "ranks".
+            begin: May make the run's first networks again, which then get the same seeds.
+
+        Returns:
+            The state of the rank that this rank continues.
+        """
+        comm = self._comm
+        optimizer = self._learner.optimizer
+        ranks = state["ranks"]
+        self._stats.restore(state)
+        optimizer.solver.restore(checkpoint.files["solver.solverstate"], str(checkpoint.path))
+        if len(ranks) == comm.size:
+            own = ranks[comm.rank]
+            self._rng.bit_generator.state = own["rng"]
+            self._policy.rng.bit_generator.state = own["policy_rng"]
+            self._collector.restore(own["collector"])
+        else:
+            own = ranks[0]
+            self._collector.restart([rank["collector"] for rank in ranks])
+            if comm.rank == 0:
+                log.warning(
+                    f"the run was saved by {len(ranks)} process(es), and {comm.size} resume it, "
+                    "so its unfinished episodes start again"
+                )
+        self._journal.restore(own["env_changes"], self.state_reader())
+        for rank in ranks[comm.rank :: comm.size]:  # The next step sums over the ranks.
+            optimizer.add_unapplied(rank["gradients"])
+        optimizer.has_gradients = ranks[0]["gradients"] is not None
+        begin()
+        self._networks.count = own["networks_made"]
+        return own
+
+    def state_reader(self) -> StateReader:
+        """Return a reader that attaches stored networks and replay buffers to this agent."""
+        return StateReader(self._settings.seed, self._run_context, self._replay_buffer)
+
+    def plan_replay(self, is_wanted: bool) -> int:
+        """Decide whether unfinished episodes are replayed. Return all ranks' steps for that."""
+        if not is_wanted:
+            self._collector.skip_replay()
+        return sum(self._comm.allgather(self._collector.steps_to_replay(), "replay"))

@@ -1,0 +1,208 @@
+"""Plain functions that build the parts of an agent: its settings, its envs and its model."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any, NamedTuple, Sequence
+
+import numpy as np
+
+from caffepg import distributions
+from caffepg.agent import env_advice
+from caffepg.agent.collector import check_rollout_size
+from caffepg.agent.model import Model
+from caffepg.agent.warm_start import WarmStart
+from caffepg.backend import blas, runtime
+from caffepg.backend.prototxt import solver_spec
+from caffepg.comm import Comm
+from caffepg.config.options import scheduled
+from caffepg.config.resolve import OptionSources, S
+from caffepg.config.settings import AgentSettings
+from caffepg.envs.normalizers import ObservationNormalizer
+from caffepg.envs.source import EnvSource
+from caffepg.envs.vec_env import VecEnv
+from caffepg.errors import CaffePGError, log
+from caffepg.nn import env_net, initialization, net_file
+from caffepg.nn.outputs import Outputs
+from caffepg.runs.checkpoints import Checkpoint
+from caffepg.spaces import structure
+
+_THREADED_FROM = 10**8  # With fewer parameters × rows in a batch, BLAS threads only cost time.
+
+
+class Setup(NamedTuple):
+    """The settings and the open envs of a run, from which an agent is built.
+
+    Attributes:
+        settings: The final settings.
+        env_source: The env, with the settings' arguments and wrappers.
+        vec_env: This rank's envs.
+        comm: The ranks that train together.
+        stack: Closes the envs, and restores the BLAS threads.
+        warm_start: The run that is fine-tuned, if there is one.
+        checkpoint: The checkpoint that is resumed, if there is one.
+    """
+
+    settings: Any
+    env_source: EnvSource
+    vec_env: VecEnv
+    comm: Comm
+    stack: contextlib.ExitStack
+    warm_start: WarmStart | None
+    checkpoint: Checkpoint | None
+
+
+def settings_of(sources: OptionSources[S]) -> S:
+    """Return the settings of a new run, without making its envs."""
+    warm_start = WarmStart.named_in(sources)
+    return sources.resolve(warm_start.run if warm_start else None)
+
+
+def set_up(
+    sources: OptionSources[Any],
+    comm: Comm,
+    stack: contextlib.ExitStack,
+    checkpoint: Checkpoint | None = None,
+) -> Setup:
+    """Resolve the settings, and make this rank's envs."""
+    warm_start = None if checkpoint else WarmStart.named_in(sources)
+    earlier = warm_start.run if warm_start else None
+    if sources.env.num_envs:
+        sources = dataclasses.replace(sources, n_envs=sources.env.num_envs * comm.size)
+    settings = sources.resolve(earlier)
+    env_source = sources.env.with_options(vars(settings))
+    if not checkpoint:  # The object that a resume is given takes the place of the whole env.
+        env_source.refuse_for_object(
+            env_kwargs=settings.env_kwargs,
+            wrappers=settings.wrappers,
+            frame_stack=settings.frame_stack > 1,
+            workers=settings.workers,
+            native_vector=settings.native_vector,
+            envpool=settings.envpool,
+        )
+
+    size = len(own_slots(settings, comm))
+    check_rollout_size(settings.steps_per_rollout() or 1, size)
+    runtime.caffe()  # The thread limit reaches only the BLAS libraries that are loaded.
+    stack.enter_context(blas.threads(1))
+    vec_env = env_source.make_vec_env(
+        size, settings.workers, settings.native_vector, settings.envpool
+    )
+    stack.callback(vec_env.close)
+    if vec_env.size != size:  # A function has returned a vector env.
+        settings = dataclasses.replace(sources, n_envs=vec_env.size * comm.size).resolve(earlier)
+    if vec_env.size != len(own_slots(settings, comm)):
+        raise CaffePGError(
+            f"n_envs asks for {size} envs, and the env object holds {vec_env.size}; leave n_envs "
+            "out, or give a function that makes one env"
+        )
+    settings.check_spaces(vec_env.observation_space, vec_env.action_space)
+    return Setup(settings, env_source, vec_env, comm, stack, warm_start, checkpoint)
+
+
+def own_slots(settings: AgentSettings, comm: Comm) -> range:
+    """Return this rank's slots among those of all ranks. The slots of a group stay together."""
+    size = settings.slots_per_group()
+    groups = comm.own_part(settings.n_envs // size, "slots" if size == 1 else "groups")
+    return range(groups.start * size, groups.stop * size)
+
+
+def model_for(setup: Setup, outputs: Sequence[Any]) -> Model:
+    """Return the model of the checkpoint, or else a new one for the envs."""
+    checkpoint = setup.checkpoint
+    spaces = (setup.vec_env.observation_space, setup.vec_env.action_space)
+    if checkpoint:
+        model = Model.from_files(checkpoint.files, str(checkpoint.path), checkpoint.source)
+        model.check_fits(*spaces, "the env")
+        return model
+    model = build_model(setup.settings, outputs, *spaces, setup.warm_start)
+    if setup.comm.rank == 0:
+        if setup.warm_start:
+            setup.warm_start.warn_of_changes(setup.settings, setup.env_source)
+        _warn_of_settings(setup.settings, model)
+    return model
+
+
+def solver_for(setup: Setup) -> Any:
+    """Return the SolverParameter of the checkpoint, or else that of the option `solver`."""
+    base_lr = scheduled(setup.settings.learning_rate, remaining=1)
+    max_grad_norm = setup.settings.max_grad_norm
+    if setup.checkpoint:
+        text = setup.checkpoint.files["solver.prototxt"].decode()
+        return solver_spec.parse(text, str(setup.checkpoint.path), base_lr, max_grad_norm)
+    return solver_spec.read(setup.settings.solver, base_lr, max_grad_norm)
+
+
+def threads_for(setup: Setup, model: Model, batch_size: int) -> int:
+    """Return the option `threads`, or else the number of BLAS threads that suits the net."""
+    if setup.settings.threads:
+        return setup.settings.threads
+    work = sum(array.size for array in model.params.values()) * batch_size
+    if work < _THREADED_FROM or setup.comm.size > 1:
+        return 1
+    return min(len(os.sched_getaffinity(0)), 8)
+
+
+def build_model(
+    settings: AgentSettings,
+    output_names: Sequence[Any],
+    observation_space: Any,
+    action_space: Any,
+    warm_start: WarmStart | None = None,
+) -> Model:
+    """Return a new model with its initial parameters.
+
+    The parameters come from the net's fillers, then from `pytorch_init` or `ortho_init`, then from
+    `warm_start`, and then from the option `weights`. A later source wins.
+    """
+    names = distributions.chosen(action_space, settings)
+    distribution = distributions.for_space(action_space, names, settings.squash)
+    outputs = Outputs.named(output_names, distribution)
+    graph, outputs, observations = env_net.build_graph(settings, outputs, observation_space)
+    for space in (observations.space, action_space):
+        structure.describe(space)  # This refuses a space that could not be saved.
+    rng = np.random.default_rng([settings.seed, 0])
+    model = Model(graph, observations, outputs, settings.fast, int(rng.integers(2**31)))
+    if settings.normalize_obs:
+        model.normalizer = ObservationNormalizer(observations)
+
+    if settings.pytorch_init and settings.ortho_init:
+        raise CaffePGError("pytorch_init and ortho_init both set the starting weights; choose one")
+    if settings.pytorch_init:
+        initialization.fill_as_pytorch(graph, model.params, rng)
+    elif net_file.is_shipped(settings.net) if settings.ortho_init is None else settings.ortho_init:
+        gains = {blob: 1.0 if blob == outputs.critic else 0.01 for blob in outputs.sizes}
+        initialization.make_orthogonal(graph, model.params, gains, rng)
+    if warm_start:
+        warm_start.copy_into(model)
+    for leaf in model.distribution.leaves:
+        leaf.initialize(graph, model.params, settings)
+    if settings.weights:
+        initialization.load_weights(graph, model.params, Path(settings.weights))
+    model.follow_schedules(settings, remaining=1.0)
+    net_file.refuse(initialization.learning_problems(graph, model.params, outputs.blobs))
+    return model
+
+
+def _warn_of_settings(settings: AgentSettings, model: Model) -> None:
+    """Warn of settings that are allowed, but that have no effect or would hardly learn here."""
+    leaves = model.distribution.leaves
+    for text in env_advice.of_actions(model):
+        log.warning("%s", text)
+    if model.normalizer and not model.normalizer.affine:
+        log.warning(
+            "normalize_obs has no effect here, because it leaves images and an Embed layer's "
+            "indices as they are. A shipped net scales an image's values from 0 to 1 itself"
+        )
+    if settings.sequence_length and not model.recurrent_state:
+        log.warning("sequence_length is ignored, since the net has no recurrent layer")
+    if settings.sde_sample_freq > 0 and not any(leaf.name == "sde" for leaf in leaves):
+        log.warning("sde_sample_freq is ignored, since use_sde is not set")
+    if settings.clip_reward and settings.normalize_reward:
+        log.warning(
+            "clip_reward clips the env's own rewards, before normalize_reward scales them. Leave "
+            "it out to clip as Stable-Baselines3 does: at 10, after the scaling"
+        )

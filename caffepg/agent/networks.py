@@ -1,0 +1,84 @@
+"""Makes the further networks of a run, for `Agent.network` and `Agent.critic`."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Mapping
+
+import numpy as np
+
+from caffepg.agent.model import Model
+from caffepg.agent.warm_start import WarmStart
+from caffepg.backend.prototxt.graph import Graph
+from caffepg.config.convert import is_own_file
+from caffepg.config.settings import AgentSettings
+from caffepg.nn import initialization, net_file
+from caffepg.nn.critic import critic_graph
+from caffepg.nn.network import Network, RunContext
+from caffepg.nn.outputs import ACTION
+
+Initializer = Callable[[Network, np.random.Generator], None]
+
+
+class NetworkFactory:
+    """Numbers a run's networks in the order in which they are made.
+
+    A network's number decides its seed, and which network of an earlier run it starts from.
+
+    Attributes:
+        count: The number of networks so far.
+        critic_graphs: The layers of each network that `critic` has made.
+    """
+
+    def __init__(
+        self, settings: AgentSettings, run: RunContext, warm_start: WarmStart | None
+    ) -> None:
+        self._settings = settings
+        self._run = run
+        self._warm_start = warm_start
+        self.count = 0
+        self.critic_graphs: list[Graph] = []
+
+    def network(
+        self, prototxt: Any, options: Mapping[str, Any], initialize: Initializer | None = None
+    ) -> Network:
+        """Make the next network. `initialize` may replace the work of its fillers."""
+        settings = self._settings
+        seed = int(np.random.SeedSequence([settings.seed, 4, self.count]).generate_state(1)[0])
+        defaults: dict[str, Any] = {"seed": seed, "fast": settings.fast}
+        if not is_own_file("solver", options.get("solver")):
+            defaults["learning_rate"] = settings.learning_rate
+        network = Network(prototxt, **{**defaults, **options}, _run=self._run)
+        network.number = self.count
+        self.count += 1
+        if initialize:
+            initialize(network, np.random.default_rng(seed))
+        if self._warm_start:
+            self._warm_start.copy_into_network(network)
+        return network
+
+    def critic(self, actor: Model, count: int, batch_size: int) -> Network:
+        """Make a network of `count` Q-functions for the observations and actions of `actor`."""
+        settings = self._settings
+        graph, is_shipped = critic_graph(settings, actor.observations, count)
+
+        def initialize(network: Network, rng: np.random.Generator) -> None:
+            params = network.parameters.arrays
+            outputs = [f"q{number}/q" for number in range(count)] if count > 1 else ["q"]
+            if settings.ortho_init:
+                gains = dict.fromkeys(outputs, 1.0)
+                initialization.make_orthogonal(network.graph, params, gains, rng)
+            elif is_shipped:
+                initialization.fill_as_pytorch(network.graph, params, rng)
+            net_file.refuse(initialization.learning_problems(network.graph, params, outputs))
+
+        options = {
+            "outputs": ["q"],
+            "shapes": {ACTION: actor.actions.width, "q": count},
+            "batch_size": batch_size,
+            "solver": settings.solver,
+            "learning_rate": settings.learning_rate,
+            "max_grad_norm": settings.max_grad_norm,
+        }
+        network = self.network(graph, options, initialize)
+        self.critic_graphs.append(network.graph.pruned(["q"]))
+        return network

@@ -1,0 +1,172 @@
+"""The one place where options merge.
+
+The sources are the defaults, a preset, the run that is fine-tuned, a config file and the arguments.
+A later source wins.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import math
+from pathlib import Path
+from typing import Any, Generic, Mapping, NamedTuple, Sequence, TypeVar
+
+from caffepg.config import config_file, options
+from caffepg.config.config_file import Config
+from caffepg.config.convert import converted, is_own_file
+from caffepg.config.options import Trait
+from caffepg.config.settings import AgentSettings
+from caffepg.envs.source import EnvSource
+from caffepg.errors import CaffePGError, log
+
+S = TypeVar("S", bound=AgentSettings)
+Options = Mapping[str, Any]
+_OF_ATOMS = ("n_atoms", "v_min", "v_max")  # These give the outputs of C51's net their meaning.
+
+
+class EarlierRun(NamedTuple):
+    """The run that the option `start_from` names."""
+
+    path: Path
+    config: Config
+    imported: Sequence[str]  # the options that come from a model of Stable-Baselines3
+
+
+@dataclasses.dataclass(frozen=True)
+class OptionSources(Generic[S]):
+    """Everything that the settings of one run come from.
+
+    Attributes:
+        kind: The settings class, which has the defaults.
+        arguments: The options that were given as arguments or as flags.
+        env: The env, without its options.
+        preset: The tuned options for this algorithm and env id.
+        config: The config file, in our own option names.
+        n_envs: The number of envs over all ranks, if the env decides that itself.
+    """
+
+    kind: type[S]
+    arguments: Options
+    env: EnvSource = dataclasses.field(default_factory=EnvSource)
+    preset: Options = dataclasses.field(default_factory=dict)
+    config: Config | None = None
+    n_envs: int | None = None
+
+    def start_from(self) -> str | None:
+        """Return the option `start_from`, which has to be known before the others merge."""
+        if "start_from" in self.arguments or self.config is None:
+            given = {"start_from": self.arguments.get("start_from")}
+            return converted(AgentSettings, given)["start_from"]
+        given = {"start_from": self.config.options.get("start_from")}
+        return converted(AgentSettings, given, self.config.path.parent)["start_from"]
+
+    def names(self) -> list[str]:
+        """Name the sources besides the defaults and the arguments, for the start of a run."""
+        names = [f"the preset for {self.env.id}" if self._preset() else "no preset"]
+        if self.start_from():
+            names.append(f"the net of {self.start_from()}")
+        if self.config and self.config.entry:
+            names.append(f"{self.config.entry} in {self.config.path}")
+        elif self.config:
+            names.append(str(self.config.path))
+        return names
+
+    def resolve(self, earlier: EarlierRun | None = None) -> S:
+        """Return the checked settings. `earlier` is the run that `start_from` names."""
+        inherited = self._inherited(earlier) if earlier else {}
+        implied = {} if self.n_envs is None else {"n_envs": self.n_envs}
+        sources = [
+            converted(self.kind, {**self._preset(), **inherited}),
+            self._from_file(),
+            converted(self.kind, {**implied, **self.arguments}),
+        ]
+        values = _merged(self.kind, sources)
+        if values["env_kwargs"]:  # One new argument adds to those of the earlier run.
+            values["env_kwargs"] = {**inherited.get("env_kwargs", {}), **values["env_kwargs"]}
+            given = {**sources[0], **sources[1]}.get("env_kwargs", ())
+            if dropped := [name for name in given if name not in values["env_kwargs"]]:
+                log.warning(
+                    "env_kwargs replaces those of the config or preset, so %s is unset", dropped
+                )
+        values["n_envs"] = _in_whole_groups(values, sources)
+        return _checked(self.kind(**values))
+
+    def _preset(self) -> Options:
+        return self.preset if self.config is None or self.config.allows_preset else {}
+
+    def _from_file(self) -> Options:
+        if self.config is None:
+            return {}
+        try:
+            return converted(self.kind, self.config.options, self.config.path.parent)
+        except CaffePGError as error:
+            raise CaffePGError(f"{self.config.path}: {error}") from None
+
+    def _inherited(self, earlier: EarlierRun) -> Options:
+        """Return the earlier run's options that rebuild its net and preprocess the env alike."""
+        saved = earlier.config.options
+        declared = options.declared(self.kind)
+        names = options.names_with(Trait.NET | Trait.ACTIONS | Trait.SCALE, self.kind)
+        names += [name for name in _OF_ATOMS if name in declared]
+        if not self.env.is_object:
+            names += options.names_with(Trait.WRAPPING, self.kind)
+        if self.env.takes_kwargs_of(earlier.config.env, saved["env_kwargs"]):
+            names.append("env_kwargs")
+        if earlier.imported:  # Only the model's own algorithm takes all of its settings.
+            names += earlier.imported if saved.keys() <= declared.keys() else ["gamma"]
+
+        inherited = {name: saved[name] for name in names if name in saved}
+        for name in ("net", "critic_net"):
+            if is_own_file(name, inherited[name]):
+                inherited[name] = str(earlier.path / inherited[name])
+        if inherited.get("concentration"):  # The new run starts at the schedule's last value.
+            inherited["concentration"] = inherited["concentration"][-1:]
+        return {**inherited, "log_std_init": None}
+
+
+def _merged(kind: type, sources: Sequence[Options]) -> dict[str, Any]:
+    """Return the value of each option: that of the last source that has it, or else the default."""
+    values = options.values(AgentSettings())
+    own_defaults = {
+        name: copy.deepcopy(option.default)
+        for name, option in options.declared(kind).items()
+        if name not in values or option.default != values[name]
+    }
+    # A source that names a user's net or solver unsets the options that such a file decides. The
+    # same source, or a later one, may still set them.
+    decided_by_file = {
+        "net": {name: values[name] for name in options.names_with(Trait.IN_NET_FILE, kind)},
+        "solver": dict.fromkeys(options.names_with(Trait.IN_SOLVER_FILE, kind)),
+    }
+    for source in (converted(kind, own_defaults), *sources):
+        for name, unset in decided_by_file.items():
+            if is_own_file(name, source.get(name)):
+                values.update(unset)
+        if source.get("distribution"):  # This overrides use_sde from an earlier source.
+            values["use_sde"] = False
+        values.update(source)
+    return values
+
+
+def _in_whole_groups(values: Options, sources: Sequence[Options]) -> int:
+    """Round `n_envs` up to whole groups, unless it was set with or after `group_size`."""
+    size = values.get("group_size") or 1
+    deciding = [source for source in sources if "n_envs" in source or "group_size" in source]
+    if deciding and "n_envs" in deciding[-1]:
+        return values["n_envs"]
+    return size * math.ceil(values["n_envs"] / size)
+
+
+def _checked(settings: S) -> S:
+    size = settings.slots_per_group()
+    if settings.n_envs % size:
+        raise CaffePGError(f"n_envs ({settings.n_envs}) must be a multiple of group_size ({size})")
+    settings.check()
+    if options.values(dataclasses.replace(settings)) != options.values(settings):
+        raise CaffePGError(
+            f"{type(settings).__qualname__}.__post_init__ changes an option each time that it "
+            "runs, so a resumed run would differ. Give the derived value a name of its own"
+        )
+    config_file.dump(None, None, settings)  # This refuses what could not be saved.
+    return settings
