@@ -1,12 +1,13 @@
-"""Compares with the results of other libraries, as scripts/peers/reference.py stored them."""
+"""Compares with the results of other libraries, as regenerate.py stored them."""
 
-import parity
 import pytest
 
-GRADIENTS = [name for name, case in parity.cases().items() if parity.under(case, "gradient/")]
+from tests.parity import replay
+
+GRADIENTS = [name for name, case in replay.cases().items() if replay.under(case, "gradient/")]
 UPDATES = [f"{a} {env}" for a in ("ppo", "a2c") for env in ("CartPole-v1", "Pendulum-v1")]
-REPLAYED = [n for n, case in parity.cases().items() if "positions" in case and "saturated" not in n]
-TRPO = [name for name in parity.cases() if name.startswith("trpo")]
+REPLAYED = [n for n, case in replay.cases().items() if "positions" in case and "saturated" not in n]
+TRPO = [name for name in replay.cases() if name.startswith("trpo")]
 
 
 def test_every_algorithm_has_a_stored_case():
@@ -18,24 +19,24 @@ def test_every_algorithm_has_a_stored_case():
 @pytest.mark.parametrize("fast, select", [(True, "mask"), (False, "mask"), (True, "gather")])
 @pytest.mark.parametrize("name", GRADIENTS)
 def test_gradient(name, fast, select):
-    assert parity.error(name, fast=fast, select=select) < 1e-5
+    assert replay.error(name, fast=fast, select=select) < 1e-5
 
 
 @pytest.mark.parametrize("fast", [True, False])
 @pytest.mark.parametrize("name", UPDATES)
 def test_whole_update(name, fast):
-    assert parity.error(name, fast=fast) < 1e-4
+    assert replay.error(name, fast=fast) < 1e-4
 
 
 @pytest.mark.parametrize("name", REPLAYED)
 def test_off_policy_updates(name):
-    errors = parity.errors(name)
+    errors = replay.errors(name)
     assert all(error < 1e-4 for error in errors.values()), errors
 
 
 @pytest.mark.parametrize("name", TRPO)
 def test_trpo_update(name):
-    step, critic = parity.errors(name).values()
+    step, critic = replay.errors(name).values()
     assert step < 1e-2 and critic < 1e-4
 
 
@@ -52,4 +53,4 @@ def test_trpo_update(name):
     ids=str,
 )
 def test_the_comparison_notices_a_wrong_setting(name, wrong, least):
-    assert parity.error(name, **wrong) > least
+    assert replay.error(name, **wrong) > least

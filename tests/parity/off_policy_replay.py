@@ -1,4 +1,4 @@
-"""Repeats the off-policy updates that ../peers/off_policy_updates.py has recorded."""
+"""Repeats the off-policy updates that off_policy_updates.py has recorded."""
 
 from __future__ import annotations
 

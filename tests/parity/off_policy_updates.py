@@ -13,9 +13,10 @@ import gymnasium as gym
 import numpy as np
 import stable_baselines3 as sb3
 import torch
-from losses import Case
 from stable_baselines3.common.vec_env import DummyVecEnv
-from updates import follow_caffes_epsilon
+
+from tests.parity.losses import Case
+from tests.parity.updates import follow_caffes_epsilon
 
 BOX = gym.spaces.Box(*np.array([[-1, 0.5], [3, 1]], np.float32))
 SLOTS, STEPS = 2, 48

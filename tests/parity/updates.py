@@ -11,8 +11,9 @@ import numpy as np
 import sb3_contrib
 import stable_baselines3 as sb3
 import torch
-from losses import Case
 from stable_baselines3.common.vec_env import DummyVecEnv
+
+from tests.parity.losses import Case
 
 _LAYERS = {
     "pi1": "mlp_extractor.policy_net.0",

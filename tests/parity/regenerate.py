@@ -1,16 +1,15 @@
 """Regenerate the results of PyTorch and Stable-Baselines3 that the tests compare with.
 
-scripts/peers/run python scripts/peers/reference.py [reference] [whole_updates]
+scripts/peers/run python -m tests.parity.regenerate [reference] [whole_updates]
 """
 
 import argparse
 import json
 from pathlib import Path
 
-import losses
 import numpy as np
-import off_policy_updates
-import updates
+
+from tests.parity import losses, off_policy_updates, updates
 
 # Each name is that of an .npz file beside this one.
 SOURCES = {

@@ -1,13 +1,10 @@
-"""Compare Caffe's gradients and updates with the stored ones of PyTorch and Stable-Baselines3.
+"""Compares Caffe's gradients and updates with the stored ones of PyTorch and Stable-Baselines3.
 
-    scripts/run python scripts/benchmarks/parity.py
-
-Each case goes through the algorithm's own `update`. The tests call `errors` too.
+Each case goes through the algorithm's own `update`.
 """
 
 from __future__ import annotations
 
-import argparse
 import functools
 import itertools
 import json
@@ -17,16 +14,15 @@ from unittest import mock
 
 import gymnasium as gym
 import numpy as np
-import parity_replay
-import report
-from parity_replay import Arrays, relative_error, under
 
 from caffepg.data.rollout import ACTIONS, REWARDS, Rollout, RolloutBuffer
 from caffepg.data.samples import Codecs
 from caffepg.envs.slots import EpisodeEnds
 from caffepg.training.trainer import Trainer, in_memory
+from tests.parity import off_policy_replay
+from tests.parity.off_policy_replay import Arrays, relative_error, under
 
-PEERS = Path(__file__).resolve().parents[1] / "peers"
+_FOLDER = Path(__file__).resolve().parent
 _CRITIC_LAYERS = ("vf", "value")
 
 
@@ -34,7 +30,7 @@ _CRITIC_LAYERS = ("vf", "value")
 def cases() -> dict[str, Arrays]:
     found: dict[str, Arrays] = {}
     for file in ("reference.npz", "whole_updates.npz"):
-        for key, array in np.load(PEERS / file).items():
+        for key, array in np.load(_FOLDER / file).items():
             found.setdefault(key.split(":")[0], {})[key.split(":")[1]] = array
     return found
 
@@ -104,10 +100,10 @@ def errors(name: str, **options: Any) -> dict[str, float]:
     gradient, before = under(case, "gradient/"), under(case, "before/")
     options = {**json.loads(str(case["options"])), **options}
     if "positions" in case:
-        return parity_replay.errors(algorithm, case, options)
+        return off_policy_replay.errors(algorithm, case, options)
     if gradient:
         options["batch_size"] = case["real"].size
-    options.update(net=PEERS / "small.prototxt", ortho_init=True, n_envs=4)
+    options.update(net=_FOLDER / "small.prototxt", ortho_init=True, n_envs=4)
     with in_memory(algorithm, lambda: _Spaces(case), **options) as trainer:
         _start_as(trainer, case)
         agent = trainer.agent
@@ -127,22 +123,3 @@ def errors(name: str, **options: Any) -> dict[str, float]:
 
     parts = {"the policy's step": False, "the critic's update": True}
     return {what: relative_error(part(ours, x), part(theirs, x)) for what, x in parts.items()}
-
-
-def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    rows = []
-    for name, case in cases().items():
-        ways = itertools.product((True, False), ("mask", "gather"))
-        found = [errors(name, fast=fast, select=select) for fast, select in ways]
-        if "positions" in case:
-            found = [{"four updates": max(by_net.values())} for by_net in found]
-        for what in found[0]:
-            figures = [each[what] for each in found]
-            report.store("parity", name if len(found[0]) == 1 else f"{name}, {what}", figures)
-            rows.append([name, what, f"{max(figures[:2]):.0e}", f"{max(figures[2:]):.0e}"])
-    report.table("parity", ["case", "of", "tuned", "stock"], rows)
-
-
-if __name__ == "__main__":
-    main()
