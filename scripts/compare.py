@@ -10,18 +10,19 @@ from __future__ import annotations
 
 import argparse
 import json
-import sys
 from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).resolve().with_name("benchmarks")))
-
-import comparison
-import peer_options
-import report
 
 from caffepg import CaffePGError
 from caffepg.cli.training_flags import pairs
+from caffepg.interop.compare import comparison, formatting, peer_options
 from caffepg.report import plots
+
+
+def peer_launcher() -> Path | None:
+    """Return the launcher for a Python that has no Stable-Baselines3, if this is a checkout."""
+    folder = Path(__file__).resolve().parent
+    launcher = folder.parent / "benchmarks" / "peers" / "run"
+    return launcher if folder.name == "scripts" and launcher.is_file() else None
 
 
 def main() -> None:
@@ -43,7 +44,9 @@ def main() -> None:
         given.update(more)
     try:
         options = comparison.options_for(args.algorithm, args.env, given, args.config)
-        results = comparison.compare(args.algorithm, args.env, options, args.seeds, args.jobs)
+        results = comparison.compare(
+            args.algorithm, args.env, options, args.seeds, args.jobs, peer_launcher()
+        )
     except CaffePGError as error:
         parser.error(str(error))
 
@@ -56,7 +59,7 @@ def main() -> None:
     shown = f"median and range of {args.seeds} seeds" if args.seeds > 1 else "one seed"
     drawing.suptitle(f"{args.algorithm.upper()}, {args.env}: {shown}")
     plots.save(drawing, out / "curves.png")
-    raw = {"hardware": report.hardware(), "options": options, **results}
+    raw = {"hardware": formatting.hardware(), "options": options, **results}
     (out / "results.json").write_text(json.dumps(raw) + "\n")
     table = comparison.table(results, peer_options.for_peers(args.algorithm, options)["uses_copy"])
     (out / "table.md").write_text(table)

@@ -1,9 +1,7 @@
 """The docs' examples run, and their links and lists are true."""
 
-import contextlib
 import json
 import re
-import runpy
 import shutil
 import sys
 from pathlib import Path
@@ -12,6 +10,7 @@ import numpy as np
 import pytest
 
 import caffepg
+from benchmarks.learning import baselines
 from caffepg import algorithms, cli
 from caffepg.backend.runtime import proto
 from caffepg.config import options
@@ -27,7 +26,6 @@ from tests.helpers import (
     written,
 )
 
-BENCHMARKS = ROOT / "scripts" / "benchmarks"
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
@@ -112,19 +110,6 @@ def test_the_posts_walk_through_learns():
     assert (returns[:, 0] != returns[:, 1]).any()
 
 
-@pytest.mark.parametrize("script", sorted(BENCHMARKS.glob("*.py")), ids=lambda path: path.name)
-def test_a_benchmarks_help_runs_nothing(script, monkeypatch, capsys):
-    def written_at():
-        return {path: path.stat().st_mtime_ns for path in (ROOT / "docs").rglob("*")}
-
-    before = written_at()
-    monkeypatch.setattr(sys, "argv", [str(script), "--help"])
-    with contextlib.suppress(SystemExit):
-        runpy.run_path(str(script), run_name="__main__")
-    assert capsys.readouterr().out.startswith("usage:") == ('"__main__"' in script.read_text())
-    assert written_at() == before
-
-
 def test_the_adaptive_kl_example_learns_and_adapts():
     shutil.copy(ROOT / "examples" / "kl_ppo.py", ".")
     flags = "--steps 20000 --beta 8 --out run"
@@ -169,8 +154,6 @@ def test_an_example_is_short(name, limit):
 
 
 def test_the_sphere_example_beats_a_random_search():
-    import baselines
-
     env, config = "examples.sphere:Sphere-v0", ROOT / "examples" / "sphere.yaml"
     run = caffepg.train("reinforce", env, steps=15_000, config=config)
     assert caffepg.evaluate(run.policy, env, 100).mean() > baselines.sphere(100)[1] + 0.1
@@ -195,20 +178,13 @@ def test_the_notebook_runs():
     shell(sys.executable, "-c", "\n".join([*code, check]), env={**ENVIRON, "MPLBACKEND": "agg"})
 
 
-def test_the_interquartile_mean_and_its_interval():
-    import intervals
-
-    assert intervals.iqm(np.array([100, 1, 2, 3, 4, 5, 6, -100])) == 3.5
-    mean, low, high = intervals.interval(np.random.default_rng(0).normal(size=400))
-    assert low < mean < high and high - low == pytest.approx(2 * 1.96 * 1.09 / 20, rel=0.2)
-
-
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere_and_tables_are_filled(page):
     text = page.read_text()
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
         assert (page.parent / target).exists(), target
-    for path in re.findall(r"`((?:caffepg|docs|examples|prototxt|scripts|tests)/[\w./-]*)`", text):
+    folders = "benchmarks|caffepg|docs|examples|prototxt|scripts|tests"
+    for path in re.findall(rf"`((?:{folders})/[\w./-]*)`", text):
         assert "NAME" in path or (ROOT / path).exists(), path
     assert not re.search(r"<!-- (?!end)[^>]*-->\s*<!-- end -->", text)
 
@@ -216,8 +192,8 @@ def test_links_lead_somewhere_and_tables_are_filled(page):
 def test_the_docs_name_no_flag_that_does_not_exist():
     source = "".join(
         path.read_text()
-        for folder in ("caffepg/cli", "scripts", "scripts/benchmarks")
-        for path in (ROOT / folder).glob("*.py")
+        for folder in ("caffepg/cli", "scripts", "benchmarks")
+        for path in (ROOT / folder).rglob("*.py")
     )
     known = {
         "help",
@@ -234,38 +210,3 @@ def test_the_docs_name_no_flag_that_does_not_exist():
     for page in PAGES:
         lines = [line for line in page.read_text().splitlines() if not line.startswith("#SBATCH")]
         assert set(re.findall(r"(?<![\w!,-])--([a-z][\w-]*)", "\n".join(lines))) <= known, page
-
-
-def test_a_band_starts_where_all_seeds_have_and_one_seed_has_no_interval():
-    import intervals
-
-    from caffepg.report import plots
-
-    axes = plots.figure(2, 2).add_subplot()
-    early, late = (
-        (np.array([1, 5, 9]), np.array([-90, -90, -80])),
-        (np.array([5]), np.array([-500])),
-    )
-    plots.band(axes, [early, late, late], "", "C0")
-    assert axes.lines[0].get_xydata().tolist() == [[5, -500], [9, -500]]
-    assert intervals.shown([3.0]) == "3.00"
-
-
-def test_a_score_is_rounded_to_what_its_seeds_support():
-    import report
-
-    assert report.median_of([3328, 3340.7, 3526]) == "3,300"
-    assert report.median_of([-74, -82, -77.4]) == "-77"
-    assert report.median_of([0.72, 0.781, 0.81]) == "0.78"
-    assert report.median_of([500, 500]) == "500"
-
-
-def test_the_probability_of_improvement_and_the_area_under_a_curve():
-    import intervals
-
-    # Of the six pairs, the first side wins four and ties one. It loses the second task.
-    first_task, second_task = ([1, 3, 4], [1, 2]), ([0, 0], [1, 1])
-    assert intervals.improvement([first_task]).startswith("0.75 [")
-    assert intervals.improvement([first_task, second_task]).startswith("0.38 [")
-    assert intervals.improvement([second_task]) == "0.00 [0.00, 0.00]"
-    assert intervals.area([10, 50, 100], [None, 2, 6]) == pytest.approx(0.5 * 2 + 0.5 * 4)

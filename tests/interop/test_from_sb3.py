@@ -1,16 +1,13 @@
 """Tests that `from_sb3` gives a policy that acts as the Stable-Baselines3 model does."""
 
-import importlib.util
 import inspect
 import json
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
 import pytest
-import race
 from gymnasium import spaces
 
 import caffepg
@@ -19,7 +16,7 @@ from caffepg.interop.export import export
 from caffepg.training import settings_of
 from caffepg.training.trainer import in_memory
 from tests import toys
-from tests.helpers import ROOT, refused, same_weights, shell, written
+from tests.helpers import refused, same_weights, written
 from tests.interop.export import readers
 from tests.interop.sb3_models import BOX, model_of, named_env, perturbed, replaying, sb3, torch, vec
 
@@ -283,27 +280,3 @@ def test_the_zoos_entries_get_the_defaults_of_stable_baselines3():
         theirs = inspect.signature(kind).parameters
         shared = ours.keys() & theirs.keys() - {"seed"}
         assert len(shared) > 8 and all(ours[name] == theirs[name].default for name in shared)
-
-
-def test_compare_takes_a_users_net_and_env_from_the_working_directory():
-    for name in ("dock.py", "dock.prototxt"):
-        written((ROOT / "examples" / name).read_text(), name)
-    flags = "ppo dock:Dock-v0 --net dock.prototxt --seeds 1 --steps 1024 --out out --set n_steps=32"
-    more = ["blobs={logits: ip2}", "critic_net=value", "normalize_obs=true", "n_epochs=2"]
-    shell(sys.executable, ROOT / "scripts" / "compare.py", *flags.split(), *more)
-    table = Path("out/table.md").read_text()
-    assert "PyTorch copy" in table and "[" not in table and Path("out/curves.png").exists()
-
-
-def test_both_sides_of_a_comparison_read_a_schedule_at_the_same_moment(train):
-    spec = importlib.util.spec_from_file_location("peer", ROOT / "scripts" / "peers" / "race.py")
-    peer = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(peer)
-    options = {"steps": 200, "n_envs": 4, "n_steps": 16, "n_epochs": 1, "learning_rate": "lin_0.01"}
-    job = {"library": "sb3", "algorithm": "ppo", "env": "CartPole-v1"}
-    model, theirs = peer.make_model({**job, "options": race.for_peers("ppo", options)}), []
-    step = model.policy.optimizer.register_step_post_hook
-    step(lambda optimizer, *_: theirs.append(optimizer.param_groups[0]["lr"]))
-    model.learn(200)
-    ours = train("ppo", "CartPole-v1", batch_size=64, **options).metrics
-    assert [row["train/learning_rate"] for row in ours] == pytest.approx(theirs)

@@ -1,6 +1,6 @@
 """Regenerate the results of PyTorch and Stable-Baselines3 that the tests compare with.
 
-scripts/peers/run python -m tests.parity.regenerate [reference] [whole_updates]
+benchmarks/peers/run python -m tests.parity.regenerate [reference] [whole_updates]
 """
 
 import argparse

@@ -1,0 +1,1 @@
+"""Measures how well caffepg learns, alone and beside Stable-Baselines3."""

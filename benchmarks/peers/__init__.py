@@ -1,0 +1,1 @@
+"""Runs the other libraries that the benchmarks compare caffepg with."""

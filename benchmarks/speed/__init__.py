@@ -1,0 +1,1 @@
+"""Measures caffepg's speed, memory and scaling."""

@@ -1,0 +1,1 @@
+"""Measures the post's claims, and the size of an export on a microcontroller."""
