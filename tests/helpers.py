@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 
 from caffepg import CaffePGError
+from caffepg.agent import build
+from caffepg.training.opening import new_run
 
 ROOT = Path(__file__).resolve().parent.parent
 ENVIRON = {**os.environ, "PYTHONPATH": str(ROOT), "OPENBLAS_NUM_THREADS": "1"}
@@ -63,6 +65,11 @@ def written(text, name="net.prototxt"):
 def refused(*words):
     """Expects a CaffePGError whose message holds each of these patterns."""
     return pytest.raises(CaffePGError, match="(?s)" + "".join(f"(?=.*{word})" for word in words))
+
+
+def settings_of(algorithm, env, options, config=None, preset=True):
+    """The settings that `train` would have."""
+    return build.settings_of(new_run(algorithm, env, options, config, preset).sources)
 
 
 def same_weights(one, other):

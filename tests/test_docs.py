@@ -54,7 +54,7 @@ GUIDES = sorted(set((ROOT / "docs" / "how-to").glob("*.md")) - {ROOT / "docs/how
 # What must hold once all of a guide's code has run.
 CHECKS = {
     "callbacks": "run.metrics[-1]['curriculum/length'] < 0.3 and earlier_policy.params()",
-    "from-sb3": "caffepg.load('runs/imported').env_factory.id == 'CartPole-v1'",
+    "from-sb3": "caffepg.load('runs/imported').env_source.id == 'CartPole-v1'",
     "own-loss": "abs(dq_da.item() - 1) < 0.2 and kl_gradient.any()",
     "own-algorithm": "float(capsys.readouterr().out) > 150",
     "recurrent": "state.any()",

@@ -23,9 +23,7 @@ def copy_of_the_project(*names):
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_an_installed_package_trains_outside_the_checkout(route):
-    project = copy_of_the_project(
-        "caffepg", "prototxt", "pyproject.toml", "README.md", "LICENSE", ".gitignore"
-    )
+    project = copy_of_the_project("caffepg", "pyproject.toml", "README.md", "LICENSE", ".gitignore")
     if route == "wheel":
         shell(*PIP, "wheel", *OFFLINE, "-w", "dist", project)
         source = next(Path("dist").glob("*.whl"))

@@ -13,7 +13,7 @@ from caffepg.agent.batch import Batch
 from caffepg.agent.env_access import EnvAccess
 from caffepg.agent.policy import Policy
 from caffepg.data.replay import ReplayBuffer
-from caffepg.training import Run
+from caffepg.training.api import Run
 from tests.helpers import ROOT, needs_pycaffe, shell
 
 

@@ -16,7 +16,7 @@ from typing import Any, Callable, NamedTuple
 import caffepg
 from benchmarks import report
 from benchmarks.learning import baselines
-from caffepg.config import sources
+from caffepg.config import config_file
 
 
 class Task(NamedTuple):
@@ -66,7 +66,7 @@ def score(job: tuple[str, int]) -> dict[str, Any]:
     (algorithm, env), seed = job[0].split("/"), job[1]
     task = TASKS[job[0]]
     config = task.config and report.ROOT / "examples" / f"{task.config}.yaml"
-    env = (config and sources.read(config).env) or env
+    env = (config and config_file.read(config).env) or env
     with tempfile.TemporaryDirectory() as folder:
         run = caffepg.train(algorithm, env, seed=seed, out=folder, config=config)
     episodes = baselines.EPISODES if task.baseline else 20

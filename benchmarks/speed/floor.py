@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks import report
 from benchmarks.speed import product_rate
 from benchmarks.speed.tasks import CORE, TASKS, TURNS, Task
-from caffepg.training.trainer import in_memory
+from caffepg.training.opening import in_memory
 
 _SECONDS_IN_A_TURN = 0.2
 
@@ -34,7 +34,7 @@ def _flops_in_a_step(trainer: Any) -> tuple[int, int]:
     parameters' gradients, and the inputs' gradients, which the first layers do not need.
     """
     epochs, forward, training = getattr(trainer.settings, "n_epochs", 1), 0, 0
-    for name, matrix in trainer.components.model.params.items():
+    for name, matrix in trainer.agent.model.params.items():
         if matrix.ndim == 2:
             forward += 2 * matrix.size
             training += 2 * matrix.size * epochs * (2 if "fc1" in name else 3)
@@ -59,8 +59,8 @@ def _measure(task: Task) -> tuple[list[float], tuple[int, int]]:
     with in_memory(task.algorithm, task.env, threads=1, **task.options) as trainer:
         trainer.update()
         collector, solver = (
-            trainer.components.collector,
-            trainer.components.learner.optimizer.solver,
+            trainer.agent._collector,
+            trainer.agent._learner.optimizer.solver,
         )
         timed: dict[str, list[tuple[Any, str]]] = {
             "envs": [(collector.slots.vec_env, "step"), (collector.slots.vec_env, "restart")],

@@ -19,7 +19,7 @@ from benchmarks import report
 from benchmarks.peers import libraries
 from caffepg import algorithms
 from caffepg.interop.compare import formatting
-from caffepg.training.trainer import in_memory
+from caffepg.training.opening import in_memory
 
 TURNS = 9
 LINKS = {"10 Gb/s Ethernet": (30e-6, 1.25e9), "100 Gb/s InfiniBand": (2e-6, 12.5e9)}  # s, bytes/s
@@ -68,8 +68,8 @@ def ranks() -> None:
 
     # Each rank keeps the work of one process, and adds one allreduce to each solver step.
     with in_memory("ppo", env, **options) as trainer:
-        size = sum(array.nbytes for array in trainer.components.model.params.values())
-        compute = trainer.components.learner.sampler.capacity / trainer.settings.n_epochs / speed  # type: ignore[attr-defined]
+        size = sum(array.nbytes for array in trainer.agent.model.params.values())
+        compute = trainer.agent._learner.sampler.capacity / trainer.settings.n_epochs / speed
     rows = []
     for link, (latency, bandwidth) in LINKS.items():
         waits = {

@@ -21,7 +21,7 @@ from caffepg.algorithms.rloo import RLOO
 from caffepg.interop.compare import intervals
 from caffepg.interop.compare.recorder import peak_mb
 from caffepg.report import plots
-from caffepg.training.trainer import in_memory
+from caffepg.training.opening import in_memory
 
 SEEDS = range(10)
 ENV = "CartPole-v1"

@@ -65,7 +65,7 @@ class Net:
     def load(cls, graph: Graph, fast: bool, owner: Net | None = None, seed: int = 0) -> Net:
         """Build a net that shares the parameters of `owner`, or else draws its own from `seed`."""
         running = rewriting.tuned(graph) if fast else graph
-        probe.shapes(graph, running)
+        probe.check(graph, running)
         if owner is None:
             caffe().set_random_seed(seed)
         return cls(graph, probe.build(running), owner)

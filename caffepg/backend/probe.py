@@ -1,10 +1,13 @@
-"""Tries a net in a child process before this process loads it, since Caffe aborts on errors."""
+"""Tries a net in a child process before this process loads it, since Caffe aborts on errors.
+
+A fork takes longer than building a small net. So a shipped MLP, which cannot abort, needs none.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Callable, Hashable, NamedTuple, Sequence
 
 import numpy as np
 
@@ -15,6 +18,10 @@ from caffepg.backend.prototxt.graph import Graph, uses_batch_statistics
 from caffepg.backend.runtime import as_file, caffe, proto
 from caffepg.backend.sandbox import Mark, isolated
 from caffepg.errors import CaffePGError
+
+_SMALL_VALUES = 2**30  # No blob has more values than the rows times the square of all widths.
+_REMEMBERED = 1024
+_results: dict[Hashable, Any] = {}
 
 
 class Shapes(NamedTuple):
@@ -28,21 +35,55 @@ def build(graph: Graph) -> NetHandle:
         return caffe().net(path)
 
 
-def shapes(graph: Graph, running: Graph | None = None) -> Shapes:
-    """Return the shapes in `graph`, or raise an error that names a layer that Caffe cannot set up.
-
-    `running` is the tuned form of the graph, if that is what this process will load.
-    """
-    running = running or graph
-    key = graph.text(), running.text()  # The child inherits the texts of the layers.
-    if key not in _tried:
-        if len(_tried) >= 1024:
-            _tried.clear()
-        _tried[key] = Shapes(*isolated(functools.partial(_set_up, graph, running), graph.origin))
-    return _tried[key]
+def check(graph: Graph, running: Graph) -> None:
+    """Refuse a graph that Caffe cannot set up. `running` is the form that this process loads."""
+    if not _is_small_shipped_mlp(graph):
+        _shapes_in_child(graph, running)
 
 
-_tried: dict[tuple[str, str], Shapes] = {}
+def shapes(graph: Graph) -> Shapes:
+    """Return the shapes in `graph`, or raise an error that names a layer that Caffe refuses."""
+    if not _is_small_shipped_mlp(graph):
+        return _shapes_in_child(graph, graph)
+    return _remembered(("shapes", graph.text()), lambda: _shapes_of(graph, build(graph)))
+
+
+def _is_small_shipped_mlp(graph: Graph) -> bool:
+    """Return whether a graph is ours, takes flat rows, and is far below every limit on size."""
+    inputs = [shape for name, shape in graph.inputs.items() if not name.startswith(heads.SCOPE)]
+    if not graph.is_shipped or any(len(shape) != 2 for shape in inputs):
+        return False
+    if any(layer.type in ("Convolution", *recurrent.STATES) for layer in graph.layers):
+        return False
+    widths = [math.prod(shape[1:]) for shape in graph.inputs.values()]
+    widths += [layer.inner_product_param.num_output for layer in graph.layers]
+    return graph.batch * sum(widths) ** 2 <= _SMALL_VALUES
+
+
+def _shapes_in_child(graph: Graph, running: Graph) -> Shapes:
+    work = functools.partial(_set_up, graph, running)
+    key = ("shapes", graph.text(), running.text())  # The child inherits the texts of the layers.
+    return _remembered(key, lambda: Shapes(*isolated(work, graph.origin)))
+
+
+def _remembered(key: Hashable, trial: Callable[[], Any]) -> Any:
+    """Return the result of a trial, which is made only once for each key."""
+    result = _results.get(key)
+    if result is None:
+        result = trial()
+        if len(_results) >= _REMEMBERED:
+            _results.clear()
+        _results[key] = result
+    return result
+
+
+def _shapes_of(graph: Graph, net: NetHandle) -> Shapes:
+    layers = [layer.name for layer in graph.layers if layer.type != "Input"]
+    params = {name: net.params(net.layer_names.index(name)) for name in layers}
+    return Shapes(
+        blobs={name: list(net.blob(name).shape) for name in graph.blobs},
+        params={name: [list(blob.shape) for blob in blobs] for name, blobs in params.items()},
+    )
 
 
 def _set_up(graph: Graph, running: Graph, mark: Mark) -> Shapes:
@@ -111,6 +152,14 @@ def behaviour(graph: Graph, outputs: Sequence[str], backward: bool = True) -> Be
         CaffePGError: A pass aborts, or a layer that works in place changes an output or, with
             `backward`, a gradient.
     """
+    if _is_small_shipped_mlp(graph):
+        return Behaviour(None, None, None)
+    places = tuple(map(graph.where, graph.places))  # The result's messages name them.
+    key = ("behaviour", graph.text(), places, tuple(outputs), backward)
+    return _remembered(key, lambda: _behaviour_in_child(graph, outputs, backward))
+
+
+def _behaviour_in_child(graph: Graph, outputs: Sequence[str], backward: bool) -> Behaviour:
     fixed_size = _why_size_is_fixed(graph, outputs)
     graph = graph.copy() if fixed_size else graph.bind(3)
     sizes = shapes(graph).blobs

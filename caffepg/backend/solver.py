@@ -6,14 +6,10 @@ The caller runs any number of passes in the training net, and `step` applies the
 from __future__ import annotations
 
 import copy
-import os
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from caffepg import files
 from caffepg.backend import probe
 from caffepg.backend.net import Net
 from caffepg.backend.prototxt import heads, solver_spec
@@ -55,7 +51,7 @@ class Solver:
     def _load(self, graph: Graph, owner: Net, kind: str, fast: bool) -> Net:
         """Build Caffe's solver of the type `kind` on `graph`, and return the solver's own net."""
         running, param = rewriting.tuned(graph) if fast else graph, copy.deepcopy(self.param)
-        probe.shapes(graph, running)
+        probe.check(graph, running)
         param.type, param.snapshot_prefix = kind, "solver"
         # Caffe upgrades a net that it reads from a file, but not a net that is given inline.
         with as_file(running.text()) as param.net, as_file(solver_spec.text(param)) as path:
@@ -89,14 +85,7 @@ class Solver:
 
     def state(self) -> bytes:
         """Return the history and the iteration as the contents of a .solverstate file."""
-
-        def snapshot(_: object) -> None:  # This runs in a child, because a failed write aborts.
-            os.chdir(folder)
-            self._handle.snapshot()
-
-        with files.writing(Path("a temporary folder")), tempfile.TemporaryDirectory() as folder:
-            isolated(snapshot, f"cannot write the solver's state to {folder}")
-            return next(Path(folder).glob("*.solverstate")).read_bytes()
+        return self._handle.state()
 
     def restore(self, data: bytes, origin: str) -> None:
         """Take back what `state` returned. `origin` names the data in an error."""

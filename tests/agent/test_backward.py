@@ -12,7 +12,7 @@ from scipy import special, stats
 
 import caffepg
 from caffepg import estimators
-from caffepg.training.trainer import in_memory
+from caffepg.training.opening import in_memory
 from tests import toys
 from tests.helpers import INPUT, dense, distance, flat, gradient, layer, randomize, written
 
@@ -185,7 +185,7 @@ def test_the_gradient_at_the_logits_is_finite_at_any_gap(gap, fast):
 @pytest.mark.parametrize("kind", ["discrete", "masked"])
 def test_entropy_is_over_all_legal_actions(kind):
     with in_memory("a2c", env_for(kind)) as trainer:
-        trainer.components.model.params["logits.0"][...] = 0
+        trainer.agent.model.params["logits.0"][...] = 0
         entropy = -trainer.update()["train/entropy_loss"]
         assert entropy == pytest.approx(np.log(2 if kind == "masked" else 3), abs=1e-6)
 
@@ -225,7 +225,7 @@ def test_the_mask_is_the_matrix_that_caffe_got():
             expected = estimators.advantage_mask(rollout.actions[batch.rows] - 5, w / len(w), 3)
             assert_allclose(batch.mask[: len(w)], expected, rtol=1e-6)
             assert_array_equal(
-                batch.mask, agent._components.learner.optimizer.solver.net.loss_inputs["pg/mask"]
+                batch.mask, agent._learner.optimizer.solver.net.loss_inputs["pg/mask"]
             )
         assert len(batch) == 8
 
@@ -303,7 +303,7 @@ def test_sequential_batches_see_changed_weights_and_a_last_batch_of_one_is_finit
 
 def test_one_forward_pass_for_each_batch():
     with in_memory("ppo", toys.Sign, n_envs=4, n_steps=10, batch_size=16, n_epochs=3) as trainer:
-        net = trainer.components.learner.optimizer.solver.net
+        net = trainer.agent._learner.optimizer.solver.net
         with mock.patch.object(net, "forward", wraps=net.forward) as forward:
             trainer.update()
         assert forward.call_count == 3 * 3
@@ -313,7 +313,7 @@ def test_the_gather_layers_inputs_do_not_grow_with_the_actions():
     def input_sizes(actions):
         env = toys.Toy(action_space=spaces.Discrete(actions))
         with in_memory("reinforce", env, select="gather") as trainer:
-            net = trainer.components.learner.optimizer.solver.net
+            net = trainer.agent._learner.optimizer.solver.net
             inputs = {**net.inputs, **net.loss_inputs}
             del inputs["pg/mask:logits"]  # It is written only for `grads`.
             return {name: array.size for name, array in inputs.items()}

@@ -38,7 +38,7 @@ def test_sampled_episodes_follow_the_policy_and_their_own_seeds(train):
 
 def test_max_steps_env_kwargs_and_render(train, caplog):
     policy = train(env="tests.toys:Counter-v0", env_kwargs={"length": 9, "truncates": True}).policy
-    env = policy.env_factory.id
+    env = policy.env_source.id
     assert caffepg.evaluate(policy, env, 1, max_steps=4) == 4 and not caplog.messages
     assert caffepg.evaluate(policy, env, 1, env_kwargs={"length": 6}) == 6
     assert caffepg.evaluate(policy, env, 1, env_kwargs={"truncates": False}) == 9

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from numpy.testing import assert_allclose
 
 import caffepg
-from caffepg.config import sources
+from caffepg.config import config_file
 from tests import toys
 from tests.helpers import refused, written
 
@@ -99,7 +99,10 @@ def test_a_new_env_argument_adds_to_those_of_the_earlier_run(train, caplog):
     for env, again in [("tests.toys:Counter-v0", "Counter-v0"), (toys.Counter, toys.Counter)]:
         source = train(env=env, env_kwargs=own)
         tuned = train(env=again, start_from=source, env_kwargs={"truncates": False})
-        assert sources.read(tuned.path).options["env_kwargs"] == {"length": 5, "truncates": False}
+        assert config_file.read(tuned.path).options["env_kwargs"] == {
+            "length": 5,
+            "truncates": False,
+        }
     assert not caplog.messages
     train(env=lambda: toys.Counter(), start_from=source)
     assert "['length', 'truncates'] are left out" in caplog.text

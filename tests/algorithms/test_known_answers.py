@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import caffepg
 from caffepg.agent.batch import Batch
-from caffepg.training.trainer import in_memory
+from caffepg.training.opening import in_memory
 from tests import toys
 from tests.helpers import INPUT, dense, gradient_of_update, refused, written
 
@@ -168,7 +168,7 @@ def test_target_kl_ends_an_update_before_the_step_that_would_pass_it(update):
         options = {"n_envs": 4, "n_steps": 16, "batch_size": 32, "learning_rate": 0.01}
         with in_memory("ppo", toys.Sign, update=update, target_kl=target_kl, **options) as trainer:
             trainer.update()
-            return trainer.components.learner.optimizer.solver._handle.iteration
+            return trainer.agent._learner.optimizer.solver._handle.iteration
 
     assert steps_taken(1e-7) == 1
     assert steps_taken(100) == (20 if update == "sequential" else 10)
@@ -186,9 +186,9 @@ def test_the_critics_loss_is_divided_by_the_deviation_of_the_returns():
 
 def test_the_target_critic_follows_by_tau():
     with in_memory("ppo", toys.Sign, n_steps=8, tau=0.25) as trainer:
-        before = trainer.components.model.params["value.0"].copy()
+        before = trainer.agent.model.params["value.0"].copy()
         trainer.update()
-        expected = 0.75 * before + 0.25 * trainer.components.model.params["value.0"]
+        expected = 0.75 * before + 0.25 * trainer.agent.model.params["value.0"]
         assert_allclose(trainer.algorithm.target_critic["value.0"], expected, atol=1e-7)
 
 

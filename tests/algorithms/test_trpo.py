@@ -6,7 +6,7 @@ from gymnasium import spaces
 from numpy.testing import assert_allclose
 
 import caffepg
-from caffepg.training.trainer import in_memory
+from caffepg.training.opening import in_memory
 from tests import toys
 from tests.helpers import flat, randomize, refused
 

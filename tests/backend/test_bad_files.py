@@ -12,7 +12,7 @@ from caffepg import CaffePGError, limits
 from caffepg.backend import sandbox
 from caffepg.backend.params import load_caffemodel
 from caffepg.backend.prototxt import spec
-from caffepg.training.trainer import in_memory
+from caffepg.training.opening import in_memory
 from tests import toys
 from tests.helpers import INPUT, dense, layer, net_text, refused, same_weights, written
 
@@ -176,7 +176,7 @@ def test_a_path_that_is_no_file(train, option):
 @pytest.mark.binding
 def test_a_damaged_solverstate():
     with in_memory("a2c", toys.Sign) as trainer:
-        solver = trainer.components.learner.optimizer.solver
+        solver = trainer.agent._learner.optimizer.solver
         for data in (b"", solver.state()[:500], b"junk"):
             with refused("somewhere"):
                 solver.restore(data, "somewhere")

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import caffepg
 from caffepg.backend.prototxt import solver_spec, spec
 from caffepg.backend.runtime import caffe, proto
-from caffepg.training.trainer import in_memory
+from caffepg.training.opening import in_memory
 from tests import toys
 from tests.helpers import (
     CAFFEPG,
@@ -250,7 +250,7 @@ def test_every_solver_type_resumes_exactly(train, kind):
 def test_shipped_nets_start_orthogonal():
     with in_memory("ppo", "CartPole-v1") as trainer:
         for name, gain in [("pi_fc2.0", 2**0.5), ("logits.0", 0.01), ("value.0", 1)]:
-            matrix = trainer.components.model.params[name] / gain
+            matrix = trainer.agent.model.params[name] / gain
             assert_allclose(matrix @ matrix.T, np.eye(len(matrix)), atol=1e-5)
 
 
@@ -258,7 +258,7 @@ def test_pytorch_init_is_uniform_within_the_root_of_each_layers_inputs():
     with in_memory("ppo", "CartPole-v1", pytorch_init=True, net_arch=[400, 900]) as trainer:
         for name, bound in [("pi_fc1", 1 / 2), ("pi_fc2", 1 / 20)]:
             for index in (0, 1):
-                values = trainer.components.model.params[f"{name}.{index}"]
+                values = trainer.agent.model.params[f"{name}.{index}"]
                 quartiles = np.quantile(values / bound, [0, 0.25, 0.5, 0.75, 1])
                 assert_allclose(quartiles, [-1, -0.5, 0, 0.5, 1], atol=0.12)
     with pytest.raises(caffepg.CaffePGError, match="pytorch_init and ortho_init"):

@@ -19,7 +19,7 @@ from tensorboardX.proto.event_pb2 import Event
 import caffepg
 from caffepg import algorithms
 from caffepg.cli import main
-from caffepg.config import options, sources
+from caffepg.config import config_file, options
 from caffepg.report import plots
 from tests import toys
 from tests.helpers import (
@@ -72,7 +72,7 @@ def test_each_driver_trains_and_its_help_has_every_option(algorithm, capsys, mon
     with pytest.raises(SystemExit) as stopped:
         runpy.run_path(str(ROOT / "scripts" / f"{algorithm}.py"), run_name="__main__")
     assert stopped.value.code == 0
-    assert sources.read("run").algorithm == algorithm
+    assert config_file.read("run").algorithm == algorithm
     with pytest.raises(SystemExit):
         cli(f"train {algorithm} --help")
     text = capsys.readouterr().out
@@ -81,16 +81,16 @@ def test_each_driver_trains_and_its_help_has_every_option(algorithm, capsys, mon
 
 
 def test_flags_of_every_kind_reach_the_settings():
-    flags = "--n_envs 2 --steps 1e1 --v-min -1e1 --normalize-obs --no-fast --max-grad-norm none"
+    flags = "--n-envs 2 --steps 1e1 --v-min -1e1 --normalize-obs --no-fast --max-grad-norm none"
     more = ["--env-kwargs", '{"length": 2}', "centre=1e-1"]
     more += ["--wrappers", "{ClipReward: {max_reward: 1}}"]
     assert cli(f"train c51 {TOY} --out run {flags}", *more) == 0
     expected = {"n_envs": 2, "steps": 10, "v_min": -10, "normalize_obs": True, "fast": False}
     expected.update(max_grad_norm=None, env_kwargs={"length": 2, "centre": 0.1})
     expected.update(wrappers=[{"ClipReward": {"max_reward": 1}}])
-    assert {key: sources.read("run").options[key] for key in expected} == expected
+    assert {key: config_file.read("run").options[key] for key in expected} == expected
     assert cli("train --config run/config.yaml --out again --seed 0") == 0
-    assert sources.read("again").options == sources.read("run").options
+    assert config_file.read("again").options == config_file.read("run").options
 
 
 @pytest.mark.parametrize(

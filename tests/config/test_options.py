@@ -10,7 +10,8 @@ import pytest
 
 import caffepg
 from caffepg.cli import arguments, training_flags
-from caffepg.config import options, sources
+from caffepg.config import config_file, options
+from caffepg.config.resolve import OptionSources
 from tests.helpers import refused, written
 
 CLASS = """
@@ -56,7 +57,7 @@ def module(request, monkeypatch, tmp_path):
 
 def from_flags(module, flags):
     args = arguments.parse(["train", f"{module.__name__}:Mine", "CartPole-v1", *flags.split()])
-    return sources.resolve(module.Mine.Settings, {}, None, training_flags.given(args))
+    return OptionSources(module.Mine.Settings, training_flags.given(args)).resolve()
 
 
 @pytest.mark.binding  # Python 3.8 reads annotations through a backport.
@@ -68,8 +69,8 @@ def test_flags_become_the_annotated_types_and_survive_the_config_file(module):
     expected.update(data=Path("/d.npz"), gamma=0.5)
     assert repr({name: getattr(settings, name) for name in expected}) == repr(expected)
     for before in (settings, from_flags(module, "--kind none --limit none")):
-        saved = sources.parse(sources.dump("mine:Mine", None, before), Path("config.yaml"))
-        assert repr(sources.resolve(type(before), {}, saved, {})) == repr(before)
+        saved = config_file.parse(config_file.dump("mine:Mine", None, before), Path("config.yaml"))
+        assert repr(OptionSources(type(before), {}, config=saved).resolve()) == repr(before)
 
 
 @pytest.mark.parametrize(

@@ -4,12 +4,12 @@ import functools
 
 import pytest
 
-from caffepg.config import sources, yamltext
+from caffepg.config import config_file, yamltext
 from tests.helpers import refused, written
 
 
 def read(text):
-    return sources.read(written(text, "settings.yaml")).options
+    return config_file.read(written(text, "settings.yaml")).options
 
 
 def test_a_file_that_indents_with_tabs_alone_is_read_silently(caplog):

@@ -11,12 +11,11 @@ from gymnasium import spaces
 
 import caffepg
 from caffepg import algorithms, cli
-from caffepg.config import sources
+from caffepg.config import config_file
 from caffepg.report import plots
-from caffepg.training import settings_of
-from caffepg.training.trainer import in_memory
+from caffepg.training.opening import in_memory
 from tests import toys
-from tests.helpers import net_text, refused, written
+from tests.helpers import net_text, refused, settings_of, written
 
 ENTRY = """
   n_timesteps: !!float 3e2
@@ -48,13 +47,13 @@ Pendulum-v1:
 
 
 def settings(text, env="Pendulum-v1", algorithm="ppo"):
-    return settings_of(algorithms.find(algorithm), env, {}, written(text, "ppo.yml"), True)[0]
+    return settings_of(algorithms.find(algorithm), env, {}, written(text, "ppo.yml"), True)
 
 
 def test_a_whole_file_trains_its_envs_entry_with_the_zoos_defaults():
     written(FILE, "ppo.yml")
     assert cli.main("train ppo Pendulum-v1 --config ppo.yml --out run --n-epochs 1".split()) == 0
-    options = sources.read("run").options
+    options = config_file.read("run").options
     expected = {"steps": 300, "n_envs": 1, "n_steps": 32, "learning_rate": 0.01, "gamma": 0.99}
     expected.update(normalize_obs=False, normalize_reward=True, use_sde=True, ortho_init=False)
     assert {name: options[name] for name in expected} == expected
@@ -96,7 +95,7 @@ def test_the_config_that_the_zoo_saves_is_read_as_data():
     with refused("python/object/apply:os.getcwd"):
         settings(text.replace("collections.OrderedDict", "os.getcwd"))
     with refused("is Python"):
-        sources.read(written("hyperparams = {}", "ppo.py"))
+        config_file.read(written("hyperparams = {}", "ppo.py"))
 
 
 @pytest.mark.parametrize("recorded", [lambda env: env, gym.wrappers.RecordEpisodeStatistics])
@@ -210,7 +209,7 @@ def test_an_entry_of_an_algorithm_with_replay_trains():
       policy_kwargs: "dict(net_arch=dict(pi=[3], qf=[4, 5]), n_critics=3)"
     """
     run = caffepg.train("td3", toys.Aim, config=written(text, "td3.yml"), out="run")
-    options = sources.read("run").options
+    options = config_file.read("run").options
     expected = {"net": "td3", "net_arch": {"pi": [3], "vf": [4, 5]}, "n_critics": 3}
     expected.update(action_noise="ornstein-uhlenbeck", noise_std=0.5, train_freq="episode")
     assert {name: options[name] for name in expected} == expected
@@ -306,7 +305,7 @@ def test_net_arch_and_activation_are_refused_where_they_would_change_nothing(tra
 def test_a_presets_use_sde_is_overridden_by_a_net_a_distribution_and_a_config_of_version_1():
     def uses_sde(config=None, **options):
         task = (algorithms.find("ppo"), "MountainCarContinuous-v0")
-        return settings_of(*task, options, config, True)[0].use_sde
+        return settings_of(*task, options, config, True).use_sde
 
     assert uses_sde() and not uses_sde(net="own.prototxt") and not uses_sde(distribution="gaussian")
     assert not uses_sde(written("format_version: 1", "config.yaml"))

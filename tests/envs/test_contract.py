@@ -18,7 +18,7 @@ from numpy.testing import assert_array_equal
 import caffepg
 from caffepg import limits
 from caffepg.interop.export import export
-from caffepg.training.trainer import in_memory
+from caffepg.training.opening import in_memory
 from tests import toys
 from tests.helpers import dense, refused, same_weights, untimed, written
 

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import caffepg
 from caffepg import algorithms
 from caffepg.cli import main
-from caffepg.envs.make import EnvFactory
+from caffepg.envs.source import EnvSource
 from tests import toys
 from tests.helpers import refused, same_weights
 
@@ -56,10 +56,10 @@ def test_each_row_is_a_transition_of_the_gymnasium_env(name):
     ],
 )
 def test_an_atari_game_has_the_same_pixels(name, kwargs, arguments, frames):
-    env_factory = EnvFactory(
+    env_source = EnvSource(
         name, kwargs, [{"AtariPreprocessing": {"noop_max": 1, **arguments}}], frames
     )
-    vec_env, env = env_factory.make_envpool(name, 1), env_factory.make(name)
+    vec_env, env = env_source.make_vec_env(1, envpool=True), env_source.make()
     assert vec_env.observation_space == env.observation_space
     assert vec_env.action_space == env.action_space
     assert_array_equal(vec_env.start([0])[0].squeeze(), env.reset(seed=0)[0])
@@ -84,7 +84,7 @@ def test_the_atari_preset_trains_resumes_evaluates_and_exports():
     ):
         assert not main(command.split()), command
     policy = caffepg.load("run")
-    assert policy.model.observations.space == policy.env_factory.make(PONG).observation_space
+    assert policy.model.observations.space == policy.env_source.make().observation_space
 
 
 @needs_envpool

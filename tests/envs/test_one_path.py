@@ -90,7 +90,7 @@ def check_agent(env, to_evaluate, has_final_infos=True, **options):
             rollout = agent.collect(4 * LENGTH, info_keys=["fuel"] if has_final_infos else ())
             assert rollout.action_masks[np.arange(len(rollout)), rollout.actions].all()
             assert (rollout.action_masks.sum(axis=1) == 1).all()
-        stats = agent._components.stats
+        stats = agent._stats
         assert set(stats.episode_means.values()) == {LENGTH}
         if has_final_infos:
             assert stats.info_means == {"rollout/success_rate": 1}

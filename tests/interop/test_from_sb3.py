@@ -13,10 +13,9 @@ from gymnasium import spaces
 import caffepg
 from caffepg import algorithms
 from caffepg.interop.export import export
-from caffepg.training import settings_of
-from caffepg.training.trainer import in_memory
+from caffepg.training.opening import in_memory
 from tests import toys
-from tests.helpers import refused, same_weights, written
+from tests.helpers import refused, same_weights, settings_of, written
 from tests.interop.export import readers
 from tests.interop.sb3_models import BOX, model_of, named_env, perturbed, replaying, sb3, torch, vec
 
@@ -181,7 +180,7 @@ def test_sacs_log_std_stays_within_its_limits_and_the_run_exports():
 @pytest.mark.parametrize("algorithm", ["dqn", "trpo"])
 def test_a_fine_tune_starts_from_the_models_parameters(algorithm):
     run = caffepg.from_sb3(MODELS[algorithm](), out="run")
-    with in_memory(algorithm, run.policy.env_factory.id, start_from="run") as trainer:
+    with in_memory(algorithm, run.policy.env_source.id, start_from="run") as trainer:
         assert same_weights(trainer.agent.policy, run.policy)
 
 
@@ -256,7 +255,7 @@ def test_what_cannot_be_carried_over_is_named(caplog):
     assert not Path("run").exists()
 
     doubled = gym.wrappers.TransformObservation(gym.make("CartPole-v1"), lambda x: 2 * x, None)
-    assert caffepg.from_sb3(model_of(doubled)).policy.env_factory.id is None
+    assert caffepg.from_sb3(model_of(doubled)).policy.env_source.id is None
     assert "not carried over: TransformObservation" in caplog.text
 
 
@@ -276,7 +275,7 @@ def test_the_zoos_entries_get_the_defaults_of_stable_baselines3():
     contrib = pytest.importorskip("sb3_contrib")
     file = written("policy: MlpPolicy", "zoo.yml")
     for kind in (sb3.SAC, sb3.TD3, sb3.DDPG, sb3.DQN, contrib.TRPO):
-        ours = vars(settings_of(algorithms.find(kind.__name__.lower()), "Id", {}, file, True)[0])
+        ours = vars(settings_of(algorithms.find(kind.__name__.lower()), "Id", {}, file, True))
         theirs = inspect.signature(kind).parameters
         shared = ours.keys() & theirs.keys() - {"seed"}
         assert len(shared) > 8 and all(ours[name] == theirs[name].default for name in shared)

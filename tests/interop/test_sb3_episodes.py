@@ -13,10 +13,9 @@ from hypothesis import strategies as st
 import caffepg
 from caffepg import algorithms, cli
 from caffepg.agent.policy import Policy
-from caffepg.config import sources
-from caffepg.training import settings_of
+from caffepg.config import config_file
 from tests import toys
-from tests.helpers import refused
+from tests.helpers import refused, settings_of
 from tests.interop.sb3_models import BOX, model_of, named_env, replaying, sb3, torch, vec
 
 Monitor = sb3.common.monitor.Monitor
@@ -68,7 +67,7 @@ def score_of(model, seed):
 
 
 def assert_scores_alike(run, model, env=None):
-    (ours,) = caffepg.evaluate(run.policy, env or run.policy.env_factory.id, 1, seed=7)
+    (ours,) = caffepg.evaluate(run.policy, env or run.policy.env_source.id, 1, seed=7)
     assert ours == pytest.approx(score_of(model, 7), abs=1e-3)
 
 
@@ -168,13 +167,13 @@ def test_the_check_catches_a_policy_that_acts_otherwise(monkeypatch):
 def test_an_env_that_cannot_be_made_again_is_named_and_left_out(caplog):
     changed = aiming()
     changed.get_env().envs[0].unwrapped.centre = 0.5
-    assert caffepg.from_sb3(changed).policy.env_factory.id is None
+    assert caffepg.from_sb3(changed).policy.env_source.id is None
     assert "observations differ" in caplog.text
 
     scaled = gym.wrappers.NormalizeObservation(gym.make("tests.toys:Aim-v0"))
     model = model_of(scaled)
     run = caffepg.from_sb3(model)
-    assert run.policy.env_factory.id is None and "NormalizeObservation" in caplog.text
+    assert run.policy.env_source.id is None and "NormalizeObservation" in caplog.text
     assert scaled.obs_rms.count < 1 and scaled.update_running_mean
     scaled.update_running_mean = False
     assert_scores_alike(run, model, scaled)
@@ -183,14 +182,14 @@ def test_an_env_that_cannot_be_made_again_is_named_and_left_out(caplog):
 def test_an_env_that_ignores_its_seed_is_imported_with_a_warning(caplog):
     counter = itertools.count()
     name = registered(observe=lambda: np.float32([next(counter) % 7]))
-    assert caffepg.from_sb3(model_of(gym.make(name))).policy.env_factory.id.endswith(name)
+    assert caffepg.from_sb3(model_of(gym.make(name))).policy.env_source.id.endswith(name)
     assert "does not repeat an episode" in caplog.text
 
 
 def test_arguments_that_a_wrapper_did_not_record_are_found_and_the_id_has_its_module(caplog):
     model = model_of(Shifted(gym.make("tests.toys:Aim-v0", length=2), 0.25))
     run = caffepg.from_sb3(model)
-    assert run.policy.env_factory.id == "tests.toys:Aim-v0" and not caplog.messages
+    assert run.policy.env_source.id == "tests.toys:Aim-v0" and not caplog.messages
     assert_scores_alike(run, model, "Aim-v0")
 
 
@@ -201,7 +200,7 @@ def test_the_atari_wrappers_are_carried_over(caplog):
     options = {"env_kwargs": {"max_episode_steps": 60}, "wrapper_kwargs": {"screen_size": 36}}
     env = vec.VecFrameStack(make_atari_env("BreakoutNoFrameskip-v4", **options), 2)
     small = {"features_extractor_kwargs": {"features_dim": 4}}
-    factory = caffepg.from_sb3(model_of(env, "A2C", "CnnPolicy", **small)).policy.env_factory
+    factory = caffepg.from_sb3(model_of(env, "A2C", "CnnPolicy", **small)).policy.env_source
     assert factory.id == "BreakoutNoFrameskip-v4" and not caplog.messages
     assert {"RecordEpisodeStatistics", "EpisodicLifeEnv"} <= set(factory.wrapper_names())
 
@@ -250,7 +249,7 @@ def test_a_fine_tune_has_the_models_algorithm_and_settings(caplog):
     assert "a fine-tune will not have the model's clip_range" in caplog.text
     flags = "--from run --out tuned --steps 8 --n-epochs 1 --n-eval-episodes 0"
     assert cli.main(["train", *flags.split()]) == 0
-    tuned = sources.read("tuned")
+    tuned = config_file.read("tuned")
     expected = {**own, "learning_rate": "lin_0.01", "n_envs": 1, "n_epochs": 1}
     assert tuned.algorithm == "ppo" and expected.items() <= tuned.options.items()
 
@@ -265,6 +264,6 @@ def test_a_fine_tune_has_the_settings_of_a_model_with_a_replay_buffer():
     own = {"tau": 0.5, "policy_delay": 3, "buffer_size": 9, "learning_starts": 7}
     options = {**own, "action_noise": noise, "train_freq": (1, "episode")}
     caffepg.from_sb3(replaying("TD3", gym.make("tests.toys:Aim-v0"), options=options), "run")
-    tuned = settings_of(algorithms.find("td3"), "Aim-v0", {"start_from": "run"}, None, True)[0]
+    tuned = settings_of(algorithms.find("td3"), "Aim-v0", {"start_from": "run"}, None, True)
     expected = {**own, "action_noise": "normal", "noise_std": 0.3, "train_freq": "episode"}
     assert expected.items() <= vars(tuned).items()

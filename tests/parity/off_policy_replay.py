@@ -9,7 +9,8 @@ from unittest import mock
 import gymnasium as gym
 import numpy as np
 
-from caffepg.training.trainer import Trainer, in_memory
+from caffepg.training.opening import in_memory
+from caffepg.training.trainer import Trainer
 
 Arrays = Dict[str, np.ndarray]
 
@@ -48,7 +49,7 @@ class _Playback(gym.Env):
 
 def _learn_as(trainer: Trainer, case: Arrays) -> None:
     """Run all updates with the actions, the batches and the noise that the peer had."""
-    agent, model = trainer.agent, trainer.components.model
+    agent, model = trainer.agent, trainer.agent.model
     replay, collect = vars(trainer.algorithm)["replay"], agent.collect
     slots, sample = case["obs"].shape[1], replay.sample
     actions = [model.actions.encode(of_step, slots) for of_step in case["actions"]]
@@ -62,7 +63,7 @@ def _learn_as(trainer: Trainer, case: Arrays) -> None:
     def standard_normal(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
         return np.fromiter(noise, dtype, np.prod(shape)).reshape(shape)
 
-    trainer.components.rng = mock.Mock(standard_normal=standard_normal)
+    trainer.agent._rng = mock.Mock(standard_normal=standard_normal)
     vars(agent)["collect"] = lambda n_steps, **_: collect(n_steps)
     vars(replay)["sample"] = lambda _, **more: sample(indices=batches.pop(0), **more)
     with mock.patch.object(model.distribution, "sample", side_effect=actions):

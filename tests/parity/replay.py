@@ -18,7 +18,8 @@ import numpy as np
 from caffepg.data.rollout import ACTIONS, REWARDS, Rollout, RolloutBuffer
 from caffepg.data.samples import Codecs
 from caffepg.envs.slots import EpisodeEnds
-from caffepg.training.trainer import Trainer, in_memory
+from caffepg.training.opening import in_memory
+from caffepg.training.trainer import Trainer
 from tests.parity import off_policy_replay
 from tests.parity.off_policy_replay import Arrays, relative_error, under
 
@@ -65,12 +66,12 @@ def _rollout(codecs: Codecs, case: Arrays) -> Rollout:
 
 def _start_as(trainer: Trainer, case: Arrays) -> None:
     """Give the update the weights, the rollout and the random choices that PyTorch had."""
-    agent, model = trainer.agent, trainer.components.model
+    agent, model = trainer.agent, trainer.agent.model
     rollout, real = _rollout(model.codecs, case), case["real"].T
     vars(agent)["collect"] = mock.Mock(return_value=rollout)
 
     shuffles = mock.Mock(side_effect=itertools.cycle(case.get("orders", [])))
-    trainer.components.rng = mock.Mock(
+    trainer.agent._rng = mock.Mock(
         permutation=shuffles, integers=lambda rows, size: np.arange(rows)
     )
     # An algorithm's reference policy or target net is a copy of the weights that it begins with.

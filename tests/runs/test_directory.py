@@ -11,7 +11,7 @@ import pytest
 import caffepg
 from caffepg import files
 from caffepg.cli import main
-from caffepg.config import sources
+from caffepg.config import config_file
 from tests import toys
 from tests.helpers import CAFFEPG, ENVIRON, refused, rows_written, same_weights, shell, written
 
@@ -74,7 +74,7 @@ def test_training_goes_on_when_nobody_reads_its_progress():
 def test_another_env_on_resume_is_recorded_and_evaluated(train, capsys):
     path = train(env="tests.toys:Counter-v0", env_kwargs={"length": 2}).path
     caffepg.resume(path, steps=192, env="tests.toys:Bandit-v0")
-    assert sources.read(path).env == "tests.toys:Bandit-v0"
+    assert config_file.read(path).env == "tests.toys:Bandit-v0"
     assert main(["eval", str(path)]) == 0
     assert "evaluating on tests.toys:Bandit-v0" in capsys.readouterr().err
 
@@ -103,7 +103,7 @@ def test_nothing_that_a_user_has_put_into_a_run_is_lost(train):
     }
     kept = ["000", "000000000064.kept", "000000000320", "000000000384", "000000000448"]
     assert sorted(os.listdir(run / "checkpoints")) == kept
-    assert len(list(run.glob("*.edited*"))) == 4 and sources.read(run).options["steps"] == 448
+    assert len(list(run.glob("*.edited*"))) == 4 and config_file.read(run).options["steps"] == 448
 
 
 def test_only_a_regular_file_is_replaced():

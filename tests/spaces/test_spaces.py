@@ -18,7 +18,7 @@ from caffepg.interop.export import export
 from caffepg.spaces.actions import BoxActions
 from caffepg.spaces.observations import Observations, input_shape
 from caffepg.spaces.structure import describe, rebuild
-from caffepg.training.trainer import in_memory
+from caffepg.training.opening import in_memory
 from tests import toys
 from tests.helpers import refused, same_weights
 
@@ -77,7 +77,7 @@ def test_images_stay_uint8_and_go_channels_first(shape, axes):
 def test_large_images_get_the_nature_trunk_and_uint8_buffers():
     env = lambda: toys.Random(observation_space=spaces.Box(0, 255, (40, 36, 3), np.uint8))  # noqa: E731
     with in_memory("a2c", env, n_envs=2, frame_stack=2, normalize_obs=True) as trainer:
-        assert trainer.components.model.params["conv1.0"].shape == (32, 6, 8, 8)
+        assert trainer.agent.model.params["conv1.0"].shape == (32, 6, 8, 8)
         assert trainer.agent.collect(5).inputs["obs"].dtype == np.uint8
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import caffepg
 from caffepg import cli
-from caffepg.config import sources
+from caffepg.config import config_file
 from caffepg.runs import checkpoints
 from tests import toys
 from tests.helpers import INPUT, ROOT, dense, layer, net_text, refused, same_weights, written
@@ -22,7 +22,7 @@ def test_with_a_learning_rate_near_zero_a_run_scores_as_its_source(train):
     tuned = train("a2c", start_from=source.path, learning_rate=1e-12, seed=5)
     scores = [caffepg.evaluate(run.policy, SIGN).mean() for run in (source, tuned)]
     assert scores == [4, 4]
-    assert sources.read(tuned.path).options["start_from"] == str(source.path)
+    assert config_file.read(tuned.path).options["start_from"] == str(source.path)
 
 
 def test_both_normalisers_keep_their_statistics(train):
@@ -73,7 +73,7 @@ def test_a_preset_does_not_replace_the_net_or_its_noise(train):
 
 def test_a_run_of_version_1_can_be_the_source(train):
     source = next(path.parent for path in (ROOT / "tests/fixtures/v1").glob("ppo*/config.yaml"))
-    tuned = train("ppo", sources.read(source).env, start_from=source, learning_rate=0)
+    tuned = train("ppo", config_file.read(source).env, start_from=source, learning_rate=0)
     assert same_weights(tuned.policy, caffepg.load(source))
 
 

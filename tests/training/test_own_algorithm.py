@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 import caffepg
 from caffepg import algorithms
 from caffepg.cli import main
-from caffepg.config import sources
+from caffepg.config import config_file
+from caffepg.config.resolve import OptionSources
 from caffepg.runs import checkpoints
 from caffepg.training import state
 from tests import toys
@@ -71,7 +72,7 @@ def test_a_copy_of_a_shipped_algorithm_runs_from_another_folder(name, tmp_path, 
         sys.modules.pop("mine", None)
     shipped = caffepg.train(name, env, steps=steps, n_envs=4)
     assert same_weights(caffepg.load("copy"), shipped.policy)
-    assert sources.read("copy").algorithm == f"mine:{name.upper()}"
+    assert config_file.read("copy").algorithm == f"mine:{name.upper()}"
 
 
 def test_an_algorithm_resumes_exactly_after_each_update(train):
@@ -116,7 +117,7 @@ def test_a_careless_algorithm_resumes_exactly_too(train):
     part = train(Careless, solver=solver, steps=32)
     whole = train(Careless, solver=solver, steps=64)
     assert same_weights(caffepg.resume(part.path, steps=64).policy, whole.policy)
-    assert sources.read(part.path).options["beta"] == 1
+    assert config_file.read(part.path).options["beta"] == 1
     name = "tests.training.test_own_algorithm:Careless"
     command = f"train --beta 2 --no-clip --steps 1 --n-envs 4 {name} tests.toys:Sign-v0"
     assert main(command.split()) == 0
@@ -127,7 +128,7 @@ def test_a_solver_file_as_a_default_decides_the_gradient_clipping():
     class Settings(caffepg.Settings):
         solver: str = "mine.prototxt"
 
-    assert sources.resolve(Settings, {}, None, {}).max_grad_norm is None
+    assert OptionSources(Settings, {}).resolve().max_grad_norm is None
 
 
 @dataclass
@@ -145,7 +146,7 @@ def test_flags_help_config_keys_and_plots(capsys):
 
     assert main(["train", NAME, TOY, "--keep", "0.5", "--steps", "100", "--out", "a"]) == 0
     assert main(["train", "--config", "a/config.yaml", "--n-steps", "3", "--out", "b"]) == 0
-    assert [sources.read("b").options[key] for key in ("keep", "n_steps")] == [0.5, 3]
+    assert [config_file.read("b").options[key] for key in ("keep", "n_steps")] == [0.5, 3]
     assert main(["plot", "a", "--out", "a.svg"]) == 0 and "mine/recent" in Path("a.svg").read_text()
     assert main(["train", NAME, TOY, "--keep", "0"]) == 2
     assert "keep must be above 0" in capsys.readouterr().err
@@ -167,7 +168,7 @@ if __name__ == "__main__":
 
 def test_a_run_whose_algorithm_is_gone_opens_but_does_not_resume_as_another():
     shell(sys.executable, written(SCRIPT, "experiment.py"))
-    assert sources.read("run").algorithm == "experiment:Mine"
+    assert config_file.read("run").algorithm == "experiment:Mine"
     shell(*CAFFEPG, "resume", "run", "--steps", 96)
     Path("experiment.py").rename("moved.py")
     shutil.rmtree("__pycache__", ignore_errors=True)
@@ -179,7 +180,7 @@ def test_a_run_whose_algorithm_is_gone_opens_but_does_not_resume_as_another():
         with refused("was trained with experiment:Mine"):
             caffepg.resume("run", steps=128, algorithm=other)
     shell(*CAFFEPG, "resume", "run", "--steps", 128, "--algorithm", "moved:Mine")
-    assert sources.read("run").algorithm == "moved:Mine"
+    assert config_file.read("run").algorithm == "moved:Mine"
     assert Path("run/metrics.csv").read_text().count(",1.0\n") == 4
 
 

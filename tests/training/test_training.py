@@ -8,7 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import caffepg
 from caffepg import algorithms
-from caffepg.config import sources
+from caffepg.config import config_file
+from caffepg.config.resolve import OptionSources
 from tests import toys
 from tests.helpers import net_text, refused, same_weights, untimed, written
 
@@ -83,7 +84,7 @@ def test_a_target_score_stops_the_run(train):
 def test_defaults_then_preset_then_file_then_arguments():
     def saved(**options):
         run = caffepg.train("ppo", "CartPole-v1", steps=1, **options)
-        settings = sources.read(run.path).options
+        settings = config_file.read(run.path).options
         return [settings[name] for name in ("vf_coef", "gamma", "n_epochs", "n_steps")]
 
     file = written("n_epochs: 2\nn_steps: 4\n", "c.yaml")
@@ -95,7 +96,7 @@ def test_defaults_then_preset_then_file_then_arguments():
 def test_every_preset_is_valid(algorithm):
     presets = algorithms.presets(algorithm)
     for values in presets.values():
-        settings = sources.resolve(algorithms.find(algorithm).Settings, values, None, {})
+        settings = OptionSources(algorithms.find(algorithm).Settings, {}, preset=values).resolve()
         assert settings.steps == values["steps"]
         is_for_one_env = isinstance(settings, caffepg.OffPolicySettings)
         assert is_for_one_env or settings.n_envs >= 2 * settings.slots_per_group()

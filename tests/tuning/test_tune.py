@@ -11,7 +11,7 @@ import pytest
 
 import caffepg
 from caffepg import algorithms, cli
-from caffepg.config import options, sources
+from caffepg.config import config_file, options
 from caffepg.tuning.jobs import JobReport
 from caffepg.tuning.plan import Plan, shipped_space
 from caffepg.tuning.search import Search
@@ -52,7 +52,7 @@ def test_a_study_prunes_beats_the_initial_settings_and_its_best_trial_repeats(ca
     best = max(
         (row for row in rows if row["state"] == "complete"), key=lambda row: float(row["score"])
     )
-    assert sources.read("best").options["learning_rate"] == float(best["learning_rate"])
+    assert config_file.read("best").options["learning_rate"] == float(best["learning_rate"])
     assert caffepg.evaluate(caffepg.load("best"), AIM, 10, 10**6).mean() == float(best["score"])
 
 
@@ -154,7 +154,7 @@ def test_from_python_each_env_lives_alone_and_is_closed_in_any_folder():
     assert lives.count("made") == lives.count("closed") > 6
     assert {path.name for path in Path().iterdir()} == {"lives", "why?100%"}
     run = caffepg.train("a2c", "Lived-v0", config=study.config)
-    assert sources.read(run.path).options["gamma"] == study.best.options["gamma"]
+    assert config_file.read(run.path).options["gamma"] == study.best.options["gamma"]
 
 
 @pytest.mark.parametrize("size", [0, 20_000])

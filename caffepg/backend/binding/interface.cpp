@@ -4,7 +4,7 @@
 #include "gather.hpp"
 #include "von_mises.hpp"
 #include "caffe/net.hpp"
-#include "caffe/solver.hpp"
+#include "caffe/sgd_solvers.hpp"
 #include "caffe/solver_factory.hpp"
 #include "caffe/util/upgrade_proto.hpp"
 #include "google/protobuf/descriptor.pb.h"
@@ -29,6 +29,11 @@ caffe::shared_ptr<caffe::Layer<float>> InPlaceOfPython(const caffe::LayerParamet
   }
   return layer;
 }
+
+// Caffe keeps a solver's place in a multistep schedule protected.
+struct Schedule : Solver {
+  static int Of(const Solver& solver) { return solver.*(&Schedule::current_step_); }
+};
 
 }  // namespace
 
@@ -88,6 +93,21 @@ Net* caffepg_solver_net(Solver* solver) { return solver->net().get(); }
 int caffepg_solver_iteration(Solver* solver) { return solver->iter(); }
 void caffepg_solver_step(Solver* solver) { solver->Step(1); }
 void caffepg_solver_snapshot(Solver* solver) { solver->Snapshot(); }
+
+// Returns a serialised SolverState, which stays valid until this thread's next call.
+const char* caffepg_solver_state(Solver* solver, size_t* size) {
+  static thread_local std::string bytes;
+  caffe::SolverState state;
+  state.set_iter(solver->iter());
+  state.set_current_step(Schedule::Of(*solver));
+  for (const auto& blob : static_cast<caffe::SGDSolver<float>*>(solver)->history()) {
+    blob->ToProto(state.add_history());
+  }
+  bytes = state.SerializeAsString();
+  *size = bytes.size();
+  return bytes.data();
+}
+
 void caffepg_solver_restore(Solver* solver, const char* path) { solver->Restore(path); }
 
 }  // extern "C"

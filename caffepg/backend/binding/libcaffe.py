@@ -44,6 +44,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "solver_iteration": (c_int, c_void_p),
     "solver_step": (None, c_void_p),
     "solver_snapshot": (None, c_void_p),
+    "solver_state": (c_void_p, c_void_p, ctypes.POINTER(ctypes.c_size_t)),
     "solver_restore": (None, c_void_p, c_char_p),
 }
 
@@ -185,6 +186,11 @@ class _Solver:
 
     def snapshot(self) -> None:
         self._c.solver_snapshot(self._address)
+
+    def state(self) -> bytes:
+        size = ctypes.c_size_t()
+        address = self._c.solver_state(self._address, ctypes.byref(size))
+        return ctypes.string_at(address, size.value)
 
     def restore(self, path: str) -> None:
         self._c.solver_restore(self._address, os.fsencode(path))

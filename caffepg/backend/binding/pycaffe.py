@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import importlib
+import os
 import re
 import sys
+import tempfile
 import types
 import warnings
 from pathlib import Path
@@ -12,7 +14,9 @@ from typing import Any
 
 import numpy as np
 
+from caffepg import files
 from caffepg.backend.binding import Blob
+from caffepg.backend.sandbox import isolated
 from caffepg.errors import CaffePGError, log
 
 
@@ -113,3 +117,14 @@ class _Solver:
 
     def step(self) -> None:
         self._inner.step(1)
+
+    def state(self) -> bytes:
+        """pycaffe gives the history only as a file. A child writes it, since a failure aborts."""
+
+        def snapshot(_: object) -> None:
+            os.chdir(folder)
+            self.snapshot()
+
+        with files.writing(Path("a temporary folder")), tempfile.TemporaryDirectory() as folder:
+            isolated(snapshot, f"cannot write the solver's state to {folder}")
+            return next(Path(folder).glob("*.solverstate")).read_bytes()

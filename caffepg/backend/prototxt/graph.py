@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Iterable, Mapping, Sequence
 
 from google.protobuf import text_format
@@ -48,12 +48,14 @@ class Graph:
         places: The file and line of each layer, by the layer's name.
         faults: An error message for each layer that cannot run. The error is raised only if an
             output depends on the layer.
+        is_shipped: Whether all layers come from caffepg's own files and code.
     """
 
     net: Any
     origin: str
     places: dict[str, str] = field(default_factory=dict)
     faults: dict[str, str] = field(default_factory=dict)
+    is_shipped: bool = False
 
     @property
     def layers(self) -> Sequence[Any]:
@@ -87,11 +89,13 @@ class Graph:
         return text_format.MessageToString(rest) + "".join(layers)
 
     def copy(self) -> Graph:
-        return Graph(copy.deepcopy(self.net), self.origin, dict(self.places), dict(self.faults))
+        net = copy.deepcopy(self.net)
+        return replace(self, net=net, places=dict(self.places), faults=dict(self.faults))
 
     def emptied(self) -> Graph:
         """Return a graph from the same file that has no layers yet."""
-        return Graph(proto().NetParameter(name=self.net.name), self.origin, {}, dict(self.faults))
+        net = proto().NetParameter(name=self.net.name)
+        return replace(self, net=net, places={}, faults=dict(self.faults))
 
     def add(self, layer: Any, place: str | None = None) -> Any:
         """Append a copy of `layer`, under a name that is not taken, and return the copy."""
@@ -213,6 +217,7 @@ class Graph:
             if layer.type != "Input" and layer.name in self.places:
                 raise CaffePGError(f"{other.where(layer.name)}: {self.origin} has that name too")
             self.add(layer, other.places[layer.name])
+        self.is_shipped = self.is_shipped and other.is_shipped
         self.check_wiring()
 
 

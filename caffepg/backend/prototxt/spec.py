@@ -20,9 +20,7 @@ from caffepg.backend.prototxt.graph import Graph
 from caffepg.backend.runtime import caffe, proto
 from caffepg.errors import CaffePGError, log, unknown
 
-_PACKAGE = Path(__file__).resolve().parents[2]
-# A wheel carries the prototxt folder inside the package, and a checkout beside it.
-SHIPPED = next(p for p in (_PACKAGE / "prototxt", _PACKAGE.parent / "prototxt") if p.is_dir())
+SHIPPED = Path(__file__).resolve().parents[2] / "prototxt"
 
 _TOKEN = re.compile(rf"{files.COMMENT_OR_STRING}|[{{}}<>\n]|\blayers?\b")
 _NO_FIELD = re.compile(r'Message type "caffe\.([\w.]+)" has no field named "(.*)"')
@@ -145,9 +143,18 @@ def read_net(path: Path, test_phase: bool = False) -> Graph:
 
     `parse_net` has no such limits, because a saved net also has the layers that caffepg has added.
     """
-    text, origin = files.read_text(path), str(path)
-    limits.check(origin, len(_layer_spans(text, origin)), limits.LAYERS, "layers")
-    return parse_net(text, origin, test_phase)
+    if path in shipped("nets").values():
+        return _read_shipped(path, test_phase).copy()
+    text = files.read_text(path)
+    limits.check(str(path), len(_layer_spans(text, str(path))), limits.LAYERS, "layers")
+    return parse_net(text, str(path), test_phase)
+
+
+@functools.lru_cache(maxsize=None)
+def _read_shipped(path: Path, test_phase: bool) -> Graph:
+    graph = parse_net(files.read_text(path), str(path), test_phase)
+    graph.is_shipped = True
+    return graph
 
 
 def parse_net(text: str, origin: str, test_phase: bool = False) -> Graph:

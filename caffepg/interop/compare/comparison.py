@@ -10,10 +10,10 @@ from typing import Any, Dict, List
 
 import numpy as np
 
-from caffepg import algorithms
+from caffepg.agent.build import settings_of
 from caffepg.interop.compare import formatting, intervals, peer_options, race
 from caffepg.report import plots
-from caffepg.training import settings_of
+from caffepg.training.opening import new_run
 
 Results = Dict[str, List[Dict[str, Any]]]  # by library, one entry for each seed
 LIBRARIES = {"caffepg": race.CAFFEPG, "sb3": race.SB3}
@@ -26,8 +26,9 @@ figures are only bounds.
 
 def options_for(algorithm: str, env: str, given: dict[str, Any], config: Any) -> dict[str, Any]:
     """Return the options that differ from the algorithm's defaults, as `train` would have them."""
-    kind = algorithms.find(algorithm)
-    settings, defaults = settings_of(kind, env, given, config, preset=True)[0], kind.Settings()
+    sources = new_run(algorithm, env, given, config).sources
+    settings = settings_of(sources)
+    defaults = sources.kind()
     return {n: value for n, value in vars(settings).items() if value != getattr(defaults, n)}
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from caffepg import algorithms
-from caffepg.config import sources
+from caffepg.config.resolve import OptionSources
 
 OFF_POLICY = ("sac", "td3", "ddpg", "dqn")
 _OF_THE_NET = ("critic_net", "blobs", "weights")
@@ -46,7 +46,7 @@ _OWN_FORMS = {
 
 def resolved(algorithm: str, options: dict[str, Any]) -> dict[str, Any]:
     """Return all of the algorithm's options, with `options` on top of the defaults."""
-    return vars(sources.resolve(algorithms.find(algorithm).Settings, {}, None, options))
+    return vars(OptionSources(algorithms.find(algorithm).Settings, options).resolve())
 
 
 def for_peers(algorithm: str, options: dict[str, Any]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
-from caffepg.envs.make import EnvFactory
+from caffepg.envs.source import EnvSource
 from caffepg.interop.compare import off_policy_arguments
 from caffepg.interop.compare.recorder import Recorder
 
@@ -63,7 +63,7 @@ class RecordUpdates(BaseCallback):
 
 
 def make_env(name: str, options: dict[str, Any]) -> gym.Env:
-    return EnvFactory.of(name, options).make(name)
+    return EnvSource(name).with_options(options).make()
 
 
 def make_model(job: dict[str, Any]) -> Any:

@@ -15,7 +15,7 @@ from stable_baselines3.td3 import policies as td3
 from caffepg.interop.compare.wrapped_policy import OPTIONS_OF_THE_NET, raw_obs
 from caffepg.interop.portable.in_torch import TorchPolicy
 from caffepg.interop.portable.program import PortablePolicy
-from caffepg.training.trainer import in_memory
+from caffepg.training.opening import in_memory
 
 
 class Copies(NamedTuple):

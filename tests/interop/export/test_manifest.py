@@ -109,7 +109,11 @@ def policy_on(space, **options):
 )
 def test_the_padding_is_what_the_policy_saw_where_a_space_excludes_zero(space, wrapper, oldest):
     policy = policy_on(space, wrappers=[wrapper])
-    obs, _ = policy.env_factory.make(lambda: toys.Random(observation_space=space)).reset(seed=0)
+    obs, _ = (
+        policy.env_source.for_evaluation(lambda: toys.Random(observation_space=space))
+        .make()
+        .reset(seed=0)
+    )
     stated = manifest_of(policy)["frame_stack"]["padding_at_reset"]
     assert ([0, 0, 0] if stated == "zeros" else stated) == oldest(obs)
 
