@@ -1,19 +1,43 @@
 import itertools
+import os
+from unittest import mock
+
+# The tests fork thousands of times, and after each fork the idle threads of a BLAS would spin. The
+# libraries read these variables when they load, so this comes before any other import.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import caffepg
-from tests.helpers import needs_pycaffe
+from tests.helpers import QUICK_EXAMPLES, needs_pycaffe
 
 settings.register_profile(
-    "seeded",
+    "quick",
+    max_examples=QUICK_EXAMPLES,
     derandomize=True,
     deadline=None,
     database=None,
     suppress_health_check=list(HealthCheck),
 )
-settings.load_profile("seeded")
+settings.load_profile("quick")
+settings.register_profile("thorough", max_examples=10 * QUICK_EXAMPLES)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    """Let a process that has run out of tests take some from the other."""
+    from xdist.scheduler import WorkStealingScheduling
+
+    return WorkStealingScheduling(config, log)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _do_not_wait_for_the_disk():
+    """No test can tell whether a file has reached the disk, and each run would wait for dozens."""
+    with mock.patch.object(os, "fsync", lambda descriptor: None):
+        yield
 
 
 @pytest.hookimpl(tryfirst=True)

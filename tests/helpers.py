@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import hypothesis
 import numpy as np
 import pytest
 
@@ -15,12 +16,19 @@ from caffepg.training.opening import new_run
 
 ROOT = Path(__file__).resolve().parent.parent
 ENVIRON = {**os.environ, "PYTHONPATH": str(ROOT), "OPENBLAS_NUM_THREADS": "1"}
+ENVIRON.pop("PYTHONDONTWRITEBYTECODE", None)  # Each command would compile the package again.
 CAFFEPG = [sys.executable, "-m", "caffepg"]
+QUICK_EXAMPLES = 50
 
 HAS_PYCAFFE = importlib.util.find_spec("caffe") is not None
 needs_pycaffe = pytest.mark.skipif(not HAS_PYCAFFE, reason="this Python has no pycaffe")
 
 INPUT = 'layer { name: "obs" type: "Input" top: "obs" input_param { shape { dim: 20 dim: 1 } } }\n'
+
+
+def examples(count):
+    """The examples of a property-based test: `count`, or more with --hypothesis-profile."""
+    return count * hypothesis.settings().max_examples // QUICK_EXAMPLES
 
 
 def dense(name, bottom, size=4, more=""):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -26,7 +27,7 @@ from tests.helpers import (
     written,
 )
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
@@ -56,18 +57,35 @@ CHECKS = {
     "callbacks": "run.metrics[-1]['curriculum/length'] < 0.3 and earlier_policy.params()",
     "from-sb3": "caffepg.load('runs/imported').env_source.id == 'CartPole-v1'",
     "own-loss": "abs(dq_da.item() - 1) < 0.2 and kl_gradient.any()",
-    "own-algorithm": "float(capsys.readouterr().out) > 150",
+    "own-algorithm": "float(capsys.readouterr().out.split()[0]) > 150",
     "recurrent": "state.any()",
 }
-NEEDS = {"autodiff": "jax", "from-sb3": "stable_baselines3", "export": "emx_onnx_cgen"}
+NEEDS = {"from-sb3": "stable_baselines3", "export": "emx_onnx_cgen"}
+EXTENDED = ("autodiff", "train", "tune")  # These need JAX, need ffmpeg, and train for long.
 
 
-@pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.stem)
+def run_commands(script, environ):
+    """Run a block of shell commands. caffepg's own run in this process, which is quicker."""
+    for command in script.replace("\\\n", "").splitlines():
+        program, *arguments = shlex.split(command)
+        if program == "caffepg":
+            assert cli.main(arguments) == 0, command
+        else:
+            shell("bash", "-ec", command, env=environ)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(x, marks=[pytest.mark.extended] * (x.stem in EXTENDED)) for x in GUIDES],
+    ids=lambda page: page.stem,
+)
 def test_a_guides_commands_and_code_run(page, capsys, monkeypatch):
     """The blocks marked `console` or `bash` are not run, since they need more than the checkout."""
     pytest.importorskip(NEEDS.get(page.stem, "caffepg"))
     for folder in ("examples", "prototxt", "scripts"):
         Path(folder).symlink_to(ROOT / folder)
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.delitem(sys.modules, "mine", raising=False)  # Other tests have such a module.
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     environ = {**ENVIRON, "PATH": f"{Path(sys.executable).parent}:{ENVIRON['PATH']}"}
     names = {"capsys": capsys}
@@ -80,7 +98,7 @@ def test_a_guides_commands_and_code_run(page, capsys, monkeypatch):
         elif language == "python":
             exec(code, names)
         elif "run_export.cpp" not in code:  # The tests of the export build that program.
-            shell("bash", "-ec", code, env=environ)
+            run_commands(code, environ)
     assert eval(CHECKS.get(page.stem, "True"), names)
 
 
@@ -97,6 +115,7 @@ def test_the_api_reference_has_every_public_name():
     assert [name for name in names if not re.search(rf"caffepg\.{name}\b", text)] == []
 
 
+@pytest.mark.extended
 def test_the_readmes_python():
     (code,) = blocks("README.md", "python")
     assert float(shell(sys.executable, "-c", code, timeout=300).stdout) > 400
@@ -110,6 +129,7 @@ def test_the_posts_walk_through_learns():
     assert (returns[:, 0] != returns[:, 1]).any()
 
 
+@pytest.mark.extended
 def test_the_adaptive_kl_example_learns_and_adapts():
     shutil.copy(ROOT / "examples" / "kl_ppo.py", ".")
     flags = "--steps 20000 --beta 8 --out run"
@@ -119,12 +139,14 @@ def test_the_adaptive_kl_example_learns_and_adapts():
     assert len(betas) > 2 and betas <= {8 * 2.0**n for n in range(-40, 40)}
 
 
+@pytest.mark.extended
 def test_the_cloning_example_scores_as_its_teacher():
     output = shell(sys.executable, ROOT / "examples" / "cloning.py").stdout
     assert float(output.split()[-1]) > 475
     assert caffepg.load("runs/clone").params()
 
 
+@pytest.mark.extended
 def test_the_auxiliary_loss_example_learns_to_act_and_to_predict():
     runs = [
         caffepg.train("examples.aux_ppo:AuxiliaryPPO", "CartPole-v1", 15_000, aux_coef=coef)
@@ -153,6 +175,7 @@ def test_an_example_is_short(name, limit):
     assert len((ROOT / "examples" / f"{name}.py").read_text().splitlines()) < limit
 
 
+@pytest.mark.extended
 def test_the_sphere_example_beats_a_random_search():
     env, config = "examples.sphere:Sphere-v0", ROOT / "examples" / "sphere.yaml"
     run = caffepg.train("reinforce", env, steps=15_000, config=config)
@@ -201,6 +224,7 @@ def test_the_docs_name_no_flag_that_does_not_exist():
         "temperature",
         "version",
         "strict",
+        "hypothesis-profile",
         "check",
         *re.findall(r'"--([\w-]+)"', source),
     }

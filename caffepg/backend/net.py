@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Callable, Mapping
+from typing import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -64,10 +64,21 @@ class Net:
     @classmethod
     def load(cls, graph: Graph, fast: bool, owner: Net | None = None, seed: int = 0) -> Net:
         """Build a net that shares the parameters of `owner`, or else draws its own from `seed`."""
-        running = rewriting.tuned(graph) if fast else graph
+        running = _running(graph, fast)
         probe.check(graph, running)
         if owner is None:
             caffe().set_random_seed(seed)
+        return cls(graph, probe.build(running), owner)
+
+    @classmethod
+    def load_part(
+        cls, whole: Graph, outputs: Sequence[str], batch_size: int, fast: bool, owner: Net
+    ) -> Net:
+        """Build the layers of `whole` that `outputs` need. One trial serves all such parts."""
+        graph = whole.pruned(outputs).bind(batch_size)
+        running = _running(graph, fast)
+        if not probe.covers(whole, _running(whole, fast), batch_size):
+            probe.check(graph, running)
         return cls(graph, probe.build(running), owner)
 
     def shape(self, blob: str) -> tuple[int, ...]:
@@ -144,3 +155,7 @@ class Net:
         for name, blob in self.blobs.items():
             by_address.setdefault(blob.diff.ctypes.data, name)
         return {name: self.blobs[name] for name in by_address.values()}
+
+
+def _running(graph: Graph, fast: bool) -> Graph:
+    return rewriting.tuned(graph) if fast else graph

@@ -41,6 +41,17 @@ def check(graph: Graph, running: Graph) -> None:
         _shapes_in_child(graph, running)
 
 
+def covers(whole: Graph, running: Graph, batch_size: int) -> bool:
+    """Do what `check` does, and return whether that holds for any part at this batch size too.
+
+    The caller must know that the shapes in `whole` follow its batch size, as `behaviour` finds out.
+    """
+    if _is_small_shipped_mlp(whole):
+        return False  # `check` needs no child for such a part.
+    values = sum(map(math.prod, _shapes_in_child(whole, running).blobs.values()))
+    return values * batch_size / whole.batch <= limits.BLOB_VALUES
+
+
 def shapes(graph: Graph) -> Shapes:
     """Return the shapes in `graph`, or raise an error that names a layer that Caffe refuses."""
     if not _is_small_shipped_mlp(graph):

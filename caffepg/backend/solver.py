@@ -9,15 +9,15 @@ import copy
 from typing import Any
 
 import numpy as np
+from google.protobuf.message import DecodeError
 
 from caffepg.backend import probe
 from caffepg.backend.net import Net
 from caffepg.backend.prototxt import heads, solver_spec
 from caffepg.backend.prototxt.graph import Graph
 from caffepg.backend.runtime import as_file, caffe, proto
-from caffepg.backend.sandbox import isolated
 from caffepg.backend.tuned import native, rewriting
-from caffepg.errors import log
+from caffepg.errors import CaffePGError, log
 
 
 class Solver:
@@ -89,20 +89,25 @@ class Solver:
 
     def restore(self, data: bytes, origin: str) -> None:
         """Take back what `state` returned. `origin` names the data in an error."""
-
-        def load() -> None:
+        try:
             state = proto().SolverState.FromString(data)
-            state.ClearField("learned_net")  # This path would tie the run to one folder.
-            with as_file(state.SerializeToString()) as path:
-                self._handle.restore(path)
-
-        def load_and_step(_: object) -> None:
-            load()
-            self._handle.step()
-
-        isolated(load_and_step, origin)
-        load()
+        except DecodeError:
+            raise CaffePGError(f"{origin}: the solver's state is damaged") from None
+        own = proto().SolverState.FromString(self.state())
+        if _layout(state) != _layout(own) or min(state.iter, state.current_step) < 0:
+            raise CaffePGError(f"{origin}: the solver's state is not that of this net and solver")
+        state.ClearField("learned_net")  # This path would tie the run to one folder.
+        with as_file(state.SerializeToString()) as path:
+            self._handle.restore(path)
         self.steps = self._handle.iteration
+
+
+def _layout(state: Any) -> list[tuple[Any, ...]]:
+    """Return the fields and the sizes of each blob of a SolverState. Caffe aborts on others."""
+    return [
+        (blob.shape, len(blob.data), [field.name for field, _ in blob.ListFields()])
+        for blob in state.history
+    ]
 
 
 def _update_graph(trunk: Graph, net: Net) -> tuple[Graph, dict[str, str]]:

@@ -12,7 +12,7 @@ import math
 from pathlib import Path
 from typing import Any, Generic, Mapping, NamedTuple, Sequence, TypeVar
 
-from caffepg.config import config_file, options
+from caffepg.config import options, yamltext
 from caffepg.config.config_file import Config
 from caffepg.config.convert import converted, is_own_file
 from caffepg.config.options import Trait
@@ -163,10 +163,12 @@ def _checked(settings: S) -> S:
     if settings.n_envs % size:
         raise CaffePGError(f"n_envs ({settings.n_envs}) must be a multiple of group_size ({size})")
     settings.check()
-    if options.values(dataclasses.replace(settings)) != options.values(settings):
+    values = options.values(settings)
+    if options.values(dataclasses.replace(settings)) != values:
         raise CaffePGError(
             f"{type(settings).__qualname__}.__post_init__ changes an option each time that it "
             "runs, so a resumed run would differ. Give the derived value a name of its own"
         )
-    config_file.dump(None, None, settings)  # This refuses what could not be saved.
+    # This refuses what could not be saved. Numbers always can be.
+    yamltext.dump({n: x for n, x in values.items() if x and not isinstance(x, (int, float))})
     return settings

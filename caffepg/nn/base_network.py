@@ -62,8 +62,8 @@ class BaseNetwork:
 
     def make_net(self, outputs: Sequence[str], batch_size: int) -> tuple[Net, Inputs]:
         """Return a new net that computes only `outputs`, and a view of each of them."""
-        graph = self.graph.pruned(outputs).bind(batch_size)
-        net = Net.load(graph, self.parameters.fast, self.parameters.owner)
+        parameters = self.parameters
+        net = Net.load_part(self.graph, outputs, batch_size, parameters.fast, parameters.owner)
         return net, {name: net.view(name) for name in outputs}
 
     def predict(self, outputs: tuple[str, ...], inputs: Inputs, rows: int) -> list[np.ndarray]:

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import caffepg
 from caffepg.cli import main
 from tests import toys
-from tests.helpers import flat, gradient, randomize, refused, same_weights, shell
+from tests.helpers import examples, flat, gradient, randomize, refused, same_weights, shell
 
 ATOMS = caffepg.Atoms([0, 1, 2])
 
@@ -73,7 +73,7 @@ OBSERVATIONS = st.recursive(
 )
 
 
-@settings(max_examples=25)
+@settings(max_examples=examples(8))
 @given(OBSERVATIONS, st.sampled_from([LEAVES[0], *LEAVES[2:]]), st.booleans())
 def test_a_rollouts_obs_and_actions_are_the_envs(observation_space, action_space, squash):
     env = Remembering(observation_space=observation_space, action_space=action_space)

@@ -14,7 +14,17 @@ import caffepg
 from caffepg import estimators
 from caffepg.training.opening import in_memory
 from tests import toys
-from tests.helpers import INPUT, dense, distance, flat, gradient, layer, randomize, written
+from tests.helpers import (
+    INPUT,
+    dense,
+    distance,
+    examples,
+    flat,
+    gradient,
+    layer,
+    randomize,
+    written,
+)
 
 OBSERVATIONS = spaces.Box(-1, 1, (3,))
 ACTIONS = {
@@ -248,7 +258,7 @@ def test_tuned_and_stock_agree(kind):
     assert distance(gradient_with(kind), gradient_with(kind, fast=False)) < 1e-5
 
 
-@settings(max_examples=15)
+@settings(max_examples=examples(5))
 @given(
     st.sampled_from(["discrete", "box"]),
     st.integers(1, 45),

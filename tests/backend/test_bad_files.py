@@ -14,7 +14,7 @@ from caffepg.backend.params import load_caffemodel
 from caffepg.backend.prototxt import spec
 from caffepg.training.opening import in_memory
 from tests import toys
-from tests.helpers import INPUT, dense, layer, net_text, refused, same_weights, written
+from tests.helpers import INPUT, dense, examples, layer, net_text, refused, same_weights, written
 
 
 def with_layer(kind, more="", top="fc"):
@@ -201,7 +201,7 @@ SWAPS = {
 }
 
 
-@settings(max_examples=150)
+@settings(max_examples=examples(50))
 @given(st.randoms(use_true_random=False))
 def test_a_mutated_net_trains_or_is_refused(random):
     source = random.randrange(2)

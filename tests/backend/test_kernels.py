@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 import caffepg
 from caffepg import kernels
 from caffepg.backend.tuned import native
-from tests.helpers import same_weights, shell
+from tests.helpers import examples, same_weights, shell
 
 pytestmark = pytest.mark.binding  # The kernels are compiled for each Python and numpy.
 
@@ -164,7 +164,7 @@ def test_every_kernel_is_replaced_and_tested():
 
 
 @pytest.mark.parametrize("name", NAMES)
-@settings(max_examples=60)
+@settings(max_examples=examples(20))
 @given(
     st.integers(0, 2**32),
     st.sampled_from([0, 1, 2, 9, 23]),

@@ -20,6 +20,7 @@ from tests.helpers import (
     ROOT,
     dense,
     distance,
+    examples,
     flat,
     layer,
     shell,
@@ -68,7 +69,7 @@ def test_relu_in_place_and_not(top):
 SIZES = st.sampled_from([1, 2, 3, 5, 8, 13, 16, 24, 64, 72, 136])
 
 
-@settings(max_examples=60)
+@settings(max_examples=examples(20))
 @given(SIZES, SIZES, SIZES, SIZES)
 def test_inner_products_of_any_shape(rows, inputs, hidden, outputs):
     text = INPUT + dense("h", "obs", hidden) + dense("y", "h", outputs, "loss_weight: 1")
@@ -92,7 +93,7 @@ def test_inner_products_of_any_shape(rows, inputs, hidden, outputs):
         assert np.linalg.norm(blob.diff - expected) < 1e-5 * np.linalg.norm(expected) + rounding
 
 
-@settings(max_examples=40)
+@settings(max_examples=examples(13))
 @given(SIZES, SIZES, SIZES, st.sampled_from(["TanH", "ReLU"]), st.sampled_from([0, 0.25]))
 @example(7, 300, 20, "TanH", 0)  # The product goes through several panels before its activation.
 def test_a_product_with_its_activation_for_any_shape(rows, inputs, hidden, kind, slope):
@@ -148,7 +149,7 @@ def convolution_passes(fields, rows, image, fast, frozen=""):
     return [array.copy() for array in (net.view("y"), net.handle.blob("x").diff, *gradients)]
 
 
-@settings(max_examples=60)
+@settings(max_examples=examples(20))
 @given(
     CONVOLUTIONS,
     st.sampled_from([1, 3, 11]),
@@ -199,7 +200,7 @@ def check_against_stock(graph, blobs, scale=1.0):
         assert np.linalg.norm(tuned - stock) <= 1e-5 * np.linalg.norm(stock)
 
 
-@settings(max_examples=20)
+@settings(max_examples=examples(7))
 @given(SIZES, st.lists(SIZES, min_size=1, max_size=3), st.integers(0, 2), st.booleans())
 def test_concat_for_any_shape_and_axis(rows, widths, axis, joins_the_input):
     text, names = INPUT, [f"part{i}" for i in range(len(widths))]
@@ -223,7 +224,7 @@ def test_concat_for_any_shape_and_axis(rows, widths, axis, joins_the_input):
     check_against_stock(graph.bind(rows, {"obs": (6,)}), ["joined"], scale=0.5)
 
 
-@settings(max_examples=30)
+@settings(max_examples=examples(10))
 @given(SIZES, st.lists(SIZES.filter(lambda size: size > 1), min_size=1, max_size=3), st.booleans())
 def test_the_heads_for_any_shape(rows, sizes, is_gaussian):
     width = sum(sizes) - is_gaussian
@@ -276,6 +277,7 @@ def test_a_scheduled_run_ends_where_the_stock_one_does(train, solver):
         assert_allclose(tuned[name], stock[name], atol=2e-6)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", ["AVX2", "SSE2"])
 def test_each_narrower_instruction_set_passes_too(name):
     if name not in native.instruction_sets()[1:]:

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 import caffepg
 from tests import random_nets
-from tests.helpers import gradient, written
+from tests.helpers import examples, gradient, written
 
 
-@settings(max_examples=30)
+@settings(max_examples=examples(10))
 @given(random_nets.nets(), st.sampled_from([1, 4]), st.booleans())
 def test_a_random_net_is_refused_by_name_or_has_right_gradients(net, batch_size, fast):
     options = {"net": written(net.text), "n_envs": 1, "batch_size": batch_size, "fast": fast}

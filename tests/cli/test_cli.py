@@ -9,7 +9,6 @@ import sys
 from pathlib import Path
 
 import gymnasium as gym
-import imageio_ffmpeg
 import numpy as np
 import pytest
 from matplotlib.image import imread
@@ -93,6 +92,11 @@ def test_flags_of_every_kind_reach_the_settings():
     assert config_file.read("again").options == config_file.read("run").options
 
 
+def test_a_flags_value_is_never_taken_for_the_algorithm():
+    assert cli(f"train --out ppo --n-eval-episodes 0 dqn {TOY} --buffer-size 10 --steps 4") == 0
+    assert config_file.read("ppo").algorithm == "dqn"
+
+
 @pytest.mark.parametrize(
     "command, cause",
     [
@@ -102,6 +106,7 @@ def test_flags_of_every_kind_reach_the_settings():
         ("train pp0 CartPole-v1 --n-steps 4", "did you mean 'ppo'"),
         ("train ppo CartPol-v1", "did you mean 'CartPole-v1'"),
         ("train ppo CartPole-v1 --n-epoch 3", "did you mean '--n-epochs'"),
+        ("train ppo CartPole-v1 --n_envs 3", "did you mean '--n-envs'"),
         ("train ppo CartPole-v1 --gamma 2", "gamma must be"),
         ("train ppo CartPole-v1 --env-kwargs nonsense", "KEY=VALUE"),
         ("train ppo CartPole-v1 --seeds 1 1", "seeds that all differ"),
@@ -119,16 +124,20 @@ def test_bad_input_gives_status_2_and_one_line(command, cause, capsys):
     assert cause in line
 
 
+@pytest.mark.extended
 def test_eval_as_json_and_as_a_video(train, capsys):
     run = train(env="CartPole-v1")
     assert cli("eval --json --episodes 3 --seed 7 --video a/b.mp4", run.path) == 0
     returns = caffepg.evaluate(run.policy, "CartPole-v1", 3, 7)
     expected = {"mean": returns.mean(), "std": returns.std(), "returns": returns.tolist()}
     assert json.loads(capsys.readouterr().out) == expected
-    assert imageio_ffmpeg.count_frames_and_secs("a/b.mp4")[0] == returns[0] + 1
+    assert (
+        pytest.importorskip("imageio_ffmpeg").count_frames_and_secs("a/b.mp4")[0] == returns[0] + 1
+    )
     assert cli("eval --episodes 0", run.path) == cli("eval --video b.txt", run.path) == 2
 
 
+@pytest.mark.extended
 def test_a_gif_shows_what_the_env_rendered(train):
     assert cli("eval --episodes 1 --video a.gif", train(env="CartPole-v1").path) == 0
     env = gym.make("CartPole-v1", render_mode="rgb_array")
@@ -227,6 +236,7 @@ gym.register("Loud-v0", Loud)
 """
 
 
+@pytest.mark.extended
 def test_an_envs_prints_leave_the_json_alone_and_a_video_needs_its_mode(train):
     written(LOUD, "loud.py")
     command = [*CAFFEPG, "eval", train().path, "--env", "loud:Loud-v0"]

@@ -95,6 +95,7 @@ class Painted(toys.Counter):
 gym.register("Painted-v0", Painted)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("env", ["Painted-v0", lambda: Painted(render_mode="rgb_array")])
 def test_evaluate_films_the_first_episode(train, env):
     policy, ffmpeg = train().policy, pytest.importorskip("imageio_ffmpeg")

@@ -302,6 +302,11 @@ def test_net_arch_and_activation_are_refused_where_they_would_change_nothing(tra
             train(**options)
 
 
+def test_a_zoo_file_may_be_given_together_with_no_preset():
+    file = written("CartPole-v1: {n_timesteps: 100, policy: MlpPolicy}", "dqn.yml")
+    assert settings_of("dqn", "CartPole-v1", {}, file, preset=False).steps == 100
+
+
 def test_a_presets_use_sde_is_overridden_by_a_net_a_distribution_and_a_config_of_version_1():
     def uses_sde(config=None, **options):
         task = (algorithms.find("ppo"), "MountainCarContinuous-v0")

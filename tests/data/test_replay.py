@@ -14,7 +14,7 @@ import caffepg
 from caffepg import process
 from caffepg.runs import checkpoints
 from tests import toys
-from tests.helpers import refused
+from tests.helpers import examples, refused
 
 
 def test_the_ring_keeps_the_latest_transitions_with_their_final_observations():
@@ -59,7 +59,7 @@ class Numbered(toys.Ragged):
         return self.number + 10.0 * self.t
 
 
-@settings(max_examples=25)
+@settings(max_examples=examples(8))
 @given(
     st.integers(1, 3),
     st.lists(st.integers(1, 7), min_size=1, max_size=8),

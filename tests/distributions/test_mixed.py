@@ -14,6 +14,7 @@ from tests.helpers import (
     INPUT,
     dense,
     distance,
+    examples,
     gradient,
     gradient_of_update,
     layer,
@@ -42,7 +43,7 @@ def nested(inner):
     return tuples | st.dictionaries(KEYS, inner, min_size=1, max_size=3).map(spaces.Dict)
 
 
-@settings(max_examples=12)
+@settings(max_examples=examples(5))
 @given(nested(LEAVES | nested(LEAVES)), st.sampled_from([None, "sde", "von_mises"]))
 def test_any_nesting_gives_actions_of_its_space_and_their_log_probs(space, distribution):
     env = toys.Sign(action_space=space, reward=lambda action: 0.0)  # which checks each action

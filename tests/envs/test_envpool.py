@@ -1,6 +1,5 @@
 """Compares envpool's envs with the Gymnasium envs that they replace."""
 
-import importlib.util
 import sys
 
 import gymnasium as gym
@@ -15,9 +14,6 @@ from caffepg.envs.source import EnvSource
 from tests import toys
 from tests.helpers import refused, same_weights
 
-needs_envpool = pytest.mark.skipif(
-    importlib.util.find_spec("envpool") is None, reason="this Python has no envpool"
-)
 PONG = "ALE/Pong-v5"
 ATARI = {name: algorithms.preset("ppo", PONG)[name] for name in ("env_kwargs", "wrappers")}
 STATES = {
@@ -26,7 +22,7 @@ STATES = {
 }
 
 
-@needs_envpool
+@pytest.mark.extended
 @pytest.mark.parametrize("name", STATES)
 def test_each_row_is_a_transition_of_the_gymnasium_env(name):
     with caffepg.Agent(name, envpool=True, n_envs=3, env_kwargs={"max_episode_steps": 20}) as agent:
@@ -42,7 +38,7 @@ def test_each_row_is_a_transition_of_the_gymnasium_env(name):
     assert is_cut.any() and set(rollout.lengths[is_cut]) == {20}
 
 
-@needs_envpool
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "name, kwargs, arguments, frames",
     [
@@ -73,7 +69,7 @@ def test_an_atari_game_has_the_same_pixels(name, kwargs, arguments, frames):
     assert terminated == ("Breakout" in name)
 
 
-@needs_envpool
+@pytest.mark.extended
 def test_the_atari_preset_trains_resumes_evaluates_and_exports():
     small = "--n-envs 2 --n-steps 4 --steps 8 --n-eval-episodes 0"
     for command in (
@@ -87,19 +83,19 @@ def test_the_atari_preset_trains_resumes_evaluates_and_exports():
     assert policy.model.observations.space == policy.env_source.make().observation_space
 
 
-@needs_envpool
+@pytest.mark.extended
 def test_what_is_learnt_holds_on_the_gymnasium_env():
     run = caffepg.train("ppo", "CartPole-v1", 15_000, envpool=True)
     assert caffepg.evaluate(run.policy, "CartPole-v1", 5).mean() > 80  # A random policy gets 22.
 
 
-@needs_envpool
+@pytest.mark.extended
 def test_the_seed_decides_the_run(train):
     one, again, other = (train(env="CartPole-v1", envpool=True, seed=n).policy for n in (1, 1, 2))
     assert same_weights(one, again) and not same_weights(one, other)
 
 
-@needs_envpool
+@pytest.mark.extended
 def test_a_group_shares_its_start_and_each_rollout_has_new_ones():
     with caffepg.Agent("CartPole-v1", envpool=True, n_envs=4, group_size=2) as agent:
         rollouts = [agent.collect() for _ in range(2)]
@@ -108,7 +104,7 @@ def test_a_group_shares_its_start_and_each_rollout_has_new_ones():
     assert len(np.unique(starts, axis=0)) == 4
 
 
-@needs_envpool
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "env, options, cause",
     [

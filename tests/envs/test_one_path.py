@@ -17,7 +17,7 @@ import caffepg
 from caffepg.distributions import for_space
 from caffepg.spaces.masks import ObservedMasks
 from tests import toys
-from tests.helpers import dense, refused, written
+from tests.helpers import dense, examples, refused, written
 
 X = spaces.Box(0, 9, (2,))
 LENGTH = 6
@@ -111,7 +111,7 @@ WRAPPERS = [
 ]
 
 
-@settings(max_examples=40)
+@settings(max_examples=examples(13))
 @given(
     *(
         st.sampled_from(HOWS + ["observation"] * 2),
@@ -132,7 +132,7 @@ def test_plain_envs_and_workers_with_every_option(how, scoring, names, stack, no
     check_agent(make, make, n_envs=3, wrappers=wrappers, **options)
 
 
-@settings(max_examples=40)
+@settings(max_examples=examples(13))
 @given(
     *(st.sampled_from([*HOWS, "vector"]), st.sampled_from([*SCORINGS, "vector"])),
     *(

@@ -25,7 +25,8 @@ from tests.helpers import (
     written,
 )
 
-REFERENCES = [name for name in ("torch", "jax") if importlib.util.find_spec(name)] + ["differences"]
+REFERENCES = ["torch"] * bool(importlib.util.find_spec("torch")) + ["differences"]
+JAX = pytest.param("jax", marks=pytest.mark.extended)
 SQUARE = """
 import caffe
 
@@ -70,16 +71,15 @@ def gradcheck(capsys):
     ],
     ids=["shared", "c51", "sde", "sphere", "recurrent"],
 )
-def test_a_sound_net_agrees_with_every_reference(gradcheck, net, env, flags, losses):
+@pytest.mark.parametrize("references", [" ".join(REFERENCES), JAX])
+def test_a_sound_net_agrees_with_every_reference(gradcheck, net, env, flags, losses, references):
     net = net or written(recurrent_text())
-    assert gradcheck(net, env, *flags.split(), "--with", *REFERENCES) == (0, [])
+    assert gradcheck(net, env, *flags.split(), "--with", *references.split()) == (0, [])
     assert losses in gradcheck.out
-    assert all(
-        f"{reference}, tuned  {reference}, stock" in gradcheck.out for reference in REFERENCES
-    )
+    assert all(f"{name}, tuned  {name}, stock" in gradcheck.out for name in references.split())
 
 
-@pytest.mark.parametrize("reference", REFERENCES)
+@pytest.mark.parametrize("reference", [*REFERENCES, JAX])
 def test_a_stock_layer_with_a_wrong_backward_pass_fails(gradcheck, reference):
     """Caffe's MVN leaves its eps out of the backward pass."""
     mvn = layer("mvn", "MVN", "fc", more="mvn_param { across_channels: true eps: 1 }")
@@ -182,7 +182,10 @@ FAULTS = {
 
 @pytest.mark.filterwarnings("ignore:invalid value")
 @pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
-def test_every_reference_finds_a_fault_in_a_wide_layer(gradcheck, one_attempt, monkeypatch, fault):
+@pytest.mark.parametrize("references", [" ".join(REFERENCES), JAX])
+def test_every_reference_finds_a_fault_in_a_wide_layer(
+    gradcheck, one_attempt, monkeypatch, fault, references
+):
     sound = caffepg.Agent.gradients
 
     def faulty(agent):
@@ -193,9 +196,9 @@ def test_every_reference_finds_a_fault_in_a_wide_layer(gradcheck, one_attempt, m
     monkeypatch.setattr(caffepg.Agent, "gradients", faulty)
     text = INPUT + dense("fc", "obs", 64) + layer("tanh", "TanH", "fc") + dense("wide", "tanh", 64)
     net = written(text + dense("q", "wide"))
-    assert gradcheck(net, "CartPole-v1", "--with", *REFERENCES) == (1, ["wide"])
+    assert gradcheck(net, "CartPole-v1", "--with", *references.split()) == (1, ["wide"])
     (row,) = [line.split() for line in gradcheck.out.splitlines() if line.startswith("wide")]
-    assert not any(float(number) < 0.03 for number in row[1 : 1 + 2 * len(REFERENCES)])
+    assert not any(float(number) < 0.03 for number in row[1 : 1 + 2 * len(references.split())])
 
 
 def test_finite_differences_do_not_pass_a_net_of_which_they_check_nothing(gradcheck):

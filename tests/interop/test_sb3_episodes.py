@@ -15,7 +15,7 @@ from caffepg import algorithms, cli
 from caffepg.agent.policy import Policy
 from caffepg.config import config_file
 from tests import toys
-from tests.helpers import refused, settings_of
+from tests.helpers import examples, refused, settings_of
 from tests.interop.sb3_models import BOX, model_of, named_env, replaying, sb3, torch, vec
 
 Monitor = sb3.common.monitor.Monitor
@@ -100,7 +100,7 @@ def has_channels_last(env):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@settings(max_examples=12, phases=[Phase.explicit, Phase.generate])
+@settings(max_examples=examples(5), phases=[Phase.explicit, Phase.generate])
 @given(
     st.sampled_from(SPACES),
     st.lists(st.sampled_from(list(GYM_WRAPPERS)), max_size=3),
@@ -254,7 +254,7 @@ def test_a_fine_tune_has_the_models_algorithm_and_settings(caplog):
     assert tuned.algorithm == "ppo" and expected.items() <= tuned.options.items()
 
     other = settings_of(algorithms.find("a2c"), "CartPole-v1", {"start_from": "run"}, None, False)
-    assert (other[0].gamma, other[0].n_steps) == (0.9, 5)
+    assert (other.gamma, other.n_steps) == (0.9, 5)
     with refused("imported.*--from"):
         caffepg.resume("run")
 

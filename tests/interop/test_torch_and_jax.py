@@ -12,6 +12,7 @@ from tests.helpers import (
     INPUT,
     dense,
     distance,
+    examples,
     flat,
     gradient,
     layer,
@@ -23,7 +24,15 @@ from tests.helpers import (
 )
 from tests.interop.export import nets
 
-torch, jax = pytest.importorskip("torch"), pytest.importorskip("jax")
+torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.extended
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _import_jax():
+    """Collecting must not import JAX, since every later env worker would be a new interpreter."""
+    global jax
+    import jax
 
 
 @pytest.fixture
@@ -73,7 +82,7 @@ def assert_copies_match(agent):
 
 
 @pytest.mark.usefixtures("quick_compilation")
-@settings(max_examples=20, phases=[Phase.generate])
+@settings(max_examples=examples(7), phases=[Phase.generate])
 @given(st.integers(0, 10**6))
 def test_a_random_net_has_caffes_outputs_and_gradients(seed):
     text = nets.random_net(seed).replace('"mean"', '"value"') + dense("logits", "c")

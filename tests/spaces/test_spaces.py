@@ -20,7 +20,7 @@ from caffepg.spaces.observations import Observations, input_shape
 from caffepg.spaces.structure import describe, rebuild
 from caffepg.training.opening import in_memory
 from tests import toys
-from tests.helpers import refused, same_weights
+from tests.helpers import examples, refused, same_weights
 
 SHAPES = st.lists(st.integers(1, 3), max_size=2).map(tuple)
 LEAVES = st.one_of(
@@ -180,7 +180,7 @@ ANY_OBSERVATION = st.recursive(
 )
 
 
-@settings(max_examples=20)
+@settings(max_examples=examples(7))
 @given(ANY_OBSERVATION, SIMPLE, st.booleans())
 def test_any_space_survives_train_load_evaluate_resume_and_export(observations, actions, normalize):
     def env():

@@ -10,8 +10,8 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
 
 import caffepg
 from caffepg import cli
+from caffepg.agent import env_journal
 from caffepg.runs import checkpoints
-from caffepg.training import env_journal
 from tests import toys
 from tests.helpers import ROOT, refused, same_weights, shell, untimed, written
 

@@ -13,13 +13,13 @@ from hypothesis import strategies as st
 
 import caffepg
 from caffepg import algorithms
+from caffepg.agent import state
 from caffepg.cli import main
 from caffepg.config import config_file
 from caffepg.config.resolve import OptionSources
 from caffepg.runs import checkpoints
-from caffepg.training import state
 from tests import toys
-from tests.helpers import CAFFEPG, ROOT, refused, same_weights, shell, untimed, written
+from tests.helpers import CAFFEPG, ROOT, examples, refused, same_weights, shell, untimed, written
 
 TOY = "tests.toys:Ragged-v0"
 NAME = "tests.training.test_own_algorithm:Forgetful"
@@ -119,7 +119,7 @@ def test_a_careless_algorithm_resumes_exactly_too(train):
     assert same_weights(caffepg.resume(part.path, steps=64).policy, whole.policy)
     assert config_file.read(part.path).options["beta"] == 1
     name = "tests.training.test_own_algorithm:Careless"
-    command = f"train --beta 2 --no-clip --steps 1 --n-envs 4 {name} tests.toys:Sign-v0"
+    command = f"train --steps 1 --n-envs 4 {name} tests.toys:Sign-v0 --beta 2 --no-clip"
     assert main(command.split()) == 0
 
 
@@ -268,7 +268,8 @@ STATES = st.recursive(
 
 
 def stored(value):
-    return state.rebuild(checkpoints.unpack(checkpoints.pack(state.flatten(value))), None)
+    stored = checkpoints.unpack(checkpoints.pack(state.flatten(value)))
+    return state.StateReader(seed=0, run=None, replay_buffer=None).rebuild(stored)
 
 
 def with_types(value):
@@ -279,7 +280,7 @@ def with_types(value):
     return type(value), repr(value)
 
 
-@settings(max_examples=150)
+@settings(max_examples=examples(50))
 @given(STATES)
 def test_any_state_comes_back_as_it_was(value):
     assert with_types(stored(value)) == with_types(value)

@@ -36,6 +36,7 @@ def trials():
     return list(csv.DictReader(Path("study/trials.csv").read_text().splitlines()))
 
 
+@pytest.mark.extended
 def test_a_study_prunes_beats_the_initial_settings_and_its_best_trial_repeats(capsys):
     written(
         "learning_rate: {low: 3e-4, high: 0.03, log: true}\nnet_arch: [[4], [4, 4]]", "space.yaml"

@@ -48,7 +48,7 @@ class Graph:
         places: The file and line of each layer, by the layer's name.
         faults: An error message for each layer that cannot run. The error is raised only if an
             output depends on the layer.
-        is_shipped: Whether all layers come from caffepg's own files and code.
+        is_shipped: Whether all layers come from caffepg's own nets, heads and code.
     """
 
     net: Any

@@ -83,7 +83,8 @@ def parse(
     for name in set(given) - _KEPT:
         param.ClearField(name)
     param.solver_mode = param.CPU
-    _try_in_child(param.SerializeToString(), origin)
+    if not _is_like_shipped(param):
+        _try_in_child(param.SerializeToString(), origin)
     return param
 
 
@@ -141,6 +142,22 @@ def _problems(param: Any) -> Iterator[tuple[str, str]]:
     if param.regularization_type not in ("L1", "L2"):
         field = "regularization_type"
         yield field, unknown(field, param.regularization_type, ("L1", "L2"))
+
+
+def _is_like_shipped(param: Any) -> bool:
+    """Return whether a solver is a shipped one but for its rate and its clip, and cannot abort."""
+    return _without_overrides(param) in _shipped_solvers()
+
+
+def _without_overrides(param: Any) -> dict[str, Any]:
+    fields = {field.name: value for field, value in param.ListFields()}
+    return {name: fields[name] for name in fields.keys() & _KEPT - {"base_lr", "clip_gradients"}}
+
+
+@functools.lru_cache(maxsize=None)
+def _shipped_solvers() -> list[dict[str, Any]]:
+    texts = [path.read_text() for path in spec.shipped("solvers").values()]
+    return [_without_overrides(text_format.Parse(x, proto().SolverParameter())) for x in texts]
 
 
 @functools.lru_cache(maxsize=64)

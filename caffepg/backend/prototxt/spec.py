@@ -153,7 +153,7 @@ def read_net(path: Path, test_phase: bool = False) -> Graph:
 @functools.lru_cache(maxsize=None)
 def _read_shipped(path: Path, test_phase: bool) -> Graph:
     graph = parse_net(files.read_text(path), str(path), test_phase)
-    graph.is_shipped = True
+    graph.is_shipped = path.stem != "post"  # That net has a loss, whose inputs a user could resize.
     return graph
 
 
