@@ -41,6 +41,7 @@ nav:
       - how-to/from-sb3.md
   - Explanation:
       - explanation/algorithms.md
+      - explanation/scaling.md
       - explanation/static-graph.md
       - explanation/architecture.md
       - explanation/post.md

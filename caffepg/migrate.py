@@ -14,17 +14,39 @@ import numpy as np
 from caffepg.backend.params import read_caffemodel
 
 Data = Any  # plain data, as JSON or a checkpoint holds it
+_NORMALIZING = ("normalize_obs", "normalize_reward")  # Before study format 2, tune searched these.
 
 
 class PickledEnv:
     """Receives the attributes of the env in a pickled policy of version 1."""
 
 
-def config_options(options: Mapping[str, Any], version: int) -> dict[str, Any]:
+def config_options(
+    options: Mapping[str, Any], version: int, algorithm: str | None
+) -> dict[str, Any]:
     """Return the options of a config file, with the values that the missing ones had then."""
-    if version == 1:  # A preset must not switch this on.
-        return {"use_sde": False, **options}
-    return dict(options)
+    earlier = {}
+    if version < 2:  # A preset must not switch this on.
+        earlier.update(use_sde=False)
+    if version < 4:
+        earlier.update(rescale_actions=False, flatten_grids=False)
+    if version < 4 and algorithm == "qac":
+        earlier.update(baseline="none", n_critic_updates=0)
+    return {**earlier, **options}
+
+
+def study_plan(given: Data, saved: Data) -> Data:
+    """Return the plan that the arguments behind `given` had in the release that wrote `saved`."""
+    if saved["format_version"] > 1:
+        return given
+    options = {**given["options"], **config_options({}, 3, given["algorithm"])}
+    for name in _NORMALIZING:
+        options[name] = options[name] or False
+    if options.get("action_noise") == "normal" and not saved["options"].get("action_noise"):
+        options["action_noise"] = None
+    space = {name: x for name, x in saved["space"].items() if name not in _NORMALIZING}
+    space = saved["space"] if space == given["space"] else given["space"]
+    return {**given, "options": options, "space": space, "format_version": 1}
 
 
 def model_description(saved: Data) -> Data:
@@ -35,6 +57,11 @@ def model_description(saved: Data) -> Data:
         "clip_obs": 10.0,
         "extra_outputs": [],
         "distributions": {},
+        "float64_inputs": [],
+        "fixed_epsilon": True,
+        "reward_factor": 1.0,
+        "rescale_actions": False,
+        "clips_log_std": saved["squash"] and saved["critic"] is None,  # SAC's actor is such a net.
     }
     return {**defaults, **saved}
 

@@ -9,3 +9,4 @@ gamma: 0.9
 learning_rate: lin_1e-3
 normalize_obs: true
 normalize_reward: true
+rescale_actions: false

@@ -8,3 +8,5 @@ sequence_length: 7
 batch_size: 448
 learning_rate: lin_1e-2
 ent_coef: lin_0.03
+normalize_obs: false
+normalize_reward: false

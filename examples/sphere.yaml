@@ -13,3 +13,4 @@ distribution: {aim: von_mises}
 concentration: [2, 50]
 part_rewards: {aim: gain}
 baseline: per_step
+normalize_obs: false

@@ -10,7 +10,9 @@ import hypothesis
 import numpy as np
 import pytest
 
+import caffepg
 from caffepg import CaffePGError
+from caffepg.config.options import switched_off
 from caffepg.agent import build
 from caffepg.training.opening import new_run
 
@@ -19,6 +21,8 @@ ENVIRON = {**os.environ, "PYTHONPATH": str(ROOT), "OPENBLAS_NUM_THREADS": "1"}
 ENVIRON.pop("PYTHONDONTWRITEBYTECODE", None)  # Each command would compile the package again.
 CAFFEPG = [sys.executable, "-m", "caffepg"]
 QUICK_EXAMPLES = 50
+# With these options the net sees the env's own numbers, as a closed form or a reference does.
+UNSCALED = switched_off(caffepg.Settings)
 
 HAS_PYCAFFE = importlib.util.find_spec("caffe") is not None
 needs_pycaffe = pytest.mark.skipif(not HAS_PYCAFFE, reason="this Python has no pycaffe")

@@ -43,7 +43,7 @@ TASKS = {
     "a2c/Acrobot-v1": Task(-90, "Zoo -83.4 (500k)"),
     "a2c/Pendulum-v1": Task(-200, "Zoo -163.0 (1M)"),
     "reinforce/CartPole-v1": Task(475),
-    "qac/CartPole-v1": Task(400),
+    "qac/CartPole-v1": Task(475),
     "rloo/CartPole-v1": Task(475),
     "grpo/CartPole-v1": Task(475),
     "c51/CartPole-v1": Task(480, "CleanRL 481 (500k)"),

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from caffepg import comm, estimators, kernels
-from caffepg.agent import build, saving
+from caffepg.agent import build, saving, scaling
 from caffepg.agent.base_agent import BaseAgent
 from caffepg.agent.batch import Batch, batches
 from caffepg.agent.env_access import EnvAccess
@@ -43,6 +43,9 @@ from caffepg.runs import directory
 
 Under = Union[Mapping[str, np.ndarray], Policy, None]
 _FEW_ROWS = 100  # Fewer rows than this give a normaliser poor statistics.
+_NOT_FINITE = (
+    "the {} gives NaN or infinity. Lower learning_rate, or switch on normalize_obs if it is off"
+)
 _SCHEDULE = Option("a schedule", kinds.SCHEDULE)
 _INFO_KEYS = Option("info_keys", kinds.kind_of(Sequence[str]))
 
@@ -80,6 +83,8 @@ class Agent(BaseAgent):
             setup = build.set_up(OptionSources(_Settings, options, EnvSource(env)), world, stack)
             super().__init__(setup, outputs, keeps_journal=False)
             self._stack.push(stack.pop_all())
+        if world.rank == 0 and (choices := scaling.described(self.chosen)):
+            log.info("the agent %s", choices)
         atexit.register(self.close)  # Python would wait for the workers, and MPI for a rank.
 
     def __enter__(self) -> Agent:
@@ -193,7 +198,8 @@ class Agent(BaseAgent):
     def samples(self, obs: Any, actions: Any, action_mask: Any = None) -> Samples:
         """Make samples from outside data, for `batches`, `log_probs` and `forward`.
 
-        An observation normaliser that has seen nothing yet takes its statistics from them.
+        Before the first rollout, they add to the statistics of a new observation normaliser, until
+        that has seen 100 observations.
 
         Args:
             obs: Observations as the env gives them.
@@ -216,23 +222,24 @@ class Agent(BaseAgent):
         raw_actions = model.actions.encode([actions] if given.single else actions, given.rows)
         if given.action_mask is not None:
             model.actions.check_allowed(raw_actions, given.action_mask)
-        if model.normalizer and model.normalizer.is_fresh:
-            if given.rows < _FEW_ROWS:
-                log.warning("the normaliser takes its statistics from only %d rows", given.rows)
-            model.normalizer.centre(given.raw_inputs, self._comm.allreduce)
+        is_early = self._has_new_normalizer and not self.steps
+        if model.normalizer and is_early and model.normalizer.count < _FEW_ROWS:
+            if not model.normalizer.count:
+                model.normalizer.centre(given.raw_inputs, self._comm.allreduce)
             model.normalizer.observe(given.raw_inputs, skip=[])
             model.normalizer.merge(self._comm.allreduce)
         inputs = model.normalized(given.raw_inputs)
         return Samples(model.codecs, inputs, given.raw_inputs, given.action_mask, raw_actions)
 
     @takes_turns
-    def replay_buffer(self, capacity: int, *, renormalize: bool = False) -> ReplayBuffer:
+    def replay_buffer(self, capacity: int, *, renormalize: bool | None = None) -> ReplayBuffer:
         """Make an empty replay buffer.
 
         Args:
             capacity: How many of the latest transitions it keeps. Under MPI the ranks share them.
             renormalize: With the option `normalize_reward`, whether to scale each reward by the
                 statistics of the time at which it is drawn, and not of the time when it was earned.
+                By default it does, unless that option is True.
 
         Returns:
             A buffer with `add(rollout)` and `sample(size)`.
@@ -372,8 +379,25 @@ class Agent(BaseAgent):
             if is_on_policy and critic == "value":
                 rollout.old_values = estimates
         if not kernels.all_finite(estimates):
-            raise CaffePGError("the critic gives NaN or infinity; try normalize_obs")
+            raise CaffePGError(_NOT_FINITE.format("critic"))
         return estimates[: len(rollout)].copy(), estimates[rollout.next_row]
+
+    @takes_turns
+    def state_values(self, samples: Samples) -> np.ndarray:
+        """Compute the value of each row's state, which does not depend on the action taken.
+
+        Args:
+            samples: A rollout, or other samples.
+
+        Returns:
+            V(s), or Σ π(a|s) Q(s, a) over the allowed actions, with the shape (rows,). If `q` takes
+                the action as an input, it is Q of the likeliest action.
+
+        Raises:
+            CaffePGError: There is no critic, or the samples do not fit this agent.
+        """
+        model, samples = self._model_and_samples(samples, None)
+        return model.state_values(samples.net_inputs, samples.action_mask)[: len(samples)]
 
     def advantages(
         self,
@@ -618,7 +642,8 @@ class Agent(BaseAgent):
         self.model.parameters.check_finite()
         if self._comm.rank == 0:
             state = {"steps": self.steps, "rewards": self._collector.reward_statistics()}
-            saving.write(folder, self._policy, self._settings, state)
+            settings = dataclasses.replace(self._settings, **self.chosen)
+            saving.write(folder, self._policy, settings, state)
         self._comm.allgather(None, "saved")  # No rank may load the run before it is written.
 
 
@@ -641,7 +666,5 @@ def _exploration(model: Model, epsilon: Any, action_noise: Any, noise_std: Any) 
 
 def _finite(array: np.ndarray) -> np.ndarray:
     if not kernels.all_finite(array):
-        raise CaffePGError(
-            "the net gives NaN or infinity; try normalize_obs or a lower learning_rate"
-        )
+        raise CaffePGError(_NOT_FINITE.format("net"))
     return array

@@ -43,6 +43,7 @@ class BaseAgent:
     Attributes:
         model: The net with its spaces, outputs and normaliser.
         vec_env: This rank's envs.
+        chosen: The value of each option that the settings have left open.
     """
 
     def __init__(self, setup: build.Setup, outputs: Sequence[Any], keeps_journal: bool) -> None:
@@ -57,15 +58,19 @@ class BaseAgent:
         stats = self._stats = EpisodeStats(settings.steps)
 
         self.vec_env = setup.vec_env
-        model = self.model = build.model_for(setup, outputs)
+        self.model, self.chosen = build.model_for(setup, outputs)
+        model = self.model
         solver = build.solver_for(setup)
         self._policy = Policy(model, setup.env_source.stored(), settings.seed + comm.rank)
 
         slots = build.own_slots(settings, comm)
-        self._collector = Collector(model, self.vec_env, slots, settings, comm)
+        normalize_reward = self.chosen.get("normalize_reward", settings.normalize_reward)
+        self._collector = Collector(model, self.vec_env, slots, settings, normalize_reward, comm)
+        self._has_new_normalizer = not (model.normalizer and model.normalizer.count)
         if setup.warm_start:
-            self._collector.restore_reward_statistics(setup.warm_start.reward_statistics())
-        elif model.normalizer and not setup.checkpoint:
+            statistics = setup.warm_start.reward_statistics(normalize_reward)
+            self._collector.restore_reward_statistics(statistics)
+        elif model.normalizer and self._has_new_normalizer and not setup.checkpoint:
             model.normalizer.centre(self._collector.slots.obs, comm.allreduce)
         self._journal = EnvJournal(self._collector)
         self._envs = EnvAccess(
@@ -91,7 +96,7 @@ class BaseAgent:
         if self._is_closed:
             raise CaffePGError("this agent is closed; only its policy can still be used")
 
-    def _replay_buffer(self, capacity: int, renormalize: bool) -> ReplayBuffer:
+    def _replay_buffer(self, capacity: int, renormalize: bool | None) -> ReplayBuffer:
         if self.model.recurrent_state:
             raise CaffePGError(f"{NEEDS_ROLLOUTS}, so it cannot use a replay buffer")
         context = ReplayContext(

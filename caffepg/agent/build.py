@@ -11,13 +11,15 @@ from typing import Any, NamedTuple, Sequence
 import numpy as np
 
 from caffepg import distributions
-from caffepg.agent import env_advice
+from caffepg.agent import scaling
 from caffepg.agent.collector import check_rollout_size
 from caffepg.agent.model import Model
+from caffepg.agent.pretrained import Pretrained
 from caffepg.agent.warm_start import WarmStart
 from caffepg.backend import blas, runtime
 from caffepg.backend.prototxt import solver_spec
 from caffepg.comm import Comm
+from caffepg.config import options
 from caffepg.config.options import scheduled
 from caffepg.config.resolve import OptionSources, S
 from caffepg.config.settings import AgentSettings
@@ -29,6 +31,7 @@ from caffepg.nn import env_net, initialization, net_file
 from caffepg.nn.outputs import Outputs
 from caffepg.runs.checkpoints import Checkpoint
 from caffepg.spaces import structure
+from caffepg.spaces.compatibility import is_rescaled
 
 _THREADED_FROM = 10**8  # With fewer parameters × rows in a batch, BLAS threads only cost time.
 
@@ -110,20 +113,37 @@ def own_slots(settings: AgentSettings, comm: Comm) -> range:
     return range(groups.start * size, groups.stop * size)
 
 
-def model_for(setup: Setup, outputs: Sequence[Any]) -> Model:
-    """Return the model of the checkpoint, or else a new one for the envs."""
+def model_for(setup: Setup, outputs: Sequence[Any]) -> tuple[Model, dict[str, Any]]:
+    """Return the checkpoint's model or a new one, and the values of the open options."""
     checkpoint = setup.checkpoint
     spaces = (setup.vec_env.observation_space, setup.vec_env.action_space)
     if checkpoint:
         model = Model.from_files(checkpoint.files, str(checkpoint.path), checkpoint.source)
         model.check_fits(*spaces, "the env")
-        return model
-    model = build_model(setup.settings, outputs, *spaces, setup.warm_start)
+        return model, {}
+
+    settings = setup.settings
+    left_open = [x for x in options.switched_off(type(settings)) if getattr(settings, x) is None]
+    pretrained = Pretrained(Path(settings.weights)) if settings.weights else None
+    if pretrained:
+        settings = dataclasses.replace(settings, **{x: pretrained.options[x] for x in left_open})
+    if settings.flatten_grids is None:
+        flattens = scaling.flattens_grids(settings, setup.vec_env, setup.comm)
+        settings = dataclasses.replace(settings, flatten_grids=flattens)
+    model = build_model(settings, outputs, *spaces, setup.warm_start, pretrained)
+    chosen = {
+        "flatten_grids": settings.flatten_grids,
+        "normalize_obs": model.normalizer is not None,
+        "normalize_reward": settings.normalize_reward,
+        "rescale_actions": is_rescaled(model.actions),
+    }
+    if settings.normalize_reward is None:
+        chosen["normalize_reward"] = scaling.reward_normalization(settings, model.outputs)
     if setup.comm.rank == 0:
         if setup.warm_start:
-            setup.warm_start.warn_of_changes(setup.settings, setup.env_source)
-        _warn_of_settings(setup.settings, model)
-    return model
+            setup.warm_start.warn_of_changes(settings, setup.env_source)
+        _warn_of_settings(settings, model)
+    return model, {name: chosen[name] for name in left_open}
 
 
 def solver_for(setup: Setup) -> Any:
@@ -152,22 +172,33 @@ def build_model(
     observation_space: Any,
     action_space: Any,
     warm_start: WarmStart | None = None,
+    pretrained: Pretrained | None = None,
 ) -> Model:
     """Return a new model with its initial parameters.
 
     The parameters come from the net's fillers, then from `pytorch_init` or `ortho_init`, then from
-    `warm_start`, and then from the option `weights`. A later source wins.
+    `warm_start`, and then from `pretrained`. A later source wins.
     """
     names = distributions.chosen(action_space, settings)
-    distribution = distributions.for_space(action_space, names, settings.squash)
+    distribution = distributions.for_space(
+        action_space, names, settings.squash, clips_log_std=settings.separate_critic
+    )
     outputs = Outputs.named(output_names, distribution)
     graph, outputs, observations = env_net.build_graph(settings, outputs, observation_space)
     for space in (observations.space, action_space):
         structure.describe(space)  # This refuses a space that could not be saved.
+    rescales, normalizes = settings.rescale_actions, settings.normalize_obs
+    if scaling.rescales_actions(graph, outputs) if rescales is None else rescales:
+        outputs = outputs.rescaled()
+    if normalizes is None:
+        normalizes = scaling.normalizes_obs(graph, observations)
+    if normalizes:
+        observations = observations.for_normalizer()
     rng = np.random.default_rng([settings.seed, 0])
     model = Model(graph, observations, outputs, settings.fast, int(rng.integers(2**31)))
-    if settings.normalize_obs:
-        model.normalizer = ObservationNormalizer(observations)
+    if normalizes:
+        follows_sb3 = settings.features_extractor is not None
+        model.normalizer = ObservationNormalizer(observations, has_fixed_epsilon=follows_sb3)
 
     if settings.pytorch_init and settings.ortho_init:
         raise CaffePGError("pytorch_init and ortho_init both set the starting weights; choose one")
@@ -180,18 +211,16 @@ def build_model(
         warm_start.copy_into(model)
     for leaf in model.distribution.leaves:
         leaf.initialize(graph, model.params, settings)
-    if settings.weights:
-        initialization.load_weights(graph, model.params, Path(settings.weights))
+    if pretrained:
+        pretrained.copy_into(model)
     model.follow_schedules(settings, remaining=1.0)
     net_file.refuse(initialization.learning_problems(graph, model.params, outputs.blobs))
     return model
 
 
 def _warn_of_settings(settings: AgentSettings, model: Model) -> None:
-    """Warn of settings that are allowed, but that have no effect or would hardly learn here."""
+    """Warn of settings that are allowed, but that have no effect here."""
     leaves = model.distribution.leaves
-    for text in env_advice.of_actions(model):
-        log.warning("%s", text)
     if model.normalizer and not model.normalizer.affine:
         log.warning(
             "normalize_obs has no effect here, because it leaves images and an Embed layer's "
@@ -201,7 +230,7 @@ def _warn_of_settings(settings: AgentSettings, model: Model) -> None:
         log.warning("sequence_length is ignored, since the net has no recurrent layer")
     if settings.sde_sample_freq > 0 and not any(leaf.name == "sde" for leaf in leaves):
         log.warning("sde_sample_freq is ignored, since use_sde is not set")
-    if settings.clip_reward and settings.normalize_reward:
+    if settings.clip_reward and settings.normalize_reward is True:
         log.warning(
             "clip_reward clips the env's own rewards, before normalize_reward scales them. Leave "
             "it out to clip as Stable-Baselines3 does: at 10, after the scaling"

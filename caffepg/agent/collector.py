@@ -52,7 +52,13 @@ class Collector:
     """The slots of this process, whose episodes and recurrent states continue across rollouts."""
 
     def __init__(
-        self, model: Model, vec_env: VecEnv, own_slots: range, settings: AgentSettings, comm: Comm
+        self,
+        model: Model,
+        vec_env: VecEnv,
+        own_slots: range,
+        settings: AgentSettings,
+        normalize_reward: bool | str,
+        comm: Comm,
     ) -> None:
         self._model, self._settings, self._comm, self._size = model, settings, comm, vec_env.size
         self._rng = np.random.default_rng([settings.seed, 1, comm.rank])
@@ -78,9 +84,9 @@ class Collector:
         self._net, self._views = model.network.make_net(model.acting_blobs, vec_env.size)
         self._states = model.recurrent_state.zeros(vec_env.size)
         _check_part_rewards(settings, model.distribution.parts)
-        self.reward_normalizer = (
-            RewardNormalizer(settings.gamma) if settings.normalize_reward else None
-        )
+        self.reward_normalizer = None
+        if normalize_reward:
+            self.reward_normalizer = RewardNormalizer(settings.gamma, normalize_reward)
         self._action_noise = None
         if model.is_squashed:
             self._action_noise = ActionNoise(self._rng, vec_env.size, model.actions.width)
@@ -252,14 +258,12 @@ class Collector:
         """Clip, normalise and scale the rewards. The returns that are reported stay the env's."""
         settings, limit = self._settings, self._settings.clip_reward
         rewards = rollout.rewards.clip(-limit, limit) if limit else rollout.rewards
-        if self.reward_normalizer:
-            carried, slots = self._episodes.discounted, rollout.slots
-            before = carried[slots] * (np.diff(slots, prepend=-1) != 0)  # for a slot's first piece
-            returns = self.reward_normalizer.running_returns(rewards, rollout.starts, before)
-            ends = returns[rollout.starts + rollout.lengths - 1]
-            carried[slots] = ends * ~rollout.finished  # A slot's last piece is assigned last.
-            raw, rewards = rewards, self.reward_normalizer(rewards, returns, self._comm.allreduce)
-            factor = self.reward_normalizer.factor * settings.reward_scale
+        if normalizer := self.reward_normalizer:
+            seen = self._returns(rollout, rewards) if normalizer.needs_returns else rewards
+            normalizer.observe(seen, self._comm.allreduce)
+            self._publish_reward_factor()
+            raw, rewards = rewards, normalizer.scaled(rewards)
+            factor = normalizer.factor * settings.reward_scale
             undo = (raw, rewards * settings.reward_scale, factor)
             rollout.unnormalized = functools.partial(_unnormalized, *undo)
         rollout.rewards = rewards * settings.reward_scale
@@ -270,6 +274,20 @@ class Collector:
                 own = floats(f"info[{key!r}]", np.ravel(rollout.infos[key]), rewards.shape)
                 own = own.clip(-limit, limit) if limit else own
                 table[:, parts.index(part)] = own * settings.reward_scale
+
+    def _returns(self, rollout: Rollout, rewards: np.ndarray) -> np.ndarray:
+        """Return the discounted sum of each episode's rewards up to each step."""
+        assert self.reward_normalizer
+        carried, slots = self._episodes.discounted, rollout.slots
+        before = carried[slots] * (np.diff(slots, prepend=-1) != 0)  # for a slot's first piece
+        returns = self.reward_normalizer.running_returns(rewards, rollout.starts, before)
+        ends = returns[rollout.starts + rollout.lengths - 1]
+        carried[slots] = ends * ~rollout.finished  # A slot's last piece is assigned last.
+        return returns
+
+    def _publish_reward_factor(self) -> None:
+        if self.reward_normalizer and self.reward_normalizer.is_linear:
+            self._model.reward_factor = self.reward_normalizer.factor
 
     def _check_size(self, steps: int) -> None:
         check_rollout_size(steps, self._size, self._row_bytes)
@@ -325,6 +343,7 @@ class Collector:
     def restore_reward_statistics(self, state: Mapping[str, Any] | None) -> None:
         if self.reward_normalizer and state:
             self.reward_normalizer.restore(state)
+            self._publish_reward_factor()
 
 
 def _unnormalized(

@@ -39,6 +39,7 @@ class Model:
         graph: The net without heads. It has our names for its blobs, and the shapes of the spaces.
         network: The net with the head of its distribution.
         params: A view of each parameter.
+        reward_factor: Dividing the net's values by this number gives them the rewards' own units.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class Model:
         self.codecs = Codecs(observations, self.actions)
         self.recurrent_state, self.output_blobs = RecurrentState(graph), outputs.blobs
         self.normalizer: ObservationNormalizer | None = None
+        self.reward_factor = 1.0
         self.parameters = Parameters(graph.bind(1), fast, seed)
         self.params, with_head = self.parameters.arrays, graph.copy()
         self.distribution.add_head(with_head, has_mask=True)
@@ -148,17 +150,22 @@ class Model:
         names = [heads.of_part(heads.LOG_PROBS, part) for part in parts]
         return np.exp(np.hstack(self.predict(names, inputs, self._no_actions(rows), action_mask)))
 
-    def state_values(self, inputs: Inputs) -> np.ndarray:
+    def state_values(self, inputs: Inputs, action_mask: Mask = None) -> np.ndarray:
         """Return the expected return from each observation."""
         distribution, outputs, rows = self.distribution, self.outputs, count_rows(inputs)
         if isinstance(distribution, Greedy):
             blobs = self.network.predict(distribution.sample_blobs, inputs, rows)
-            return distribution.exported(blobs).max(axis=1)
+            is_allowed = True if action_mask is None else action_mask
+            return distribution.exported(blobs).max(axis=1, where=is_allowed, initial=-np.inf)
         if not outputs.critic:
             raise CaffePGError("this policy has no value: it was trained without a critic")
-        actions = self.act(inputs, None)[0] if outputs.q_takes_action else self._no_actions(rows)
+        actions = self._no_actions(rows)
+        if outputs.q_takes_action:
+            actions, _ = self.act(inputs, action_mask)
         (blob,) = self.predict([outputs.critic], inputs, actions)
-        return blob[:, 0] if blob.shape[1] == 1 else (self.probs(inputs, None) * blob).sum(axis=1)
+        if blob.shape[1] == 1:
+            return blob[:, 0]
+        return (self.probs(inputs, action_mask) * blob).sum(axis=1)
 
     def with_last_actions(self, rollout: Rollout, rng: np.random.Generator) -> np.ndarray:
         """Return a raw action for each row of a rollout's inputs, the last observations included.
@@ -180,8 +187,14 @@ class Model:
     # Saving
 
     def to_files(self) -> dict[str, bytes]:
-        fast = self.parameters.fast
-        stored = StoredModel(self.graph, self.observations, self.outputs, self.normalizer, fast)
+        stored = StoredModel(
+            self.graph,
+            self.observations,
+            self.outputs,
+            self.normalizer,
+            self.reward_factor,
+            self.parameters.fast,
+        )
         return model_format.write(stored, self.params)
 
     @classmethod
@@ -192,6 +205,7 @@ class Model:
         stored = model_format.read(files, origin, source)
         model = cls(stored.graph, stored.observations, stored.outputs, stored.fast)
         model.normalizer = stored.normalizer
+        model.reward_factor = stored.reward_factor
         model_format.read_params(files, origin, stored.graph, model.params)
         return model
 

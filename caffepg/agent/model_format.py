@@ -13,6 +13,7 @@ from caffepg.backend.prototxt.graph import Graph
 from caffepg.envs.normalizers import ObservationNormalizer
 from caffepg.nn.outputs import Outputs
 from caffepg.spaces import structure
+from caffepg.spaces.compatibility import is_rescaled
 from caffepg.spaces.observations import Observations
 
 
@@ -23,6 +24,7 @@ class StoredModel(NamedTuple):
     observations: Observations
     outputs: Outputs
     normalizer: ObservationNormalizer | None
+    reward_factor: float
     fast: bool
 
 
@@ -35,10 +37,15 @@ def write(model: StoredModel, params: Params) -> dict[str, bytes]:
         "per_key": observations.per_key,
         "float_images": observations.float_images,
         "indexed": list(observations.indices),
+        "float64_inputs": observations.float64_inputs,
         "normalizer": model.normalizer and model.normalizer.state(),
         "clip_obs": model.normalizer and model.normalizer.clip,
+        "fixed_epsilon": model.normalizer and model.normalizer.has_fixed_epsilon,
+        "reward_factor": model.reward_factor,
         "action_space": structure.describe(actions.space),
         "squash": actions.squash,
+        "rescale_actions": is_rescaled(actions),
+        "clips_log_std": model.outputs.distribution.clips_log_std,
         **model.outputs.describe(),
         "fast": model.fast,
     }
@@ -62,15 +69,23 @@ def read(files: Mapping[str, bytes], origin: str, source: Path | None) -> Stored
         per_key=saved["per_key"],
         float_images=saved["float_images"],
         indexed=saved["indexed"],
+        float64_inputs=saved["float64_inputs"],
     )
-    action_space = structure.rebuild(saved["action_space"])
-    distribution = distributions.for_space(action_space, saved["distributions"], saved["squash"])
+    distribution = distributions.for_space(
+        space=structure.rebuild(saved["action_space"]),
+        names=saved["distributions"],
+        squash=saved["squash"],
+        rescale=saved["rescale_actions"],
+        clips_log_std=saved["clips_log_std"],
+    )
     outputs = Outputs.from_description(saved, distribution).wired(graph, observations)
     normalizer = None
     if saved["normalizer"] is not None:
-        normalizer = ObservationNormalizer(observations, saved["clip_obs"])
+        normalizer = ObservationNormalizer(observations, saved["clip_obs"], saved["fixed_epsilon"])
         normalizer.restore(saved["normalizer"])
-    return StoredModel(graph, observations, outputs, normalizer, saved["fast"])
+    return StoredModel(
+        graph, observations, outputs, normalizer, saved["reward_factor"], saved["fast"]
+    )
 
 
 def read_params(files: Mapping[str, bytes], origin: str, graph: Graph, params: Params) -> None:

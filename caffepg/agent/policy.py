@@ -125,13 +125,15 @@ class Policy:
             state: As for `step`. A recurrent policy needs it.
 
         Returns:
-            The critic's estimate, in the units of the rewards that it learnt from.
+            The critic's estimate, in the units of the env's rewards. Only `reward_scale`,
+                `clip_reward` and `normalize_reward=True` change those units.
 
         Raises:
             CaffePGError: The policy has no critic, or an argument does not fit it.
         """
         given = self._encoded(obs, to_act=False)
-        return given.shaped(self.model.state_values(self._inputs(given, state)))
+        values = self.model.state_values(self._inputs(given, state))
+        return given.shaped(values / self.model.reward_factor)
 
     def probs(self, obs: Any, action_mask: Any = None, *, state: Any = _NOT_GIVEN) -> np.ndarray:
         """Compute the probability that each discrete action is sampled.
@@ -162,7 +164,8 @@ class Policy:
             state: As for `step`. A recurrent policy needs it.
 
         Returns:
-            The log-probability. For a Box it is the log-density before any clipping or squashing.
+            The log-probability. For a Box it is the log-density of the net's own action, before
+                that is rescaled, squashed or clipped, as in `Agent.log_probs`.
 
         Raises:
             CaffePGError: An argument does not fit the policy.

@@ -54,9 +54,11 @@ class WarmStart:
         if changes:
             log.warning("this run differs from %s: %s", self.path, "; ".join(changes))
 
-    def reward_statistics(self) -> dict[str, Any] | None:
-        """Return the state of the earlier run's reward normaliser, if the run has one."""
-        return self._state.get("collector", self._state)["rewards"]
+    def reward_statistics(self, normalize_reward: bool | str) -> dict[str, Any] | None:
+        """Return the state of the earlier run's reward normaliser, if it is of the same kind."""
+        earlier = self.run.config.options["normalize_reward"] or True  # An import always has one.
+        state = self._state.get("collector", self._state)
+        return state["rewards"] if earlier == normalize_reward else None
 
     def copy_into(self, model: Model) -> None:
         """Copy the earlier run's observation normaliser and matching parameters into `model`."""
@@ -68,7 +70,8 @@ class WarmStart:
             raise self._error(str(error)) from None
         if bool(source.normalizer) != bool(model.normalizer):
             raise self._error(f"it has normalize_obs: {bool(source.normalizer)}")
-        model.normalizer = source.normalizer
+        if source.normalizer:
+            model.normalizer = source.normalizer.for_observations(model.observations)
 
         shapes = {name: array.shape for name, array in model.params.items()}
         kept = {name: w for name, w in source.params.items() if shapes.get(name) == w.shape}

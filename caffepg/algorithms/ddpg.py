@@ -25,6 +25,7 @@ class DDPG(caffepg.Algorithm):
         n_critics: int = 1
         learning_rate: Schedule | None = 1e-3
         net: str | None = "td3"
+        action_noise: str | None = "normal"
 
     settings: Settings
     outputs = ("mean",)

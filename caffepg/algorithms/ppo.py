@@ -57,6 +57,9 @@ class PPO(caffepg.Algorithm):
         def steps_per_rollout(self) -> int:
             return self.n_steps
 
+        def suited_reward_normalization(self) -> str:
+            return "return_rms"
+
     settings: Settings
 
     def begin(self, agent: caffepg.Agent) -> None:

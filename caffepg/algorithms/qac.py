@@ -1,6 +1,8 @@
 """Q actor-critic, whose sample weights are Q(s, a).
 
-The critic learns by SARSA, with the target r + γ Q(s′, a′).
+The critic learns by SARSA, with the target r + γ Q(s′, a′). The actor learns only from how Q
+differs between actions. A critic that lags gets those differences wrong, and an actor that follows
+them stops trying the other actions. So the critic takes steps of its own before each joint one.
 """
 
 from __future__ import annotations
@@ -18,12 +20,23 @@ class QAC(caffepg.Algorithm):
             8, "The number of steps that each env takes in a rollout.", at_least=1
         )
         vf_coef: float = option(0.5, "The coefficient of the critic's loss.", at_least=0)
+        n_critic_updates: int = option(
+            4, "The number of steps that the critic takes alone on each rollout.", at_least=0
+        )
+        baseline: str = option(
+            "value",
+            "`value` subtracts the policy's expected Q in each state from the sample weights.",
+            choices=("none", "value"),
+        )
         batch_size: int | None = None
         learning_rate: Schedule | None = 1e-3
         update: str = "accumulate"
 
         def steps_per_rollout(self) -> int:
             return self.n_steps
+
+        def suited_reward_normalization(self) -> str:
+            return "return_rms"
 
     settings: Settings
     outputs = ("policy", "q")
@@ -35,13 +48,22 @@ class QAC(caffepg.Algorithm):
         rollout = agent.collect(s.n_steps)
         ent_coef = agent.scheduled(s.ent_coef)
 
+        # The critic's own steps, each with new targets.
+        for _ in range(s.n_critic_updates):
+            _, targets = agent.advantages(rollout, gamma=s.gamma, lam=0)
+            for batch in agent.batches(rollout):
+                batch.backward(targets=targets[batch.rows], vf_coef=s.vf_coef)
+                agent.step()
+
         # Q takes the place of an advantage.
         q, next_q = agent.values(rollout)
         targets = rollout.rewards + s.gamma * ~rollout.terminated * next_q
+        baseline = agent.state_values(rollout) if s.baseline == "value" else 0
+        all_weights = q - baseline
 
         for batch in agent.batches(rollout):
             # Sample weights.
-            weights = q[batch.rows]
+            weights = all_weights[batch.rows]
             if s.normalize_advantage:
                 weights = agent.standardized(weights)
 

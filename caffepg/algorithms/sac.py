@@ -52,6 +52,10 @@ class SAC(caffepg.Algorithm):
             except ValueError:
                 return math.nan
 
+        def suited_reward_normalization(self) -> bool | str:
+            is_in_envs_units = not isinstance(self.ent_coef, str) and self.ent_coef > 0
+            return False if is_in_envs_units else "reward_rms"
+
         def check(self) -> None:
             if not (0 < self.initial_alpha() < math.inf or self.ent_coef == 0):
                 raise caffepg.CaffePGError(

@@ -34,6 +34,7 @@ class TD3(caffepg.Algorithm):
         )
         learning_rate: Schedule | None = 1e-3
         net: str | None = "td3"
+        action_noise: str | None = "normal"
 
     settings: Settings
     outputs = ("mean",)

@@ -62,6 +62,9 @@ class TRPO(caffepg.Algorithm):
         def steps_per_rollout(self) -> int:
             return self.n_steps
 
+        def suited_reward_normalization(self) -> str:
+            return "return_rms"
+
     settings: Settings
 
     def update(self, agent: caffepg.Agent) -> dict[str, float]:

@@ -11,7 +11,7 @@ from typing import Any, Iterator, Mapping
 from gymnasium.utils import env_checker
 
 from caffepg import comm
-from caffepg.agent import build, env_advice
+from caffepg.agent import build, env_advice, scaling
 from caffepg.agent.agent import Agent
 from caffepg.config.resolve import OptionSources
 from caffepg.config.settings import AgentSettings
@@ -21,8 +21,8 @@ from caffepg.report import formatting
 
 _SECONDS = 10  # A slow env plays fewer steps.
 _STEPS_IN_ROLLOUT = 10
-# These warnings of Gymnasium's are about bounds and shapes, on which even CartPole gets some. Our
-# own advice covers the cases among them that matter for learning.
+# These warnings of Gymnasium's are about bounds and shapes, on which even CartPole gets some. The
+# default scaling covers the cases among them that matter for learning.
 _HARMLESS = re.compile(r"A Box \w+ space|For Box action spaces|unconventional shape|having a spec")
 
 
@@ -69,6 +69,8 @@ def _play(sources: OptionSources[AgentSettings]) -> None:
         settings = setup.settings
         vec_env = setup.vec_env
         agent = Agent.for_run(setup, outputs=("policy",))
+        if choices := scaling.described(agent.chosen):
+            print(f"training {choices}")
         agent.start_advice()
         step = vec_env.step
         seconds = 0.0

@@ -12,7 +12,7 @@ from caffepg.config import options, yamltext
 from caffepg.config.settings import AgentSettings
 from caffepg.errors import CaffePGError, log
 
-FORMAT_VERSION = 3  # of config files, run directories and checkpoints
+FORMAT_VERSION = 4  # of config files, run directories and checkpoints
 
 
 @dataclasses.dataclass
@@ -65,7 +65,7 @@ def parse(text: str, path: Path) -> Config:
     algorithm = data.pop("algorithm", None)
     env = data.pop("env", None)
     allows_preset = data.pop("preset", True) is not False
-    data = migrate.config_options(data, version)
+    data = migrate.config_options(data, version, algorithm)
     return Config(data, algorithm, env, path, version, written_keys, allows_preset=allows_preset)
 
 

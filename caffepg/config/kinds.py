@@ -80,6 +80,10 @@ def _train_freq(value: Any) -> int | str:
     return _int(count)
 
 
+def _reward_normalization(value: Any) -> bool | str:
+    return value if value in ("return_rms", "reward_rms") else BOOL.convert(value)
+
+
 def _text(value: Any) -> str:
     text = os.fspath(value)
     if not isinstance(text, str) or "\0" in text:
@@ -165,6 +169,9 @@ ANY = OptionType(lambda value: value, "plain data", "VALUE")
 INT = OptionType(_int, "a whole number", "N")
 FLOAT = OptionType(_float, "a finite number", "X")
 BOOL = OptionType(lambda value: _WORDS[str(value).lower()], "true or false", "BOOL", "switch")
+REWARD_NORMALIZATION = OptionType(
+    _reward_normalization, "true, false, return_rms or reward_rms", "HOW", "switch"
+)
 TEXT = OptionType(_text, "text", "NAME")
 FILE = OptionType(_file, "a path", "FILE")
 PATH = OptionType(lambda value: Path(_file(value)), "a path", "FILE")
@@ -187,6 +194,7 @@ Schedule = Annotated[Union[float, str], SCHEDULE]
 "lin_0.2" falls linearly from 0.2 to 0 over the run. `Agent.scheduled` returns the current value.
 """
 File = Annotated[str, FILE]  # a path, or the name of a shipped file
+RewardNormalization = Annotated[Union[bool, str], REWARD_NORMALIZATION]
 TrainFreq = Annotated[Union[int, str], TRAIN_FREQ]
 Wrappers = Annotated[List[Any], WRAPPERS]
 OneOrByKey = Annotated[Union[str, Dict[str, str]], ONE_OR_BY_KEY]

@@ -38,6 +38,7 @@ class Trait(enum.Flag):
     ACTIONS = enum.auto()  # It decides what the net's outputs mean.
     SCALE = enum.auto()  # It decides the units of what the net sees and learns.
     WRAPPING = enum.auto()  # It changes each env after that has been made.
+    AUTOMATIC = enum.auto()  # caffepg chooses it if it is None. False switches it off.
     IN_NET_FILE = enum.auto()  # A user's net file takes its place.
     IN_SOLVER_FILE = enum.auto()  # A user's solver file takes its place.
 
@@ -53,6 +54,11 @@ def names_with(traits: Trait, settings: type) -> list[str]:
     """Return the options of a settings class that have any of `traits`."""
     rules = {name: option.rules for name, option in declared(settings).items()}
     return [name for name in rules if traits & rules[name].get("traits", Trait(0))]
+
+
+def switched_off(settings: type) -> dict[str, Any]:
+    """Return False for each option that caffepg would otherwise choose."""
+    return dict.fromkeys(names_with(Trait.AUTOMATIC, settings), False)
 
 
 def option(

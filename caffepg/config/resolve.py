@@ -89,11 +89,19 @@ class OptionSources(Generic[S]):
                 log.warning(
                     "env_kwargs replaces those of the config or preset, so %s is unset", dropped
                 )
+        has_own_support = any(name in source for source in sources for name in ("v_min", "v_max"))
+        if has_own_support and values["normalize_reward"] is None:
+            values["normalize_reward"] = False  # The support is in the env's units.
         values["n_envs"] = _in_whole_groups(values, sources)
         return _checked(self.kind(**values))
 
     def _preset(self) -> Options:
-        return self.preset if self.config is None or self.config.allows_preset else {}
+        """Return the preset, which was tuned without any scaling that it does not name."""
+        if not self.preset or (self.config and not self.config.allows_preset):
+            return {}
+        if self.arguments.get("weights") or (self.config and self.config.options.get("weights")):
+            return self.preset  # The weights decide the rest of the scaling.
+        return {**options.switched_off(self.kind), **self.preset}
 
     def _from_file(self) -> Options:
         if self.config is None:

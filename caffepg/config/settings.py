@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from caffepg import limits
-from caffepg.config.kinds import File, NetArch, OneOrByKey, Schedule, Wrappers
+from caffepg.config.kinds import File, NetArch, OneOrByKey, RewardNormalization, Schedule, Wrappers
 from caffepg.config.options import Trait, built_in, option
 
 DEFAULT_BATCH = 256
@@ -120,6 +120,12 @@ class AgentSettings:
         Trait.NET | Trait.IN_NET_FILE,
         choices=("flatten", "nature_cnn"),
     )
+    flatten_grids: bool | None = built_in(
+        None,
+        "Treat a small array of bytes as numbers for an MLP, and not as an image. By default this "
+        "is done if an episode starts with no value above 31.",
+        Trait.NET | Trait.AUTOMATIC,
+    )
     weights: File | None = option(
         None, "A caffemodel whose layers are copied into the layers of the same name."
     )
@@ -156,6 +162,12 @@ class AgentSettings:
         False,
         "Map Box actions into their bounds with tanh, instead of clipping them.",
         Trait.ACTIONS,
+    )
+    rescale_actions: bool | None = built_in(
+        None,
+        "Map the net's range from -1 to 1 linearly onto the bounds of Box actions. By default this "
+        "is done, unless `squash` is set or the net scales its mean itself.",
+        Trait.ACTIONS | Trait.AUTOMATIC,
     )
     log_std_init: float | None = built_in(
         None,
@@ -242,15 +254,18 @@ class AgentSettings:
     info_keys: list[str] = option(
         [], "Keys of numbers in an episode's last `info`. Each is logged as `rollout/KEY`."
     )
-    normalize_obs: bool = built_in(
-        False,
-        "Normalise the observations by their running mean and standard deviation.",
-        Trait.SCALE,
+    normalize_obs: bool | None = built_in(
+        None,
+        "Normalise the observations by their running mean and standard deviation. By default this "
+        "is done for a Box of numbers, unless the net scales its input itself.",
+        Trait.SCALE | Trait.AUTOMATIC,
     )
-    normalize_reward: bool = built_in(
-        False,
-        "Divide the rewards by the running standard deviation of the discounted return.",
-        Trait.SCALE,
+    normalize_reward: RewardNormalization | None = built_in(
+        None,
+        "Divide the rewards by the running root mean square of the discounted return "
+        "(`return_rms`) or of the reward (`reward_rms`). `true` divides by the return's standard "
+        "deviation and clips at 10, as Stable-Baselines3 does. The default suits the algorithm.",
+        Trait.SCALE | Trait.AUTOMATIC,
     )
     reward_scale: float = built_in(
         1.0,
@@ -304,6 +319,16 @@ class AgentSettings:
             The option `group_size`, or 1 if there is no such option.
         """
         return getattr(self, "group_size", None) or 1
+
+    def suited_reward_normalization(self) -> bool | str:
+        """Choose the option `normalize_reward`, if the user has left it open.
+
+        Returns:
+            "reward_rms", which brings the rewards near 1. "return_rms" does that for a critic's
+                targets instead. An algorithm that has an option in the units of the rewards returns
+                False if that option is set.
+        """
+        return "reward_rms"
 
     def check(self) -> None:
         """Raise CaffePGError if options conflict. A subclass overrides this method."""

@@ -68,7 +68,9 @@ def translated(config: Config, settings: type, algorithm: str, env: str | None) 
     if reader.missing:
         where = f"{config.path}, entry {name}" if name else config.path
         raise CaffePGError(f"{where}: caffepg has no counterpart of {'; '.join(reader.missing)}")
-    found = {"n_envs": 1, **_DEFAULTS.get(algorithm, {})}
+    found = {"n_envs": 1, **options.switched_off(settings), **_DEFAULTS.get(algorithm, {})}
+    if "action_noise" in declared:
+        found["action_noise"] = None
     if reader.options.get("net") == "lstm":
         found.update(_OF_LSTM, **(_OF_RECURRENT_PPO if algorithm == "ppo" else {}))
     found.update(reader.options)

@@ -78,9 +78,11 @@ class ReplayBuffer:
         CaffePGError: `capacity` is below 1, or the buffer would need too much RAM.
     """
 
-    def __init__(self, capacity: int, renormalize: bool, context: ReplayContext) -> None:
+    def __init__(self, capacity: int, renormalize: bool | None, context: ReplayContext) -> None:
         self.capacity, self._context = whole_number("capacity", capacity, at_least=1), context
         self._size = math.ceil(self.capacity / context.ranks)
+        if renormalize is None:
+            renormalize = bool(context.reward_normalizer and context.reward_normalizer.is_linear)
         self._rewards = context.reward_normalizer if renormalize else None
         observations, actions = context.codecs
         self._frames = {
@@ -96,7 +98,7 @@ class ReplayBuffer:
                 stacked = max(context.settings.frame_stack, stacks)
                 step_bytes += self._frames[name].bytes_per_step(stacked)
             else:
-                step_bytes += 2 * 4 * math.prod(shape)
+                step_bytes += 2 * observations.dtypes[name].itemsize * math.prod(shape)
         limit = int(_SHARE_OF_RAM * process.ram_bytes())
         advice = f"that is {_SHARE_OF_RAM:.0%} of the RAM that may be used. Lower buffer_size"
         limits.check("the replay buffer", self._size * step_bytes, limit, "bytes", advice)

@@ -68,7 +68,7 @@ class Samples:
         """The actions as the input `action` of a critic takes them.
 
         Discrete actions are one-hot. An action in a Box is scaled to [-1, 1] with the option
-        `squash`, and is otherwise clipped to its bounds.
+        `squash` or `rescale_actions`, and is otherwise clipped to its bounds.
         """
         return self.codecs.actions.features(self.raw_actions)
 

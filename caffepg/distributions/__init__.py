@@ -19,7 +19,7 @@ from caffepg.distributions.gaussian import Gaussian
 from caffepg.distributions.sde import StateDependent
 from caffepg.distributions.von_mises import VonMises
 from caffepg.errors import CaffePGError, unknown
-from caffepg.spaces.actions import BoxActions
+from caffepg.spaces.actions import NO_BOUND, BoxActions, RescaledActions
 from caffepg.spaces.composite import CompositeActions, parts_of
 from caffepg.spaces.structure import DISCRETE
 
@@ -49,6 +49,15 @@ def chosen(space: Any, settings: AgentSettings) -> dict[str, str]:
         if not suits(distribution, name):
             raise CaffePGError(f"the distribution {distribution} does not suit {parts[name]}")
 
+    for part in (parts[name] for name in boxes if settings.squash):
+        if part.is_bounded() and np.abs([part.low, part.high]).max(initial=0) >= NO_BOUND:
+            raise CaffePGError(
+                f"squash scales the actions to their bounds, and those of {part} only say that "
+                "there is no bound. Give the env its real bounds, or use ppo or trpo without squash"
+            )
+    if settings.squash and settings.rescale_actions:
+        raise CaffePGError("squash and rescale_actions both map actions to the bounds; choose one")
+
     found = {**dict.fromkeys(boxes, "sde" if settings.use_sde else "gaussian"), **given}
     if settings.use_sde and "sde" not in found.values():
         raise CaffePGError("use_sde needs a Box action whose distribution is sde")
@@ -57,7 +66,13 @@ def chosen(space: Any, settings: AgentSettings) -> dict[str, str]:
     return found
 
 
-def for_space(space: Any, names: Mapping[str, str], squash: bool = False) -> Distribution:
+def for_space(
+    space: Any,
+    names: Mapping[str, str],
+    squash: bool = False,
+    rescale: bool = False,
+    clips_log_std: bool = False,
+) -> Distribution:
     """Return the distribution for an action space. A part that `names` lacks gets the default."""
     leaves = []
     for name, part in parts_of(space):
@@ -68,7 +83,11 @@ def for_space(space: Any, names: Mapping[str, str], squash: bool = False) -> Dis
                 "MultiBinary, a Box of floats, or a Dict or Tuple of those"
             )
         kind = DISTRIBUTIONS[names.get(name, "gaussian" if is_box else "categorical")]
-        leaves.append(kind(kind.actions_for(part, squash), name))
+        actions = kind.actions_for(part, squash)
+        if rescale and type(actions) is BoxActions and not RescaledActions(part).is_identity:
+            actions = RescaledActions(part)
+        leaves.append(kind(actions, name))
+        leaves[-1].clips_log_std = clips_log_std and kind is Gaussian and not name
     boxes = [leaf for leaf in leaves if isinstance(leaf.actions, BoxActions)]
     if squash and boxes and not any(leaf.actions.squash for leaf in boxes):
         raise CaffePGError(

@@ -63,6 +63,7 @@ class Distribution(abc.ABC):
     blob_names: tuple[str, ...]  # The net must have these blobs. An export starts from the first.
     is_continuous = False
     is_stochastic = True  # A greedy or deterministic policy has no entropy and no KL divergence.
+    clips_log_std = False  # SAC's Gaussian does.
     default_net = "separate"
     terms = heads.LOG_PROBS
     width = picks = 1

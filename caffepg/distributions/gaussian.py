@@ -16,8 +16,10 @@ from caffepg.config.settings import AgentSettings
 from caffepg.distributions.base import Blobs, Distribution, Mask, Sampling
 from caffepg.errors import CaffePGError
 from caffepg.estimators.diagnostics import mean
-from caffepg.spaces.actions import BoxActions
+from caffepg.spaces.actions import BoxActions, RescaledActions
 from caffepg.spaces.observations import Inputs
+
+_LOG_STD_LIMITS = (-20.0, 2.0)  # The head log_std_clip has the same.
 
 
 class Gaussian(Distribution):
@@ -43,6 +45,9 @@ class Gaussian(Distribution):
 
     def add_head(self, graph: Graph, has_mask: bool) -> None:
         blobs = {"mean": self.mean, "log_std": self.log_std}
+        if self.clips_log_std:
+            blobs["log_std"] = "pg/clipped_log_std"
+            heads.attach(graph, "log_std_clip", log_std=self.log_std, clipped=blobs["log_std"])
         heads.density(graph, self.head, self.actions.width, self.part, **blobs)
 
     def head_inputs(self, actions: np.ndarray, action_mask: Mask) -> Inputs:
@@ -60,7 +65,10 @@ class Gaussian(Distribution):
         return layer
 
     def metrics(self, outputs: Mapping[str, np.ndarray]) -> dict[str, float]:
-        return {"train/std": mean(np.exp(outputs[self.log_std]))}
+        return {"train/std": mean(np.exp(self._clipped(outputs[self.log_std])))}
+
+    def _clipped(self, log_std: Any) -> Any:
+        return log_std.clip(*_LOG_STD_LIMITS) if self.clips_log_std else log_std
 
     def kl(self, ours: Inputs, theirs: Inputs, action_mask: Mask) -> tuple[np.ndarray, Inputs]:
         precision = np.exp(-2 * theirs[self.log_std])
@@ -72,8 +80,9 @@ class Gaussian(Distribution):
     def reference(
         self, xp: Any, floats: Any, outputs: Mapping[str, Any], actions: np.ndarray, mask: Mask
     ) -> tuple[Any, Any]:
-        z = (floats(actions) - outputs[self.mean]) / xp.exp(outputs[self.log_std])
-        log_z = outputs[self.log_std] + math.log(2 * math.pi) / 2
+        log_std = self._clipped(outputs[self.log_std])
+        z = (floats(actions) - outputs[self.mean]) / xp.exp(log_std)
+        log_z = log_std + math.log(2 * math.pi) / 2
         return (-(z**2) / 2 - log_z).sum(1), (log_z + 0.5).sum(1)
 
     def noise(self, sampling: Sampling) -> Iterator[Any]:
@@ -82,7 +91,9 @@ class Gaussian(Distribution):
 
     def sample(self, blobs: Blobs, action_mask: Mask, noise: Any) -> np.ndarray:
         centre, log_std = blobs
-        return centre.copy() if noise is None else kernels.gaussian(centre, log_std, noise)
+        if noise is None:
+            return centre.copy()
+        return kernels.gaussian(centre, self._clipped(log_std), noise)
 
     def deploy(self, net: Builder, blobs: Mapping[str, str]) -> str:
         return deploy_bounded(net, blobs[self.mean], self.actions, keeps_shape=not self.part)
@@ -96,5 +107,7 @@ def deploy_bounded(net: Builder, blob: str, actions: BoxActions, keeps_shape: bo
     low, high, shape = actions.low, actions.high, actions.space.shape
     if actions.squash:
         blob = net.affine(net.layer("TanH", blob), high / 2 - low / 2, high / 2 + low / 2)
+    elif isinstance(actions, RescaledActions):
+        blob = net.affine(blob, actions.radius, actions.centre)
     blob = net.clip(blob, low, high)
     return net.reshape(blob, shape) if len(shape) > 1 and keeps_shape else blob

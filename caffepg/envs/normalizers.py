@@ -1,7 +1,8 @@
-"""Normalises observations and rewards, with the constants of Stable-Baselines3's VecNormalize."""
+"""Normalises observations and rewards. The constants are those of Stable-Baselines3."""
 
 from __future__ import annotations
 
+import math
 from typing import Any, Callable, Mapping
 
 import numpy as np
@@ -10,6 +11,9 @@ from caffepg.estimators.returns import discounted_sums
 from caffepg.spaces.observations import Inputs, Observations
 
 CLIP, EPSILON = 10.0, 1e-8
+_LARGEST_SHARE = 1e-3  # of a variance, that an ε may be
+_ROUNDING = 2.0**-48  # A deviation below this share of the mean is the rounding of the sums.
+_LEAST_VARIANCE = 1e-70  # The scale of a smaller variance would not fit into a float32.
 
 Allreduce = Callable[[np.ndarray], np.ndarray]  # It sums an array over all processes.
 
@@ -38,13 +42,32 @@ class RunningMeanStd:
         self.sums = self._merged + allreduce(self.sums - self._merged)
         self._merged = self.sums.copy()
 
-    def mean_and_scale(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return the mean and 1 / standard deviation. Before any data they are 0 and 1."""
+    @property
+    def count(self) -> float:
+        return self.sums[0, 0]
+
+    def mean_and_scale(self, has_fixed_epsilon: bool = True) -> tuple[np.ndarray, np.ndarray]:
+        """Return the mean and 1 / √(variance + ε). Before any data they are 0 and 1.
+
+        A fixed ε would hide every deviation below 1e-4, so otherwise ε shrinks with the variance.
+        The ε of an entry that has been constant grows with the entry's size. If all entries have
+        been constant, as in a bandit, each becomes 1, since only biases could learn from zeros.
+        """
         count = self.sums[0, 0]
         if not count:
             return self.origin, np.ones_like(self.origin)
         offset, square = self.sums[1:] / count
-        return self.origin + offset, 1 / np.sqrt(np.abs(square - offset * offset) + EPSILON)
+        mean = self.origin + offset
+        variance = np.abs(square - offset * offset)
+        epsilon: Any = EPSILON
+        if not has_fixed_epsilon and variance.min() < EPSILON / _LARGEST_SHARE:
+            is_constant = variance <= np.maximum((_ROUNDING * mean) ** 2, _LEAST_VARIANCE)
+            if is_constant.all():
+                size = np.maximum(np.abs(mean), 1)
+                return mean - size, 1 / size
+            of_constant = EPSILON * np.maximum(mean * mean, 1)
+            epsilon = np.where(is_constant, of_constant, np.minimum(_LARGEST_SHARE * variance, EPSILON))
+        return mean, 1 / np.sqrt(variance + epsilon)
 
     @staticmethod
     def state_with(mean: Any, variance: Any, count: float) -> dict[str, Any]:
@@ -65,27 +88,42 @@ class ObservationNormalizer:
     """Computes clip((obs − mean) / std) for each input that holds neither images nor indices.
 
     Calling the normaliser does not change its statistics. `observe` does.
+
+    Attributes:
+        clip: The limit of the results.
+        has_fixed_epsilon: Whether it does exactly what Stable-Baselines3's VecNormalize does.
+        affine: The mean and 1 / std of each input, in that input's dtype.
     """
 
-    def __init__(self, observations: Observations, clip: float = CLIP) -> None:
+    def __init__(
+        self, observations: Observations, clip: float = CLIP, has_fixed_epsilon: bool = True
+    ) -> None:
         self.clip = clip
-        left_alone = {*observations.images, *observations.indices}
-        self._shapes = {n: s for n, s in observations.shapes.items() if n not in left_alone}
+        self.has_fixed_epsilon = has_fixed_epsilon
+        self._dtypes = observations.dtypes
+        self._shapes = {name: observations.shapes[name] for name in observations.numeric_inputs}
         self._moments = {name: RunningMeanStd(int(np.prod(s))) for name, s in self._shapes.items()}
-        self.affine: dict[str, tuple[np.ndarray, np.ndarray]] = {}  # mean and scale, as float32
+        self.affine: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         self._refresh()
 
     def __call__(self, inputs: Inputs) -> Inputs:
         result, limit = dict(inputs), self.clip
         for name, (mean, scale) in self.affine.items():
             scaled = (inputs[name] - mean) * scale
-            result[name] = np.minimum(np.maximum(scaled, -limit, out=scaled), limit, out=scaled)
+            np.minimum(np.maximum(scaled, -limit, out=scaled), limit, out=scaled)
+            result[name] = scaled.astype(np.float32, copy=False)
         return result
 
+    def for_observations(self, observations: Observations) -> ObservationNormalizer:
+        """Return a copy for another converter of the same inputs."""
+        other = ObservationNormalizer(observations, self.clip, self.has_fixed_epsilon)
+        other.restore(self.state())
+        return other
+
     @property
-    def is_fresh(self) -> bool:
-        """Whether the normaliser has observed nothing yet."""
-        return not any(moments.sums[0, 0] for moments in self._moments.values())
+    def count(self) -> float:
+        """The number of observations in the statistics."""
+        return max((moments.count for moments in self._moments.values()), default=0)
 
     def centre(self, inputs: Inputs, allreduce: Allreduce) -> None:
         """Take the mean of the first observations of all processes as the origin of the sums."""
@@ -108,11 +146,17 @@ class ObservationNormalizer:
 
     def _refresh(self) -> None:
         for name, shape in self._shapes.items():
-            both = np.array(self._moments[name].mean_and_scale(), np.float32).reshape(2, *shape)
+            found = self._moments[name].mean_and_scale(self.has_fixed_epsilon)
+            both = np.array(found, self._dtypes[name]).reshape(2, *shape)
             self.affine[name] = (both[0], both[1])
 
     def state(self) -> dict[str, Any]:
         return {name: moments.state() for name, moments in self._moments.items()}
+
+    def fits(self, state: Mapping[str, Any]) -> bool:
+        """Return whether `state` has statistics only for inputs of these names and sizes."""
+        sizes = {name: len(moments.origin) for name, moments in self._moments.items()}
+        return all(sizes.get(name) == len(saved["origin"]) for name, saved in state.items())
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Load the statistics. An input that `state` lacks is not normalised from then on."""
@@ -124,10 +168,23 @@ class ObservationNormalizer:
 
 
 class RewardNormalizer:
-    """Divides rewards by the standard deviation of the discounted return so far."""
+    """Divides rewards by a running statistic, which the option `normalize_reward` names.
 
-    def __init__(self, gamma: float) -> None:
-        self._gamma, self.moments, self.factor = gamma, RunningMeanStd(1), 1.0
+    True stands for Stable-Baselines3's standard deviation of the discounted return, with its ε and
+    its clipping. The two root mean squares need neither, so they give the same numbers in any
+    units. They leave out zeros, so that a rare reward is not made huge.
+
+    Attributes:
+        factor: What the rewards are multiplied by.
+        is_linear: Whether nothing is clipped, so that dividing by `factor` undoes the scaling.
+    """
+
+    def __init__(self, gamma: float, statistic: bool | str) -> None:
+        self._gamma = gamma
+        self.is_linear = statistic is not True
+        self.needs_returns = statistic != "reward_rms"
+        self.moments = RunningMeanStd(1)
+        self.factor = 1.0
 
     def running_returns(
         self, rewards: np.ndarray, starts: np.ndarray, carried: np.ndarray
@@ -138,18 +195,24 @@ class RewardNormalizer:
         discounts[starts] = 0
         return discounted_sums(terms[::-1], discounts[::-1])[::-1]
 
-    def __call__(
-        self, rewards: np.ndarray, returns: np.ndarray, allreduce: Allreduce
-    ) -> np.ndarray:
-        self.moments.add(returns[:, None])
+    def observe(self, values: np.ndarray, allreduce: Allreduce) -> None:
+        """Add running returns to the statistics, or rewards unless it `needs_returns`."""
+        self.moments.add((values[values != 0] if self.is_linear else values)[:, None])
         self.moments.merge(allreduce)
-        self.factor = float(self.moments.mean_and_scale()[1][0])
-        return self.scaled(rewards)
+        self._refresh()
 
     def scaled(self, rewards: np.ndarray) -> np.ndarray:
         """Normalise rewards without changing the statistics."""
-        return (rewards * self.factor).clip(-CLIP, CLIP)
+        scaled = rewards * self.factor
+        return scaled if self.is_linear else scaled.clip(-CLIP, CLIP)
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.moments.restore(state)
-        self.factor = float(self.moments.mean_and_scale()[1][0])
+        self._refresh()
+
+    def _refresh(self) -> None:
+        if self.is_linear:
+            count, _, squares = self.moments.sums[:, 0].tolist()
+            self.factor = math.sqrt(count / squares) if squares else 1.0
+        else:
+            self.factor = float(self.moments.mean_and_scale()[1][0])

@@ -63,7 +63,7 @@ class Slots:
         self.vec_env, self.size, self.clock = vec_env, vec_env.size, 0
         self._encode, self._actions = observations.encode, actions
         self._commands = actions.commands if vec_env.independent else actions.decode
-        row = observations.plain_shape
+        row = None if observations.float64_inputs else observations.plain_shape
         self._plain_shape: Any = row and (vec_env.size, *row)
         self._observed_masks = ObservedMasks(observations.space, actions)
         if has_key(observations.space) and actions.mask_width and not self._observed_masks:

@@ -139,25 +139,37 @@ def scale_to_one(cnn: Graph, space: Any) -> None:
     power.scale, power.shift = 1 / (high - low or 1), -low / (high - low or 1)
 
 
-def as_extracted(space: Any, settings: AgentSettings) -> Any:
-    """Return the observation space as the option `features_extractor` reads it.
+def is_grid(space: Any) -> bool:
+    """Return whether a space is a small array of bytes, which may hold codes and not pixels."""
+    return is_byte_image(space) and max(image_shape(space)[1:]) < _NATURE_FROM
 
-    Bytes that Stable-Baselines3 does not take for an image become wider integers, so that they are
-    neither transposed nor scaled, and can be normalised. Its CnnPolicy takes nothing but an image,
-    so the input of such a net is left as it is.
+
+def as_extracted(space: Any, settings: AgentSettings) -> Any:
+    """Return the observation space as the options `features_extractor` and `flatten_grids` read it.
+
+    Bytes that are no image become wider integers, so that they are neither transposed nor scaled,
+    and can be normalised. Stable-Baselines3's CnnPolicy takes nothing but an image, so the input of
+    such a net is left as it is.
     """
+    follows_sb3 = _has_only_byte_images(space, settings)
+
+    def is_no_image(part: Any) -> bool:
+        if settings.flatten_grids and is_grid(part):
+            return True
+        has_three_axes = len(part.shape) - (settings.frame_stack > 1) == 3
+        has_full_range = not part.low.any() and (part.high == 255).all()
+        return follows_sb3 and not (has_three_axes and has_full_range)
 
     def converted(part: Any) -> Any:
         if isinstance(part, spaces.Dict):
             return spaces.Dict([(key, converted(child)) for key, child in part.items()])
-        if not is_byte_image(part):
-            return part
-        has_three_axes = len(part.shape) - (settings.frame_stack > 1) == 3
-        if has_three_axes and not part.low.any() and (part.high == 255).all():
-            return part
-        return spaces.Box(part.low.astype(np.int16), part.high.astype(np.int16), dtype=np.int16)
+        if isinstance(part, spaces.Tuple):
+            return spaces.Tuple(map(converted, part))
+        if is_byte_image(part) and is_no_image(part):
+            return spaces.Box(part.low.astype(np.int16), part.high.astype(np.int16), dtype=np.int16)
+        return part
 
-    return converted(space) if _has_only_byte_images(space, settings) else space
+    return converted(space) if follows_sb3 or settings.flatten_grids else space
 
 
 def _extractor(settings: AgentSettings) -> str | None:
@@ -213,8 +225,8 @@ def with_trunks(mlp: Graph, space: Any, cnn: str | None, settings: AgentSettings
     keys_are_free = all(isinstance(key, str) and key not in taken for key, _ in parts)
     if not keys_are_free or any(_has_inner_image(part) for _, part in parts):
         log.warning(
-            "an image in this observation reaches the net flat and unscaled. For a CNN it must be "
-            "a key of the top Dict, whose keys are text and none of %s. Or set normalize_obs",
+            "an image in this observation reaches the net flat. For a CNN it must be a key of the "
+            "top Dict, whose keys are text and none of %s",
             sorted(taken),
         )
         return mlp

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from pathlib import Path
 from typing import Iterator, Mapping, Sequence
 
@@ -11,8 +10,7 @@ import numpy as np
 from caffepg import files, limits
 from caffepg.backend.params import Params, load_caffemodel, of_layer
 from caffepg.backend.prototxt.graph import Graph, uses_batch_statistics
-from caffepg.config import config_file
-from caffepg.errors import CaffePGError, log
+from caffepg.errors import log
 
 _MATRICES = ("InnerProduct", "Convolution", "Deconvolution")
 
@@ -45,14 +43,6 @@ def load_weights(graph: Graph, params: Params, path: Path) -> None:
     """Copy in the layers of a caffemodel whose names match, and log which layers were loaded."""
     data = files.read_bytes(path, limits.MODEL_BYTES)
     matched, fresh = load_caffemodel(graph, params, data, str(path))
-    # A run and each of its checkpoints keep their settings beside their weights.
-    with contextlib.suppress(CaffePGError):
-        if config_file.read(path.with_name("config.yaml")).options.get("normalize_obs"):
-            log.warning(
-                "%s was trained on normalised observations, and a caffemodel does not hold the "
-                "normaliser, so it will act differently here. `--from RUN` starts from both",
-                path,
-            )
     report = f"{path}: loaded {', '.join(matched)}"
     if fresh:
         log.warning("%s; it has no weights for %s", report, ", ".join(fresh))

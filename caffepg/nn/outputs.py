@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from caffepg.backend.prototxt import recurrent
 from caffepg.backend.prototxt.graph import Graph
-from caffepg.distributions import DISTRIBUTIONS, Distribution
+from caffepg.distributions import DISTRIBUTIONS, Distribution, for_space
 from caffepg.distributions.deterministic import Deterministic
 from caffepg.distributions.greedy import Atoms, Greedy, GreedyAtoms
 from caffepg.errors import CaffePGError
@@ -93,6 +93,15 @@ class Outputs(NamedTuple):
                 "critic_net=action_value is such a critic"
             )
         return self._replace(takes_action=takes_action, q_takes_action=q_takes_action)
+
+    def rescaled(self) -> Outputs:
+        """Return these outputs with the option `rescale_actions`."""
+        described = self.describe()
+        space = self.distribution.actions.space
+        distribution = for_space(space, described.get("distributions", {}), rescale=True)
+        return self._replace(
+            distribution=self.from_description(described, distribution).distribution
+        )
 
     def action_inputs(self, actions: np.ndarray) -> dict[str, np.ndarray]:
         """Return the input ACTION for these raw actions, if the net has that input."""

@@ -17,8 +17,8 @@ from caffepg.errors import CaffePGError, unknown
 from caffepg.estimators.checks import floats, fraction
 
 DIVERGED = (
-    "an update made the {} NaN or infinite. Lower learning_rate, or set max_grad_norm, "
-    "normalize_obs or normalize_reward. A run's last checkpoint is intact"
+    "an update made the {} NaN or infinite. Lower learning_rate, or set max_grad_norm. Switch on "
+    "normalize_obs and normalize_reward if they are off. A run's last checkpoint is intact"
 )
 
 

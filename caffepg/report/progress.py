@@ -88,10 +88,13 @@ def say(text: str) -> None:
         print(text, file=sys.stdout if _is_in_notebook() else sys.stderr, flush=True)
 
 
-def banner(algorithm: str, policy: Policy, settings: AgentSettings, sources: Sequence[str]) -> str:
+def banner(
+    algorithm: str, policy: Policy, settings: AgentSettings, sources: Sequence[str], choices: str
+) -> str:
     """Return the summary that a run starts with.
 
     `sources` names the places that settings come from, besides the defaults and the arguments.
+    `choices` tells how the run scales the env's numbers.
     """
     model = policy.model
     env_name = policy.env_source.id or "an env of this program"
@@ -107,5 +110,6 @@ def banner(algorithm: str, policy: Policy, settings: AgentSettings, sources: Seq
         "acts in": formatting.short(model.actions.space),
         "net": f"{net}, {n_params:,} weights, predicts {', '.join(model.outputs.blobs)}",
         "settings": ", ".join(sources),
+        "scaling": choices,
     }
-    return "\n".join(f"{name:9}{line}" for name, line in lines.items())
+    return "\n".join(f"{name:9}{line}" for name, line in lines.items() if line)

@@ -97,9 +97,11 @@ def set_aside_after(kept: Path) -> None:
             files.set_aside(path, "damaged")
 
 
-def has_copy(folder: Path, name: str, data: bytes) -> bool:
-    """Return whether a checkpoint in `folder`, damaged or not, was saved with `data` as `name`."""
-    return _checksum([data]) in (_sums_if_readable(path).get(name) for path in folder.glob("*"))
+def with_copy(folder: Path, name: str, data: bytes) -> Path | None:
+    """Return the newest checkpoint in `folder`, damaged or not, saved with `data` as `name`."""
+    wanted = _checksum([data])
+    paths = sorted(folder.glob("*"), reverse=True)
+    return next((path for path in paths if _sums_if_readable(path).get(name) == wanted), None)
 
 
 def _newest_first(folder: Path) -> list[Path]:

@@ -96,7 +96,7 @@ class RunWriter:
             path = self.path / name
             with files.writing(path):
                 current = path.read_bytes() if path.is_file() else None
-            if current and not checkpoints.has_copy(self.path / "checkpoints", name, current):
+            if current and not checkpoints.with_copy(self.path / "checkpoints", name, current):
                 aside = files.set_aside(path, "edited")
                 log.warning(
                     "a run is resumed from its checkpoint alone, so the edited %s is now %s",

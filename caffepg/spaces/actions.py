@@ -23,6 +23,7 @@ from caffepg.estimators.checks import floats
 from caffepg.spaces.structure import choices
 
 NEARLY_ONE = 1 - 1e-12  # The tanh of a finite number never reaches a bound.
+NO_BOUND = 1e30  # Some envs write the largest float where they mean that there is no bound.
 TURN = np.float32(2 * np.pi)
 # This is just under 1 / TURN, so that rounding does not wrap an angle that ends at exactly ±π.
 TURNS_PER_RADIAN = np.float32((1 - 1e-6) / (2 * np.pi))
@@ -153,6 +154,38 @@ class BoxActions:
 
     def rows_without_action(self, action_mask: np.ndarray) -> np.ndarray:
         return np.zeros(0, int)
+
+
+class RescaledActions(BoxActions):
+    """Actions in a Box, of which the raw range from -1 to 1 is mapped linearly onto the bounds.
+
+    An entry that lacks a bound is not scaled. It is only shifted, if 0 lies outside its range.
+    """
+
+    def __init__(self, space: Any) -> None:
+        super().__init__(space, squash=False)
+        low, high = self.low.astype(float), self.high.astype(float)
+        has_range = (low > -NO_BOUND) & (low < high) & (high < NO_BOUND)
+        ends = np.where(has_range, [low, high], [[-1], [1]])
+        self.radius = (ends[1] - ends[0]) / 2
+        self.centre = np.where(has_range, ends[0] + self.radius, np.clip(0.0, low, high))
+        self.is_identity = not self.centre.any() and (self.radius == 1).all()
+        self._raw_bounds = (np.array([low, high]) - self.centre) / self.radius
+
+    def decode(self, raw: np.ndarray) -> np.ndarray:
+        return super().decode(self.centre + raw * self.radius)
+
+    commands = decode
+
+    def unclipped(self, raw: np.ndarray) -> np.ndarray:
+        return super().unclipped(self.centre + raw * self.radius).astype(self.space.dtype)
+
+    def encode(self, actions: Any, rows: int) -> np.ndarray:
+        raw = (_as_rows(self.space, actions, rows) - self.centre) / self.radius
+        return raw.astype(np.float32)
+
+    def features(self, raw: np.ndarray) -> np.ndarray:
+        return raw.clip(*self._raw_bounds).astype(np.float32)
 
 
 class AngleActions(BoxActions):

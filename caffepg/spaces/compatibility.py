@@ -14,7 +14,7 @@ from gymnasium import spaces
 
 from caffepg.errors import CaffePGError, log
 from caffepg.spaces import structure
-from caffepg.spaces.actions import AngleActions
+from caffepg.spaces.actions import AngleActions, RescaledActions
 from caffepg.spaces.composite import Actions, CompositeActions, parts_of
 from caffepg.spaces.images import is_image
 from caffepg.spaces.observations import Observations
@@ -49,7 +49,7 @@ def check_encoding(ours: Codecs, theirs: Codecs, what: str) -> None:
                 f"{what} has {name}: {other[name]}, and the policy {name}: {own[name]}"
             )
     for part, other_part in zip(_parts(ours.actions), _parts(theirs.actions)):
-        is_scaled = part.squash or isinstance(part, AngleActions)
+        is_scaled = part.squash or isinstance(part, (AngleActions, RescaledActions))
         if is_scaled and _other_bounds(part.space, other_part.space):
             raise CaffePGError(
                 f"{what} has the actions {other_part.space}, and the policy's outputs are relative "
@@ -88,8 +88,14 @@ def _described(codecs: Codecs) -> dict[str, Any]:
         "observation keys in the order": {name: keys for name, keys in orders.items() if keys},
         "action keys in the order": _key_order(codecs.actions.space),
         "squash": codecs.actions.squash,
+        "rescale_actions": is_rescaled(codecs.actions),
         "parts in which von_mises wraps an angle": [isinstance(x, AngleActions) for x in parts],
     }
+
+
+def is_rescaled(actions: Actions) -> bool:
+    """Return whether the option `rescale_actions` has an effect on any part of the actions."""
+    return any(isinstance(part, RescaledActions) for part in _parts(actions))
 
 
 def _parts(actions: Actions) -> list[Any]:

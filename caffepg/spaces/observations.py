@@ -94,6 +94,7 @@ class Observations:
             input `obs` takes the whole observation.
         float_images: The inputs that are images although their values are not bytes.
         indexed: The inputs that take whole numbers as indices. Other inputs of bytes are images.
+        float64_inputs: The inputs that keep all their digits until a normaliser has centred them.
     """
 
     def __init__(
@@ -103,6 +104,7 @@ class Observations:
         per_key: bool,
         float_images: Iterable[str] = (),
         indexed: Iterable[str] = (),
+        float64_inputs: Iterable[str] = (),
     ) -> None:
         if per_key:  # A key that no input takes may hold anything, such as text.
             supported = [
@@ -117,14 +119,31 @@ class Observations:
         self._of_bytes.difference_update(self.indices)
         self.images = {*self._of_bytes, *self.float_images}
         self.transposed = {name for name in self.images if channels_last(self.spaces[name])}
-        self.row_bytes = sum(
-            math.prod(shape) * (1 if name in self._of_bytes else 4)
-            for name, shape in shapes.items()
-        )
+        self.float64_inputs = sorted(float64_inputs)
+        self.dtypes = dict.fromkeys(shapes, np.dtype(np.float32))  # of what `encode` returns
+        self.dtypes.update(dict.fromkeys(self._of_bytes, np.dtype(np.uint8)))
+        self.dtypes.update(dict.fromkeys(self.float64_inputs, np.dtype(np.float64)))
+        self.row_bytes = sum(math.prod(shapes[x]) * self.dtypes[x].itemsize for x in shapes)
         # In the usual case, the input `obs` is just the stacked observations, of this shape.
         is_special = self.images or self.indices
         plain = is_numeric(space) and not is_special and space.shape == self.shapes["obs"]
         self.plain_shape = space.shape if plain else None
+
+    @property
+    def numeric_inputs(self) -> list[str]:
+        """The inputs that hold neither images nor indices, which a normaliser scales."""
+        return [x for x in self.shapes if x not in self.images and x not in self.indices]
+
+    def for_normalizer(self) -> Observations:
+        """Return a converter that keeps in float64 whatever float32 would round."""
+
+        def is_rounded(leaf: Any) -> bool:
+            return isinstance(leaf, spaces.Box) and not np.can_cast(leaf.dtype, np.float32)
+
+        names = [x for x in self.numeric_inputs if any(map(is_rounded, leaves(self.spaces[x])))]
+        return Observations(
+            self.space, self.shapes, self.per_key, self.float_images, self.indices, names
+        )
 
     def fits(self, space: Any) -> bool:
         if self.per_key and isinstance(space, spaces.Dict):
@@ -135,10 +154,10 @@ class Observations:
         return same_layout(self.space, space)
 
     def encode(self, batch: Sequence[Any]) -> Inputs:
-        """Return new arrays with a row for each observation: float32, except for byte images."""
+        """Return new arrays with a row for each observation, in the types of `dtypes`."""
         try:
             if self.plain_shape:
-                array = np.array(batch, np.float32)
+                array = np.array(batch, self.dtypes["obs"])
                 if array.shape[1:] == self.plain_shape:
                     return {"obs": array}
             return {
@@ -157,11 +176,11 @@ class Observations:
                 raise ValueError("its pixels are not whole numbers from 0 to 255")
             array = array.astype(np.uint8, copy=False)
         elif name in self.indices:
-            array = self.indices[name].encode(_flattened(space, batch, one_hot=False))
+            array = self.indices[name].encode(_flattened(space, batch, np.float64, one_hot=False))
         elif name in self.images:
             array = _stacked(space, batch, np.float32)
         else:
-            array = _flattened(space, batch)
+            array = _flattened(space, batch, self.dtypes[name])
         if name in self.transposed:
             array = np.ascontiguousarray(np.moveaxis(array, -1, -3))
         return array.reshape(len(batch), *self.shapes[name])
@@ -226,21 +245,19 @@ def _stacked(space: Any, batch: Sequence[Any], dtype: Any) -> np.ndarray:
     return array.reshape(len(batch), *space.shape)
 
 
-def _flattened(space: Any, batch: Sequence[Any], one_hot: bool = True) -> np.ndarray:
+def _flattened(space: Any, batch: Sequence[Any], dtype: Any, one_hot: bool = True) -> np.ndarray:
     """Do what gymnasium.spaces.flatten does, but for a whole batch at once, and with checks."""
     if isinstance(space, NESTED):
-        parts = [_flattened(part, column(batch, key), one_hot) for key, part in children(space)]
+        parts = [_flattened(x, column(batch, key), dtype, one_hot) for key, x in children(space)]
         return np.concatenate(parts, axis=1)
-    if not one_hot:
-        return _stacked(space, batch, np.float64).reshape(len(batch), -1)
-    if is_numeric(space):
-        return _stacked(space, batch, np.float32).reshape(len(batch), -1)
+    if is_numeric(space) or not one_hot:
+        return _stacked(space, batch, dtype).reshape(len(batch), -1)
     sizes, starts = choices(space)
     indices = _stacked(space, batch, np.float64).reshape(len(batch), -1) - starts
     wrong = ~((indices >= 0) & (indices < sizes) & (indices % 1 == 0))
     if wrong.any():
         raise ValueError(f"{(indices + starts)[wrong][0]:g} is not a value of {space}")
-    hot = np.zeros((len(batch), sizes.sum()), np.float32)
+    hot = np.zeros((len(batch), sizes.sum()), dtype)
     np.put_along_axis(hot, indices.astype(np.intp) + sizes.cumsum() - sizes, 1, axis=1)
     return hot
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Iterator
 
 from caffepg import comm, process
+from caffepg.agent import scaling
 from caffepg.agent.policy import Policy
 from caffepg.algorithms.base import Algorithm
 from caffepg.config import config_file
@@ -204,9 +205,12 @@ def _train(
 ) -> tuple[Path, int]:
     """Announce an open run, and return what `TrainingLoop.run` does."""
     if writer:
+        choices = scaling.described(trainer.agent.chosen)
         if verbose:
-            policy = trainer.agent.policy
-            progress.say(progress.banner(request.name, policy, trainer.settings, request.origins))
+            about = (trainer.agent.policy, trainer.settings, request.origins, choices)
+            progress.say(progress.banner(request.name, *about))
+        elif choices:
+            log.info("the run %s", choices)
         warn = functools.partial(budget.warn_of_extra_steps, trainer, final_evaluation)
         trainer.agent.before_next_rollout(warn)
     config_text = config_file.dump(request.name, request.sources.env.id, stored_settings)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import math
 import operator
 import time
@@ -58,7 +59,7 @@ class Trainer:
         objects: The callbacks and the env for evaluation that the program has made itself.
 
     Attributes:
-        first_settings: The settings before the algorithm has adapted any of its own.
+        first_settings: The settings with the agent's choices, before the algorithm adapts any.
         stack: Closes what the run has opened, when the run ends.
         updates: The number of updates so far.
         seconds: The training time so far.
@@ -82,6 +83,7 @@ class Trainer:
         evaluator.check_settings(settings, setup.env_source, eval_env)
 
         self.agent = Agent.for_run(setup, self.algorithm.outputs)
+        self.first_settings = dataclasses.replace(self.first_settings, **self.agent.chosen)
         self.callbacks = Callbacks(self.agent, settings.callbacks, objects.callbacks)
         self.evaluator = evaluator.Evaluator(self.agent, settings, setup.env_source, eval_env)
         self.stack.callback(self.evaluator.close)

@@ -20,7 +20,7 @@ from caffepg.errors import CaffePGError, quiet
 from caffepg.runs import directory
 from caffepg.training.opening import in_memory, new_run
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 Space = Dict[str, Any]
 _FORM = "a list of choices, or {low: X, high: Y} with low below high, and perhaps log: true"
 
@@ -83,7 +83,7 @@ def planned(
 def _inapplicable(algorithm: Any, env: str, values: Mapping[str, Any]) -> list[str]:
     """Return the options of a shipped search space that cannot be changed for this net."""
     if values["start_from"]:
-        return ["net_arch", "activation", "normalize_obs"]
+        return ["net_arch", "activation"]
     try:
         with quiet(), in_memory(algorithm, env, **{**values, "activation": "tanh"}):
             return []

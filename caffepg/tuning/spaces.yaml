@@ -6,7 +6,6 @@ common: &common
   learning_rate: {low: 1.0e-4, high: 1.0e-2, log: true}
   gamma: [0.9, 0.95, 0.98, 0.99, 0.995, 0.999]
   max_grad_norm: [0.5, 1, 5]
-  normalize_obs: [false, true]
   net_arch: [[64], [64, 64], [128, 128]]
   activation: [tanh, relu]
 
@@ -20,7 +19,6 @@ qac:
   <<: *common
   n_steps: [4, 8, 16, 32]
   normalize_advantage: [false, true]
-  normalize_reward: [false, true]
   ent_coef: *ent_coef
 
 a2c:
@@ -28,7 +26,6 @@ a2c:
   n_steps: [4, 8, 16, 32]
   gae_lambda: &gae_lambda [0.8, 0.9, 0.95, 1]
   normalize_advantage: [false, true]
-  normalize_reward: [false, true]
   ent_coef: *ent_coef
 
 ppo:
@@ -39,7 +36,6 @@ ppo:
   n_epochs: [4, 10, 20]
   gae_lambda: *gae_lambda
   clip_range: &clip_range [0.1, 0.2, 0.3]
-  normalize_reward: [false, true]
   ent_coef: *ent_coef
 
 rloo: &rloo
@@ -85,7 +81,6 @@ dqn:
 sac: &continuous
   learning_rate: *off_policy_rate
   gamma: [0.9, 0.95, 0.98, 0.99, 0.995]
-  normalize_obs: [false, true]
   net_arch: [[64, 64], [128, 128], [256, 256]]
   batch_size: [64, 128, 256]
   tau: [0.005, 0.01, 0.02, 0.05]

@@ -7,7 +7,7 @@ import math
 import os
 from typing import Any, Mapping
 
-from caffepg import algorithms, files
+from caffepg import algorithms, files, migrate
 from caffepg.algorithms.base import Algorithm
 from caffepg.config import yamltext
 from caffepg.config.options import whole_number
@@ -80,7 +80,7 @@ def _run(plan: Plan, algorithm: Any, out: Any, trials: Any, confirm: Any, proces
     if not (path / _PLAN).exists():
         directory.check_unused(path)
     with directory.open_writer(path) as writer, storage_errors(path / "study.db"):
-        _save_or_check_plan(plan, writer)
+        plan = _saved_plan(plan, writer)
         search = Search(plan, algorithm, writer.path.resolve() / "study.db")
         if (path / "trials.csv").exists() and not search.trials():
             raise CaffePGError(f"{path / 'study.db'} has lost the trials that trials.csv lists")
@@ -103,18 +103,21 @@ def _run(plan: Plan, algorithm: Any, out: Any, trials: Any, confirm: Any, proces
     return found
 
 
-def _save_or_check_plan(plan: Plan, writer: directory.RunWriter) -> None:
-    """Save a new study's plan, or check that `plan` is the plan of the existing study.
+def _saved_plan(plan: Plan, writer: directory.RunWriter) -> Plan:
+    """Save a new study's plan, or check `plan` against the study's. Return the study's plan.
 
     Trials of different plans could not be compared.
     """
     file, text = writer.path / _PLAN, yamltext.dump(dataclasses.asdict(plan))
     if not file.exists():
         writer.write(_PLAN, text)
-        return
+        return plan
     saved, given = (yamltext.parse(yaml, str(file)) for yaml in (files.read_text(file), text))
-    if not isinstance(saved, dict) or saved.get("format_version") != FORMAT_VERSION:
+    if not isinstance(saved, dict) or saved.get("format_version") not in range(
+        1, FORMAT_VERSION + 1
+    ):
         raise CaffePGError(f"{file} is damaged, or was written by a later caffepg")
+    given = migrate.study_plan(given, saved)
     # An option that the saved plan lacks was added by a later release, and is not compared.
     options = given["options"]
     differing = [name for name, value in saved["options"].items() if options.get(name) != value]
@@ -124,6 +127,7 @@ def _save_or_check_plan(plan: Plan, writer: directory.RunWriter) -> None:
             f"{writer.name} holds a study with another {', '.join(differing)}. Continue it with "
             "the command that began it, or choose another --out"
         )
+    return Plan(**given)
 
 
 def _confirmation_scores(

@@ -12,7 +12,16 @@ from numpy.testing import assert_allclose, assert_array_equal
 import caffepg
 from caffepg.cli import main
 from tests import toys
-from tests.helpers import examples, flat, gradient, randomize, refused, same_weights, shell
+from tests.helpers import (
+    UNSCALED,
+    examples,
+    flat,
+    gradient,
+    randomize,
+    refused,
+    same_weights,
+    shell,
+)
 
 ATOMS = caffepg.Atoms([0, 1, 2])
 
@@ -77,7 +86,7 @@ OBSERVATIONS = st.recursive(
 @given(OBSERVATIONS, st.sampled_from([LEAVES[0], *LEAVES[2:]]), st.booleans())
 def test_a_rollouts_obs_and_actions_are_the_envs(observation_space, action_space, squash):
     env = Remembering(observation_space=observation_space, action_space=action_space)
-    with caffepg.Agent(env, squash=squash) as agent:
+    with caffepg.Agent(env, squash=squash, **UNSCALED) as agent:
         randomize(agent.policy, 0.05)
         rollout, policy = agent.collect(4), agent.policy
         assert_allclose(policy.value(rollout.obs), policy.value(env.shown[:4]), atol=1e-6)
@@ -130,8 +139,11 @@ def test_another_agents_rollout_goes_through_this_ones_normaliser(agent):
 
 def test_a_fresh_normaliser_takes_its_statistics_from_the_first_samples():
     with caffepg.Agent(toys.Sign, normalize_obs=True) as agent:
-        first, later = agent.samples([[10], [30]], [0, 1]), agent.samples([[40]], [0])
-    assert_allclose([*first.inputs["obs"], *later.inputs["obs"]], [[-1], [1], [2]], atol=1e-5)
+        first = agent.samples([[10], [30]], [0, 1])
+        second = agent.samples([[10], [30]] * 49, [0, 1] * 49)
+        later = agent.samples([[40]], [0])  # The first 100 rows have fixed the statistics.
+    found = [*first.inputs["obs"], second.inputs["obs"][0], *later.inputs["obs"]]
+    assert_allclose(found, [[-1], [1], [-1], [2]], atol=1e-5)
 
 
 def test_a_linear_schedule_follows_the_collected_steps(caplog):

@@ -19,6 +19,7 @@ from tests import toys
 from tests.helpers import (
     HAS_PYCAFFE,
     INPUT,
+    UNSCALED,
     dense,
     distance,
     flat,
@@ -144,7 +145,9 @@ def test_bad_grads_add_nothing(grads, cause):
 
 @pytest.mark.parametrize("select", ["mask", "gather"])
 def test_q_alone_is_greedy_over_legal_actions_and_learns_in_three_ways(select):
-    with caffepg.Agent(toys.Masked, outputs=("q",), select=select, batch_size=16) as agent:
+    with caffepg.Agent(
+        toys.Masked, outputs=("q",), select=select, batch_size=16, **UNSCALED
+    ) as agent:
         randomize(agent.policy)
         rollout = agent.collect(5)
         q = agent.forward(rollout)["q"]
@@ -255,7 +258,7 @@ BY_KEY = key_input("a") + key_input("b") + layer("x", "Concat", "a", more='botto
 @pytest.mark.parametrize("net", [None, "lstm", BY_KEY], ids=["flat", "lstm", "by key"])
 def test_an_agents_network_takes_its_inputs_for_a_dict_observation(net, own):
     net = written(net + dense("logits", "x") + dense("value", "x")) if net == BY_KEY else net
-    with caffepg.Agent(lambda: toys.Random(observation_space=KEYS), net=net) as agent:
+    with caffepg.Agent(lambda: toys.Random(observation_space=KEYS), net=net, **UNSCALED) as agent:
         rollout, network = agent.collect(2), agent.network(written(own, "own.prototxt"))
         for inputs, obs in [(rollout.inputs, rollout.obs), (rollout.next_inputs, rollout.next_obs)]:
             expected = np.hstack([obs["a"], np.eye(3)[obs["b"]]])
@@ -265,7 +268,7 @@ def test_an_agents_network_takes_its_inputs_for_a_dict_observation(net, own):
 
 
 def test_an_agents_network_takes_images_and_only_the_inputs_that_it_needs():
-    with caffepg.Agent(toys.Square) as agent:
+    with caffepg.Agent(toys.Square, **UNSCALED) as agent:
         rollout = agent.collect(1)
         network = agent.network("small_cnn", outputs=["value"])
         network.set_params({x: agent.policy.params()[x] for x in network.params()})
@@ -273,7 +276,9 @@ def test_an_agents_network_takes_images_and_only_the_inputs_that_it_needs():
             network.forward(rollout.inputs)["value"], agent.forward(rollout)["value"], 1e-4
         )
     net = written(BY_KEY + dense("logits", "x"))
-    with caffepg.Agent(toys.Random(observation_space=KEYS), net=net, outputs=["policy"]) as agent:
+    with caffepg.Agent(
+        toys.Random(observation_space=KEYS), net=net, outputs=["policy"], **UNSCALED
+    ) as agent:
         rollout, network = (
             agent.collect(2),
             agent.network(written(key_input("b") + dense("y", "b"))),

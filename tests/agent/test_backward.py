@@ -16,6 +16,7 @@ from caffepg.training.opening import in_memory
 from tests import toys
 from tests.helpers import (
     INPUT,
+    UNSCALED,
     dense,
     distance,
     examples,
@@ -47,7 +48,7 @@ def env_for(kind):
 
 
 def agent_for(kind="discrete", **options):
-    agent = caffepg.Agent(env_for(kind), **{"n_envs": 4, "batch_size": 40, **options})
+    agent = caffepg.Agent(env_for(kind), **{"n_envs": 4, "batch_size": 40, **options}, **UNSCALED)
     randomize(agent.policy, 0.15)
     return agent
 

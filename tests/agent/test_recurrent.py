@@ -14,6 +14,7 @@ from caffepg.data.samplers import sequence_starts
 from tests import toys
 from tests.helpers import (
     INPUT,
+    UNSCALED,
     dense,
     distance,
     gradient,
@@ -45,7 +46,7 @@ def stepped(policy, rollout):
 @pytest.mark.parametrize("algorithm", ["reinforce", "a2c", "ppo", "rloo", "grpo"])
 def test_it_learns_what_only_memory_can(train, algorithm):
     options = {"steps": 8000, "n_envs": 16, "learning_rate": 0.01, "solver": "adam"}
-    run = train(algorithm, "tests.toys:Recall-v0", net="lstm", **options)
+    run = train(algorithm, "tests.toys:Recall-v0", net="lstm", **options, **UNSCALED)
     assert caffepg.evaluate(caffepg.load(run.path), toys.Recall).mean() == 1
 
 
@@ -71,7 +72,7 @@ def test_the_first_ratio_is_1_and_each_row_comes_once(fast, mode):
 
 @pytest.mark.parametrize("steps", [4, 5])  # the rollout's end cuts it, or a time limit does
 def test_a_truncation_bootstraps_with_the_state_after_its_last_step(steps):
-    with caffepg.Agent(toys.Counter(length=5, truncates=True), net="lstm") as agent:
+    with caffepg.Agent(toys.Counter(length=5, truncates=True), net="lstm", **UNSCALED) as agent:
         randomize(agent.policy)
         _, next_values = agent.values(agent.collect(steps))
         following, _ = agent.values(agent.collect(1))
@@ -86,9 +87,9 @@ def test_a_truncation_bootstraps_with_the_state_after_its_last_step(steps):
 
 
 def test_other_weights_come_to_their_own_states():
-    with caffepg.Agent(RAGGED, net=written(recurrent_text("RNN")), seed=1) as other:
+    with caffepg.Agent(RAGGED, net=written(recurrent_text("RNN")), seed=1, **UNSCALED) as other:
         randomize(other.policy)
-    with caffepg.Agent(RAGGED, net="lstm") as agent:
+    with caffepg.Agent(RAGGED, net="lstm", **UNSCALED) as agent:
         rollout, before = agent.collect(), pickle.loads(pickle.dumps(agent.policy))
         randomize(agent.policy)
         for under, policy in [(None, agent.policy), (before.params(), before), (other.policy,) * 2]:

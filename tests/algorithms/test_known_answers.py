@@ -10,7 +10,7 @@ import caffepg
 from caffepg.agent.batch import Batch
 from caffepg.training.opening import in_memory
 from tests import toys
-from tests.helpers import INPUT, dense, gradient_of_update, refused, written
+from tests.helpers import INPUT, UNSCALED, dense, gradient_of_update, refused, written
 
 STATES = [[0], [1], [2]]
 
@@ -100,7 +100,7 @@ def test_the_gradient_is_that_of_the_expected_return_whatever_the_lengths(algori
     """With π₁ = 1/2 at the first step, the expected return 0.4 + 0.1 π₁ has the slope 0.025."""
     # At the first observation the logits are the bias, and later the weight outweighs it.
     options = {"net": written(INPUT + dense("logits", "obs")), "n_envs": 4000, **options}
-    with in_memory(algorithm, Gamble, gamma=1, **options) as trainer:
+    with in_memory(algorithm, Gamble, gamma=1, **options, **UNSCALED) as trainer:
         trainer.agent.policy.set_params({"logits.0": [[30], [-30]], "logits.1": [0, 0]})
         assert -gradient_of_update(trainer)[-1] == pytest.approx(0.025, abs=0.012)
 
@@ -177,7 +177,7 @@ def test_target_kl_ends_an_update_before_the_step_that_would_pass_it(update):
 def test_the_critics_loss_is_divided_by_the_deviation_of_the_returns():
     def critic_gradient(**options):
         options.update(n_steps=3, n_epochs=1, gamma=1, gae_lambda=1)
-        with in_memory("ppo", toys.Counter(), **options) as trainer:
+        with in_memory("ppo", toys.Counter(), **options, **UNSCALED) as trainer:
             return gradient_of_update(trainer)[-1]
 
     ratio = critic_gradient() / critic_gradient(normalize_value_loss=True)

@@ -6,6 +6,7 @@ from gymnasium import spaces
 
 import caffepg
 from tests import toys
+from tests.helpers import UNSCALED
 
 POLICY_GRADIENTS = {
     "reinforce": {},
@@ -43,7 +44,7 @@ def test_discrete_actions(train, algorithm, options):
 )
 def test_continuous_actions(train, algorithm, options):
     options = {"steps": 12_000, "n_envs": 8, "learning_rate": "lin_5e-3", **options}
-    run = train(algorithm, toys.Aim, **options)
+    run = train(algorithm, toys.Aim, **options, **UNSCALED)
     # No constant action does better than -2.6.
     assert caffepg.evaluate(run.policy, toys.Aim).mean() > -1.3
     assert run.metrics[-1]["train/std"] < 0.95

@@ -15,6 +15,7 @@ from tests import toys
 from tests.helpers import (
     CAFFEPG,
     INPUT,
+    UNSCALED,
     dense,
     flat,
     layer,
@@ -113,7 +114,9 @@ def test_a_dict_observation_feeds_several_inputs_and_a_convolution(train):
         + dense("logits", "both")
         + dense("value", "both")
     )
-    run = train(env=lambda: toys.Random(observation_space=spaces.Dict(parts)), net=written(text))
+    run = train(
+        env=lambda: toys.Random(observation_space=spaces.Dict(parts)), net=written(text), **UNSCALED
+    )
     params, policy = run.policy.params(), caffepg.load(run.path)
     assert (params["c.0"].shape, params["value.0"].shape) == ((2, 2, 3, 3), (1, 2 * 4 * 4 + 3))
     dark = np.zeros((6, 6, 2), np.uint8)
@@ -285,9 +288,3 @@ def test_stock_caffe_loads_a_runs_own_files(train, monkeypatch):
     net.blobs["obs"].data[...] = 0.5
     assert net.forward()["value"][0, 0] == pytest.approx(run.policy.value([0.5]), abs=1e-5)
     assert caffe.get_solver("solver.prototxt").net.blobs["pg/mask"].data.shape == (32, 2)
-
-
-@pytest.mark.parametrize("normalized", [False, True])
-def test_weights_that_need_a_normaliser_get_a_notice(train, caplog, normalized):
-    train(weights=train(normalize_obs=normalized).path / "model.caffemodel")
-    assert ("does not hold the normaliser" in caplog.text) == normalized

@@ -42,27 +42,34 @@ def test_an_ordinary_env_gets_no_warning(env, capsys):
 
 
 @pytest.mark.parametrize(
-    "kwargs, remedy",
+    "kwargs, choice",
     [
-        ("size=1000", "--normalize-obs"),
-        ("size=0.0001", "--normalize-obs"),
-        ("pay=-500", "--normalize-reward"),
-        ("pay=0.00001", "--normalize-reward"),
-        ("bounds=[0,100]", "--squash"),
-        ("bounds=[-0.01,0.01]", "--squash"),
-        ("length=1000000", "--env-kwargs max_episode_steps="),
-        ("codes=true", "--wrappers FlattenObservation"),
+        ("size=1000", "normalize_obs=true"),
+        ("pay=0.00001", "normalize_reward=reward_rms"),
+        ("bounds=[0,100]", "rescale_actions=true"),
+        ("codes=true", "flatten_grids=true"),
     ],
 )
-def test_each_warning_names_an_option_that_silences_it(kwargs, remedy, capsys):
-    words = ["Odd-v0", "--env-kwargs", kwargs, "--steps", "200"]
+def test_what_training_handles_itself_is_named_and_is_no_problem(kwargs, choice, capsys):
+    assert cli.main(["check-env", "Odd-v0", "--env-kwargs", kwargs, "--steps", "200"]) == 0
+    assert choice in capsys.readouterr().out
+
+
+def test_the_warning_of_endless_episodes_names_an_option_that_silences_it(capsys):
+    words = ["Odd-v0", "--env-kwargs", "length=1000000", "--steps", "200"]
+    remedy = "--env-kwargs max_episode_steps="
     assert cli.main(["check-env", *words]) == 1
     (warning,) = [x for x in capsys.readouterr().out.splitlines() if x.startswith("warning: ")]
     assert remedy in warning
-    followed = (remedy + "20" * remedy.endswith("=")).split()
-    assert cli.main(["check-env", *words, *followed]) == 0
+    assert cli.main(["check-env", *words, *f"{remedy}20".split()]) == 0
     assert cli.main(["train", "a2c", *words, "--n-envs", "1", "--n-eval-episodes", "0"]) == 0
     assert capsys.readouterr().err.count(remedy) == 1
+
+
+def test_a_large_grid_of_codes_is_left_to_the_user(train, caplog):
+    space = spaces.Box(0, 255, (40, 40, 1), np.uint8)
+    train(env=lambda: toys.Toy(observation_space=space, observe=lambda: space.low + 3))
+    assert "values are at most 3" in caplog.text
 
 
 class Unseeded(Odd):

@@ -14,7 +14,7 @@ import caffepg
 from caffepg import process
 from caffepg.runs import checkpoints
 from tests import toys
-from tests.helpers import examples, refused
+from tests.helpers import UNSCALED, examples, refused
 
 
 def test_the_ring_keeps_the_latest_transitions_with_their_final_observations():
@@ -32,7 +32,7 @@ def test_the_ring_keeps_the_latest_transitions_with_their_final_observations():
 
 
 def test_a_sample_keeps_the_action_masks():
-    with caffepg.Agent(toys.Masked, n_envs=1) as agent:
+    with caffepg.Agent(toys.Masked, n_envs=1, **UNSCALED) as agent:
         replay, rollout = agent.replay_buffer(20), agent.collect(20)
         replay.add(rollout)
         by_obs = dict(zip(rollout.obs[:, 0], agent.log_probs(rollout)))
@@ -67,7 +67,7 @@ class Numbered(toys.Ragged):
     st.integers(1, 5),
 )
 def test_n_step_returns_follow_each_episode_across_rollouts(slots, rollouts, capacity, n_steps):
-    with caffepg.Agent(Numbered, n_envs=slots, net_arch=[2]) as agent:
+    with caffepg.Agent(Numbered, n_envs=slots, net_arch=[2], **UNSCALED) as agent:
         replay, latest = agent.replay_buffer(capacity), {}
         for steps in rollouts:
             rollout = agent.collect(steps)

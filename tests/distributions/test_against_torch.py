@@ -8,6 +8,7 @@ import caffepg
 from tests import toys
 from tests.helpers import (
     INPUT,
+    UNSCALED,
     dense,
     distance,
     flat,
@@ -82,7 +83,7 @@ def test_a_distribution(reference, way):
     space = spaces.MultiBinary(3) if reference is bernoulli else spaces.Box(-np.pi, np.pi, (3,))
     options = {"net": own_net(), "distribution": reference.__name__, "batch_size": 16, **way}
     env = toys.Random(action_space=space, observation_space=spaces.Box(-1, 1, (4,)))
-    with caffepg.Agent(env, outputs=("policy",), **options) as agent:
+    with caffepg.Agent(env, outputs=("policy",), **options, **UNSCALED) as agent:
         randomize(agent.policy, 0.7)
         rollout, w = agent.collect(40), tracked(agent.policy)
         weights = np.random.default_rng(0).normal(size=40)
@@ -99,7 +100,9 @@ def test_a_distribution(reference, way):
 def test_a_dict_of_three_kinds_with_a_mask(by_part, way):
     net = own_net(dense("bit", "fc", 1) + layer("chance", "Sigmoid", "bit"))
     options = {"blobs": {"stop": "chance"}, "distribution": {"aim": "von_mises"}, **way}
-    with caffepg.Agent(toys.Parts, outputs=("policy",), net=net, batch_size=16, **options) as agent:
+    with caffepg.Agent(
+        toys.Parts, outputs=("policy",), net=net, batch_size=16, **options, **UNSCALED
+    ) as agent:
         randomize(agent.policy, 0.7)
         rollout, w = agent.collect(5), tracked(agent.policy)
         weights = np.random.default_rng(0).normal(size=(40, 3 if by_part else 1))
@@ -138,7 +141,7 @@ def rnn(w, x, state):
 def test_through_time_from_a_stored_state_and_across_episodes_ends(cell, units, way):
     net, steps = written(recurrent_text(cell.__name__.upper(), units)), 14
     options = {"n_envs": 3, "batch_size": 2 * steps, "sequence_length": steps, **way}
-    with caffepg.Agent(toys.Ragged, net=net, **options) as agent:
+    with caffepg.Agent(toys.Ragged, net=net, **options, **UNSCALED) as agent:
         randomize(agent.policy, 0.7)
         before, rollout, w = agent.collect(steps), agent.collect(steps), tracked(agent.policy)
         weights, targets = np.random.default_rng(0).normal(size=(2, len(rollout)))

@@ -7,7 +7,7 @@ from scipy import stats
 
 import caffepg
 from tests import toys
-from tests.helpers import INPUT, dense, layer, randomize, refused, same_weights, written
+from tests.helpers import INPUT, UNSCALED, dense, layer, randomize, refused, same_weights, written
 
 OBS = np.zeros(1, np.float32)
 
@@ -91,7 +91,9 @@ def test_sde_holds_each_slots_noise(hold, runs):
 
 
 def test_sde_samples_have_the_density_that_it_reports():
-    with caffepg.Agent(toys.Seam(action_space=spaces.Box(-99, 99)), distribution="sde") as agent:
+    with caffepg.Agent(
+        toys.Seam(action_space=spaces.Box(-99, 99)), distribution="sde", **UNSCALED
+    ) as agent:
         randomize(agent.policy)
     policy = agent.policy
     mean = policy.act(OBS)

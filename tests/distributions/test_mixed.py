@@ -12,6 +12,7 @@ from caffepg.training.opening import in_memory
 from tests import toys
 from tests.helpers import (
     INPUT,
+    UNSCALED,
     dense,
     distance,
     examples,
@@ -48,7 +49,7 @@ def nested(inner):
 def test_any_nesting_gives_actions_of_its_space_and_their_log_probs(space, distribution):
     env = toys.Sign(action_space=space, reward=lambda action: 0.0)  # which checks each action
     options = {"distribution": distribution} if "Box" in str(space) else {}
-    with caffepg.Agent(env, **options) as agent:
+    with caffepg.Agent(env, **options, **UNSCALED) as agent:
         randomize(agent.policy)
         rollout = agent.collect(6)
         (batch,) = agent.batches(agent.samples(rollout.obs, rollout.actions))
@@ -68,7 +69,9 @@ def test_every_policy_gradient_learns_each_part(train, algorithm):
     options = {"steps": 6000, "n_envs": 16, "gamma": 0.0, "learning_rate": 0.01, "solver": "adam"}
     if algorithm in ("rloo", "grpo"):
         options["env_kwargs"] = {"length": 1}
-    policy = train(algorithm, PARTS, normalize_advantage=True, **options).policy
+    if algorithm == "qac":
+        options["steps"] = 12_000
+    policy = train(algorithm, PARTS, normalize_advantage=True, **options, **UNSCALED).policy
     action = policy.act(np.float32([[-0.8], [0.8]]), action_mask={"pick": [0, 1, 1]})
     assert action["pick"].tolist() == [1, 2] and action["stop"].tolist() == [[0], [1]]
     assert (action["aim"][1] - action["aim"][0] > 0.5).all()

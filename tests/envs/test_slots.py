@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import caffepg
 from caffepg import limits
 from tests import toys
-from tests.helpers import CAFFEPG, refused, same_weights, shell
+from tests.helpers import CAFFEPG, UNSCALED, refused, same_weights, shell
 
 FORMS = {
     "sync": SyncVectorEnv,
@@ -28,7 +28,7 @@ def test_every_autoreset_mode_gives_transitions_only(form, mode):
         [toys.Counter, lambda: toys.Counter(length=2, truncates=True)], autoreset_mode=mode
     )
     SyncVectorEnv([toys.Counter])  # This overwrites the mode in the shared metadata.
-    with caffepg.Agent(env) as agent:
+    with caffepg.Agent(env, **UNSCALED) as agent:
         rollouts = [agent.collect(5) for _ in range(3)]
     env.close()
     for slot, length in enumerate([3, 2]):
@@ -72,7 +72,7 @@ def test_a_vector_envs_nested_arrays_are_read_as_its_envs_values(mode):
     rollouts = []
     for form in ("sync", "wrapped"):
         env = FORMS[form]([Nested, lambda: Nested(length=2)], autoreset_mode=mode)
-        with caffepg.Agent(env) as agent:
+        with caffepg.Agent(env, **UNSCALED) as agent:
             rollouts.append(agent.collect())
     one_by_one, at_once = rollouts
     assert_array_equal(at_once.net_inputs["obs"], one_by_one.net_inputs["obs"])
@@ -98,7 +98,7 @@ def test_the_native_vector_form(train):
 
 def test_the_env_gets_a_clipped_action_and_the_rollout_keeps_the_sample():
     env = toys.Aim()
-    with caffepg.Agent(env, batch_size=None) as agent:
+    with caffepg.Agent(env, batch_size=None, **UNSCALED) as agent:
         rollout = agent.collect(64)
         assert rollout.actions.min() < 0
         assert_array_equal(env.received, rollout.actions.clip(0.5, 4))

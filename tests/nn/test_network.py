@@ -12,6 +12,7 @@ from threadpoolctl import threadpool_info
 import caffepg
 from tests.helpers import (
     INPUT,
+    UNSCALED,
     dense,
     flat,
     layer,
@@ -192,7 +193,7 @@ def test_each_backward_pass_sees_the_dropout_of_its_forward_pass():
 
 
 def test_a_caffemodel_is_loaded_and_a_layer_without_weights_is_named(train, caplog):
-    run = train()
+    run = train(**UNSCALED)
     options = {"outputs": ["value"], "weights": run.path / "model.caffemodel", "phase": "test"}
     values = caffepg.Network(run.path / "net.prototxt", **options).forward({"obs": X[:, :1]})
     assert_allclose(values["value"][:, 0], run.policy.value(X[:, :1]), atol=1e-6)

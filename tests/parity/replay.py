@@ -20,6 +20,7 @@ from caffepg.data.samples import Codecs
 from caffepg.envs.slots import EpisodeEnds
 from caffepg.training.opening import in_memory
 from caffepg.training.trainer import Trainer
+from tests.helpers import UNSCALED
 from tests.parity import off_policy_replay
 from tests.parity.off_policy_replay import Arrays, relative_error, under
 
@@ -99,7 +100,9 @@ def errors(name: str, **options: Any) -> dict[str, float]:
     """Return |ours − theirs| / |theirs| of the gradient, or of each net's change."""
     case, algorithm = cases()[name], name.split()[0]
     gradient, before = under(case, "gradient/"), under(case, "before/")
-    options = {**json.loads(str(case["options"])), **options}
+    options = {**UNSCALED, **json.loads(str(case["options"])), **options}
+    if algorithm == "qac":  # The reference is the plain method.
+        options.update(baseline="none", n_critic_updates=0)
     if "positions" in case:
         return off_policy_replay.errors(algorithm, case, options)
     if gradient:

@@ -251,8 +251,8 @@ def test_what_is_not_a_run_and_a_run_from_a_later_release(train, tmp_path):
             with refused("not a run directory"):
                 function(path)
     config = train(out="run").path / "config.yaml"
-    config.write_text(config.read_text().replace("format_version: 3", "format_version: 4"))
-    with refused("version 4", "upgrade"):
+    config.write_text(config.read_text().replace("format_version: 4", "format_version: 5"))
+    with refused("version 5", "upgrade"):
         caffepg.load("run")
 
 

@@ -72,4 +72,4 @@ def test_a_users_net_gets_the_channels_of_a_float_image_first(train):
 def test_an_image_that_is_nested_deeper_gets_a_notice(train, caplog):
     space = spaces.Tuple([toys.Square.observation_space, spaces.Discrete(2)])
     train(env=lambda: toys.Random(observation_space=space))
-    assert "flat and unscaled" in caplog.text
+    assert "reaches the net flat" in caplog.text

@@ -13,7 +13,7 @@ from caffepg import cli
 from caffepg.agent import env_journal
 from caffepg.runs import checkpoints
 from tests import toys
-from tests.helpers import ROOT, refused, same_weights, shell, untimed, written
+from tests.helpers import ROOT, UNSCALED, refused, same_weights, shell, untimed, written
 
 
 class Levels(toys.Ragged):
@@ -239,7 +239,7 @@ def test_the_attributes_of_a_native_vector_env():
 
 
 def test_a_failed_call_leaves_the_workers_usable():
-    with caffepg.Agent(Levels, n_envs=2, workers=2) as agent:
+    with caffepg.Agent(Levels, n_envs=2, workers=2, **UNSCALED) as agent:
         with refused("TypeError"):
             agent.envs.call("raise_level", "much")
         agent.envs.set_attr("reward", lambda action: 7.0)

@@ -84,9 +84,9 @@ def test_what_would_change_the_policy_is_refused(train):
     )
     for words, options in [
         ("other actions than its own", {"net": other}),
-        ("normalize_obs: False", {"normalize_obs": True}),
-        ("squash: False", {"squash": True}),
-        ("wraps an angle", {"distribution": "von_mises"}),
+        ("normalize_obs: True", {"normalize_obs": False}),
+        ("squash: False", {"squash": True, "rescale_actions": False}),
+        ("rescale_actions: True", {"distribution": "von_mises"}),
         ("has the space", {"frame_stack": 2}),
     ]:
         with refused("cannot start from source", words):

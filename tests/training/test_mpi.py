@@ -18,6 +18,7 @@ from tests import toys
 from tests.helpers import (
     CAFFEPG,
     ENVIRON,
+    UNSCALED,
     dense,
     distance,
     flat,
@@ -192,7 +193,9 @@ def test_ranks_that_make_different_calls_get_an_error_and_do_not_hang(program):
 
 def gradient_through_time(rank=None):
     """Save the gradient of five episodes. One rank has more episodes, and so more batches."""
-    with caffepg.Agent(RAGGED, net="lstm", n_envs=5, batch_size=24, sequence_length=12) as agent:
+    with caffepg.Agent(
+        RAGGED, net="lstm", n_envs=5, batch_size=24, sequence_length=12, **UNSCALED
+    ) as agent:
         randomize(agent.policy)
         rollout = agent.collect()
         rollout.raw_actions[:] = 0  # The ranks have sampled different actions.

@@ -174,7 +174,7 @@ def test_bad_input_leaves_nothing_behind(train, tmp_path, options, cause):
         ),
         ("a: " + "[" * 1000, "nesting"),
         ("gamma: !!python/name:os.getcwd", "line 1"),
-        ("format_version: 4", "upgrade"),
+        ("format_version: 5", "upgrade"),
     ],
 )
 def test_bad_config_file(train, text, cause):
@@ -191,13 +191,11 @@ def test_parameters_that_blow_up_are_not_saved(train):
 @pytest.mark.parametrize(
     "options, advice",
     [
-        ({"env": lambda: toys.Aim(action_space=spaces.Box(5, 35, (1,)))}, "squash"),
-        ({"env": lambda: toys.Aim(action_space=spaces.Box(-9, -3, (1,)))}, "squash"),
         ({"clip_reward": 10, "normalize_reward": True}, "Leave it out"),
         ({"env": lambda: toys.Aim(action_space=spaces.Box(-1, 4, (1,))), "clip_reward": 1}, None),
     ],
 )
-def test_a_default_that_cannot_learn_warns_and_gives_advice(train, caplog, options, advice):
+def test_clipping_before_the_normalisation_of_rewards_gets_advice(train, caplog, options, advice):
     train(**options)
     assert advice in caplog.text if advice else not caplog.text
 

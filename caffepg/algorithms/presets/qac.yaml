@@ -1,6 +1,6 @@
 # Tuned options by env id, or by a pattern.
 CartPole-v1:
-  steps: 1_000_000
+  steps: 500_000
   n_envs: 64
   n_steps: 16
   gamma: 0.98

@@ -10,7 +10,7 @@ from typing import Any
 from caffepg.backend.prototxt.graph import Graph
 from caffepg.errors import CaffePGError
 
-_KEEP_VALUES = ("Input", "Reshape", "Flatten", "Slice", "Split", "Concat")
+KEEP_VALUES = ("Input", "Reshape", "Flatten", "Slice", "Split", "Concat")
 
 
 def lookups(graph: Graph) -> list[tuple[Any, Graph]]:
@@ -25,7 +25,7 @@ def lookups(graph: Graph) -> list[tuple[Any, Graph]]:
             del before.net.layer[index:]
             path = before.pruned(layer.bottom)
             for step in path.layers:
-                if step.type not in _KEEP_VALUES:
+                if step.type not in KEEP_VALUES:
                     raise CaffePGError(
                         f"{graph.where(layer.name)}: its indices must come from an observation, "
                         f"unchanged, and they pass through the {step.type} layer {step.name!r}"

@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from caffepg import algorithms
+from caffepg.config.options import switched_off
 from caffepg.config.resolve import OptionSources
+from caffepg.config.settings import AgentSettings
 
 OFF_POLICY = ("sac", "td3", "ddpg", "dqn")
 _OF_THE_NET = ("critic_net", "blobs", "weights")
@@ -44,19 +46,27 @@ _OWN_FORMS = {
 }
 
 
+def unscaled(options: dict[str, Any]) -> dict[str, Any]:
+    """Return `options` without the scaling that caffepg would choose, which the peers lack."""
+    off = switched_off(AgentSettings)
+    return {**off, **{x: value for x, value in options.items() if x not in off or value}}
+
+
 def resolved(algorithm: str, options: dict[str, Any]) -> dict[str, Any]:
     """Return all of the algorithm's options, with `options` on top of the defaults."""
-    return vars(OptionSources(algorithms.find(algorithm).Settings, options).resolve())
+    return vars(OptionSources(algorithms.find(algorithm).Settings, unscaled(options)).resolve())
 
 
 def for_peers(algorithm: str, options: dict[str, Any]) -> dict[str, Any]:
     """Return the value of each shared option, and whether the peer `uses_copy` of our net."""
-    settings, defaults = resolved(algorithm, options), vars(algorithms.find(algorithm).Settings())
+    settings = resolved(algorithm, options)
+    defaults = unscaled(vars(algorithms.find(algorithm).Settings()))
     shared = (*OF_ALL, *SHARED[algorithm])
     del settings["features_extractor"]  # It makes our net the one that Stable-Baselines3 builds.
     for name, value in settings.items():
         is_schedule = name == "ent_coef" and isinstance(value, str) and algorithm != "sac"
-        if is_schedule or (name not in shared and value != defaults[name]):
+        is_our_statistic = name == "normalize_reward" and isinstance(value, str)
+        if is_schedule or is_our_statistic or (name not in shared and value != defaults[name]):
             raise SystemExit(f"Stable-Baselines3 has nothing like {name}={value}")
     of_the_net: tuple[str, ...] = _OF_THE_NET
     if algorithm in OFF_POLICY:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Sequence
 
 from caffepg.errors import CaffePGError, install_hint
-from caffepg.interop.compare.peer_options import for_peers, resolved
+from caffepg.interop.compare.peer_options import for_peers, resolved, unscaled
 
 
 class Library(NamedTuple):
@@ -61,8 +61,7 @@ def run(
     `_timing`. A peer's result has the seconds that it took to `compile`.
     """
     learning_starts = resolved(algorithm, options).get("learning_starts", 0)
-    if library != CAFFEPG:
-        options = for_peers(algorithm, options)
+    options = unscaled(options) if library == CAFFEPG else for_peers(algorithm, options)
     command = [*launcher, *python_for(library, peer_launcher), "-m", library.program]
     if cores:
         command = ["taskset", "-c", ",".join(map(str, cores)), *command]

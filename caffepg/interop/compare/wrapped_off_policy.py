@@ -12,7 +12,7 @@ from stable_baselines3.dqn import policies as dqn
 from stable_baselines3.sac import policies as sac
 from stable_baselines3.td3 import policies as td3
 
-from caffepg.interop.compare.wrapped_policy import OPTIONS_OF_THE_NET, raw_obs
+from caffepg.interop.compare.wrapped_policy import OPTIONS_OF_THE_NET, UNSCALED, raw_obs
 from caffepg.interop.portable.in_torch import TorchPolicy
 from caffepg.interop.portable.program import PortablePolicy
 from caffepg.training.opening import in_memory
@@ -27,7 +27,7 @@ class Copies(NamedTuple):
 def for_run(algorithm: str, env: str, options: dict[str, Any]) -> Copies:
     """Return the nets with the initial parameters of caffepg's run."""
     given = {name: options[name] for name in (*OPTIONS_OF_THE_NET, "n_critics") if name in options}
-    with in_memory(algorithm, env, buffer_size=1, **given) as trainer:
+    with in_memory(algorithm, env, buffer_size=1, **UNSCALED, **given) as trainer:
         policy, critic = trainer.agent.policy, vars(trainer.algorithm).get("critic")
     observations = policy.model.observations
     if critic:

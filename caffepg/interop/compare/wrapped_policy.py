@@ -10,17 +10,20 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first
 
 import caffepg
+from caffepg.config.options import switched_off
+from caffepg.config.settings import AgentSettings
 
 OPTIONS_OF_THE_NET = (
     *("seed", "net", "critic_net", "blobs", "weights", "net_arch", "activation"),
     *("ortho_init", "pytorch_init", "log_std_init", "env_kwargs", "wrappers", "frame_stack"),
 )
+UNSCALED = switched_off(AgentSettings)  # Stable-Baselines3's own wrapper does any normalising.
 
 
 def for_run(env: str, options: dict[str, Any]) -> tuple[torch.nn.Module, Any]:
     """Return the net with the initial parameters of caffepg's run, and the observation space."""
     given = {name: options[name] for name in OPTIONS_OF_THE_NET}
-    with caffepg.Agent(env, n_envs=1, **given) as agent:
+    with caffepg.Agent(env, n_envs=1, **UNSCALED, **given) as agent:
         model = agent.policy.model
     if model.recurrent_state or options["use_sde"]:
         raise SystemExit("a net of your own cannot be compared if it is recurrent or has use_sde")

@@ -9,6 +9,7 @@ import numpy as np
 from caffepg.agent.model import Model
 from caffepg.backend.prototxt.builder import Builder
 from caffepg.backend.prototxt.graph import Graph
+from caffepg.distributions.greedy import Greedy
 from caffepg.errors import CaffePGError, optional_import
 from caffepg.interop.portable import operators, trunk
 from caffepg.interop.portable.trunk import ACTION
@@ -22,6 +23,11 @@ def outputs_of(deployed: Graph) -> list[str]:
     return [ACTION, trunk.STATE_OUT] if trunk.STATE_OUT in deployed.blobs else [ACTION]
 
 
+def score_factor(model: Model) -> float:
+    """Return the factor that gives a greedy policy's scores the units of the env's rewards."""
+    return 1 / model.reward_factor if isinstance(model.distribution, Greedy) else 1.0
+
+
 def build(model: Model) -> Builder:
     """Return the deploy net with its parameters. Its batch size is 1, which a user may change."""
     distribution = model.distribution
@@ -30,7 +36,9 @@ def build(model: Model) -> Builder:
     except operators.UnsupportedLayer as error:
         cause = "cannot be exported, since a deployed net has stock layers only"
         raise CaffePGError(f"{error} {cause}") from None
-    distribution.deploy(net, blobs)
+    scores = distribution.deploy(net, blobs)
+    if score_factor(model) != 1:
+        net.layer("Power", scores, power_param={"scale": score_factor(model)})
     net.name_last(ACTION)
     net.graph.check_wiring()
     return net

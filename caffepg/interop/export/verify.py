@@ -14,7 +14,7 @@ from caffepg.backend.net import Net
 from caffepg.backend.params import of_layer
 from caffepg.backend.prototxt import heads
 from caffepg.errors import CaffePGError, log
-from caffepg.interop.export.deploy import outputs_of
+from caffepg.interop.export.deploy import outputs_of, score_factor
 from caffepg.interop.portable.trunk import STATE_IN, input_names, raw_shape, states_for
 from caffepg.spaces.observations import Inputs, width
 from caffepg.spaces.structure import choices, leaves, nested
@@ -158,7 +158,8 @@ def _random_case(policy: Policy, rng: np.random.Generator) -> tuple[Inputs, np.n
             inputs[STATE_IN] = np.hstack([net_inputs[name] for name in states])
             next_states = model.network.predict(tuple(states.values()), net_inputs, 1)
     outputs = model.network.predict(model.distribution.sample_blobs, net_inputs, 1)
-    return inputs, np.hstack([model.distribution.exported(outputs), *next_states])[0]
+    scores = model.distribution.exported(outputs) * score_factor(model)
+    return inputs, np.hstack([scores, *next_states])[0]
 
 
 def _near_the_runs(

@@ -38,11 +38,17 @@ class Case(NamedTuple):
         options = {**self.options, **more}
         if self.algorithm is None:
             with Agent(env, outputs=self.outputs, **options) as agent:
-                yield agent, None
+                yield _unnormalized(agent), None
         else:
             options.update(squash=True, n_critics=2, buffer_size=options["batch_size"])
             with in_memory(self.algorithm, env, **options) as trainer:
-                yield trainer.agent, vars(trainer.algorithm)["critic"]
+                yield _unnormalized(trainer.agent), vars(trainer.algorithm)["critic"]
+
+
+def _unnormalized(agent: Agent) -> Agent:
+    """Drop the normaliser, whose statistics would differ between a rollout and its reference."""
+    agent.model.normalizer = None
+    return agent
 
 
 def find(env: str, options: Mapping[str, Any]) -> list[Case]:

@@ -17,12 +17,14 @@ from caffepg.backend.prototxt import recurrent
 from caffepg.backend.prototxt.builder import Builder
 from caffepg.backend.prototxt.graph import Graph
 from caffepg.envs.normalizers import ObservationNormalizer
+from caffepg.errors import CaffePGError
 from caffepg.interop.portable import layers
 from caffepg.interop.portable.operators import UnsupportedLayer
 from caffepg.spaces.observations import Observations, is_numeric
 from caffepg.spaces.structure import choices, entries, leaves
 
 ACTION, STATE_IN, STATE_OUT = "action", "state_in", "state_out"
+_COARSEST_STEP = 0.1  # between neighbouring float32 inputs, in standard deviations
 
 
 class Source(Protocol):
@@ -115,8 +117,24 @@ def _preprocessed(net: Builder, model: Source, name: str) -> str:
         (mean, scale), flat = normalizer.affine[name], (math.prod(shape),)
         blob, blob_shape = blob if blob_shape == flat else net.reshape(blob, flat), flat
         limit = np.full(flat, normalizer.clip)
-        blob = net.clip(net.affine(net.affine(blob, 1, -mean), scale, 0), -limit, limit)
+        rounded = _in_float32(mean, scale)
+        centred = net.affine(blob, 1, -rounded)
+        blob = net.clip(net.affine(centred, scale, (rounded - mean) * scale), -limit, limit)
     return blob if blob_shape == shape else net.reshape(blob, shape)
+
+
+def _in_float32(mean: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """Round a normaliser's mean, and refuse observations that float32 cannot tell apart."""
+    rounded = mean.astype(np.float32)
+    error = np.spacing(np.abs(rounded)) * scale
+    if mean.dtype == np.float64 and error.max() > _COARSEST_STEP:
+        entry = error.argmax()
+        raise CaffePGError(
+            f"entry {entry} of the observation is {mean.flat[entry]:.10g} ± "
+            f"{1 / scale.flat[entry]:.3g}, and this copy of the policy takes float32, which cannot "
+            "tell such values apart. Have the env subtract a constant from that entry"
+        )
+    return rounded
 
 
 def _one_hot(net: Builder, blob: str, space: Any) -> str:

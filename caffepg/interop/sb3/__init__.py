@@ -15,6 +15,7 @@ from caffepg.agent import saving
 from caffepg.agent.build import build_model
 from caffepg.agent.policy import Policy
 from caffepg.agent.state import flatten
+from caffepg.config.options import switched_off
 from caffepg.config.resolve import OptionSources
 from caffepg.config.settings import AgentSettings
 from caffepg.envs.source import EnvSource
@@ -70,7 +71,11 @@ def from_sb3(
     setup = envs.setup_of(model, env, vec_normalize, options)
     algorithm = settings.algorithm_of(model)
     kind = algorithms.find(algorithm).Settings if algorithm else AgentSettings
-    given = {**settings.of_model(model, kind, setup.normalizers), **setup.normalizers.options()}
+    given = {
+        **switched_off(kind),
+        **settings.of_model(model, kind, setup.normalizers),
+        **setup.normalizers.options(),
+    }
     if any(is_byte_image(envs.parts(setup.space).get(x)) for x in setup.normalizers.statistics()):
         given["features_extractor"] = "flatten"  # Bytes that are no image can then be normalised.
     space = as_extracted(setup.space, OptionSources(kind, given).resolve())

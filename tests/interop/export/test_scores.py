@@ -16,7 +16,7 @@ import caffepg
 from caffepg.interop.export import export, runtimes
 from caffepg.interop.portable import layers, operators
 from tests import toys
-from tests.helpers import randomize, refused, written
+from tests.helpers import UNSCALED, randomize, refused, written
 from tests.interop.export import readers
 from tests.interop.export.nets import FILL, SHAPE, around, random_net, wired
 
@@ -33,7 +33,9 @@ def policy_of(text, scale=0.3):
         "action_space": spaces.Box(-1e9, 1e9, (3,)),
     }
     net = written(text + wired("log_std", "Power", "mean"))
-    policy = caffepg.Agent(lambda: toys.Random(**sizes), net=net, outputs=("policy",)).policy
+    policy = caffepg.Agent(
+        lambda: toys.Random(**sizes), net=net, outputs=("policy",), **UNSCALED
+    ).policy
     randomize(policy, scale)
     return policy
 
