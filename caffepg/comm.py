@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import functools
 import math
 import os
 import sys
@@ -16,7 +18,12 @@ import numpy as np
 from caffepg.errors import CaffePGError, optional_import
 
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")  # MPICH and Slurm's PMI; Open MPI
-_OTHER_SIGNS = ("PMI_PORT",)  # A launcher that does not tell the size sets these.
+_OTHER_SIGNS = ("PMI_PORT", "PMIX_RANK")  # A launcher that does not tell the size sets these.
+_SLURM_SIZE = "SLURM_STEP_NUM_TASKS"  # Without such a sign, Slurm's tasks are no MPI job.
+_DIFFERENT_PATHS = (
+    "the MPI ranks have taken different paths. Decide on numbers that are the same on every rank, "
+    "such as those of agent.mean"
+)
 
 
 class Comm:
@@ -61,14 +68,14 @@ class Comm:
 
 class _MPI(Comm):
     def __init__(self) -> None:
-        mpi = optional_import("mpi4py.MPI", "mpi")
+        mpi = self._mpi = optional_import("mpi4py.MPI", "mpi")
         self._world, self._in_place = mpi.COMM_WORLD, mpi.IN_PLACE
         self._largest = mpi.MAX
         # This form of the communicator can send objects above 2 GB, such as replay buffers.
         self._objects = optional_import("mpi4py.util.pkl5", "mpi").Intracomm(self._world)
         self.rank, self.size = self._world.rank, self._world.size
 
-    def _check_in_step(self, mark: int) -> None:
+    def _check_in_step(self, mark: int, cause: str = _DIFFERENT_PATHS) -> None:
         """Abort unless all ranks give the same `mark`, which is a call's topic or size.
 
         Ranks that make different calls would wait for each other forever, or mix their numbers.
@@ -76,11 +83,7 @@ class _MPI(Comm):
         extremes = np.array([mark, -mark])
         self._world.Allreduce(self._in_place, extremes, self._largest)
         if extremes[0] != -extremes[1]:
-            self._abort(
-                "the MPI ranks have taken different paths. Decide on numbers that are the same on "
-                "every rank, such as those of agent.mean",
-                status=2,
-            )
+            self._abort(cause, status=2)
 
     def allreduce(self, array: np.ndarray) -> np.ndarray:
         self._check_in_step(array.size)
@@ -126,17 +129,32 @@ class _MPI(Comm):
         time.sleep(0.2)  # This gives mpiexec time to pass the message on.
         self._world.Abort(status)
 
+    def leave(self) -> None:
+        """End the job if this rank exits while another is still calling caffepg."""
+        if not self._mpi.Is_finalized():
+            cause = "an MPI rank has ended its program, and another rank is still training"
+            self._check_in_step(-zlib.crc32(b"exit"), cause)
+
 
 def world() -> Comm:
     """Return the communicator of all ranks that the launcher has started."""
-    sizes = [os.environ.get(name, "") for name in _SIZE_VARIABLES]
-    promised = max((int(size) for size in sizes if size.isdigit()), default=1)
-    if promised == 1 and not any(name in os.environ for name in _OTHER_SIGNS):
+    has_sign = any(name in os.environ for name in _OTHER_SIGNS)
+    sizes = [os.environ.get(name, "") for name in (*_SIZE_VARIABLES, *[_SLURM_SIZE] * has_sign)]
+    promised = max((int(size) for size in sizes if size.isdigit()), default=None)
+    if promised == 1 or (promised is None and not has_sign):
         return Comm()
-    joined = _MPI()
-    if joined.size < promised:
+    joined = _joined()
+    if joined.size < (promised or 1):
         raise CaffePGError(
             f"a launcher has started {promised} ranks, and mpi4py's MPI sees {joined.size}. Use "
             "the mpiexec of the MPI that mpi4py was built for"
         )
     return joined if joined.size > 1 else Comm()
+
+
+@functools.lru_cache(maxsize=None)
+def _joined() -> _MPI:
+    joined = _MPI()
+    if joined.size > 1:
+        atexit.register(joined.leave)  # MPI's own exit would wait for the other ranks for ever.
+    return joined

@@ -25,11 +25,11 @@ def config_options(
     options: Mapping[str, Any], version: int, algorithm: str | None
 ) -> dict[str, Any]:
     """Return the options of a config file, with the values that the missing ones had then."""
-    earlier = {}
+    earlier: dict[str, Any] = {}
     if version < 2:  # A preset must not switch this on.
         earlier.update(use_sde=False)
     if version < 4:
-        earlier.update(rescale_actions=False, flatten_grids=False)
+        earlier.update(rescale_actions=False, flatten_grids=False, action_masks=True)
     if version < 4 and algorithm == "qac":
         earlier.update(baseline="none", n_critic_updates=0)
     return {**earlier, **options}
@@ -60,6 +60,9 @@ def model_description(saved: Data) -> Data:
         "float64_inputs": [],
         "fixed_epsilon": True,
         "reward_factor": 1.0,
+        "action_map": None,
+        "obeys_masks": True,
+        "longest_episode": 0,
         "rescale_actions": False,
         "clips_log_std": saved["squash"] and saved["critic"] is None,  # SAC's actor is such a net.
     }
@@ -83,7 +86,12 @@ def pickled_policy(state: Data) -> Data:
 
 
 def checkpoint_state(
-    state: Data, version: int, algorithm: str | None, options: Data, files: Mapping[str, Any]
+    state: Data,
+    version: int,
+    algorithm: str | None,
+    env: str | None,
+    options: Data,
+    files: Mapping[str, Any],
 ) -> Data:
     """Return the state of a checkpoint in the current format.
 
@@ -91,6 +99,7 @@ def checkpoint_state(
         state: The unpacked state.json, which this function may change.
         version: The format version in the checkpoint's config.yaml.
         algorithm: The algorithm that this file names.
+        env: The env id that this file names.
         options: The options in this file.
         files: The checkpoint's files.
     """
@@ -102,11 +111,15 @@ def checkpoint_state(
     state.setdefault("best_rank", None if best_score is None else [best_score, best_score])
     state.setdefault("recent_figures", [])
     state.setdefault("counts_games", False)
+    state.setdefault("scored_on", options.get("eval_env") or env)
+    state.setdefault("best_step", None)
     float_images = model_description(json.loads(files["model.json"]))["float_images"]
     for number, rank in enumerate(state["ranks"]):
         _complete_rank(rank, options["seed"] + number)
         for replay in tagged(rank["algorithm"], "$replay") if version < 3 else ():
             _replay_from_version_2(replay, float_images)
+        for replay in tagged([rank["algorithm"], rank["callbacks"]], "$replay"):
+            replay.setdefault("is_compact", False)
         for network in tagged(rank["algorithm"], "$network"):
             network.setdefault("number", None)
     return state
@@ -150,7 +163,12 @@ def _complete_rank(rank: Data, policy_seed: int) -> None:
     rank.setdefault("changed_options", {})
     for name in ("unrecorded", "callbacks", "env_changes"):
         rank.setdefault(name, [])
+    for change in rank["env_changes"]:
+        if "is_set" not in change:
+            change["is_set"] = change["data"][0] is not None
     collector = rank["collector"]
+    collector.setdefault("is_replayable", True)
+    collector["episodes"].setdefault("traces", [None] * len(collector["episodes"]["started"]))
     collector.setdefault("memory", [])
     collector.setdefault("started_at", 0)
     collector.setdefault("action_noise", 0.0)
@@ -161,7 +179,7 @@ def _replay_from_version_2(replay: Data, float_images: list[str]) -> None:
     if "frames" in replay:  # The ranks of version 1 share one buffer.
         return
     replay.update(frames={}, unfinished=[], clock=-1)
-    columns = replay["columns"]
+    columns = replay["columns"] = {n: x[:] for n, x in replay["columns"].items() if x is not None}
     if not columns:
         return
     columns["rewards"] = columns["rewards"].astype(np.float32)

@@ -1,4 +1,4 @@
-"""Manages process-wide state: locks, SIGINT and SIGTERM, and the limit of RAM."""
+"""Manages process-wide state: locks, SIGINT and SIGTERM."""
 
 from __future__ import annotations
 
@@ -6,17 +6,14 @@ import contextlib
 import ctypes
 import functools
 import os
-import resource
 import signal
 import threading
 import time
-from pathlib import Path
 from typing import Any, Callable, ContextManager, Iterator, NoReturn, TypeVar, cast
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _ECHO_SECONDS = 2  # Launchers often pass the same signal on twice.
 _PR_SET_PDEATHSIG = 1
-_RAM_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _lock = threading.RLock()
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -86,14 +83,3 @@ def deferred_signals() -> Iterator[list[int]]:
     finally:
         for number, handler in before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
-
-
-def ram_bytes() -> int:
-    """Return the machine's RAM, or any lower limit of this process or of its container."""
-    sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    limits = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
-    sizes += [limit for limit in limits if limit != resource.RLIM_INFINITY]
-    for path in _RAM_LIMITS:
-        with contextlib.suppress(OSError, ValueError):  # The text "max" stands for no limit.
-            sizes.append(int(Path(path).read_text()))
-    return min(sizes)

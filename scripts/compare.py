@@ -12,10 +12,11 @@ import argparse
 import json
 from pathlib import Path
 
-from caffepg import CaffePGError
+from caffepg import CaffePGError, own_files
 from caffepg.cli.training_flags import pairs
 from caffepg.interop.compare import comparison, formatting, peer_options
 from caffepg.report import plots
+from caffepg.runs import directory
 
 
 def peer_launcher() -> Path | None:
@@ -35,7 +36,7 @@ def main() -> None:
     parser.add_argument("--config", help="settings in YAML, ours or RL Baselines3 Zoo's")
     parser.add_argument("--set", type=pairs, nargs="+", default=[], metavar="KEY=VALUE")
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time; 1 for clean timings")
-    parser.add_argument("--out", type=Path, help="default: runs/compare-ALGO-ENV")
+    parser.add_argument("--out", type=Path, help="default: a new folder under runs/")
     args = parser.parse_args()
     if min(args.seeds, args.jobs) < 1:
         parser.error("--seeds and --jobs must be at least 1")
@@ -50,7 +51,7 @@ def main() -> None:
     except CaffePGError as error:
         parser.error(str(error))
 
-    out = args.out or Path("runs", f"compare-{args.algorithm}-{args.env.replace('/', '_')}")
+    out = args.out or directory.fresh_path("compare", args.algorithm, args.env)
     drawing = plots.figure(9, 3.4)
     for axes, against in zip(drawing.subplots(1, 2, sharey=True), ("steps", "seconds")):
         comparison.draw(axes, results, against)
@@ -58,11 +59,14 @@ def main() -> None:
     drawing.axes[0].legend(frameon=False)
     shown = f"median and range of {args.seeds} seeds" if args.seeds > 1 else "one seed"
     drawing.suptitle(f"{args.algorithm.upper()}, {args.env}: {shown}")
-    plots.save(drawing, out / "curves.png")
     raw = {"hardware": formatting.hardware(), "options": options, **results}
-    (out / "results.json").write_text(json.dumps(raw) + "\n")
     table = comparison.table(results, peer_options.for_peers(args.algorithm, options)["uses_copy"])
-    (out / "table.md").write_text(table)
+    contents = {
+        "curves.png": plots.encoded(drawing, "png"),
+        "results.json": f"{json.dumps(raw)}\n".encode(),
+        "table.md": table.encode(),
+    }
+    own_files.write(out, contents)
     print(table, f"written to {out}", sep="")
 
 

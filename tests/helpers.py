@@ -12,8 +12,8 @@ import pytest
 
 import caffepg
 from caffepg import CaffePGError
-from caffepg.config.options import switched_off
 from caffepg.agent import build
+from caffepg.config.options import switched_off
 from caffepg.training.opening import new_run
 
 ROOT = Path(__file__).resolve().parent.parent

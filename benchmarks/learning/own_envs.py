@@ -112,7 +112,7 @@ class InUnits(gym.Wrapper):
         self.observation_space = gym.spaces.Box(
             self._seen(seen.low), self._seen(seen.high), dtype=np.float64
         )
-        bounds = np.float32(np.array([taken.low, taken.high]) * units.action_factor)
+        bounds = np.array([taken.low, taken.high]) * np.float32(units.action_factor)
         self.action_space = gym.spaces.Box(*(bounds + np.float32(units.action_offset)))
         if is_discrete:
             self.action_space = gym.spaces.Discrete(len(task.choices))

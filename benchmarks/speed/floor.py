@@ -12,6 +12,7 @@ import numpy as np
 from benchmarks import report
 from benchmarks.speed import product_rate
 from benchmarks.speed.tasks import CORE, TASKS, TURNS, Task
+from caffepg.interop.compare.peer_options import unscaled
 from caffepg.training.opening import in_memory
 
 _SECONDS_IN_A_TURN = 0.2
@@ -56,7 +57,7 @@ def _time_calls(owner: Any, method: str, totals: dict[str, float], key: str) -> 
 def _measure(task: Task) -> tuple[list[float], tuple[int, int]]:
     """Return the seconds of a step and of each of its parts, and its FLOPs."""
     samples = []
-    with in_memory(task.algorithm, task.env, threads=1, **task.options) as trainer:
+    with in_memory(task.algorithm, task.env, threads=1, **unscaled(task.options)) as trainer:
         trainer.update()
         collector, solver = (
             trainer.agent._collector,

@@ -19,6 +19,7 @@ from benchmarks import report
 from benchmarks.peers import libraries
 from caffepg import algorithms
 from caffepg.interop.compare import formatting
+from caffepg.interop.compare.peer_options import unscaled
 from caffepg.training.opening import in_memory
 
 TURNS = 9
@@ -67,7 +68,7 @@ def ranks() -> None:
         speed = _turns("ranks", env, options, {}, launcher=["mpiexec", "-n", "2"])
 
     # Each rank keeps the work of one process, and adds one allreduce to each solver step.
-    with in_memory("ppo", env, **options) as trainer:
+    with in_memory("ppo", env, **unscaled(options)) as trainer:
         size = sum(array.nbytes for array in trainer.agent.model.params.values())
         compute = trainer.agent._learner.sampler.capacity / trainer.settings.n_epochs / speed
     rows = []

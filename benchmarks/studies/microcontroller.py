@@ -17,6 +17,7 @@ import numpy as np
 
 import caffepg
 from benchmarks import report
+from caffepg.interop.compare.peer_options import unscaled
 
 FLAGS = "-std=c99 -Os -mcpu=cortex-m4 -mthumb -mfloat-abi=hard -mfpu=fpv4-sp-d16"
 # The linker keeps only policy_forward and what that calls, which includes parts of libm.
@@ -45,7 +46,9 @@ def output(command: str, folder: str) -> str:
 
 def sizes(env: Any, options: dict[str, Any]) -> list[int]:
     """Return the bytes of flash, of static RAM and of stack that `policy_forward` needs."""
-    with caffepg.Agent(env, seed=0, **options) as agent, tempfile.TemporaryDirectory() as folder:
+    with caffepg.Agent(
+        env, seed=0, **unscaled(options)
+    ) as agent, tempfile.TemporaryDirectory() as folder:
         agent.collect(8)  # This gives a normaliser its statistics.
         caffepg.export(agent.policy, folder, c=True)
         output(f"gcc {FLAGS} {LINK} -fstack-usage -c policy.c", folder)

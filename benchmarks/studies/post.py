@@ -19,11 +19,13 @@ from benchmarks import report
 from caffepg.algorithms.reinforce import REINFORCE
 from caffepg.algorithms.rloo import RLOO
 from caffepg.interop.compare import intervals
+from caffepg.interop.compare.peer_options import unscaled
 from caffepg.interop.compare.recorder import peak_mb
 from caffepg.report import plots
 from caffepg.training.opening import in_memory
 
 SEEDS = range(10)
+UNSCALED = unscaled({})  # The post feeds the env's own numbers to the net.
 ENV = "CartPole-v1"
 LEARNING_RATES = {"sgd": 0.01, "adam": 7e-4}  # for one batch of the study of updates
 
@@ -43,7 +45,7 @@ def _with_errors(groups: list[Any]) -> tuple[np.ndarray, np.ndarray]:
 
 def _acting_speed(trajectories: int, seed: int, fast: bool) -> float:
     """Return the steps per second of a batch-20 net whose first slots hold trajectories."""
-    with caffepg.Agent(ENV, outputs=("policy",), seed=seed, fast=fast) as agent:
+    with caffepg.Agent(ENV, outputs=("policy",), seed=seed, fast=fast, **UNSCALED) as agent:
         net, outputs = agent.policy.model.network.make_net(["logits"], 20)
         envs, rng = [gym.make(ENV) for _ in range(trajectories)], np.random.default_rng(seed)
         obs, logits = np.zeros((20, 4), np.float32), outputs["logits"]
@@ -131,7 +133,7 @@ def _select_cost(actions: int, select: str) -> tuple[float, float]:
     """Return the milliseconds for an update of 64 rows, and the process's peak memory."""
     rng, times = np.random.default_rng(0), []
     options = {"select": select, "batch_size": 64, "ortho_init": False, "threads": 1}
-    with caffepg.Agent(_ManyActions(actions), outputs=("policy",), **options) as agent:
+    with caffepg.Agent(_ManyActions(actions), outputs=("policy",), **unscaled(options)) as agent:
         samples = agent.samples(rng.normal(size=(64, 4)), rng.integers(actions, size=64))
         for _ in range(max(5, 20_000 // (actions + 100))):
             began = time.perf_counter()
@@ -189,14 +191,16 @@ def variance() -> None:
         "reward-to-go minus V": REINFORCE(REINFORCE.Settings(baseline="value")),
         "GAE(0.95)": _GAE(caffepg.Settings()),
     }
-    with in_memory("ppo", ENV, steps=6000) as teacher:
+    with in_memory("ppo", ENV, steps=6000, **UNSCALED) as teacher:
         while not teacher.finished:
             teacher.update()
     variances: dict[str, list[float]] = {}
     means: dict[str, Any] = {}
     for seed in SEEDS:
         gradients: dict[str, list[np.ndarray]] = {name: [] for name in estimators}
-        with caffepg.Agent(ENV, seed=seed, n_envs=16, group_size=4, update="accumulate") as agent:
+        with caffepg.Agent(
+            ENV, seed=seed, n_envs=16, group_size=4, update="accumulate", **UNSCALED
+        ) as agent:
             agent.policy.set_params(teacher.agent.policy.params())
             for _ in range(40):
                 rollout = agent.collect()

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import dataclasses
 import math
 import os
+import weakref
 from typing import Any, Iterator, Mapping, Sequence, Union
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from caffepg import comm, estimators, kernels
+from caffepg import comm, estimators, kernels, trust
 from caffepg.agent import build, saving, scaling
 from caffepg.agent.base_agent import BaseAgent
 from caffepg.agent.batch import Batch, batches
@@ -68,6 +68,7 @@ class Agent(BaseAgent):
             "q" or `caffepg.Atoms` for a greedy policy, and "mean" for a deterministic one. Any
             other name is a blob of the net that is kept, and that `grads` in `Batch.backward` can
             train.
+        trust_code: As for `load`, for the run that `start_from` names.
         **options: The options of `train` for the env, the net and the solver, and `group_size`.
             No preset applies.
 
@@ -76,16 +77,22 @@ class Agent(BaseAgent):
     """
 
     def __init__(
-        self, env: Any, *, outputs: Sequence[Any] = ("policy", "value"), **options: Any
+        self,
+        env: Any,
+        *,
+        outputs: Sequence[Any] = ("policy", "value"),
+        trust_code: bool = False,
+        **options: Any,
     ) -> None:
         world = comm.world()
-        with world.guard(), contextlib.ExitStack() as stack:
+        with world.guard(), trust.trusting(trust_code), contextlib.ExitStack() as stack:
             setup = build.set_up(OptionSources(_Settings, options, EnvSource(env)), world, stack)
             super().__init__(setup, outputs, keeps_journal=False)
             self._stack.push(stack.pop_all())
         if world.rank == 0 and (choices := scaling.described(self.chosen)):
             log.info("the agent %s", choices)
-        atexit.register(self.close)  # Python would wait for the workers, and MPI for a rank.
+        # This runs at exit too, where Python would otherwise wait for the workers.
+        weakref.finalize(self, _close_in_owner, self._stack, os.getpid())
 
     def __enter__(self) -> Agent:
         self._require_open()
@@ -97,7 +104,6 @@ class Agent(BaseAgent):
         if not self._is_closed and exception[0] is None:
             self._comm.allgather(None, "closing")
         self._is_closed = True
-        atexit.unregister(self.close)
         self._stack.__exit__(*exception)
 
     def close(self) -> None:
@@ -141,6 +147,17 @@ class Agent(BaseAgent):
         """
         self._require_open()
         return scheduled(_SCHEDULE.convert(value), self._stats.remaining)
+
+    def sets_anew(self, option: str) -> bool:
+        """Tell whether an option that is only the first value of something learnt is to be applied.
+
+        Args:
+            option: The option's name.
+
+        Returns:
+            False if this run is a fine-tune, and has only inherited or repeated the earlier value.
+        """
+        return self._warm_start is None or self._warm_start.sets_anew(option, self._settings)
 
     # Data
 
@@ -645,6 +662,12 @@ class Agent(BaseAgent):
             settings = dataclasses.replace(self._settings, **self.chosen)
             saving.write(folder, self._policy, settings, state)
         self._comm.allgather(None, "saved")  # No rank may load the run before it is written.
+
+
+def _close_in_owner(stack: contextlib.ExitStack, owner: int) -> None:
+    """Close an agent that nothing refers to. A forked child must leave its parent's envs alone."""
+    if os.getpid() == owner:
+        stack.close()
 
 
 def _exploration(model: Model, epsilon: Any, action_noise: Any, noise_std: Any) -> Exploration:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from typing import Any, Callable, Mapping, Sequence, TypeVar
+from typing import Any, Callable, Collection, Mapping, Sequence, TypeVar
 
 import numpy as np
 
@@ -52,6 +52,7 @@ class BaseAgent:
         self._stack = contextlib.ExitStack()  # It has what closing the agent closes.
         self._lock = threading.RLock()  # Each call holds it, and each pass in the training net.
         self._is_closed = False
+        self._warm_start = setup.warm_start
         self._rng = np.random.default_rng([settings.seed, 2, comm.rank])
         self._advisor: Advisor | None = None
         self._before_rollout: Callable[[int | None], None] | None = None
@@ -223,7 +224,7 @@ class BaseAgent:
                     f"the run was saved by {len(ranks)} process(es), and {comm.size} resume it, "
                     "so its unfinished episodes start again"
                 )
-        self._journal.restore(own["env_changes"], self.state_reader())
+        self._journal.restore(own["env_changes"], self.state_reader(ranks))
         for rank in ranks[comm.rank :: comm.size]:  # The next step sums over the ranks.
             optimizer.add_unapplied(rank["gradients"])
         optimizer.has_gradients = ranks[0]["gradients"] is not None
@@ -231,9 +232,12 @@ class BaseAgent:
         self._networks.count = own["networks_made"]
         return own
 
-    def state_reader(self) -> StateReader:
+    def state_reader(self, ranks: Sequence[Any]) -> StateReader:
         """Return a reader that attaches stored networks and replay buffers to this agent."""
-        return StateReader(self._settings.seed, self._run_context, self._replay_buffer)
+        return StateReader(self._settings.seed, self._run_context, self._replay_buffer, ranks)
+
+    def refuse_lost_changes(self, without: Collection[str]) -> None:
+        self._journal.refuse_lost(without)
 
     def plan_replay(self, is_wanted: bool) -> int:
         """Decide whether unfinished episodes are replayed. Return all ranks' steps for that."""

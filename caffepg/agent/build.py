@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
+import functools
+import operator
 from pathlib import Path
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Collection, NamedTuple, Sequence
 
 import numpy as np
 
-from caffepg import distributions
+from caffepg import distributions, machine
 from caffepg.agent import scaling
 from caffepg.agent.collector import check_rollout_size
 from caffepg.agent.model import Model
@@ -19,10 +20,11 @@ from caffepg.agent.warm_start import WarmStart
 from caffepg.backend import blas, runtime
 from caffepg.backend.prototxt import solver_spec
 from caffepg.comm import Comm
-from caffepg.config import options
-from caffepg.config.options import scheduled
+from caffepg.config import effects, options
+from caffepg.config.options import Fact, scheduled
 from caffepg.config.resolve import OptionSources, S
 from caffepg.config.settings import AgentSettings
+from caffepg.envs import action_map, contract, global_random
 from caffepg.envs.normalizers import ObservationNormalizer
 from caffepg.envs.source import EnvSource
 from caffepg.envs.vec_env import VecEnv
@@ -47,6 +49,7 @@ class Setup(NamedTuple):
         stack: Closes the envs, and restores the BLAS threads.
         warm_start: The run that is fine-tuned, if there is one.
         checkpoint: The checkpoint that is resumed, if there is one.
+        given: The names of the options that the user has set for this very run.
     """
 
     settings: Any
@@ -56,6 +59,7 @@ class Setup(NamedTuple):
     stack: contextlib.ExitStack
     warm_start: WarmStart | None
     checkpoint: Checkpoint | None
+    given: Collection[str]
 
 
 def settings_of(sources: OptionSources[S]) -> S:
@@ -91,6 +95,8 @@ def set_up(
     check_rollout_size(settings.steps_per_rollout() or 1, size)
     runtime.caffe()  # The thread limit reaches only the BLAS libraries that are loaded.
     stack.enter_context(blas.threads(1))
+    step = int(checkpoint.path.name) if checkpoint else 0
+    stack.enter_context(global_random.seeded(settings.seed, comm.rank, step))
     vec_env = env_source.make_vec_env(
         size, settings.workers, settings.native_vector, settings.envpool
     )
@@ -103,7 +109,10 @@ def set_up(
             "out, or give a function that makes one env"
         )
     settings.check_spaces(vec_env.observation_space, vec_env.action_space)
-    return Setup(settings, env_source, vec_env, comm, stack, warm_start, checkpoint)
+    if checkpoint:
+        return Setup(settings, env_source, vec_env, comm, stack, None, checkpoint, ())
+    contract.refuse_statistics(vec_env)
+    return Setup(settings, env_source, vec_env, comm, stack, warm_start, None, sources.given())
 
 
 def own_slots(settings: AgentSettings, comm: Comm) -> range:
@@ -139,10 +148,13 @@ def model_for(setup: Setup, outputs: Sequence[Any]) -> tuple[Model, dict[str, An
     }
     if settings.normalize_reward is None:
         chosen["normalize_reward"] = scaling.reward_normalization(settings, model.outputs)
+    effects.check(settings, setup.given, facts_of(model))
+    if setup.vec_env.has_attr(action_map.ATTRIBUTE):
+        model.action_map = setup.vec_env.call(action_map.ATTRIBUTE)[0]
     if setup.comm.rank == 0:
         if setup.warm_start:
             setup.warm_start.warn_of_changes(settings, setup.env_source)
-        _warn_of_settings(settings, model)
+        _warn_of_settings(settings)
     return model, {name: chosen[name] for name in left_open}
 
 
@@ -163,7 +175,7 @@ def threads_for(setup: Setup, model: Model, batch_size: int) -> int:
     work = sum(array.size for array in model.params.values()) * batch_size
     if work < _THREADED_FROM or setup.comm.size > 1:
         return 1
-    return min(len(os.sched_getaffinity(0)), 8)
+    return min(machine.cpu_count(), 8)
 
 
 def build_model(
@@ -196,6 +208,7 @@ def build_model(
         observations = observations.for_normalizer()
     rng = np.random.default_rng([settings.seed, 0])
     model = Model(graph, observations, outputs, settings.fast, int(rng.integers(2**31)))
+    model.obeys_masks = settings.action_masks
     if normalizes:
         follows_sb3 = settings.features_extractor is not None
         model.normalizer = ObservationNormalizer(observations, has_fixed_epsilon=follows_sb3)
@@ -209,7 +222,8 @@ def build_model(
         initialization.make_orthogonal(graph, model.params, gains, rng)
     if warm_start:
         warm_start.copy_into(model)
-    for leaf in model.distribution.leaves:
+    is_learnt = warm_start and not warm_start.sets_anew("log_std_init", settings)
+    for leaf in () if is_learnt else model.distribution.leaves:
         leaf.initialize(graph, model.params, settings)
     if pretrained:
         pretrained.copy_into(model)
@@ -218,18 +232,26 @@ def build_model(
     return model
 
 
-def _warn_of_settings(settings: AgentSettings, model: Model) -> None:
-    """Warn of settings that are allowed, but that have no effect here."""
+def facts_of(model: Model) -> Fact:
+    """Return what is true of a model, among the things that options depend on."""
     leaves = model.distribution.leaves
-    if model.normalizer and not model.normalizer.affine:
+    holds = {
+        Fact.BOX: any(leaf.is_continuous for leaf in leaves),
+        Fact.SDE: any(leaf.name == "sde" for leaf in leaves),
+        Fact.RECURRENT: bool(model.recurrent_state),
+        Fact.NUMBERS: bool(model.observations.numeric_inputs),
+    }
+    return functools.reduce(operator.or_, (fact for fact in holds if holds[fact]), Fact(0))
+
+
+def _warn_of_settings(settings: AgentSettings) -> None:
+    """Warn of settings that are allowed, but that are hardly what was meant."""
+    learning_starts = getattr(settings, "learning_starts", 0)
+    if learning_starts >= settings.steps and getattr(settings, "gradient_steps", 0):
         log.warning(
-            "normalize_obs has no effect here, because it leaves images and an Embed layer's "
-            "indices as they are. A shipped net scales an image's values from 0 to 1 itself"
+            "this run ends before learning_starts (%d), so it learns nothing unless it is extended",
+            learning_starts,
         )
-    if settings.sequence_length and not model.recurrent_state:
-        log.warning("sequence_length is ignored, since the net has no recurrent layer")
-    if settings.sde_sample_freq > 0 and not any(leaf.name == "sde" for leaf in leaves):
-        log.warning("sde_sample_freq is ignored, since use_sde is not set")
     if settings.clip_reward and settings.normalize_reward is True:
         log.warning(
             "clip_reward clips the env's own rewards, before normalize_reward scales them. Leave "

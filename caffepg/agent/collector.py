@@ -13,6 +13,7 @@ repeats the changes, which are the calls that a callback has made through `agent
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from typing import Any, Iterator, Mapping, Sequence
 
@@ -73,13 +74,16 @@ class Collector:
         self._episodes = EpisodeTracker(settings.seed, own_slots, settings.slots_per_group())
         self._final_infos = FinalInfoReader(settings.info_keys)
         next_seed, keys = self._episodes.next_seed, self._final_infos.keys
-        self.slots = Slots(vec_env, *model.codecs, next_seed, keys, own_slots.start)
+        self.slots = Slots(
+            vec_env, *model.codecs, next_seed, keys, model.obeys_masks, own_slots.start
+        )
         self.slots.start()
         self._can_continue = True  # If this is False, the next rollout starts new episodes.
         # These two are set while a replay is due. The replay must end on the saved observations.
         self._saved_obs: Inputs | None = None
         self._pending_changes: list[Change] = []
         self._is_outdated = False  # whether the envs have been changed since their first reset
+        self._is_replayable = True  # An env that has once taken another path is not tried again.
         self._started_at = 0  # the clock at which all episodes were last started
         self._net, self._views = model.network.make_net(model.acting_blobs, vec_env.size)
         self._states = model.recurrent_state.zeros(vec_env.size)
@@ -148,12 +152,20 @@ class Collector:
             for name, array in normalizer(last).items():
                 rollout.net_inputs[name][len(rollout) :] = array
         ended = self._episodes.record(rollout)
+        if ended:
+            self._note_lengths(ended, buffer.ends)
         rollout.clocks = (first_clock, slots.clock)
         rollout.version = model.parameters.version
         rollout.episode_returns = np.array([episode.total for episode in ended])
         self._shape_rewards(rollout)
         rollout.infos = {key: rollout.infos[key] for key in info_keys}
         return (rollout, ended, *self._read_final_infos(buffer.ends, ended))
+
+    def _note_lengths(self, ended: list[Episode], all_ends: list[EpisodeEnds]) -> None:
+        """Tell the model how long episodes get, so that no evaluation cuts such episodes off."""
+        is_truncated = not all(all(ends.terminated) for ends in all_ends)
+        longest = math.inf if is_truncated else max(episode.length for episode in ended)
+        self._model.longest_episode = max(self._model.longest_episode, longest)
 
     def _read_final_infos(
         self, all_ends: list[EpisodeEnds], ended: list[Episode]
@@ -196,9 +208,11 @@ class Collector:
         if saved is not None or changes:
             self._saved_obs, self._pending_changes = None, []
             self._can_continue = False  # It stays False if an exception interrupts the replay.
-            arguments = (saved, changes, self._started_at)
+            is_possible = replaying.can_replay(self.slots, self._episodes)
+            arguments = (saved if self._is_replayable else None, changes, self._started_at)
             self._can_continue = replaying.replay(self.slots, self._episodes, *arguments)
             if saved is not None and not self._can_continue:
+                self._is_replayable &= not is_possible
                 log.warning(
                     "the env cannot be replayed from its seeds and actions, so the unfinished "
                     "episodes start again, and this run will differ from one that never stopped"
@@ -226,7 +240,7 @@ class Collector:
         self._saved_obs = self._saved_obs or {n: x.copy() for n, x in self.slots.obs.items()}
 
     def steps_to_replay(self) -> int:
-        will_replay = self._can_continue and self._saved_obs is not None
+        will_replay = self._is_replayable and self._can_continue and self._saved_obs is not None
         is_possible = replaying.can_replay(self.slots, self._episodes)
         return int(self._episodes.lengths.sum()) if will_replay and is_possible else 0
 
@@ -243,7 +257,11 @@ class Collector:
         slots = self.slots
         if n_steps == 1 and len(slots.idle) == slots.size:
             n_steps = 2  # A vector env spends the first step on resets.
-        sampling = Sampling(self._rng, slots.size, n_steps, epsilon, self._settings.sde_sample_freq)
+        hold = self._settings.sde_sample_freq
+        sampling = Sampling(self._rng, slots.size, n_steps, epsilon, hold)
+        if n_steps and n_steps < hold:  # A draw then outlasts a rollout, so the clock decides it.
+            stream = (self._settings.seed, 5, self._comm.rank)
+            sampling = sampling._replace(clock=slots.clock, stream=stream)
         noise = self._model.distribution.noise(sampling)
         return self._until_all_end(noise) if n_steps is None else noise
 
@@ -307,6 +325,7 @@ class Collector:
             "rng": self._rng.bit_generator.state,
             "clock": self.slots.clock,
             "obs": self._saved_obs or self.slots.obs,
+            "is_replayable": self._is_replayable,
             "mid_episode": self._can_continue,
             "started_at": self._started_at,
             "memory": list(self._states.values()),
@@ -335,6 +354,7 @@ class Collector:
 
     def _restore_statistics(self, state: Mapping[str, Any]) -> None:
         self.slots.clock = state["clock"]
+        self._is_replayable = state["is_replayable"]
         self.restore_reward_statistics(state["rewards"])
 
     def reward_statistics(self) -> dict[str, Any] | None:

@@ -17,7 +17,7 @@ class EnvAccess:
     The methods reach through wrappers and into worker processes. They do not reach the envs of an
     evaluation, unless that has to use the training envs, nor those of another MPI rank. A change
     before the first step starts the first episodes again. A run's checkpoint keeps the changes, and
-    a resumed run repeats them. A call without arguments counts as a change only if it returns None.
+    a resumed run repeats them. Every `call` counts as a change, and `get_attr` never does.
 
     Attributes:
         num_envs: The number of envs.
@@ -46,8 +46,7 @@ class EnvAccess:
             CaffePGError: An env has no such attribute, or the call has failed in a worker.
         """
         results = self._call(name, args, kwargs)
-        if args or kwargs or all(result is None for result in results):  # The rest are queries.
-            self._changed(Change(self._collector.slots.clock, name, None, args, kwargs))
+        self._changed(Change(self._collector.slots.clock, name, None, args, kwargs))
         return results
 
     @takes_turns

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import dataclasses
 import itertools
+import math
 import os
 import time
 from typing import Any, Callable, Mapping, NamedTuple, Sequence
@@ -16,7 +17,7 @@ from caffepg import limits
 from caffepg.agent.model import Model
 from caffepg.agent.policy import Policy
 from caffepg.config.options import whole_number
-from caffepg.envs import episode_scores, infos
+from caffepg.envs import episode_scores, global_random, infos
 from caffepg.envs.slots import Slots
 from caffepg.envs.source import EnvSource
 from caffepg.envs.vec_env import SerialVecEnv, VecEnv
@@ -25,6 +26,8 @@ from caffepg.errors import CaffePGError, log
 from caffepg.runs import directory
 
 _SECONDS_BETWEEN_LINES = 5
+_PATIENCE = 4  # An episode may be stuck for this many times the longest one that was seen to end.
+CUT = "cut_episodes"  # This metric counts the episodes that were cut off, if there are any.
 
 
 class EvalResult(NamedTuple):
@@ -115,7 +118,7 @@ def run_evaluation(
         with recording(source, directory.as_path(video)) as (filmed, write_frame):
             check_fits(policy, filmed, "the env")
             play(policy.model, filmed, dataclasses.replace(settings, episodes=1), write_frame)
-    with contextlib.ExitStack() as stack:
+    with global_random.seeded(settings.seed), contextlib.ExitStack() as stack:
         vec_env = make_envs(source, settings, stack)
         check_fits(policy, vec_env, "the env")
         return play(policy.model, vec_env, settings)
@@ -151,10 +154,22 @@ def play(
     model: Model, vec_env: VecEnv, settings: EvalSettings, watch: Callable[[], None] | None = None
 ) -> EvalResult:
     """Play episodes in `vec_env`, and call `watch` in each state that they pass through."""
+    with global_random.seeded(settings.seed):
+        return _play(model, vec_env, settings, watch)
+
+
+def _play(
+    model: Model, vec_env: VecEnv, settings: EvalSettings, watch: Callable[[], None] | None
+) -> EvalResult:
     returns: list[float] = []
     finals: list[dict[str, Any]] = []
     reader = infos.FinalInfoReader(settings.info_keys)
-    slots = Slots(vec_env, *model.codecs, lambda i: settings.seed + len(returns) + i, reader.keys)
+
+    def seed_of(slot: int) -> int:
+        return settings.seed + len(returns) + slot
+
+    slots = Slots(vec_env, *model.codecs, seed_of, reader.keys, model.obeys_masks)
+    longest = math.inf if vec_env.time_limit is not None else model.longest_episode
     cut, next_report = 0, time.monotonic() + _SECONDS_BETWEEN_LINES
     # Each slot plays one episode in each round, so that short episodes are not favoured.
     while len(returns) < settings.episodes:
@@ -162,7 +177,7 @@ def play(
         count = min(slots.size, settings.episodes - len(returns))
         slots.rest(range(count, slots.size))
         states, scores = model.recurrent_state.zeros(slots.size), _Scores(slots)
-        limit = _EpisodeLimit(vec_env.time_limit is not None, settings.max_steps)
+        limit = _EpisodeLimit(longest, settings.max_steps)
         # The noise follows from the round's first seed, so that an episode can be repeated alone.
         rng = np.random.default_rng([settings.seed + len(returns), 3])
         noise = itertools.repeat(None)
@@ -182,14 +197,16 @@ def play(
         unfinished = [slot for slot in range(count) if slot not in scores.finals]
         finals += [*scores.finals.values(), *copy.deepcopy(vec_env.infos(unfinished, reader.keys))]
         cut += len(unfinished)
+        longest = max(longest, 0 if unfinished else limit.steps)
         returns += scores.totals[:count].tolist()
     if cut and not settings.max_steps:
         log.warning(
-            "%d episode(s) were cut off, after %s steps or %s with no new observation. Give the "
-            "env a time limit, as with env_kwargs max_episode_steps=N",
-            *(cut, f"{limits.EPISODE_STEPS:,}", f"{limits.STUCK_STEPS:,}"),
+            "%d episode(s) were cut off, since they had stopped giving new observations or had %s "
+            "steps. Give the env a time limit, as with env_kwargs max_episode_steps=N",
+            *(cut, f"{limits.EPISODE_STEPS:,}"),
         )
-    return EvalResult(np.array(returns), infos.means(reader.metrics(finals)))
+    metrics = infos.means(reader.metrics(finals))
+    return EvalResult(np.array(returns), {**metrics, CUT: cut} if cut else metrics)
 
 
 class _Scores:
@@ -235,24 +252,26 @@ class _EpisodeLimit:
     """Cuts episodes off at `max_steps`, or when they have stopped giving new observations.
 
     A deterministic policy can repeat the same steps for ever in an env that has no time limit.
+    `longest` is the longest episode that was seen to end, which is infinite with a time limit.
     """
 
-    def __init__(self, has_time_limit: bool, max_steps: int | None) -> None:
-        self._looks_for_loops = not (has_time_limit or max_steps)
+    def __init__(self, longest: float, max_steps: int | None) -> None:
+        self._looks_for_loops = not (longest == math.inf or max_steps)
+        self._patience = max(limits.STUCK_STEPS, _PATIENCE * longest)
         self._max_steps = max_steps or limits.EPISODE_STEPS
-        self._steps = self._last_new = 0
+        self.steps = self._last_new = 0
         self._seen: set[int] = set()
 
     def allows_step(self, slots: Slots) -> bool:
         """Count a step, and return whether the episodes may take it."""
-        self._steps += 1
+        self.steps += 1
         if self._looks_for_loops:
             playing = [slot for slot in range(slots.size) if slot not in slots.idle]
             for slot in playing:
                 seen = hash((slot, *(array[slot].tobytes() for array in slots.obs.values())))
                 if seen not in self._seen:
                     self._seen.add(seen)
-                    self._last_new = self._steps
-            if self._steps > self._last_new + limits.STUCK_STEPS:
+                    self._last_new = self.steps
+            if self.steps > self._last_new + self._patience:
                 return False
-        return self._steps <= self._max_steps
+        return self.steps <= self._max_steps

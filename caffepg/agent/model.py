@@ -19,6 +19,7 @@ from caffepg.data.rollout import Rollout
 from caffepg.data.samples import Samples
 from caffepg.distributions.base import Mask, Sampling
 from caffepg.distributions.greedy import EPSILON, Greedy
+from caffepg.envs.action_map import ActionMap
 from caffepg.envs.normalizers import ObservationNormalizer
 from caffepg.errors import CaffePGError
 from caffepg.nn.base_network import BaseNetwork
@@ -40,6 +41,10 @@ class Model:
         network: The net with the head of its distribution.
         params: A view of each parameter.
         reward_factor: Dividing the net's values by this number gives them the rewards' own units.
+        action_map: What the run's wrappers do to an action, if they only rescale or clip it.
+        obeys_masks: Whether the env's action masks are used.
+        longest_episode: The steps of the longest episode that has ended in training. It is infinite
+            once the env has truncated an episode, since the env then has a time limit of its own.
     """
 
     def __init__(
@@ -51,6 +56,9 @@ class Model:
         self.recurrent_state, self.output_blobs = RecurrentState(graph), outputs.blobs
         self.normalizer: ObservationNormalizer | None = None
         self.reward_factor = 1.0
+        self.action_map: ActionMap | None = None
+        self.obeys_masks = True
+        self.longest_episode = 0.0
         self.parameters = Parameters(graph.bind(1), fast, seed)
         self.params, with_head = self.parameters.arrays, graph.copy()
         self.distribution.add_head(with_head, has_mask=True)
@@ -192,7 +200,7 @@ class Model:
             self.observations,
             self.outputs,
             self.normalizer,
-            self.reward_factor,
+            {name: getattr(self, name) for name in model_format.OF_THE_ENV},
             self.parameters.fast,
         )
         return model_format.write(stored, self.params)
@@ -205,7 +213,7 @@ class Model:
         stored = model_format.read(files, origin, source)
         model = cls(stored.graph, stored.observations, stored.outputs, stored.fast)
         model.normalizer = stored.normalizer
-        model.reward_factor = stored.reward_factor
+        vars(model).update(stored.of_the_env)
         model_format.read_params(files, origin, stored.graph, model.params)
         return model
 

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import Mapping, NamedTuple
+from typing import Any, Mapping, NamedTuple
 
 from caffepg import distributions, migrate
 from caffepg.backend.params import Params, load_caffemodel, to_caffemodel
 from caffepg.backend.prototxt import python_layers, spec
 from caffepg.backend.prototxt.graph import Graph
+from caffepg.envs.action_map import ActionMap
 from caffepg.envs.normalizers import ObservationNormalizer
 from caffepg.nn.outputs import Outputs
 from caffepg.spaces import structure
 from caffepg.spaces.compatibility import is_rescaled
 from caffepg.spaces.observations import Observations
+
+# These attributes of a model are stored as they are.
+OF_THE_ENV = ("reward_factor", "action_map", "obeys_masks", "longest_episode")
 
 
 class StoredModel(NamedTuple):
@@ -24,7 +28,7 @@ class StoredModel(NamedTuple):
     observations: Observations
     outputs: Outputs
     normalizer: ObservationNormalizer | None
-    reward_factor: float
+    of_the_env: dict[str, Any]
     fast: bool
 
 
@@ -41,7 +45,7 @@ def write(model: StoredModel, params: Params) -> dict[str, bytes]:
         "normalizer": model.normalizer and model.normalizer.state(),
         "clip_obs": model.normalizer and model.normalizer.clip,
         "fixed_epsilon": model.normalizer and model.normalizer.has_fixed_epsilon,
-        "reward_factor": model.reward_factor,
+        **model.of_the_env,
         "action_space": structure.describe(actions.space),
         "squash": actions.squash,
         "rescale_actions": is_rescaled(actions),
@@ -83,9 +87,9 @@ def read(files: Mapping[str, bytes], origin: str, source: Path | None) -> Stored
     if saved["normalizer"] is not None:
         normalizer = ObservationNormalizer(observations, saved["clip_obs"], saved["fixed_epsilon"])
         normalizer.restore(saved["normalizer"])
-    return StoredModel(
-        graph, observations, outputs, normalizer, saved["reward_factor"], saved["fast"]
-    )
+    of_the_env = {name: saved[name] for name in OF_THE_ENV}
+    of_the_env["action_map"] = saved["action_map"] and ActionMap(*saved["action_map"])
+    return StoredModel(graph, observations, outputs, normalizer, of_the_env, saved["fast"])
 
 
 def read_params(files: Mapping[str, bytes], origin: str, graph: Graph, params: Params) -> None:

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any, Callable, Mapping
 
 import numpy as np
 
+from caffepg import files, limits
 from caffepg.agent.model import Model
 from caffepg.agent.warm_start import WarmStart
+from caffepg.backend.params import Params, load_caffemodel, of_layer, stored_blobs
 from caffepg.backend.prototxt.graph import Graph
 from caffepg.config.convert import is_own_file
 from caffepg.config.settings import AgentSettings
+from caffepg.errors import log
 from caffepg.nn import initialization, net_file
 from caffepg.nn.critic import critic_graph
 from caffepg.nn.network import Network, RunContext
@@ -53,7 +57,7 @@ class NetworkFactory:
         if initialize:
             initialize(network, np.random.default_rng(seed))
         if self._warm_start:
-            self._warm_start.copy_into_network(network)
+            self._warm_start.copy_into_network(network, is_critic=initialize is not None)
         return network
 
     def critic(self, actor: Model, count: int, batch_size: int) -> Network:
@@ -69,6 +73,8 @@ class NetworkFactory:
                 initialization.make_orthogonal(network.graph, params, gains, rng)
             elif is_shipped:
                 initialization.fill_as_pytorch(network.graph, params, rng)
+            if settings.weights:
+                _load_into_each(Path(settings.weights), network, count)
             net_file.refuse(initialization.learning_problems(network.graph, params, outputs))
 
         options = {
@@ -82,3 +88,22 @@ class NetworkFactory:
         network = self.network(graph, options, initialize)
         self.critic_graphs.append(network.graph.pruned(["q"]))
         return network
+
+
+def _load_into_each(weights: Path, critic: Network, count: int) -> None:
+    """Give each of a critic's Q-functions the layers that a caffemodel has for its file."""
+    data = files.read_bytes(weights, limits.MODEL_BYTES)
+    stored = stored_blobs(data, str(weights))
+    for prefix in (f"q{number}/" for number in range(count)):
+        graph = critic.graph.emptied()
+        params: Params = {}
+        for layer in critic.graph.copy().layers:
+            name = layer.name[len(prefix) :]
+            if layer.name.startswith(prefix) and name in stored:
+                blobs = of_layer(critic.parameters.arrays, layer.name)
+                params.update({f"{name}.{index}": blob for index, blob in enumerate(blobs)})
+                layer.name = name
+                graph.add(layer)
+        if params:
+            matched, _ = load_caffemodel(graph, params, data, str(weights))
+            log.info("%s: loaded the critic's %s", weights, ", ".join(matched))

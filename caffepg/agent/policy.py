@@ -266,7 +266,7 @@ def encode(model: Model, obs: Any, action_mask: Any = None, to_act: bool = True)
     if bad is not None:
         raise CaffePGError(f"observation {bad} holds NaN or infinity")
     masks = None
-    if action_mask is None and to_act:
+    if action_mask is None and to_act and model.obeys_masks:
         masks = model.observed_masks.of(batch)
     elif action_mask is not None:
         is_nested = isinstance(action_mask, tuple) and bool(model.distribution.parts)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import collections
-import functools
 import math
-from typing import Mapping, Sequence
+from typing import Any, Mapping, Sequence
 
 import numpy as np
 
 from caffepg import limits
-from caffepg.data.episodes import EpisodeTracker
+from caffepg.data.episodes import EpisodeTracker, trace_of
 from caffepg.envs.changes import Change
 from caffepg.envs.slots import Slots
 from caffepg.errors import log
@@ -28,6 +27,8 @@ def replay(
     started_at: int,
 ) -> bool:
     """Play the unfinished episodes again, and make each change at its own step.
+
+    No further action is sent once an observation differs from the recorded one.
 
     Args:
         slots: The envs.
@@ -51,9 +52,19 @@ def replay(
 
     def replays(slot: int) -> bool:
         first = slots.clock - int(episodes.lengths[slot])
-        before_step = functools.partial(change_until, slot, first)
-        before_step(0 if first == started_at else -1)
-        earned = slots.replay(slot, episodes.seed(slot), episodes.actions(slot), before_step)
+        traces = episodes.traces(slot)
+        tolerance = 0 if traces is None else _tolerance(traces)
+
+        def may_step(step: int) -> bool:
+            if traces is not None:
+                seen = trace_of(slots.obs, slot, slot + 1)[0]
+                if (np.abs(seen - traces[step]) > tolerance).any():
+                    return False
+            change_until(slot, first, step)
+            return True
+
+        change_until(slot, first, 0 if first == started_at else -1)
+        earned = slots.replay(slot, episodes.seed(slot), episodes.actions(slot), may_step)
         return earned is not None and bool(np.isclose(earned, episodes.returns[slot]))
 
     waiting = [collections.deque(changes) for _ in range(slots.size)]
@@ -61,6 +72,13 @@ def replay(
     for slot in range(slots.size):
         change_until(slot, 0, math.inf)
     return has_earned_alike and _are_alike(slots.obs, expected)
+
+
+def _tolerance(traces: np.ndarray) -> Any:
+    """Return how far another machine's rounding may move each entry. A checksum must be equal."""
+    if traces.dtype.kind != "f":
+        return 0
+    return 1e-4 * np.ptp(traces, axis=0) + 4 * np.spacing(np.abs(traces).max(axis=0))
 
 
 def _are_alike(found: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarray]) -> bool:

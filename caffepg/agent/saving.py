@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from caffepg import trust
 from caffepg.agent.model import Model
 from caffepg.agent.policy import Policy
 from caffepg.config import config_file
@@ -15,25 +16,28 @@ from caffepg.errors import CaffePGError
 from caffepg.runs import checkpoints, directory
 
 
-def load(path: str | os.PathLike[str], best: bool = False) -> Policy:
+def load(path: str | os.PathLike[str], best: bool = False, *, trust_code: bool = False) -> Policy:
     """Load the policy of a run from its newest intact checkpoint.
 
     Args:
         path: The run directory.
         best: Whether to load the model with the best evaluation score, instead of the last model.
+        trust_code: Whether to run the Python files inside the run's folder, such as its Python
+            layers. Otherwise such a file runs only if it equals your own module of that name.
 
     Returns:
         The policy, with its observation normaliser.
 
     Raises:
         CaffePGError: `path` is not a run or has no intact checkpoint, or `best` is set and the run
-            has never been evaluated.
+            has never been evaluated, or the run needs code that is not trusted.
     """
-    checkpoint, saved = directory.open_run(path)
-    contents = checkpoint.under(directory.BEST) if best else checkpoint.files
-    if not contents:
-        raise CaffePGError(f"{path} has no best model yet; a run keeps one if eval_freq is set")
-    model = Model.from_files(contents, str(checkpoint.path), checkpoint.source)
+    with trust.trusting(trust_code):
+        checkpoint, saved = directory.open_run(path)
+        contents = checkpoint.under(directory.BEST) if best else checkpoint.files
+        if not contents:
+            raise CaffePGError(f"{path} has no best model yet; a run keeps one if eval_freq is set")
+        model = Model.from_files(contents, str(checkpoint.path), checkpoint.source)
     return Policy(model, EnvSource(saved.env).with_options(saved.options), saved.options["seed"])
 
 

@@ -9,10 +9,11 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 import numpy as np
 
+from caffepg import migrate
 from caffepg.agent.model import Model
 from caffepg.agent.policy import Policy
 from caffepg.data.replay import ReplayBuffer
@@ -25,27 +26,34 @@ _PLAIN = (type(None), bool, int, float, str, bytes)
 
 def flatten(value: Any) -> Any:
     """Return `value` in a form that `checkpoints.pack` can store."""
+    try:
+        return _flattened(value)
+    except RecursionError:
+        raise CaffePGError("state() holds something that contains itself") from None
+
+
+def _flattened(value: Any) -> Any:
     kind = type(value)
     if kind in _PLAIN or (kind is np.ndarray and not value.dtype.hasobject):
         return value
     if isinstance(value, np.generic):
         return {"$scalar": np.asarray(value)}
     if kind is list:
-        return [flatten(item) for item in value]
+        return [_flattened(item) for item in value]
     if kind is tuple:
-        return {"$tuple": flatten(list(value))}
+        return {"$tuple": _flattened(list(value))}
     if kind is collections.deque:
-        return {"$deque": flatten([list(value), value.maxlen])}
+        return {"$deque": _flattened([list(value), value.maxlen])}
     if kind is dict:
         if all(type(key) is str and not key.startswith("$") for key in value):
-            return {key: flatten(item) for key, item in value.items()}
-        return {"$items": flatten(list(value.items()))}
+            return {key: _flattened(item) for key, item in value.items()}
+        return {"$items": _flattened(list(value.items()))}
     if kind is np.random.Generator:
-        return {"$generator": flatten(value.bit_generator.state)}
+        return {"$generator": _flattened(value.bit_generator.state)}
     if kind is Policy:
         return {"$policy": value.model.to_files()}
     if kind is Network:
-        return {"$network": flatten(value.to_state())}
+        return {"$network": _flattened(value.to_state())}
     if kind is ReplayBuffer:
         return {"$replay": value.state()}
     raise CaffePGError(
@@ -63,11 +71,19 @@ class StateReader:
         seed: Seeds the sampling of a policy.
         run: What a network shares with the agent.
         replay_buffer: Makes an empty buffer, given its capacity and `renormalize`.
+        ranks: The state of each rank that has saved the checkpoint.
     """
 
     seed: int
     run: RunContext
     replay_buffer: Callable[[int, bool], ReplayBuffer]
+    ranks: Sequence[Any]
+
+    def _of_all_ranks(self, replay: Any) -> list[Any]:
+        """Return the stored buffer that each rank has in the place of `replay`."""
+        by_rank = [migrate.tagged([x["algorithm"], x["callbacks"]], "$replay") for x in self.ranks]
+        index = next(i for own in by_rank for i, other in enumerate(own) if other is replay)
+        return [own[index] if index < len(own) else replay for own in by_rank]
 
     def rebuild(self, value: Any) -> Any:
         if isinstance(value, list):
@@ -83,7 +99,7 @@ class StateReader:
             return Policy(model, EnvSource(), self.seed)
         if tag == "$replay":
             replay = self.replay_buffer(value[tag]["capacity"], "renormalize" in value[tag])
-            replay.restore(value[tag])
+            replay.restore(self._of_all_ranks(value[tag]), self.run.comm.rank)
             return replay
         content = self.rebuild(value[tag])
         if tag == "$network":

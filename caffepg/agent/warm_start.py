@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Collection
 
 import numpy as np
 
@@ -22,19 +22,28 @@ _UNITS_OF_VALUES = ("gamma", "normalize_reward", "reward_scale", "clip_reward")
 class WarmStart:
     """The newest intact checkpoint of the run that a new run starts from."""
 
-    def __init__(self, path: Any) -> None:
+    def __init__(self, path: Any, arguments: Collection[str]) -> None:
+        self._arguments = arguments
         self.path = directory.as_path(path)
         self._checkpoint, config = directory.open_run(self.path)
         state = directory.state_of(self._checkpoint, config)
         self._state = state["ranks"][0] if "ranks" in state else state
-        self.run = EarlierRun(self.path, config, imported=state.get("inherited", ()))
+        changed = self._state.get("changed_options", {})
+        adapted = {name: x for name, x in changed.items() if isinstance(x, (int, float, str))}
+        self.run = EarlierRun(self.path, config, state.get("inherited", ()), adapted)
         self._has_critic = False  # whether estimates of the return have been copied
 
     @classmethod
     def named_in(cls, sources: OptionSources[Any]) -> WarmStart | None:
         """Open the run that the option `start_from` names, if that is set."""
         path = sources.start_from()
-        return cls(path) if path else None
+        return cls(path, () if sources.are_saved else sources.arguments) if path else None
+
+    def sets_anew(self, name: str, settings: AgentSettings) -> bool:
+        """Return whether an option is an argument, or differs from the earlier run's."""
+        return name in self._arguments or getattr(settings, name) != self.run.config.options.get(
+            name
+        )
 
     def warn_of_changes(self, settings: AgentSettings, env: EnvSource) -> None:
         """Warn of the options that are allowed to differ, but that undo some of what was learnt."""
@@ -45,7 +54,7 @@ class WarmStart:
             changes.append(f"its wrappers {missing} are left out")
         if dropped := [x for x in saved["env_kwargs"] if x not in settings.env_kwargs]:
             changes.append(f"its env_kwargs {dropped} are left out")
-        if settings.log_std_init is not None:
+        if settings.log_std_init is not None and self.sets_anew("log_std_init", settings):
             changes.append("log_std_init replaces the deviation that it has learnt")
         for name in _UNITS_OF_VALUES if self._has_critic else ():
             if name in saved and saved[name] != getattr(settings, name):
@@ -73,6 +82,7 @@ class WarmStart:
         if source.normalizer:
             model.normalizer = source.normalizer.for_observations(model.observations)
 
+        model.longest_episode = source.longest_episode
         shapes = {name: array.shape for name, array in model.params.items()}
         kept = {name: w for name, w in source.params.items() if shapes.get(name) == w.shape}
         model.parameters.assign(kept)
@@ -83,7 +93,7 @@ class WarmStart:
         start = f"starting from {self.path}, at its step {int(checkpoint.path.name):,}"
         log.info("%s%s", start, f"; these layers are new: {', '.join(fresh)}" if fresh else "")
 
-    def copy_into_network(self, network: Network) -> None:
+    def copy_into_network(self, network: Network, is_critic: bool) -> None:
         """Copy the parameters of the network that the earlier run made at the same point, if any.
 
         Nothing is copied unless the two have the same parameters.
@@ -93,10 +103,8 @@ class WarmStart:
             if saved["number"] == network.number and shapes == network.parameters.shapes:
                 network.set_params(saved["params"])
                 return
-        origin = network.graph.origin
-        log.warning(
-            "%s has no network like the one from %s, which starts afresh", self.path, origin
-        )
+        what = "the critic" if is_critic else f"the network from {network.graph.origin}"
+        log.warning("%s has nothing like %s, which starts afresh", self.path, what)
 
     def _check_acts_alike(self, source: Model, model: Model) -> None:
         """Raise CaffePGError unless both models choose the same actions."""

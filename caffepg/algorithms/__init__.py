@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from caffepg import process
+from caffepg import process, trust
 from caffepg.algorithms.base import Algorithm
 from caffepg.config import options
 from caffepg.config.settings import Settings
@@ -113,6 +113,7 @@ def imported(name: str) -> Any:
         raise CaffePGError(f"{name} names a file; name its module, as in mine:Mine for mine.py")
     with process.global_lock():
         importlib.invalidate_caches()  # The file may be newer than this process.
+    trust.check_import(module_name)
     try:
         found = importlib.import_module("__main__" if module_name == _main_name() else module_name)
         return functools.reduce(getattr, path.split("."), found)

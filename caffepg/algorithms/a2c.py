@@ -14,7 +14,10 @@ class A2C(caffepg.Algorithm):
     @dataclass
     class Settings(caffepg.PolicyGradientSettings):
         n_steps: int = option(
-            5, "The number of steps that each env takes in a rollout.", at_least=1
+            5,
+            "The number of steps that each env takes in a rollout.",
+            at_least=1,
+            only_if=("advantage is not monte_carlo", lambda s: s.advantage != "monte_carlo"),
         )
         advantage: str = option(
             "gae",
@@ -22,7 +25,13 @@ class A2C(caffepg.Algorithm):
             "whole episodes.",
             choices=("gae", *LAMBDAS),
         )
-        gae_lambda: float = option(1.0, "The λ of `advantage=gae`.", at_least=0, at_most=1)
+        gae_lambda: float = option(
+            1.0,
+            "The λ of `advantage=gae`.",
+            at_least=0,
+            at_most=1,
+            only_if=("advantage is gae", lambda s: s.advantage == "gae"),
+        )
         return_steps: int | None = option(
             None,
             "The n of `advantage=n_step`. By default, a return reaches to the rollout's end.",

@@ -30,7 +30,10 @@ class C51(caffepg.Algorithm):
             50_000, "The number of transitions that the replay buffer holds.", at_least=1
         )
         learning_starts: int = option(
-            1_000, "The number of env steps with random actions before learning starts.", at_least=0
+            1_000,
+            "The number of env steps with random actions before learning starts.",
+            at_least=0,
+            only_if=("steps is at least as high", lambda s: s.learning_starts <= s.steps),
         )
         train_freq: int = option(
             8, "The number of steps that each env takes between updates.", at_least=1

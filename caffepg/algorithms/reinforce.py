@@ -31,9 +31,18 @@ class REINFORCE(caffepg.Algorithm):
             choices=("none", "mean", "value", "per_step"),
         )
         baseline_decay: float = option(
-            0.9, "The decay of the running mean of `baseline=mean`.", at_least=0, at_most=1
+            0.9,
+            "The decay of the running mean of `baseline=mean`.",
+            at_least=0,
+            at_most=1,
+            only_if=("baseline is mean", lambda s: s.baseline == "mean"),
         )
-        vf_coef: float = option(0.5, "The coefficient of the critic's loss.", at_least=0)
+        vf_coef: float = option(
+            0.5,
+            "The coefficient of the critic's loss.",
+            at_least=0,
+            only_if=("baseline is value", lambda s: s.baseline == "value"),
+        )
         learning_rate: Schedule | None = 3e-3
         update: str = "accumulate"
 

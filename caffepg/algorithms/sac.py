@@ -36,6 +36,7 @@ class SAC(caffepg.Algorithm):
             "auto",
             "The entropy towards which a learned α steers the policy. `auto` is minus the number "
             "of values in an action.",
+            only_if=("ent_coef is learnt", lambda s: isinstance(s.ent_coef, str)),
         )
         target_update_interval: int = option(
             1, "The number of gradient steps between updates of the target critic.", at_least=1
@@ -78,8 +79,9 @@ class SAC(caffepg.Algorithm):
         # Caffe's optimisers update only nets, so log α is the one parameter of a tiny net.
         solver = {"solver": s.solver, "learning_rate": s.learning_rate}
         self.temperature = agent.network("scalar", shapes={"zero": 1}, **solver)
-        is_new = not self.temperature.params()["scalar.0"].any()  # A fine-tune has loaded a value.
-        if is_new and isinstance(s.ent_coef, str):
+        is_learnt = self.temperature.params()["scalar.0"].any()  # A fine-tune has loaded a value.
+        restarts = s.ent_coef != "auto" and agent.sets_anew("ent_coef")
+        if isinstance(s.ent_coef, str) and (restarts or not is_learnt):
             self.temperature.set_params({"scalar.0": [math.log(s.initial_alpha())]})
         self.n_updates = 0
 

@@ -27,10 +27,19 @@ class TD3(caffepg.Algorithm):
             2, "The number of the critic's steps for each step of the actor.", at_least=1
         )
         target_policy_noise: float = option(
-            0.2, "The standard deviation of the noise on the target actor's action.", at_least=0
+            0.2,
+            "The standard deviation of the noise on the target actor's action.",
+            at_least=0,
+            only_if=(
+                "target_noise_clip is above 0",
+                lambda s: s.target_noise_clip or not s.target_policy_noise,
+            ),
         )
         target_noise_clip: float = option(
-            0.5, "The limit to which the noise on the target actor's action is clipped.", at_least=0
+            0.5,
+            "The limit to which the noise on the target actor's action is clipped.",
+            at_least=0,
+            only_if=("target_policy_noise is above 0", lambda s: s.target_policy_noise),
         )
         learning_rate: Schedule | None = 1e-3
         net: str | None = "td3"

@@ -42,7 +42,11 @@ class TRPO(caffepg.Algorithm):
             0.1, "The value that is added to the diagonal of the Fisher matrix.", at_least=0
         )
         line_search_shrinking_factor: float = option(
-            0.8, "The factor by which the line search shortens a step.", above=0, below=1
+            0.8,
+            "The factor by which the line search shortens a step.",
+            above=0,
+            below=1,
+            only_if=("line_search_max_iter is above 1", lambda s: s.line_search_max_iter > 1),
         )
         line_search_max_iter: int = option(
             10, "The number of step lengths that the line search tries.", at_least=1

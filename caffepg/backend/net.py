@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Callable, Mapping, Sequence
 
 import numpy as np
 
-from caffepg import kernels
+from caffepg import kernels, machine
 from caffepg.backend import probe
 from caffepg.backend.binding import Blob, NetHandle
 from caffepg.backend.prototxt import heads
@@ -17,6 +18,9 @@ from caffepg.backend.tuned import rewriting
 from caffepg.kernels import Rows
 
 ALL_ROWS = slice(None)
+_FEW_VALUES = 2**20
+_COPIES_OF_BLOBS = 3  # A training net has the data, the gradients, and those of Caffe's Splits.
+_COPIES_OF_WEIGHTS = 6  # It has the gradients and the solver's history, and a checkpoint copies it.
 
 
 class Net:
@@ -33,9 +37,11 @@ class Net:
         statistics: The views in `params` that a forward pass changes, which are BatchNorm's.
     """
 
-    def __init__(self, graph: Graph, handle: NetHandle, owner: Net | None = None) -> None:
+    def __init__(self, graph: Graph, running: Graph, handle: NetHandle, owner: Net | None) -> None:
+        """`running` is the form of `graph` that Caffe has built as `handle`."""
         self.graph, self.batch, self.handle = graph, graph.batch, handle
         self._index, last = handle.layer_names.index, len(handle.layer_names) - 1
+        is_large = _check_memory(running, handle)
         # The first forward pass and share_with both move blobs, so views are taken after them.
         handle.forward(0, last)
         if owner:
@@ -54,6 +60,8 @@ class Net:
         self.loss_inputs = {x: self.view(x) for x in graph.inputs if x.startswith(heads.MASK)}
         self.inputs = {x: handle.blob(x).data for x in graph.inputs if x not in self.loss_inputs}
         ends = [*(self._index(name) - 1 for name in self.loss_inputs), last]
+        for name in running.blobs if is_large and self.loss_inputs else ():
+            _ = handle.blob(name).diff  # Caffe would allocate it later, when there may be no room.
         self._forward = functools.partial(handle.forward, 0, ends[0])
         self._head_ends = dict(zip(self.loss_inputs, ends[1:]))
         # A head that has never had an input holds no gradient, so the backward pass skips it.
@@ -68,7 +76,7 @@ class Net:
         probe.check(graph, running)
         if owner is None:
             caffe().set_random_seed(seed)
-        return cls(graph, probe.build(running), owner)
+        return cls(graph, running, probe.build(running), owner)
 
     @classmethod
     def load_part(
@@ -79,7 +87,7 @@ class Net:
         running = _running(graph, fast)
         if not probe.covers(whole, _running(whole, fast), batch_size):
             probe.check(graph, running)
-        return cls(graph, probe.build(running), owner)
+        return cls(graph, running, probe.build(running), owner)
 
     def shape(self, blob: str) -> tuple[int, ...]:
         return tuple(self.handle.blob(blob).shape)
@@ -155,6 +163,19 @@ class Net:
         for name, blob in self.blobs.items():
             by_address.setdefault(blob.diff.ctypes.data, name)
         return {name: self.blobs[name] for name in by_address.values()}
+
+
+def _check_memory(graph: Graph, handle: NetHandle) -> bool:
+    """Refuse a net that would abort for lack of memory, and return whether it is large."""
+    values = sum(math.prod(handle.blob(name).shape) for name in graph.blobs)
+    if any(name.startswith(heads.MASK) for name in graph.inputs):
+        layers = range(len(handle.layer_names))
+        weights = sum(math.prod(blob.shape) for i in layers for blob in handle.params(i))
+        values = _COPIES_OF_BLOBS * values + _COPIES_OF_WEIGHTS * weights
+    if values > _FEW_VALUES:
+        what = f"{graph.origin}, with {graph.batch:,} rows,"
+        machine.require_memory(4 * values, what, "use a smaller batch_size, n_envs or net")
+    return values > _FEW_VALUES
 
 
 def _running(graph: Graph, fast: bool) -> Graph:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import io
-from typing import Any, Dict
+from typing import Any, Dict, Mapping
 
 import numpy as np
 from google.protobuf import descriptor_pb2, message_factory
@@ -65,13 +65,7 @@ def load_caffemodel(
     Returns:
         The names of the layers that were loaded, and of the layers that were left as they were.
     """
-    if data.startswith(_HDF5_SIGNATURE):
-        h5py = optional_import("h5py", "hdf5")
-        # A damaged file can crash the HDF5 library, so a child process tries it first.
-        isolated(lambda _: bool(_hdf5_blobs(h5py, data, origin)), origin)
-        stored = _hdf5_blobs(h5py, data, origin)
-    else:
-        stored = _stored_blobs(data, origin)
+    stored = stored_blobs(data, origin)
     specs = {layer.name: layer.param for layer in graph.layers}
     wanted = [layer.name for layer in graph.layers if f"{layer.name}.0" in params]
     matched = [name for name in wanted if name in stored]
@@ -91,6 +85,16 @@ def load_caffemodel(
             _copy_in(blob, targets[index], where)
     matched = [n for n in wanted if n in stored or loaded & {spec.name for spec in specs[n]}]
     return matched, [name for name in wanted if name not in matched]
+
+
+def stored_blobs(data: bytes, origin: str) -> Mapping[str, Any]:
+    """Return the blobs of each layer in a caffemodel, which may be in HDF5."""
+    if not data.startswith(_HDF5_SIGNATURE):
+        return _stored_blobs(data, origin)
+    h5py = optional_import("h5py", "hdf5")
+    # A damaged file can crash the HDF5 library, so a child process tries it first.
+    isolated(lambda _: bool(_hdf5_blobs(h5py, data, origin)), origin)
+    return _hdf5_blobs(h5py, data, origin)
 
 
 def read_caffemodel(data: bytes, origin: str) -> Params:

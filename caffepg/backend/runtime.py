@@ -11,7 +11,8 @@ import tempfile
 from pathlib import Path
 from typing import Any, Iterator
 
-from caffepg import files, process
+from caffepg import files, process, trust
+from caffepg.backend import blas
 from caffepg.backend.binding import Binding, libcaffe, pycaffe
 from caffepg.backend.install import cache
 
@@ -25,7 +26,10 @@ def caffe() -> Binding:
 
 @functools.lru_cache(maxsize=None)
 def _loaded() -> Binding:
-    return _pycaffe() or libcaffe.Libcaffe(cache.fetched())
+    blas.check_room_to_load()
+    binding: Binding = _pycaffe() or libcaffe.Libcaffe(cache.fetched())
+    blas.reserve_buffers(binding.libcaffe())
+    return binding
 
 
 def _pycaffe() -> pycaffe.Pycaffe | None:
@@ -63,8 +67,8 @@ def as_file(data: str | bytes) -> Iterator[str]:
 
 
 def find_modules_in(folder: Path) -> None:
-    """Let Caffe import Python layers from `folder`, after every other place."""
+    """Let Caffe import Python layers from `folder`, after every other place, if that is safe."""
     with process.global_lock():
-        if str(folder) not in sys.path:
+        if str(folder) not in sys.path and trust.allows_imports_from(folder):
             sys.path.append(str(folder))
         importlib.invalidate_caches()

@@ -63,6 +63,8 @@ def isolated(work: Callable[[Mark], Any], where: str) -> Any:
 
 
 def _cause_of_death(output: str, status: int | None) -> str:
+    if re.search("allocation of size|bad_alloc", output):
+        return "this process has too little memory left for it"
     for check, exception in _FATAL.findall(output):
         return f"Caffe refuses it: {(check or exception).strip()[:500]}"
     if status is None:

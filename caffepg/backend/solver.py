@@ -56,7 +56,7 @@ class Solver:
         # Caffe upgrades a net that it reads from a file, but not a net that is given inline.
         with as_file(running.text()) as param.net, as_file(solver_spec.text(param)) as path:
             self._handle = caffe().solver(path)
-        return Net(graph, self._handle.net, owner)
+        return Net(graph, running, self._handle.net, owner)
 
     def rate(self) -> float:
         """Return the learning rate that the solver's lr_policy gave the latest step."""

@@ -5,8 +5,10 @@ from __future__ import annotations
 import logging
 import os
 import sys
+from pathlib import Path
 from typing import Sequence
 
+from caffepg import trust
 from caffepg.cli import arguments
 from caffepg.errors import CaffePGError, each_warning_once, log
 
@@ -17,7 +19,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     handler.setFormatter(logging.Formatter("caffepg: %(message)s"))
     log.addHandler(handler)
     log.setLevel(logging.INFO)
-    if os.getcwd() not in sys.path:  # The user's own envs, wrappers and layers may be there.
+    # The user's own envs, wrappers and layers may be in the working directory.
+    if os.getcwd() not in sys.path and trust.allows_imports_from(Path.cwd()):
         sys.path.append(os.getcwd())
     try:
         args = arguments.parse(sys.argv[1:] if argv is None else argv)
@@ -25,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             os.environ["GLOG_minloglevel"] = "0"  # noqa: SIM112
         from caffepg.cli import commands
 
-        with each_warning_once():
+        with each_warning_once(), trust.trusting(getattr(args, "trust_code", False)):
             return getattr(commands, f"run_{args.command}".replace("-", "_"))(args) or 0
     except CaffePGError as error:
         print(f"caffepg: error: {error}", file=sys.stderr)

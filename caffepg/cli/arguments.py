@@ -158,6 +158,9 @@ def _add_other_flags(commands: dict[str, Any]) -> None:
         commands[name].add_argument(
             "--caffe-log", action="store_true", help="Show Caffe's own log."
         )
+    for name in ("train", "tune", "resume", "eval", "export", "check", "gradcheck"):
+        text = "Run the Python files that have come inside a run's folder."
+        commands[name].add_argument("--trust-code", action="store_true", help=text)
     commands["resume"].add_argument(
         "--steps", metavar="N", help="A new total of env steps, which extends the run."
     )
@@ -165,6 +168,8 @@ def _add_other_flags(commands: dict[str, Any]) -> None:
     commands["resume"].add_argument("--algorithm", metavar="MODULE:CLASS", help=text)
     text = "Callbacks that the run was given as objects, and so cannot make again by itself."
     commands["resume"].add_argument("--callback", metavar="MODULE:CLASS", nargs="+", help=text)
+    text = "Go on without these callbacks, or without the changes to these attributes of the envs."
+    commands["resume"].add_argument("--without", metavar="NAME", nargs="+", default=[], help=text)
     text = "Start new episodes instead of replaying the unfinished ones. The resume is not exact."
     commands["resume"].add_argument("--no-replay", action="store_true", help=text)
 

@@ -12,13 +12,12 @@ import functools
 import json
 import os
 import sys
-from pathlib import Path
 from typing import Iterator
 
 import numpy as np
 
 import caffepg
-from caffepg import comm
+from caffepg import comm, own_files
 from caffepg.agent.evaluation import EvalResult, EvalSettings, run_evaluation
 from caffepg.backend import runtime
 from caffepg.backend.install import cache
@@ -70,6 +69,7 @@ def run_tune(args: argparse.Namespace) -> None:
 
 def run_resume(args: argparse.Namespace) -> None:
     own = {"algorithm": args.algorithm, "replay": not args.no_replay, "final_evaluation": True}
+    own["without"] = args.without
     _report(caffepg.resume(args.run, args.steps, args.env, args.callback, verbose=True, **own))
 
 
@@ -137,8 +137,12 @@ def _prints_on_stderr() -> Iterator[None]:
 
 
 def run_plot(args: argparse.Namespace) -> None:
-    out = directory.as_path(args.out or Path(args.runs[0], "plot.png"))
-    caffepg.plot(args.runs, out)
+    from caffepg.report import plots
+
+    drawing = plots.plot(args.runs, args.out)
+    out = directory.as_path(args.out or args.runs[0])
+    if not args.out:
+        (out,) = own_files.write(out, {"plot.png": plots.encoded(drawing, "png")})
     print(f"wrote {out}")
 
 

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any, Callable, Sequence
 
-from caffepg import comm, process
+from caffepg import comm, machine, process
 from caffepg.config import options
 from caffepg.config.settings import Settings
 from caffepg.envs import children
@@ -38,7 +38,7 @@ def train_each(
         directory.check_unused(path)
     train.keywords.setdefault("threads", 1)
 
-    cores = len(os.sched_getaffinity(0))
+    cores = machine.cpu_count()
     needs = EnvSource(train.args[1]).needs()
     running: list[children.Child] = []
     status = 0

@@ -28,6 +28,8 @@ class Config:
         written_keys: The file's own spelling of each key of `options`.
         entry: The entry that was chosen, if the file has an entry for each env.
         allows_preset: Whether a preset may set the options that the file leaves out.
+        is_saved: Whether caffepg has written the file, which then has every option.
+        is_zoo: Whether the file is one of RL Baselines3 Zoo.
     """
 
     options: dict[str, Any]
@@ -38,6 +40,8 @@ class Config:
     written_keys: dict[str, str] = dataclasses.field(default_factory=dict)
     entry: str | None = None
     allows_preset: bool = True
+    is_saved: bool = False
+    is_zoo: bool = False
 
 
 def read(path: str | os.PathLike[str]) -> Config:
@@ -56,6 +60,7 @@ def parse(text: str, path: Path) -> Config:
         log.warning("%s is empty, so it sets nothing", path)
     written_keys = {str(key).replace("-", "_"): str(key) for key in data or {}}
     data = {str(key).replace("-", "_"): value for key, value in (data or {}).items()}
+    is_saved = "format_version" in data
     version = data.pop("format_version", FORMAT_VERSION)
     if version not in range(1, FORMAT_VERSION + 1):
         raise NewerFormat(
@@ -66,7 +71,16 @@ def parse(text: str, path: Path) -> Config:
     env = data.pop("env", None)
     allows_preset = data.pop("preset", True) is not False
     data = migrate.config_options(data, version, algorithm)
-    return Config(data, algorithm, env, path, version, written_keys, allows_preset=allows_preset)
+    return Config(
+        data,
+        algorithm,
+        env,
+        path,
+        version,
+        written_keys,
+        allows_preset=allows_preset,
+        is_saved=is_saved,
+    )
 
 
 class NewerFormat(CaffePGError):

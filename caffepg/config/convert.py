@@ -23,11 +23,11 @@ def is_own_file(name: str, value: Any) -> bool:
 def own_files(settings: AgentSettings) -> dict[str, Any]:
     """Return the options whose values are paths of the user's files."""
     declared = options.declared(type(settings))
-    paths = {name: getattr(settings, name) for name in declared if _is_path(declared[name])}
+    paths = {name: getattr(settings, name) for name in declared if is_path(declared[name])}
     return {name: value for name, value in paths.items() if is_own_file(name, value)}
 
 
-def _is_path(option: options.Option) -> bool:
+def is_path(option: options.Option) -> bool:
     return option.kind in (kinds.FILE, kinds.PATH)
 
 
@@ -38,7 +38,7 @@ def converted(kind: type, given: Mapping[str, Any], base: Path = Path()) -> dict
         if name not in declared:
             raise CaffePGError(sb3_names.unknown_option(name, declared))
         value = declared[name].convert(value)
-        if _is_path(declared[name]) and is_own_file(name, value):
+        if is_path(declared[name]) and is_own_file(name, value):
             path = str(base / os.path.expanduser(value))
             # A file in the working directory must not be taken for a shipped file of that name.
             if is_own_file(name, path):

@@ -11,6 +11,10 @@ from caffepg.config.settings import DEFAULT_BATCH, Settings
 from caffepg.errors import CaffePGError
 
 ACTION_NOISES = ("normal", "ornstein-uhlenbeck")
+LEARNS = (
+    "the run learns, for which steps must be higher. To only collect, set gradient_steps to 0",
+    lambda s: s.learning_starts < s.steps or not s.gradient_steps,
+)
 _FIRST_STEPS = 10_000  # Up to this step, metrics are by default recorded ten times as often.
 
 
@@ -35,7 +39,10 @@ class OffPolicySettings(Settings):
         1_000_000, "The number of transitions that the replay buffer holds.", at_least=1
     )
     learning_starts: int = option(
-        100, "The number of env steps with random actions before learning starts.", at_least=0
+        100,
+        "The number of env steps with random actions before learning starts.",
+        at_least=0,
+        only_if=LEARNS,
     )
     train_freq: TrainFreq = option(
         1,
@@ -65,6 +72,7 @@ class OffPolicySettings(Settings):
     solver: File = "torch_adam"
     max_grad_norm: float | None = None
     pytorch_init: bool = True
+    steps_on_each_batch: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         self.batch_size = self.batch_size or DEFAULT_BATCH  # None would mean a whole rollout.
@@ -138,6 +146,7 @@ class ContinuousControlSettings(OffPolicySettings):
         0.1,
         "The standard deviation of `action_noise`, for actions that are scaled to [-1, 1].",
         at_least=0,
+        only_if=("action_noise is set", lambda s: s.action_noise),
     )
     squash: bool = True
     separate_critic: ClassVar[bool] = True

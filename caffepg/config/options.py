@@ -28,7 +28,7 @@ _BOUNDS: dict[str, Callable[[Any, Any], bool]] = {
 _NARROWED = [(kinds.FILE, kinds.TEXT), (kinds.TRAIN_FREQ, kinds.INT)]
 _RESERVED = {"algorithm", "env", "out", "callback", "config", "preset", "verbose"}
 _RESERVED |= {"help", "seeds", "no_preset", "caffe_log", "format_version"}
-_RESERVED |= {"trials", "space", "jobs", "confirm"}
+_RESERVED |= {"trials", "space", "jobs", "confirm", "trust_code"}
 
 
 class Trait(enum.Flag):
@@ -38,15 +38,38 @@ class Trait(enum.Flag):
     ACTIONS = enum.auto()  # It decides what the net's outputs mean.
     SCALE = enum.auto()  # It decides the units of what the net sees and learns.
     WRAPPING = enum.auto()  # It changes each env after that has been made.
+    OF_ENV = enum.auto()  # It means something only for one env.
+    ENV_MAKING = enum.auto()  # It needs an env id, or at least a function.
     AUTOMATIC = enum.auto()  # caffepg chooses it if it is None. False switches it off.
     IN_NET_FILE = enum.auto()  # A user's net file takes its place.
     IN_SOLVER_FILE = enum.auto()  # A user's solver file takes its place.
 
 
-def built_in(default: Any, help: str, traits: Trait, **rules: Any) -> Any:
+class Fact(enum.Flag):
+    """Something about the env or the net, without which an option has no effect."""
+
+    BOX = enum.auto()
+    SDE = enum.auto()
+    RECURRENT = enum.auto()
+    NUMBERS = enum.auto()
+
+
+CONDITIONS = {
+    Fact.BOX: "the actions have a Box",
+    Fact.SDE: "use_sde is set",
+    Fact.RECURRENT: "the net has a recurrent layer",
+    Fact.NUMBERS: "the observations have more than images and an Embed layer's indices",
+}
+
+
+def built_in(
+    default: Any, help: str, traits: Trait, only_with: Fact | None = None, **rules: Any
+) -> Any:
     """Declare an option as `option` does, with the traits that caffepg's own options have."""
     field = option(default, help, **rules)
     field.metadata = {**field.metadata, "traits": traits}
+    if only_with:
+        field.metadata = {**field.metadata, "only_with": only_with}
     return field
 
 
@@ -70,6 +93,7 @@ def option(
     above: float | None = None,
     at_most: float | None = None,
     below: float | None = None,
+    only_if: tuple[str, Callable[[Any], Any]] | None = None,
 ) -> Any:
     """Declare a field of a `Settings` dataclass, with its help text and its allowed values.
 
@@ -86,12 +110,14 @@ def option(
         above: An exclusive lower bound.
         at_most: An inclusive upper bound.
         below: An exclusive upper bound.
+        only_if: The condition under which the option has an effect: in words, and as a function of
+            the settings. Otherwise a value that the user gives is refused.
 
     Returns:
         A dataclass field.
     """
     bounds = {"at_least": at_least, "above": above, "at_most": at_most, "below": below}
-    rules = {"help": help or None, "choices": choices, **bounds}
+    rules = {"help": help or None, "choices": choices, "only_if": only_if, **bounds}
     metadata = {rule: value for rule, value in rules.items() if value is not None}
     if isinstance(default, (list, dict)):
         return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)

@@ -14,11 +14,11 @@ from typing import Any, Generic, Mapping, NamedTuple, Sequence, TypeVar
 
 from caffepg.config import options, yamltext
 from caffepg.config.config_file import Config
-from caffepg.config.convert import converted, is_own_file
+from caffepg.config.convert import converted, is_own_file, is_path
 from caffepg.config.options import Trait
 from caffepg.config.settings import AgentSettings
 from caffepg.envs.source import EnvSource
-from caffepg.errors import CaffePGError, log
+from caffepg.errors import CaffePGError
 
 S = TypeVar("S", bound=AgentSettings)
 Options = Mapping[str, Any]
@@ -31,6 +31,7 @@ class EarlierRun(NamedTuple):
     path: Path
     config: Config
     imported: Sequence[str]  # the options that come from a model of Stable-Baselines3
+    adapted: Options  # the options that its algorithm has changed while it trained
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +45,8 @@ class OptionSources(Generic[S]):
         preset: The tuned options for this algorithm and env id.
         config: The config file, in our own option names.
         n_envs: The number of envs over all ranks, if the env decides that itself.
+        algorithm: The algorithm's name, or None for an `Agent`.
+        are_saved: Whether `arguments` only repeat saved settings, as in a trial of a study.
     """
 
     kind: type[S]
@@ -52,6 +55,14 @@ class OptionSources(Generic[S]):
     preset: Options = dataclasses.field(default_factory=dict)
     config: Config | None = None
     n_envs: int | None = None
+    algorithm: str | None = None
+    are_saved: bool = False
+
+    def given(self) -> list[str]:
+        """Return the options that the user has chosen, as opposed to a file that has them all."""
+        is_written_by_hand = self.config and not (self.config.is_saved or self.config.is_zoo)
+        of_file = self.config.options if self.config and is_written_by_hand else ()
+        return [] if self.are_saved else [*of_file, *self.arguments]
 
     def start_from(self) -> str | None:
         """Return the option `start_from`, which has to be known before the others merge."""
@@ -82,13 +93,7 @@ class OptionSources(Generic[S]):
             converted(self.kind, {**implied, **self.arguments}),
         ]
         values = _merged(self.kind, sources)
-        if values["env_kwargs"]:  # One new argument adds to those of the earlier run.
-            values["env_kwargs"] = {**inherited.get("env_kwargs", {}), **values["env_kwargs"]}
-            given = {**sources[0], **sources[1]}.get("env_kwargs", ())
-            if dropped := [name for name in given if name not in values["env_kwargs"]]:
-                log.warning(
-                    "env_kwargs replaces those of the config or preset, so %s is unset", dropped
-                )
+        values["env_kwargs"] = self._env_kwargs(sources)
         has_own_support = any(name in source for source in sources for name in ("v_min", "v_max"))
         if has_own_support and values["normalize_reward"] is None:
             values["normalize_reward"] = False  # The support is in the env's units.
@@ -111,26 +116,50 @@ class OptionSources(Generic[S]):
         except CaffePGError as error:
             raise CaffePGError(f"{self.config.path}: {error}") from None
 
+    def _env_kwargs(self, sources: Sequence[Options]) -> dict[str, Any]:
+        """Merge the env's arguments. Saved settings have them all, and so has an empty mapping."""
+        has_all = [False, bool(self.config and self.config.is_saved), self.are_saved]
+        merged: dict[str, Any] = {}
+        for source, is_whole in zip(sources, has_all):
+            if "env_kwargs" in source:
+                own = source["env_kwargs"]
+                merged = {**merged, **own} if own and not is_whole else dict(own)
+        return copy.deepcopy(merged)
+
     def _inherited(self, earlier: EarlierRun) -> Options:
-        """Return the earlier run's options that rebuild its net and preprocess the env alike."""
+        """Return the earlier run's options. Another algorithm takes only those of the net."""
         saved = earlier.config.options
         declared = options.declared(self.kind)
-        names = options.names_with(Trait.NET | Trait.ACTIONS | Trait.SCALE, self.kind)
-        names += [name for name in _OF_ATOMS if name in declared]
-        if not self.env.is_object:
-            names += options.names_with(Trait.WRAPPING, self.kind)
-        if self.env.takes_kwargs_of(earlier.config.env, saved["env_kwargs"]):
-            names.append("env_kwargs")
         if earlier.imported:  # Only the model's own algorithm takes all of its settings.
-            names += earlier.imported if saved.keys() <= declared.keys() else ["gamma"]
+            names = {*earlier.imported} if saved.keys() <= declared.keys() else {"gamma"}
+        elif _class_name(earlier.config.algorithm) == _class_name(self.algorithm):
+            names = declared.keys() - {"start_from", "weights", "env_kwargs"}
+        else:
+            names = set()
+        of_net = Trait.NET | Trait.ACTIONS | Trait.SCALE | Trait.WRAPPING
+        names.update(options.names_with(of_net, self.kind), _OF_ATOMS)
+        if self.env.takes_kwargs_of(earlier.config.env, saved["env_kwargs"]):
+            names.add("env_kwargs")
+        elif self.env.id or earlier.config.env:  # This is another env.
+            names.difference_update(options.names_with(Trait.OF_ENV, self.kind))
+        if self.env.is_object:
+            names.difference_update(
+                options.names_with(Trait.WRAPPING | Trait.ENV_MAKING, self.kind)
+            )
 
-        inherited = {name: saved[name] for name in names if name in saved}
-        for name in ("net", "critic_net"):
-            if is_own_file(name, inherited[name]):
-                inherited[name] = str(earlier.path / inherited[name])
+        inherited = {x: saved[x] for x in declared if x in names and x in saved}
+        inherited.update({x: value for x, value in earlier.adapted.items() if x in inherited})
+        for name, value in inherited.items():
+            if is_path(declared[name]) and is_own_file(name, value):
+                inherited[name] = str(earlier.path / value)
         if inherited.get("concentration"):  # The new run starts at the schedule's last value.
             inherited["concentration"] = inherited["concentration"][-1:]
-        return {**inherited, "log_std_init": None}
+        return {"log_std_init": None, **inherited}
+
+
+def _class_name(algorithm: str | None) -> str | None:
+    """Return an algorithm's name without its module, which may have moved."""
+    return algorithm and algorithm[max(algorithm.find(":"), 0) :]
 
 
 def _merged(kind: type, sources: Sequence[Options]) -> dict[str, Any]:

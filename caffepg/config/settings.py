@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from caffepg import limits
 from caffepg.config.kinds import File, NetArch, OneOrByKey, RewardNormalization, Schedule, Wrappers
-from caffepg.config.options import Trait, built_in, option
+from caffepg.config.options import Fact, Trait, built_in, option
 
 DEFAULT_BATCH = 256
 DEFAULT_SEQUENCE = 32
@@ -57,6 +57,8 @@ class AgentSettings:
 
     # Whether `critic_net` is meant for `Agent.critic`, and is no part of the agent's own net.
     separate_critic: ClassVar[bool] = False
+    # Whether each solver step has a batch that was drawn for it, as with a replay buffer.
+    steps_on_each_batch: ClassVar[bool] = False
 
     steps: int = option(
         100_000, "The number of env steps to train for, summed over all envs.", at_least=1
@@ -148,6 +150,7 @@ class AgentSettings:
         Trait.NET,
         at_least=1,
         at_most=1024,
+        only_with=Fact.RECURRENT,
     )
 
     # The actions
@@ -162,12 +165,14 @@ class AgentSettings:
         False,
         "Map Box actions into their bounds with tanh, instead of clipping them.",
         Trait.ACTIONS,
+        only_with=Fact.BOX,
     )
     rescale_actions: bool | None = built_in(
         None,
         "Map the net's range from -1 to 1 linearly onto the bounds of Box actions. By default this "
         "is done, unless `squash` is set or the net scales its mean itself.",
         Trait.ACTIONS | Trait.AUTOMATIC,
+        only_with=Fact.BOX,
     )
     log_std_init: float | None = built_in(
         None,
@@ -175,6 +180,7 @@ class AgentSettings:
         Trait.IN_NET_FILE,
         at_least=-20,
         at_most=20,
+        only_with=Fact.BOX,
     )
     concentration: list[float] | None = built_in(
         None,
@@ -195,11 +201,14 @@ class AgentSettings:
         "drawn once for each rollout.",
         Trait.ACTIONS,
         at_least=-1,
+        only_with=Fact.SDE,
     )
-    part_rewards: dict[str, str] = option(
+    action_masks: bool = built_in(True, "Obey the action masks that the env gives.", Trait.ACTIONS)
+    part_rewards: dict[str, str] = built_in(
         {},
         "Give a part of a Dict action its own reward, which is read from this key of `info`, as "
         "in `stop=stop_reward`.",
+        traits=Trait.OF_ENV,
     )
 
     # The update
@@ -223,6 +232,7 @@ class AgentSettings:
         DEFAULT_BATCH,
         "The number of samples in a minibatch. With `none`, the whole rollout is one minibatch.",
         at_least=1,
+        at_most=2**62,
     )
     select: str = option(
         "mask",
@@ -235,6 +245,10 @@ class AgentSettings:
         "`sequential` takes a solver step after each minibatch. `accumulate` adds up the "
         "gradients of all minibatches and takes one step.",
         choices=("sequential", "accumulate"),
+        only_if=(
+            "an update divides its samples into minibatches",
+            lambda s: not s.steps_on_each_batch,
+        ),
     )
 
     # The envs
@@ -251,14 +265,17 @@ class AgentSettings:
         at_least=1,
         at_most=1024,
     )
-    info_keys: list[str] = option(
-        [], "Keys of numbers in an episode's last `info`. Each is logged as `rollout/KEY`."
+    info_keys: list[str] = built_in(
+        [],
+        "Keys of numbers in an episode's last `info`. Each is logged as `rollout/KEY`.",
+        traits=Trait.OF_ENV,
     )
     normalize_obs: bool | None = built_in(
         None,
         "Normalise the observations by their running mean and standard deviation. By default this "
         "is done for a Box of numbers, unless the net scales its input itself.",
         Trait.SCALE | Trait.AUTOMATIC,
+        only_with=Fact.NUMBERS,
     )
     normalize_reward: RewardNormalization | None = built_in(
         None,
@@ -284,16 +301,21 @@ class AgentSettings:
     fast: bool = option(
         True, "Use caffepg's tuned layers and solvers. `--no-fast` uses only those of stock Caffe."
     )
-    workers: int = option(
+    workers: int = built_in(
         0,
         "The number of worker processes that step the envs. With 0, this process steps them.",
         at_least=0,
         at_most=1024,
+        traits=Trait.ENV_MAKING,
     )
-    native_vector: bool = option(
-        False, "Use the env's own vectorised implementation, if it registers one."
+    native_vector: bool = built_in(
+        False,
+        "Use the env's own vectorised implementation, if it registers one.",
+        traits=Trait.OF_ENV,
     )
-    envpool: bool = option(False, "Train on envpool's multithreaded C++ version of the env.")
+    envpool: bool = built_in(
+        False, "Train on envpool's multithreaded C++ version of the env.", traits=Trait.OF_ENV
+    )
     threads: int | None = option(
         None,
         "The number of threads for matrix products. The default is 1, unless the net is large.",
@@ -385,31 +407,40 @@ class Settings(AgentSettings):
         callbacks: The names of callbacks, which a resumed run makes again.
     """
 
-    eval_freq: int | None = option(
+    eval_freq: int | None = built_in(
         None,
         "Evaluate the policy after every so many env steps, and keep the best model.",
         at_least=1,
+        traits=Trait.ENV_MAKING,
     )
     n_eval_episodes: int = option(
         10,
         "The number of episodes in each evaluation. With 0, the final evaluation is skipped.",
         at_least=0,
     )
-    eval_env: str | None = option(
-        None, "The id of the env to evaluate on. The default is the env that the run trains on."
+    eval_env: str | None = built_in(
+        None,
+        "The id of the env to evaluate on. The default is the env that the run trains on.",
+        traits=Trait.OF_ENV,
+        only_if=("n_eval_episodes is above 0", lambda s: s.n_eval_episodes),
     )
-    eval_env_kwargs: dict[str, Any] = option(
+    eval_env_kwargs: dict[str, Any] = built_in(
         {},
         "Keyword arguments for the env of an evaluation. If that is the training env, they "
         "override its `env_kwargs`.",
+        traits=Trait.OF_ENV,
+        only_if=("n_eval_episodes is above 0", lambda s: s.n_eval_episodes),
     )
-    best_by: str = option(
+    best_by: str = built_in(
         "mean_reward",
         "The evaluation metric whose highest value picks the best model: `mean_reward`, "
         "`success_rate` or one of `info_keys`. With `-KEY`, the lowest value is best.",
+        traits=Trait.OF_ENV,
     )
-    target_score: float | None = option(
-        None, "Stop training once the mean return of an evaluation reaches this score."
+    target_score: float | None = built_in(
+        None,
+        "Stop training once the mean return of an evaluation reaches this score.",
+        traits=Trait.OF_ENV,
     )
     checkpoint_freq: int | None = option(
         None,

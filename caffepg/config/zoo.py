@@ -10,6 +10,7 @@ from typing import Any, Mapping
 
 import gymnasium as gym
 
+from caffepg import trust
 from caffepg.config import kinds, options
 from caffepg.config.config_file import Config
 from caffepg.config.off_policy import ACTION_NOISES, ContinuousControlSettings, OffPolicySettings
@@ -78,7 +79,7 @@ def translated(config: Config, settings: type, algorithm: str, env: str | None) 
         _settle_sde_of_sac(found)
     _settle_cnn(found)
     _warn_of_differences(found, settings)
-    return dataclasses.replace(config, options=found, entry=name, allows_preset=False)
+    return dataclasses.replace(config, options=found, entry=name, allows_preset=False, is_zoo=True)
 
 
 def _settle_cnn(found: dict[str, Any]) -> None:
@@ -131,6 +132,7 @@ def _is_atari(env: str) -> bool:
     """Return whether an env id is an Atari game, which the Zoo tells by the env's entry point."""
     module, _, env_id = env.rpartition(":")
     if env_id not in gym.registry:
+        trust.check_import(module)
         with contextlib.suppress(ImportError):  # Making the env reports a missing package.
             importlib.import_module(module or "ale_py")
     return env_id in gym.registry and "AtariEnv" in str(gym.registry[env_id].entry_point)

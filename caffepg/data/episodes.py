@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import zlib
 from typing import Any, Mapping
 
 import numpy as np
@@ -11,14 +12,28 @@ from caffepg import limits
 from caffepg.data.rollout import Rollout
 from caffepg.envs.episode_scores import Episode
 from caffepg.envs.infos import InfoMetrics, means
+from caffepg.spaces.observations import Inputs
 
 _RECENT = 100  # The statistics are means over this many episodes.
+_TRACED_VALUES = 64
+
+
+def trace_of(inputs: Inputs, start: int, stop: int) -> np.ndarray:
+    """Return some rows of small float inputs as they are, and otherwise a checksum of each row."""
+    first = next(iter(inputs.values()))
+    if len(inputs) == 1 and first.itemsize > 1 and first.size <= _TRACED_VALUES * len(first):
+        return first[start:stop].reshape(stop - start, -1).copy()
+    checksums = np.zeros((stop - start, len(inputs)), np.int64)
+    for column, array in enumerate(inputs.values()):
+        checksums[:, column] = [zlib.crc32(row.tobytes()) for row in array[start:stop]]
+    return checksums
 
 
 class EpisodeTracker:
     """The seed, the actions and the return so far of each slot's episode.
 
-    The seed and the actions are enough to put a deterministic env back where it was.
+    The seed and the actions are enough to put a deterministic env back where it was. The traces of
+    the observations show at each step whether the env is following its earlier path.
     """
 
     def __init__(self, seed: int, slots: range, group_size: int) -> None:
@@ -30,6 +45,7 @@ class EpisodeTracker:
         self.discounted = np.zeros(len(slots))  # the reward normaliser's running return
         self.lengths = np.zeros(len(slots), int)
         self._actions: list[list[np.ndarray]] = [[] for _ in slots]
+        self._traces: list[list[np.ndarray]] = [[] for _ in slots]
 
     def next_seed(self, slot: int) -> int:
         self._started[slot] += 1
@@ -51,8 +67,10 @@ class EpisodeTracker:
             if finished:
                 ended.append(Episode(returns[slot], lengths[slot]))
                 returns[slot], lengths[slot], self._actions[slot] = 0.0, 0, []
+                self._traces[slot] = []
             elif lengths[slot] <= limits.REPLAYED_STEPS:
                 self._actions[slot].append(rollout.raw_actions[start : start + length].copy())
+                self._traces[slot].append(trace_of(rollout.raw_inputs, start, start + length))
         self.returns[:], self.lengths[:] = returns, lengths
         rollout.from_start = np.array(from_start)
         return ended
@@ -65,14 +83,22 @@ class EpisodeTracker:
         """Forget the unfinished episodes, and skip the first `started` seeds of each slot."""
         self.returns[:] = self.discounted[:] = self.lengths[:] = 0
         self._actions = [[] for _ in self._actions]
+        self._traces = [[] for _ in self._traces]
         self._started = [max(count, started) for count in self._started]
 
     def actions(self, slot: int) -> np.ndarray:
         """Return all actions of a slot's episode, unless it has grown past the limit."""
         return np.concatenate(self._actions[slot] or [np.zeros((0, 0))])
 
+    def traces(self, slot: int) -> np.ndarray | None:
+        """Return what a slot saw before each action, or None if an earlier release played some."""
+        parts = self._traces[slot]
+        is_whole = parts and sum(map(len, parts)) == sum(map(len, self._actions[slot]))
+        return np.concatenate(parts) if is_whole else None
+
     def state(self) -> dict[str, Any]:
         return {
+            "traces": [self.traces(slot) for slot in range(len(self._started))],
             "started": self._started,
             "returns": self.returns,
             "discounted": self.discounted,
@@ -85,6 +111,7 @@ class EpisodeTracker:
         self.returns, self.discounted = state["returns"].copy(), state["discounted"].copy()
         self.lengths = state["lengths"].copy()
         self._actions = [[actions] if len(actions) else [] for actions in state["actions"]]
+        self._traces = [[] if traces is None else [traces] for traces in state["traces"]]
 
 
 class EpisodeStats:

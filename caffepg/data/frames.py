@@ -12,7 +12,7 @@ from typing import Any, Mapping
 
 import numpy as np
 
-from caffepg.data.large_array import LargeArray
+from caffepg.data.large_array import LargeArray, in_chunks
 from caffepg.data.rollout import Rollout
 
 _OVERHEAD_BYTES = 56  # Python's object and the allocator take this much beside a channel's pixels.
@@ -63,9 +63,8 @@ class Frames:
         }
 
     @staticmethod
-    def unpacked(packed: Mapping[str, Any]) -> np.ndarray:
-        """Return the references that `packed` was given."""
-        stored = np.asarray(packed["channels"])
-        channels = np.empty(len(stored), object)
-        channels[:] = [channel.tobytes() for channel in stored]
-        return channels[np.asarray(packed["indices"])]
+    def channels(packed: Mapping[str, Any]) -> np.ndarray:
+        """Return the channels that the `indices` of `packed` refer to."""
+        channels = np.empty(len(packed["channels"]), object)
+        channels[:] = [x.tobytes() for chunk in in_chunks(packed["channels"]) for x in chunk]
+        return channels

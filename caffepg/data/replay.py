@@ -1,19 +1,20 @@
-"""A ring buffer of past transitions. It stores observations unnormalised, and each frame once."""
+"""A ring buffer of past transitions. It stores the env's own values, and each frame once."""
 
 from __future__ import annotations
 
 import math
 import threading
-from typing import Any, Callable, Mapping, NamedTuple
+from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from caffepg import limits, process
+from caffepg import limits, machine, process
 from caffepg.config.options import whole_number
 from caffepg.config.settings import AgentSettings
+from caffepg.data.compact import Compact
 from caffepg.data.frames import Frames
-from caffepg.data.large_array import LargeArray
+from caffepg.data.large_array import LargeArray, in_chunks
 from caffepg.data.rollout import Rollout
 from caffepg.data.samples import Samples
 from caffepg.envs.normalizers import RewardNormalizer
@@ -90,16 +91,21 @@ class ReplayBuffer:
             for name, shape in observations.shapes.items()
             if name in observations.images
         }
+        self._compact = {
+            name: Compact(observations, name)
+            for name in observations.shapes
+            if name not in self._frames
+        }
         step_bytes = _SCALAR_BYTES + 8 * actions.entries + 2 * actions.mask_width
         self._sample_bytes = step_bytes + 2 * observations.row_bytes
-        for name, shape in observations.shapes.items():
+        for name in observations.shapes:
             if name in self._frames:  # The first of four axes counts stacked frames.
                 stacks = math.prod(observations.spaces[name].shape[:-3])
                 stacked = max(context.settings.frame_stack, stacks)
                 step_bytes += self._frames[name].bytes_per_step(stacked)
             else:
-                step_bytes += 2 * observations.dtypes[name].itemsize * math.prod(shape)
-        limit = int(_SHARE_OF_RAM * process.ram_bytes())
+                step_bytes += 2 * self._compact[name].row_bytes
+        limit = int(_SHARE_OF_RAM * machine.ram_bytes())
         advice = f"that is {_SHARE_OF_RAM:.0%} of the RAM that may be used. Lower buffer_size"
         limits.check("the replay buffer", self._size * step_bytes, limit, "bytes", advice)
 
@@ -143,6 +149,8 @@ class ReplayBuffer:
         for name, array in rollout.raw_inputs.items():
             if name in self._frames:
                 array = self._frames[name].of_rollout(array, rollout)
+            else:
+                array = self._compact[name].packed(array)
             rows[f"obs/{name}"], rows[f"next_obs/{name}"] = array[:steps], array.take(next_row, 0)
         if (mask := rollout.action_mask) is not None:
             rows["legal"], rows["next_legal"] = mask[:steps], mask[next_row]
@@ -167,11 +175,17 @@ class ReplayBuffer:
         if places.stop > self._size:
             places = indices = indices % self._size
         for name, array in rows.items():
-            if name not in self._columns:
-                self._columns[name] = self._new_column(name, array)
-            self._columns[name][places] = array
+            self._store(name, places, array)
         self._added += count
         return indices
+
+    def _store(self, name: str, places: Any, array: np.ndarray) -> None:
+        column = self._columns.get(name)
+        if column is None:
+            column = self._columns[name] = self._new_column(name, array)
+        elif array.itemsize > column.itemsize and "obs/" in name:  # A value has left its space.
+            column = self._columns[name] = column.astype(array.dtype)
+        column[places] = array
 
     def _new_column(self, name: str, like: np.ndarray) -> np.ndarray:
         # A transition that was stored without a mask allows every action.
@@ -179,8 +193,10 @@ class ReplayBuffer:
         try:
             return fill((self._size, *like.shape[1:]), like.dtype)
         except MemoryError:
-            cause = "the replay buffer does not fit into the RAM that is left"
-            raise CaffePGError(f"{cause}; lower buffer_size") from None
+            raise CaffePGError(
+                "the replay buffer does not fit into the RAM that is left. Give the process more "
+                "memory, or start a run with a lower buffer_size"
+            ) from None
 
     @process.takes_turns
     def sample(
@@ -222,7 +238,10 @@ class ReplayBuffer:
             raw = {}
             for name in context.codecs.observations.shapes:
                 array = columns[f"{prefix}obs/{name}"].take(rows, 0)
-                raw[name] = self._frames[name].images(array) if name in self._frames else array
+                if name in self._frames:
+                    raw[name] = self._frames[name].images(array)
+                else:
+                    raw[name] = self._compact[name].unpacked(array)
             mask = columns[f"{prefix}legal"].take(rows, 0) if "legal" in columns else None
             return Samples(context.codecs, context.normalized(raw), raw, mask, actions)
 
@@ -267,6 +286,7 @@ class ReplayBuffer:
         return {
             "capacity": self.capacity,
             **({"renormalize": True} if self._rewards else {}),
+            "is_compact": True,
             "added": self._added,
             "columns": {name: LargeArray.of(array) for name, array in used.items()},
             "frames": frames,
@@ -274,27 +294,52 @@ class ReplayBuffer:
             "clock": self._clock,
         }
 
-    def restore(self, state: Mapping[str, Any]) -> None:
-        """Fill an empty buffer from a checkpoint. This is not public.
+    def restore(self, states: Sequence[Mapping[str, Any]], rank: int) -> None:
+        """Fill an empty buffer from a checkpoint, a few rows at a time. This is not public.
 
         Args:
-            state: The result of `state`.
+            states: Each rank's result of `state`. If the number of ranks has changed, this rank
+                takes its share of each.
+            rank: This rank.
         """
-        rows = {name: np.asarray(column) for name, column in state["columns"].items()}
-        if not rows:
-            return
-        count = len(rows["rewards"])
-        added = state["added"]
-        for name, frames in self._frames.items():
-            references = frames.unpacked(state["frames"][name])
-            rows[f"obs/{name}"] = references[:, 0]
-            rows[f"next_obs/{name}"] = references[:, 1]
-        if count == min(added, self._size):
-            self._append(rows)
-            self._added = added
+        ranks = self._context.ranks
+        if len(states) == ranks:
+            state = states[rank]
+            self._load(state, range(max(state["added"] - self._size, 0), state["added"]), 0)
+            self._added = state["added"]
             self._clock = state["clock"]
             self._unfinished = dict(state["unfinished"])
-        else:  # The number of ranks has changed, and with it this rank's share of the capacity.
-            numbers = np.arange(added - min(count, self._size), added)
-            rows = {name: array[numbers % count] for name, array in rows.items()}
-            self._append({**rows, "following": np.maximum(rows["following"] - numbers[0], -1)})
+            return
+        for turn, state in enumerate(states, rank):
+            count = len(state["columns"].get("rewards", ()))
+            oldest, part = state["added"] - count, turn % ranks
+            numbers = range(oldest + count * part // ranks, oldest + count * (part + 1) // ranks)
+            self._load(state, numbers, self._added - numbers.start)
+            self._added += len(numbers)
+
+    def _load(self, state: Mapping[str, Any], numbers: range, shift: int) -> None:
+        """Copy in the stored transitions with these numbers, and add `shift` to each number."""
+        if not numbers:
+            return
+        for name, column in state["columns"].items():
+            prefix, _, key = name.partition("/")
+            for places, rows in self._chunks(column, numbers, shift):
+                if name == "following":
+                    rows = np.where((rows >= 0) & (rows < numbers.stop), rows + shift, -1)
+                elif prefix in ("obs", "next_obs") and not state["is_compact"]:
+                    rows = self._compact[key].packed(rows)
+                self._store(name, places, rows)
+        for name, packed in state["frames"].items():
+            channels = Frames.channels(packed)
+            for places, rows in self._chunks(packed["indices"], numbers, shift):
+                self._store(f"obs/{name}", places, channels[rows[:, 0]])
+                self._store(f"next_obs/{name}", places, channels[rows[:, 1]])
+
+    def _chunks(self, column: Any, numbers: range, shift: int) -> Iterator[tuple[Any, np.ndarray]]:
+        """Yield the rows of a stored ring with these numbers, after their places in this ring."""
+        number = numbers.start
+        while number < numbers.stop:
+            start = number % len(column)
+            for rows in in_chunks(column, start, min(start + numbers.stop - number, len(column))):
+                yield (np.arange(len(rows)) + number + shift) % self._size, rows
+                number += len(rows)

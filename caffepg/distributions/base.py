@@ -35,6 +35,10 @@ class Sampling(NamedTuple):
     steps: int | None  # None stands for as many steps as are asked for.
     epsilon: float = 0.0  # A greedy policy takes this share of its actions at random.
     hold: int = -1  # State-dependent noise keeps a draw for this many steps, or with -1 for all.
+    clock: int = 0  # the number of the first step
+    stream: tuple[
+        int, ...
+    ] = ()  # With this seed, a draw that is held follows from the clock alone.
 
     def each_step(self) -> Iterable[int]:
         return itertools.count() if self.steps is None else range(self.steps)

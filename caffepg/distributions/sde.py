@@ -54,12 +54,16 @@ class StateDependent(Gaussian):
         The shape depends on the number of features, which only a forward pass shows.
         """
 
-        def draw(shape: tuple[int, ...]) -> np.ndarray:
-            return sampling.rng.standard_normal(shape, np.float32)
+        def draw(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+            return rng.standard_normal(shape, np.float32)
 
         for step in sampling.each_step():
-            if step == 0 or (sampling.hold > 0 and step % sampling.hold == 0):
-                held = functools.lru_cache(maxsize=None)(draw)
+            clock = sampling.clock + step
+            if step == 0 or (sampling.hold > 0 and clock % sampling.hold == 0):
+                rng = sampling.rng
+                if sampling.stream:
+                    rng = np.random.default_rng([*sampling.stream, clock // sampling.hold])
+                held = functools.lru_cache(maxsize=None)(functools.partial(draw, rng))
             yield held
 
     def sample(self, blobs: Blobs, action_mask: Mask, noise: Any) -> np.ndarray:

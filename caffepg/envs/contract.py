@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import random
 import traceback
 from typing import Any, Iterator
 
 import gymnasium as gym
 import numpy as np
 
-from caffepg.errors import CaffePGError, log
+from caffepg.errors import CaffePGError
 
 RESET = "reset(self, *, seed=None, options=None), and return (obs, info)"
 STEP = "step(self, action), and return (obs, reward, terminated, truncated, info)"
-_OUR_OPTIONS = {"NormalizeObservation": "normalize_obs", "NormalizeReward": "normalize_reward"}
+_WITH_STATISTICS = {
+    "NormalizeObservation": ("obs_rms", "normalize_obs"),
+    "NormalizeReward": ("return_rms", "normalize_reward"),
+}
 
 
 def wrapper_names(env: Any) -> Iterator[str]:
@@ -24,14 +26,16 @@ def wrapper_names(env: Any) -> Iterator[str]:
         env = env.env
 
 
-def check_wrappers(env: Any) -> None:
-    """Warn if an env or a vector env has a wrapper whose statistics a run cannot store."""
-    for name in wrapper_names(env):
-        if name in _OUR_OPTIONS:
-            log.warning(
-                "%s keeps its statistics in the env, so evaluation, resume and export start "
-                "without them. The option %s keeps them with the run",
-                *(name, _OUR_OPTIONS[name]),
+def refuse_statistics(vec_env: Any) -> None:
+    """Refuse a VecEnv with a wrapper that learns statistics, which a run cannot keep."""
+    outer = getattr(vec_env, "env", None)  # A vector env has wrappers of its own.
+    for name, (attribute, option) in _WITH_STATISTICS.items():
+        is_inside = vec_env.has_attr(attribute) and vec_env.has_attr("update_running_mean")
+        if name in wrapper_names(outer) or (is_inside and any(vec_env.call("update_running_mean"))):
+            raise CaffePGError(
+                f"the wrapper {name} keeps its statistics in the env, so an evaluation, a resume "
+                f"or an export would lose them. Leave it out: the option {option} does its work, "
+                "and is on by default unless the env has a preset"
             )
 
 
@@ -48,11 +52,11 @@ def spaces_of(env: Any, prefix: str = "") -> tuple[Any, Any]:
 
 @contextlib.contextmanager
 def first_call(form: str) -> Iterator[None]:
-    """Explain any error in an env's first reset or step, and warn if it uses a global generator.
+    """Explain any error in an env's first reset or step.
 
     `form` is RESET or STEP, which the error quotes as the right signature.
     """
-    before, method = _global_random_state(), form.partition("(")[0]
+    method = form.partition("(")[0]
     try:
         yield
     except CaffePGError:
@@ -63,17 +67,6 @@ def first_call(form: str) -> Iterator[None]:
             f"the env's first {method} raised {error!r:.300} ({frame.filename}, line "
             f"{frame.lineno}). An env must have {form}; check its wrappers' arguments too"
         ) from error
-    if _global_random_state() != before:
-        log.warning(
-            "the env's %s uses the global generator of np.random or random, which `seed` does not "
-            "set and a checkpoint does not keep. Use self.np_random for runs that repeat",
-            method,
-        )
-
-
-def _global_random_state() -> Any:
-    _, key, *position = np.random.get_state()
-    return np.asarray(key).tobytes(), position, random.getstate()
 
 
 def check_reset(result: Any) -> None:

@@ -6,13 +6,13 @@ that behaves the same. The run keeps the Gymnasium env's spaces, so its policy w
 
 from __future__ import annotations
 
-import os
 import sys
 import warnings
 from typing import Any, Mapping, NamedTuple, Sequence, Tuple
 
 import gymnasium as gym
 
+from caffepg import machine
 from caffepg.envs.gym_vec_env import GymVecEnv
 from caffepg.envs.time_limit import NO_LIMIT
 from caffepg.envs.vec_env import Start
@@ -148,7 +148,7 @@ class EnvPoolVecEnv(GymVecEnv):
         self.time_limit = limit if limit < NO_LIMIT else None
 
     def _make(self, seeds: Sequence[int]) -> Any:
-        threads = min(len(seeds), len(os.sched_getaffinity(0)))
+        threads = min(len(seeds), machine.cpu_count())
         config = {**self._task.config, "num_envs": len(seeds), "num_threads": threads}
         with warnings.catch_warnings():
             # This warning is about the bounds of envpool's spaces.

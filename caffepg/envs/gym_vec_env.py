@@ -29,7 +29,6 @@ class GymVecEnv(VectorAttributes):
         # SuperSuit's vector envs have the spaces of one agent, under the names of the batch's.
         prefix = "single_" if hasattr(env, "single_observation_space") else ""
         self.observation_space, self.action_space = contract.spaces_of(env, prefix)
-        contract.check_wrappers(env)
         self._modes = _stated_modes(env)
         self._mode = self._modes[0] if len(self._modes) == 1 else None  # The first end will tell.
         self.seeds_each, self.time_limit = self.has_single_envs, None

@@ -10,8 +10,9 @@ from typing import Any, Iterator, Mapping, Sequence
 
 import gymnasium as gym
 
-from caffepg import migrate
-from caffepg.envs import mask_keeping
+from caffepg import migrate, trust
+from caffepg.envs import action_map, mask_keeping
+from caffepg.envs.copies import copied
 from caffepg.errors import CaffePGError, install_hint, optional_import, unknown
 
 # If an import error mentions one of these words, this extra of caffepg installs the package.
@@ -22,17 +23,20 @@ Recipe = EnvFactory = migrate.PickledEnv  # Stored pickles name these in this mo
 
 def from_id(env_id: str, kwargs: Mapping[str, Any]) -> gym.Env:
     with explained(env_id):
-        return gym.make(env_id, **{"disable_env_checker": True, **kwargs})
+        return gym.make(env_id, **{"disable_env_checker": True, **copied(dict(kwargs))})
 
 
 def with_wrappers(env: gym.Env, wrappers: Sequence[Any], frame_stack: int) -> gym.Env:
     """Apply the entries of the option `wrappers`, and then stack frames. A failure closes `env`."""
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(env.close)
+        inner = env
         for entry in wrappers:
             env = mask_keeping.wrapped(env, functools.partial(_wrapped, entry=entry))
         if frame_stack > 1:
             env = gym.wrappers.FrameStackObservation(env, frame_stack)
+        if found := action_map.between(env, inner):
+            setattr(env, action_map.ATTRIBUTE, found)
         on_failure.pop_all()
     return env
 
@@ -49,6 +53,8 @@ def explained(name: str) -> Iterator[None]:
     """Turn what `gym.make` raises into an error that says what to do."""
     if name.startswith("ALE/") or "NoFrameskip-v" in name:
         optional_import("ale_py", "atari")  # The import registers the Atari envs.
+    if ":" in name:
+        trust.check_import(name.partition(":")[0])
     try:
         yield
     except (gym.error.DependencyNotInstalled, ImportError) as error:
@@ -78,11 +84,12 @@ def _wrapped(env: gym.Env, entry: Any) -> gym.Env:
     home, name, kwargs = parsed_wrapper(entry)
     if entry == "RecordEpisodeStatistics" and env.has_wrapper_attr("episode_returns"):
         return env  # The env records its scores already, and a second recorder would fail.
+    trust.check_import(home)
     try:
         module = importlib.import_module(home)
         if not hasattr(module, name):
             raise CaffePGError(unknown("wrapper", name, dir(module)))
-        wrapped = getattr(module, name)(env, **kwargs)
+        wrapped = getattr(module, name)(env, **copied(kwargs))
     except CaffePGError:
         raise
     except (gym.error.Error, ImportError, TypeError, ValueError, AssertionError) as error:

@@ -66,7 +66,9 @@ class RunningMeanStd:
                 size = np.maximum(np.abs(mean), 1)
                 return mean - size, 1 / size
             of_constant = EPSILON * np.maximum(mean * mean, 1)
-            epsilon = np.where(is_constant, of_constant, np.minimum(_LARGEST_SHARE * variance, EPSILON))
+            epsilon = np.where(
+                is_constant, of_constant, np.minimum(_LARGEST_SHARE * variance, EPSILON)
+            )
         return mean, 1 / np.sqrt(variance + epsilon)
 
     @staticmethod

@@ -38,6 +38,7 @@ class Slots:
         actions: Decodes the policy's raw actions.
         next_seed: Returns the seed for a slot's next episode. It is called once for each episode.
         final_keys: The keys to keep of each episode's last info.
+        obeys_masks: Whether the envs' action masks are used.
         first: The number of the first slot among those of all ranks, for errors.
 
     Attributes:
@@ -58,6 +59,7 @@ class Slots:
         actions: Actions,
         next_seed: Callable[[int], int],
         final_keys: Sequence[str],
+        obeys_masks: bool,
         first: int = 0,
     ) -> None:
         self.vec_env, self.size, self.clock = vec_env, vec_env.size, 0
@@ -66,7 +68,9 @@ class Slots:
         row = None if observations.float64_inputs else observations.plain_shape
         self._plain_shape: Any = row and (vec_env.size, *row)
         self._observed_masks = ObservedMasks(observations.space, actions)
-        if has_key(observations.space) and actions.mask_width and not self._observed_masks:
+        self._obeys_masks = obeys_masks
+        may_have_masks = obeys_masks and actions.mask_width and has_key(observations.space)
+        if may_have_masks and not self._observed_masks:
             log.warning(
                 "the observation's action_mask is not used as a mask, because it is a %s and a "
                 "mask needs %d values",
@@ -93,7 +97,7 @@ class Slots:
         """Start an episode in every slot. With `once`, no other episode follows it."""
         obs, masks = self.vec_env.start([self._next_seed(slot) for slot in self._all])
         self._once, self._finished, self.idle = once, set(), []
-        if (masks is not None or self._observed_masks) and not self.obs:
+        if self._obeys_masks and (masks is not None or self._observed_masks) and not self.obs:
             self.action_mask = np.ones((self.size, self._actions.mask_width), bool)
         self._see(self._all, obs, masks)
         if self.action_mask is not None:
@@ -190,20 +194,26 @@ class Slots:
         return arrays
 
     def replay(
-        self, slot: int, seed: int, raw_actions: np.ndarray, before_step: Callable[[int], None]
+        self, slot: int, seed: int, raw_actions: np.ndarray, may_step: Callable[[int], bool]
     ) -> float | None:
-        """Play the start of an episode again, and return its rewards' sum, or None if it ended."""
+        """Play the start of an episode again, and return the sum of its rewards.
+
+        `may_step` is asked before each action, while `obs` has what the slot sees. The result is
+        None if it says no, or if the episode ends.
+        """
         start = self.vec_env.restart([slot], [seed])
         assert start is not None
-        (obs, masks), total = start, 0.0
+        self._see([slot], *start)
+        total = 0.0
         commands = self._actions.commands(raw_actions) if len(raw_actions) else []
         for step, command in enumerate(commands):
-            before_step(step)
+            if not may_step(step):
+                return None
             obs, rewards, ended, masks = self.vec_env.step([slot], [command])
             total += as_number(rewards[0])
             if ended:
                 return None
-        self._see([slot], obs, masks)
+            self._see([slot], obs, masks)
         return total
 
     def _see(self, slots: list[int], obs: Sequence[Any], masks: Masks) -> None:
@@ -223,7 +233,7 @@ class Slots:
                 masks = self._observed_masks.of(obs)
             self.action_mask = self.action_mask.copy()
             self.action_mask[slots] = True if masks is None else self._actions.encode_masks(masks)
-        elif masks is not None:
+        elif masks is not None and self._obeys_masks:
             raise self._error(slots[0], "an action mask, although its first reset gave none")
 
     def _checked(self, slots: list[int], given: Any) -> np.ndarray:

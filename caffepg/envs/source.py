@@ -12,6 +12,7 @@ from typing import Any, Mapping
 import gymnasium as gym
 
 from caffepg.envs import children, contract, envpool_vec_env, make, time_limit
+from caffepg.envs.copies import copied
 from caffepg.envs.gym_vec_env import GymVecEnv
 from caffepg.envs.make import parsed_wrapper
 from caffepg.envs.subproc_vec_env import SubprocVecEnv
@@ -149,7 +150,7 @@ class EnvSource:
                 "env must be a Gymnasium id, an env, a VectorEnv, or a function that returns one "
                 f"of the two, not {self.env!r:.80}"
             )
-        env = self.env(**({} if self.stands_for else self.kwargs))
+        env = self.env(**({} if self.stands_for else copied(dict(self.kwargs))))
         if not isinstance(env, (gym.Env, gym.vector.VectorEnv)):
             raise CaffePGError(
                 f"the env function returned {env!r:.80}, not a gymnasium.Env or a VectorEnv"
@@ -182,7 +183,9 @@ class EnvSource:
         if not isinstance(self.env, str) or self.wrapper_names() or workers:
             raise CaffePGError("native_vector takes an env id, and no wrappers or workers")
         with make.explained(self.env):
-            vec_env = GymVecEnv(time_limit.make_native(self.env, size, self.kwargs), owned=True)
+            vec_env = GymVecEnv(
+                time_limit.make_native(self.env, size, copied(dict(self.kwargs))), owned=True
+            )
         if vec_env.time_limit:
             vec_env.guard = time_limit.Guard(vec_env.time_limit, size)
         return vec_env

@@ -8,7 +8,7 @@ from typing import Any, Callable, Dict, Iterable, Mapping, Optional, Protocol, S
 
 import gymnasium as gym
 
-from caffepg.envs import contract
+from caffepg.envs import contract, copies
 from caffepg.errors import CaffePGError
 
 TIME_LIMIT = "_max_episode_steps"  # This is the attribute of Gymnasium's TimeLimit.
@@ -76,7 +76,10 @@ class SerialVecEnv:
         self.envs, self.size, self._owned = list(envs), len(envs), owned
         self.observation_space, self.action_space = contract.spaces_of(envs[0])
         self.time_limit = self.call(TIME_LIMIT)[0] if self.has_attr(TIME_LIMIT) else None
-        self._steps = [self._first_step, *(env.step for env in envs[1:])]
+        for env in envs:
+            copies.keep_copies_of_frames(env)
+        self._steps: list[Any] = [functools.partial(self._early_step, i) for i in range(len(envs))]
+        self._first_obs: dict[int, Any] = {}
         self._resets: list[Any] = [
             functools.partial(self._first_reset, i) for i in range(len(envs))
         ]
@@ -88,7 +91,6 @@ class SerialVecEnv:
         if slot:
             result = env.reset(**arguments)
         else:
-            contract.check_wrappers(env)
             with contract.first_call(contract.RESET):
                 result = env.reset(**arguments)
             contract.check_reset(result)
@@ -97,12 +99,18 @@ class SerialVecEnv:
             self._with_masks.add(slot)
         return result
 
-    def _first_step(self, action: Any) -> Any:
-        with contract.first_call(contract.STEP):
-            result = self.envs[0].step(action)
+    def _early_step(self, slot: int, action: Any) -> Any:
+        """Step with checks and with a copy, until the envs are known to share no observation."""
+        is_first = not self._first_obs
+        with contract.first_call(contract.STEP) if is_first else contextlib.nullcontext():
+            result = self.envs[slot].step(action)
         contract.check_step(result)
-        self._steps[0] = self.envs[0].step
-        return result
+        self._first_obs[slot] = result[0]
+        if len(self._first_obs) == self.size:
+            others = [obs for other, obs in self._first_obs.items() if other != slot][:1]
+            if not any(copies.have_shared_parts(result[0], obs) for obs in others):
+                self._steps[:] = [env.step for env in self.envs]
+        return (copies.copied(result[0]), *result[1:])
 
     @classmethod
     def of(cls, make: Callable[[], gym.Env], size: int) -> SerialVecEnv:
@@ -120,7 +128,7 @@ class SerialVecEnv:
         obs, infos = [], []
         for slot, seed in zip(slots, seeds):
             first, info = self._resets[slot](seed=seed)
-            obs.append(first)
+            obs.append(copies.copied(first) if len(slots) > 1 else first)
             infos.append(info)
         return obs, self._masks(slots, infos) if self._with_masks or any(infos) else None
 
@@ -169,17 +177,22 @@ class SerialVecEnv:
     ) -> list[Any]:
         envs = self.envs if slots is None else [self.envs[slot] for slot in slots]
         found = [env.get_wrapper_attr(name) for env in envs]
-        return [x(*args, **(kwargs or {})) if callable(x) else x for x in found]
+        given = (tuple(args), dict(kwargs or {}))
+        return [_called(x, *copies.copied(given)) if callable(x) else x for x in found]
 
     def set_attr(self, name: str, values: Mapping[int, Any]) -> None:
         for slot, value in values.items():
-            self.envs[slot].set_wrapper_attr(name, value)
+            self.envs[slot].set_wrapper_attr(name, copies.copied(value))
 
     def close(self) -> None:
         if self._owned:
             with contextlib.ExitStack() as stack:  # One env's failure must not leave others open.
                 for env in reversed(self.envs):
                     stack.callback(env.close)
+
+
+def _called(method: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    return method(*args, **kwargs)
 
 
 def unless_empty(masks: Sequence[Any]) -> Masks:

@@ -50,8 +50,13 @@ def load_weights(graph: Graph, params: Params, path: Path) -> None:
         log.info("%s, which is every layer", report)
 
 
-def unfilled_layers(graph: Graph, params: Params, outputs: Sequence[str]) -> Iterator[str]:
-    """Yield a message for each layer whose parameters are all zero, although they must not be."""
+def unfilled_layers(
+    graph: Graph, params: Params, outputs: Sequence[str], remedy: str
+) -> Iterator[str]:
+    """Yield a message for each layer whose parameters are all zero, although they must not be.
+
+    `remedy` is the argument that would give the weights other values.
+    """
     last = {graph.producer(output).name for output in outputs}
     for layer in graph.layers:
         where, is_recurrent = graph.where(layer.name), layer.type in ("LSTM", "RNN")
@@ -59,7 +64,7 @@ def unfilled_layers(graph: Graph, params: Params, outputs: Sequence[str]) -> Ite
             is_dense = layer.type == "InnerProduct"
             settings = layer.inner_product_param if is_dense else layer.convolution_param
             if not (layer.name in last and settings.HasField("weight_filler")):
-                advice = " to its recurrent_param" if is_recurrent else ", or set ortho_init"
+                advice = " to its recurrent_param" if is_recurrent else f", or set {remedy}"
                 yield (
                     f"{where}: its weights are all zero, so its units would never differ. Add "
                     f'weight_filler {{ type: "xavier" }}{advice}'
@@ -71,7 +76,7 @@ def unfilled_layers(graph: Graph, params: Params, outputs: Sequence[str]) -> Ite
 
 def learning_problems(graph: Graph, params: Params, outputs: Sequence[str]) -> Iterator[str]:
     """Yield each reason why a net cannot learn from these starting parameters."""
-    yield from unfilled_layers(graph, params, outputs)
+    yield from unfilled_layers(graph, params, outputs, "ortho_init")
     if not any(
         index >= len(layer.param) or layer.param[index].lr_mult
         for layer in graph.layers

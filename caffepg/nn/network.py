@@ -155,7 +155,9 @@ class Network(BaseNetwork):
         wanted = self._input_names(gradients_for)
         with self._lock:
             if not self._chunks_run:
-                for cause in initialization.unfilled_layers(own.graph, self.params(), names):
+                for cause in initialization.unfilled_layers(
+                    own.graph, self.params(), names, "weights"
+                ):
                     log.warning("%s", cause)
             chunks = chunks_of(range(rows), batch)
             if own.is_random:

@@ -42,10 +42,10 @@ def save(drawing: Any, path: Path) -> None:
     kind = path.suffix[1:].lower() or "png"
     if kind not in drawing.canvas.get_supported_filetypes():
         raise CaffePGError(f"cannot write a picture as .{kind}; use .png, .svg or .pdf")
-    files.write_atomic(path, _encoded(drawing, kind))
+    files.write_atomic(path, encoded(drawing, kind))
 
 
-def _encoded(drawing: Any, kind: str) -> bytes:
+def encoded(drawing: Any, kind: str) -> bytes:
     data = io.BytesIO()
     drawing.savefig(data, format=kind)
     return data.getvalue()
@@ -126,7 +126,7 @@ def plot(runs: Any, out: str | os.PathLike[str] | None = None) -> Any:
     if out is not None:
         save(drawing, directory.as_path(out))
     # A notebook shows only pyplot's figures by itself.
-    vars(drawing)["_repr_png_"] = functools.partial(_encoded, drawing, "png")
+    vars(drawing)["_repr_png_"] = functools.partial(encoded, drawing, "png")
     return drawing
 
 

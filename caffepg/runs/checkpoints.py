@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import hashlib
 import io
 import json
@@ -15,13 +16,21 @@ from typing import Any, Iterable, Mapping, NamedTuple
 import numpy as np
 
 from caffepg import files
-from caffepg.data.large_array import LargeArray
+from caffepg.data.large_array import LargeArray, StoredArray
 from caffepg.errors import CaffePGError, log
 
 KEEP = 3
 _SUMS = "checksums.json"
 # The columns of a large replay buffer have files of their own, which only a resume reads.
 _LARGE, _LARGE_BYTES = "replay.", 2**20
+_MODEL = ("net.prototxt", "model.caffemodel", "model.json")
+_REQUIRED = {"config.yaml", "state.json", "state.npz", *_MODEL}
+_OPTIONAL = (
+    "solver.prototxt",
+    "solver.solverstate",
+    "replay.*.bin",
+    *(f"best.{x}" for x in _MODEL),
+)
 _DAMAGE = (FileNotFoundError, IsADirectoryError, NotADirectoryError, ValueError)
 
 
@@ -29,12 +38,18 @@ class Checkpoint(NamedTuple):
     """A checkpoint's folder, and the verified contents of its files by name."""
 
     path: Path
-    files: dict[str, Any]  # The values are bytes, or for a replay buffer's files mapped arrays.
+    files: dict[str, Any]  # The values are bytes, or StoredArrays for a replay buffer's files.
 
     @property
     def source(self) -> Path:
         """The folder that holds the run's copies of the user's files."""
         return self.path.parent.parent / "source"
+
+    def in_memory(self) -> Checkpoint:
+        """Return the checkpoint with all of its files read, for a rank that cannot reach them."""
+        large = {n: x for n, x in self.files.items() if isinstance(x, StoredArray)}
+        read = {name: np.fromfile(stored.path, np.uint8) for name, stored in large.items()}
+        return Checkpoint(self.path, {**self.files, **read})
 
     def under(self, prefix: str) -> dict[str, bytes]:
         """Return the files whose names start with `prefix`, named without the prefix."""
@@ -132,31 +147,42 @@ def _checksum(parts: Iterable[Any]) -> str:
 def _verified(path: Path, with_large: bool) -> dict[str, Any]:
     """Return a checkpoint's files, or raise an error if one does not match its checksum."""
     sums = _sums(path)
-    if "state.json" not in sums:
+    if not sums.keys() >= _REQUIRED or any(x.name not in sums for x in _optional_files(path)):
         raise ValueError(f"{_SUMS} is incomplete")
     contents: dict[str, Any] = {}
     for name in sums:
+        file = path / Path(name).name
         if not name.startswith(_LARGE):
-            contents[name] = (path / Path(name).name).read_bytes()
+            contents[name] = file.read_bytes()
+            checksum = _checksum([contents[name]])
         elif with_large:
-            contents[name] = np.asarray(np.memmap(path / Path(name).name, mode="r"))
-    for name, data in contents.items():
-        if _checksum([data]) != sums[name]:
+            contents[name] = StoredArray(file.absolute())
+            with open(file, "rb") as stream:
+                checksum = _checksum(iter(functools.partial(stream.read, _LARGE_BYTES), b""))
+        else:
+            continue
+        if checksum != sums[name]:
             raise ValueError(f"{name} does not match its checksum")
     return contents
+
+
+def _optional_files(path: Path) -> list[Path]:
+    """Return those of a checkpoint's own files that only some checkpoints have."""
+    return [file for pattern in _OPTIONAL for file in path.glob(pattern)]
 
 
 def pack(state: Any) -> dict[str, Any]:
     """Encode nested data as state.json, with its arrays and bytes in state.npz, without pickle."""
     arrays: dict[str, np.ndarray] = {}
     large: dict[str, LargeArray] = {}
+    keys: dict[int, str] = {}  # An array that occurs several times is stored once.
 
     def refer(value: Any) -> dict[str, Any]:
         if isinstance(value, LargeArray) and value.nbytes >= _LARGE_BYTES:
             name = f"{_LARGE}{len(large)}.bin"
             large[name] = value
             return {"$file": name, "dtype": value.dtype, "shape": value.shape}
-        key, raw = str(len(arrays)), isinstance(value, bytes)
+        key, raw = keys.setdefault(id(value), str(len(arrays))), isinstance(value, bytes)
         arrays[key] = np.frombuffer(value, np.uint8) if raw else np.asarray(value)
         return {"$bytes" if raw else "$array": key}
 
@@ -172,6 +198,8 @@ def unpack(contents: Mapping[str, Any]) -> Any:
     def resolve(node: dict[str, Any]) -> Any:
         if "$file" in node:
             data = contents.get(node["$file"])
+            if isinstance(data, StoredArray):
+                return StoredArray(data.path, np.dtype(node["dtype"]), tuple(node["shape"]))
             return None if data is None else data.view(node["dtype"]).reshape(node["shape"])
         if "$bytes" in node:
             return arrays[node["$bytes"]].tobytes()

@@ -14,13 +14,13 @@ import re
 from pathlib import Path
 from typing import Any, Iterator, Mapping, TypeVar
 
-from caffepg import files, limits, migrate
+from caffepg import files, limits, migrate, own_files
 from caffepg.backend import runtime
 from caffepg.backend.prototxt import python_layers
 from caffepg.backend.prototxt.graph import Graph
 from caffepg.config import config_file, convert
 from caffepg.config.settings import AgentSettings
-from caffepg.errors import CaffePGError, log
+from caffepg.errors import CaffePGError
 from caffepg.runs import advice, checkpoints, record
 
 _LOCK = ".lock"
@@ -82,9 +82,9 @@ class RunWriter:
     def save(self, step: int, contents: Mapping[str, Any]) -> None:
         """Write a checkpoint, and publish its settings and parameters."""
         checkpoints.save(self.path / "checkpoints", step, contents)
-        if (self.path / _STARTING).exists():
-            (self.path / _STARTING).unlink()
+        if (self.path / _STARTING).exists():  # A kill may have left this to a resume.
             record.begin(self.path)
+            (self.path / _STARTING).unlink()
         self.publish(contents)
 
     def publish(self, contents: Mapping[str, bytes]) -> None:
@@ -97,12 +97,7 @@ class RunWriter:
             with files.writing(path):
                 current = path.read_bytes() if path.is_file() else None
             if current and not checkpoints.with_copy(self.path / "checkpoints", name, current):
-                aside = files.set_aside(path, "edited")
-                log.warning(
-                    "a run is resumed from its checkpoint alone, so the edited %s is now %s",
-                    name,
-                    aside,
-                )
+                own_files.keep(path)
             self.write(name, contents[name])
 
 
@@ -180,7 +175,7 @@ def open_run(given: Any) -> tuple[checkpoints.Checkpoint, config_file.Config]:
 
 
 def settings_of(checkpoint: checkpoints.Checkpoint) -> config_file.Config:
-    """Return a checkpoint's settings, and let Caffe find the run's copies of Python layers."""
+    """Return a checkpoint's settings, and let a trusted run's modules be imported."""
     if any(checkpoint.source.glob("*.py")):
         runtime.find_modules_in(checkpoint.source.resolve())
     text = checkpoint.files["config.yaml"].decode()
@@ -191,7 +186,7 @@ def state_of(checkpoint: checkpoints.Checkpoint, config: config_file.Config) -> 
     """Return a checkpoint's state in the current format. `config` is from `settings_of`."""
     state = checkpoints.unpack(checkpoint.files)
     return migrate.checkpoint_state(
-        state, config.version, config.algorithm, config.options, checkpoint.files
+        state, config.version, config.algorithm, config.env, config.options, checkpoint.files
     )
 
 

@@ -12,12 +12,12 @@ import re
 from pathlib import Path
 from typing import Any, Mapping
 
-from caffepg import files
-from caffepg.errors import CaffePGError, log
+from caffepg import files, own_files
+from caffepg.errors import CaffePGError
 from caffepg.estimators.checks import is_scalar
 from caffepg.runs.directory import RunWriter
 
-_NAME = re.compile(r'(?!time/)[^,"\x00-\x1f\x85\u2028\u2029]+')
+_NAME = re.compile(r'(?!time/)[^,"\x00-\x1f\x85\u2028\u2029\ud800-\udfff]+')
 _is_name = functools.lru_cache(maxsize=1024)(_NAME.fullmatch)
 
 
@@ -35,8 +35,7 @@ class MetricsFile:
         self._columns = _names(header) if header.split(",")[0] == "time/total_timesteps" else []
         steps = [row.partition(",")[0] for row in rows]
         if header and not (self._columns and all(n.isdecimal() for n in steps)):
-            aside = files.set_aside(path, "edited")
-            log.warning("%s has lines that caffepg cannot read, so it is kept as %s", path, aside)
+            own_files.keep(path)
         kept = [row for row, n in zip(rows, steps) if n.isdecimal() and int(n) <= last_step]
         self._rewrite(kept if self._columns else [])
 

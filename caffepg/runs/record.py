@@ -37,12 +37,22 @@ def begin(run: Path) -> None:
 
 def add_evaluation(run: Path, evaluation: Mapping[str, Any]) -> None:
     """Store the evaluation that ends a run, in place of any earlier one."""
+    _update(run, {"evaluation": evaluation})
+
+
+def change_env(run: Path, step: int) -> None:
+    """Record that the scores up to `step` are of another env than the run has from then on."""
+    _update(run, {"env_since": step}, outdated="evaluation")
+
+
+def _update(run: Path, entries: Mapping[str, Any], outdated: str = "") -> None:
     try:
         record = read(run)
     except CaffePGError:
         files.set_aside(run / NAME, "damaged")
         record = {}
-    _write(run, {**record, "evaluation": evaluation})
+    record.pop(outdated, None)
+    _write(run, {**record, **entries})
 
 
 def _write(run: Path, record: Mapping[str, Any]) -> None:

@@ -120,7 +120,9 @@ class Observations:
         self.images = {*self._of_bytes, *self.float_images}
         self.transposed = {name for name in self.images if channels_last(self.spaces[name])}
         self.float64_inputs = sorted(float64_inputs)
-        self.dtypes = dict.fromkeys(shapes, np.dtype(np.float32))  # of what `encode` returns
+        self.dtypes: dict[str, Any] = dict.fromkeys(
+            shapes, np.dtype(np.float32)
+        )  # of what `encode` returns
         self.dtypes.update(dict.fromkeys(self._of_bytes, np.dtype(np.uint8)))
         self.dtypes.update(dict.fromkeys(self.float64_inputs, np.dtype(np.float64)))
         self.row_bytes = sum(math.prod(shapes[x]) * self.dtypes[x].itemsize for x in shapes)

@@ -6,15 +6,15 @@ import contextlib
 import functools
 import os
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any, Iterator, Sequence
 
-from caffepg import comm, process
+from caffepg import comm, process, trust
 from caffepg.agent import scaling
 from caffepg.agent.policy import Policy
 from caffepg.algorithms.base import Algorithm
 from caffepg.config import config_file
 from caffepg.config.settings import Settings
-from caffepg.errors import each_warning_once, log
+from caffepg.errors import CaffePGError, each_warning_once, log
 from caffepg.report import progress
 from caffepg.runs import advice, checkpoints, directory, groups, metrics, record
 from caffepg.training import budget, opening
@@ -30,8 +30,8 @@ class Run:
     Attributes:
         policy: The policy after the last update.
         path: The run directory.
-        evaluation: With `final_evaluation`, a dict of its `steps`, `mean`, `std`, `returns`, and
-            the `metrics` from the episodes' infos. Otherwise it is None.
+        evaluation: With `final_evaluation`, a dict of its `steps`, `env`, `mean`, `std`, `returns`,
+            and the `metrics` from the episodes' infos. Otherwise it is None.
     """
 
     def __init__(self, policy: Policy, path: Path) -> None:
@@ -63,6 +63,7 @@ def train(
     preset: bool = True,
     verbose: bool = False,
     final_evaluation: bool = False,
+    trust_code: bool = False,
     **options: Any,
 ) -> Run:
     """Train a new run.
@@ -88,6 +89,7 @@ def train(
         verbose: Whether to show the settings and the progress on stderr.
         final_evaluation: Whether to end with an evaluation of `n_eval_episodes`, and to store it
             with the run, as the command line does.
+        trust_code: As for `load`, for a run that an option such as `start_from` names.
         **options: Any other option of the algorithm's `Settings`. Here `eval_env` may be anything
             that `env` may be.
 
@@ -101,7 +103,7 @@ def train(
     named = {"steps": steps, "seed": seed, "net": net, "solver": solver}
     options.update({name: value for name, value in named.items() if value is not None})
     world = comm.world()
-    with _running(world) as (signals, stack):
+    with _running(world, trust_code) as (signals, stack):
         request = opening.new_run(algorithm, env, options, config, preset, callback)
         path = None if out is None else directory.as_path(out)
         if path and world.rank == 0:
@@ -136,7 +138,9 @@ def resume(
     algorithm: str | type[Algorithm] | None = None,
     eval_env: Any = None,
     replay: bool = True,
+    without: Sequence[str] = (),
     final_evaluation: bool = False,
+    trust_code: bool = False,
 ) -> Run:
     """Continue a run from its newest intact checkpoint, with that checkpoint's settings.
 
@@ -153,31 +157,40 @@ def resume(
         eval_env: The env to evaluate on. It is needed only if the run's was not an env id.
         replay: Whether to play the unfinished episodes again from their seeds and actions, which
             makes the resume exact. Otherwise new episodes start, which costs no env steps.
+        without: What the run may go on without: the class of a callback that is not given again, or
+            an attribute of the envs whose change the checkpoint could not keep.
         final_evaluation: As for `train`.
+        trust_code: As for `load`.
 
     Returns:
         The trained policy, the run directory and the metrics of the whole run.
 
     Raises:
         CaffePGError: `path` is not a run that can be resumed, another process is writing the run,
-            or the env or the algorithm is missing or does not match the run.
+            or the env, the algorithm or a callback is missing or does not match the run. The run is
+            then unchanged.
     """
     path = directory.as_path(path)
     world = comm.world()
-    with _running(world) as (signals, stack):
+    with _running(world, trust_code) as (signals, stack):
         writer = found = None
         if world.rank == 0:
             directory.check_is_run(path)
             writer = stack.enter_context(directory.open_writer(path))
             found = checkpoints.latest(path / "checkpoints", to_resume=True)
         checkpoint = world.allgather(found, "checkpoint")[0]
-        request = opening.resumed_run(checkpoint, steps, env, callback, algorithm, eval_env, replay)
+        if not all(world.allgather(checkpoint.path.is_dir(), "shared folder")):
+            checkpoint = world.allgather(found and found.in_memory(), "checkpoint")[0]
+        given = (steps, env, callback, algorithm, eval_env, replay, without)
+        request = opening.resumed_run(checkpoint, *given)
         trainer = opening.open_run(request, world, stack)
 
         # The run changes on disk only after all of it has loaded.
         if writer:
             checkpoints.set_aside_after(writer.path / "checkpoints" / checkpoint.path.name)
             writer.publish(checkpoint.files)
+            if trainer.evaluator.has_new_env:
+                record.change_env(writer.path, trainer.steps)
         if trainer.steps >= trainer.settings.steps:
             log.info("%s has done its %d steps; a higher `steps` extends it", path, trainer.steps)
         path, stopped_by = _train(
@@ -187,11 +200,17 @@ def resume(
 
 
 @contextlib.contextmanager
-def _running(world: comm.Comm) -> Iterator[tuple[list[int], contextlib.ExitStack]]:
+def _running(
+    world: comm.Comm, trust_code: bool
+) -> Iterator[tuple[list[int], contextlib.ExitStack]]:
     """Yield the list of the signals that arrive, and the stack that closes what a run opens."""
     signals = process.deferred_signals()
     with signals as received, world.guard(), each_warning_once(), contextlib.ExitStack() as stack:
-        yield received, stack
+        try:
+            with trust.trusting(trust_code):
+                yield received, stack
+        except MemoryError as error:
+            raise CaffePGError(f"this process has too little memory left. {error}") from error
 
 
 def _train(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from typing import TYPE_CHECKING, Any, Callable, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Collection, Sequence
 
 import numpy as np
 
@@ -112,19 +112,19 @@ class Callbacks:
         stateful = [x for x in self._callbacks if type(x).state is not Callback.state]
         return [(type(callback).__name__, callback.state()) for callback in stateful]
 
-    def restore(self, states: Sequence[tuple[str, Any]]) -> None:
+    def restore(self, states: Sequence[tuple[str, Any]], without: Collection[str]) -> None:
         """Give each saved state to the first callback of its class that has not had one."""
         waiting = list(self._callbacks)
         for name, state in states:
             index = next((i for i, x in enumerate(waiting) if type(x).__name__ == name), None)
-            if index is None:
-                log.warning(
-                    "the run had the callback %s, and continues without that callback and its "
-                    "state. To keep it, give it to resume again, with callback= or --callback",
-                    name,
-                )
-            else:
+            if index is not None:
                 waiting.pop(index).restore(state)
+            elif not any(name == given.rpartition(":")[2] for given in without):
+                raise CaffePGError(
+                    f"the run has the state of the callback {name}, so give that callback again, "
+                    "with callback= or --callback. To go on without it and lose its state, pass "
+                    f"without=[{name!r}] or --without {name}"
+                )
 
 
 def _may_go_on(answers: list[Any]) -> bool:

@@ -11,6 +11,7 @@ from caffepg.agent import evaluation
 from caffepg.agent.agent import Agent
 from caffepg.agent.evaluation import EvalResult, EvalSettings
 from caffepg.config.settings import Settings
+from caffepg.envs.make import is_same_id
 from caffepg.envs.source import EnvSource
 from caffepg.envs.vec_env import SerialVecEnv, VecEnv
 from caffepg.errors import CaffePGError, log, unknown
@@ -59,6 +60,7 @@ class Evaluator:
 
     Attributes:
         source: The env to evaluate on, with its arguments and wrappers.
+        has_new_env: Whether a resumed run is scored on another env than before.
         time_limit: That of the envs, once they have been made.
         best_score: The highest mean return of any evaluation.
         best_files: The files of the model that is best by the option `best_by`.
@@ -74,10 +76,12 @@ class Evaluator:
         self._stack = contextlib.ExitStack()
         self._vec_env: VecEnv | None = None
         self._borrows = False
+        self.has_new_env = False
         self.time_limit: int | None = None
         self.best_score: float | None = None
         self.best_files: dict[str, bytes] = {}
         self._best_rank: list[float] | None = None
+        self._best_step: int | None = None
 
     def eval_settings(self) -> EvalSettings:
         """Return the settings of an evaluation. Its seeds are fixed, so scores are comparable."""
@@ -131,6 +135,7 @@ class Evaluator:
         returns, metrics = evaluation.run_evaluation(self._agent.policy, self.source, settings)
         return {
             "steps": self._agent.steps,
+            "env": self.source.id,
             "mean": returns.mean().item(),
             "std": returns.std().item(),
             "returns": returns.tolist(),
@@ -149,16 +154,27 @@ class Evaluator:
         is_best = self._best_rank is None or rank > self._best_rank
         if is_best:
             self._best_rank = rank
+            self._best_step = self._agent.steps
             self.best_files = self._agent.model.to_files()
         return {f"eval/{name}": value for name, value in metrics.items()}, is_best
 
     def state(self) -> dict[str, Any]:
-        return {"best_score": self.best_score, "best_rank": self._best_rank}
+        return {
+            "best_score": self.best_score,
+            "best_rank": self._best_rank,
+            "best_step": self._best_step,
+            "scored_on": self.source.id,
+        }
 
     def restore(self, state: Mapping[str, Any], best_files: dict[str, bytes]) -> None:
-        self.best_score = state["best_score"]
-        self._best_rank = state["best_rank"]
+        """Take back the best model. On another env, the next evaluation replaces it."""
         self.best_files = best_files
+        self._best_step = state["best_step"]
+        ids = (state["scored_on"], self.source.id)
+        self.has_new_env = None not in ids and not is_same_id(*ids)
+        if not self.has_new_env:
+            self.best_score = state["best_score"]
+            self._best_rank = state["best_rank"]
 
 
 def _cores(vec_env: VecEnv) -> set[int]:

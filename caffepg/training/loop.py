@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import time
 from pathlib import Path
-from typing import Any
 
-from caffepg.errors import log, optional_import
+from caffepg.errors import log
 from caffepg.report.progress import Progress
 from caffepg.runs.directory import RunWriter
+from caffepg.runs.events import EventFile
 from caffepg.runs.metrics import MetricsFile
 from caffepg.training.trainer import Trainer, passed_multiple
 
@@ -31,17 +31,14 @@ class TrainingLoop:
         self, trainer: Trainer, writer: RunWriter | None, config_text: str, verbose: bool
     ) -> None:
         self._trainer, self._writer, self._config_text = trainer, writer, config_text
-        self._events: Any = None
+        self._events: EventFile | None = None
         self._progress: Progress | None = None
         self._saves_are_slow = False
         if writer:
             self._metrics = MetricsFile(writer, trainer.steps)
             trainer.stack.callback(self._metrics.close)
         if writer and trainer.settings.tensorboard:
-            tensorboardx = optional_import("tensorboardX", "tensorboard")
-            folder = str(writer.path.resolve() / "tensorboard")
-            # purge_step hides the events that an interrupted run wrote after its checkpoint.
-            self._events = tensorboardx.SummaryWriter(folder, purge_step=trainer.steps + 1)
+            self._events = EventFile(writer.path.resolve() / "tensorboard", trainer.steps)
             trainer.stack.callback(self._events.close)
         if writer and verbose:
             self._progress = Progress(trainer.steps, trainer.settings.steps)
@@ -109,8 +106,7 @@ class TrainingLoop:
         if self._writer:
             self._metrics.add(metrics)
         if self._events:
-            for key, value in metrics.items():
-                self._events.add_scalar(key, value, metrics["time/total_timesteps"])
+            self._events.add(metrics)
         if self._progress:
             self._progress.show(metrics)
 

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Iterator, Mapping, NamedTuple
+import dataclasses
+from typing import Any, Collection, Iterator, Mapping, NamedTuple, Sequence
 
 from caffepg import algorithms
 from caffepg.agent import build
 from caffepg.algorithms.base import Algorithm
 from caffepg.comm import Comm, world
-from caffepg.config import config_file, zoo
+from caffepg.config import config_file, kinds, zoo
 from caffepg.config.convert import converted
+from caffepg.config.options import Option
 from caffepg.config.resolve import OptionSources
 from caffepg.config.settings import Settings
 from caffepg.envs.make import is_same_id
@@ -28,6 +30,7 @@ class Resumption(NamedTuple):
     checkpoint: Checkpoint
     state: Mapping[str, Any]
     replay: bool  # whether the unfinished episodes are played again
+    without: Collection[str]  # the callbacks and the changes to the envs that may be left out
 
 
 class Request(NamedTuple):
@@ -57,7 +60,7 @@ def open_run(request: Request, comm: Comm, stack: contextlib.ExitStack) -> Train
     setup = build.set_up(request.sources, comm, stack, checkpoint)
     trainer = Trainer(request.algorithm, setup, request.objects)
     if resumption:
-        trainer.restore(resumption.checkpoint, resumption.state)
+        trainer.restore(resumption.checkpoint, resumption.state, resumption.without)
         steps = trainer.agent.plan_replay(resumption.replay)
         if steps and comm.rank == 0 and trainer.steps < trainer.settings.steps:
             log.info(
@@ -67,14 +70,20 @@ def open_run(request: Request, comm: Comm, stack: contextlib.ExitStack) -> Train
     else:
         trainer.begin()
     trainer.start_callbacks()
+    if resumption:
+        trainer.agent.refuse_lost_changes(resumption.without)
+    elif setup.settings.start_from or setup.settings.weights:
+        trainer.evaluate_start()
     return trainer
 
 
 @contextlib.contextmanager
 def in_memory(algorithm: Any, env: Any, **options: Any) -> Iterator[Trainer]:
     """Yield a new trainer without a preset or a run directory, for tuning and for benchmarks."""
+    request = new_run(algorithm, env, options, preset=False)
+    sources = dataclasses.replace(request.sources, are_saved=True)
     with contextlib.ExitStack() as stack:
-        yield open_run(new_run(algorithm, env, options, preset=False), world(), stack)
+        yield open_run(request._replace(sources=sources), world(), stack)
 
 
 def new_run(
@@ -95,7 +104,8 @@ def new_run(
         file = config_file.read(directory.as_path(config))
         file = zoo.translated(file, kind.Settings, name, source.id)
     tuned = algorithms.preset(name, source.id) if preset else {}
-    return Request(kind, OptionSources(kind.Settings, arguments, source, tuned, file), objects)
+    sources = OptionSources(kind.Settings, arguments, source, tuned, file, algorithm=name)
+    return Request(kind, sources, objects)
 
 
 def resumed_run(
@@ -106,6 +116,7 @@ def resumed_run(
     algorithm: Any,
     eval_env: Any,
     replay: bool,
+    without: Any,
 ) -> Request:
     """Check the arguments of `resume` against the run that `checkpoint` belongs to."""
     path = checkpoint.source.parent
@@ -124,7 +135,10 @@ def resumed_run(
         )
 
     state = directory.state_of(checkpoint, saved)
+    without = Option("without", kinds.kind_of(Sequence[str])).convert(without)
     options = dict(saved.options)
+    named = options.get("callbacks", [])
+    options["callbacks"] = [x for x in named if {x, x.rpartition(":")[2]}.isdisjoint(without)]
     if eval_env is not None:
         options["eval_env"] = eval_env
     if steps is not None:
@@ -142,7 +156,7 @@ def resumed_run(
         source = EnvSource(env, stands_for=saved.env)
     objects, arguments = _split_objects(callback, options)
     sources = OptionSources(kind.Settings, arguments, source)
-    return Request(kind, sources, objects, Resumption(checkpoint, state, replay))
+    return Request(kind, sources, objects, Resumption(checkpoint, state, replay, without))
 
 
 def _extended(options: Mapping[str, Any], steps: int, state: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import dataclasses
 import math
 import operator
 import time
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import Any, Collection, Mapping, NamedTuple, Sequence
 
 from caffepg.agent import state
 from caffepg.agent.agent import Agent
@@ -17,7 +17,7 @@ from caffepg.algorithms.base import Algorithm
 from caffepg.config import options
 from caffepg.config.settings import AgentSettings, Settings
 from caffepg.envs import infos
-from caffepg.errors import CaffePGError, optional_import
+from caffepg.errors import CaffePGError, log, optional_import
 from caffepg.runs import checkpoints
 from caffepg.runs.directory import BEST
 from caffepg.runs.metrics import problem_with
@@ -107,6 +107,14 @@ class Trainer:
         self.may_start = all(self.comm.allgather(self.callbacks.on_start(), "start"))
         self.agent.renew_first_episodes()
         state.flatten([self.algorithm.state(), self.callbacks.state()])  # It may refuse them.
+
+    def evaluate_start(self) -> None:
+        """Let a model that was trained elsewhere compete for the best, if the run evaluates."""
+        if self.settings.evaluates_every():
+            score = self._evaluate(())["eval/mean_reward"]
+            self.evaluator.best_score = None  # The start must not count as reaching a target.
+            if self.comm.rank == 0:
+                log.info("the policy starts with a mean return of %.6g", score)
 
     @property
     def steps(self) -> int:
@@ -221,7 +229,9 @@ class Trainer:
             **checkpoints.pack({**shared, "ranks": ranks}),
         }
 
-    def restore(self, checkpoint: checkpoints.Checkpoint, saved: Mapping[str, Any]) -> None:
+    def restore(
+        self, checkpoint: checkpoints.Checkpoint, saved: Mapping[str, Any], without: Collection[str]
+    ) -> None:
         """Restore the checkpoint that the agent was built with. `saved` is its state."""
 
         def begin_unless_restored() -> None:
@@ -232,11 +242,11 @@ class Trainer:
         self.seconds = saved["seconds"]
         self.evaluator.restore(saved, checkpoint.under(BEST))
         own = self.agent.restore(checkpoint, saved, begin_unless_restored)
-        rebuild = self.agent.state_reader().rebuild
+        rebuild = self.agent.state_reader(saved["ranks"]).rebuild
         self._unrecorded = dict(own["unrecorded"])
         self.algorithm.restore(rebuild(own["algorithm"]))
         vars(self.settings).update(rebuild(own["changed_options"]))
-        self.callbacks.restore(rebuild(own["callbacks"]))
+        self.callbacks.restore(rebuild(own["callbacks"]), without)
 
 
 def _check_settings(settings: Settings) -> None:

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any, Dict, Mapping
 
 from caffepg import algorithms, comm
-from caffepg.agent.build import settings_of
+from caffepg.agent.build import facts_of, settings_of
 from caffepg.algorithms.base import Algorithm
-from caffepg.config import convert, kinds, options, sb3_names, yamltext
+from caffepg.config import convert, effects, kinds, options, sb3_names, yamltext
 from caffepg.errors import CaffePGError, quiet
 from caffepg.runs import directory
 from caffepg.training.opening import in_memory, new_run
@@ -57,14 +57,15 @@ def planned(
         raise CaffePGError("tune starts processes of its own, so it does not run under MPI")
     if not isinstance(env, str):
         raise CaffePGError(f"tune needs an env id, not {env!r:.80}; gymnasium.register makes one")
-    settings = settings_of(new_run(kind, env, given, config, preset).sources)
+    sources = new_run(kind, env, given, config, preset).sources
+    settings = settings_of(sources)
     if not settings.n_eval_episodes:
         raise CaffePGError("tune needs n_eval_episodes above 0")
     values = {**options.values(settings), "threads": settings.threads or 1}
     for name, path in convert.own_files(settings).items():
         values[name] = os.path.abspath(path)
-    with in_memory(kind, env, **values):
-        pass  # Building a trainer refuses settings that no trial could run.
+    with in_memory(kind, env, **values) as trainer:  # This refuses what no trial could run.
+        facts = facts_of(trainer.agent.model)
 
     if given_space is not None:
         space = read_space(given_space, kind.Settings)
@@ -74,6 +75,8 @@ def planned(
     else:
         fixed = {*given, *_inapplicable(kind, env, values)}
         space = {n: v for n, v in shipped_space(algorithms.name_of(kind)).items() if n not in fixed}
+        space = {n: v for n, v in space.items() if not effects.unmet_condition(settings, n, facts)}
+    effects.check(settings, sources.given(), facts)
     if not space:
         raise CaffePGError("every option of the space is given, so there is nothing to search")
     seeds = options.whole_number("seeds", seeds, 1)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from caffepg import files
+from caffepg import files, own_files
 from caffepg.config import config_file, yamltext
 from caffepg.report import formatting, plots
 from caffepg.runs import advice
@@ -70,7 +70,6 @@ def write(results: Study) -> None:
     }
     comments = "".join(f"# {line}\n" for line in results.conclusion())
     config = yamltext.dump({**head, **plan.options_with(results.best.options)})
-    files.write_atomic(results.config, comments + config)
 
     table = io.StringIO()
     writer = csv.writer(table, lineterminator="\n")
@@ -79,8 +78,12 @@ def write(results: Study) -> None:
         values = [options[name] for name in plan.space]
         cells = [files.to_cell(x) if isinstance(x, str) else x for x in values]
         writer.writerow([number, state, score, *cells])
-    files.write_atomic(results.path / "trials.csv", table.getvalue())
-    plots.save(_plot(results), results.path / "trials.png")
+    contents = {
+        results.config.name: (comments + config).encode(),
+        "trials.csv": table.getvalue().encode(),
+        "trials.png": plots.encoded(_plot(results), "png"),
+    }
+    own_files.write(results.path, contents)
 
 
 def _plot(results: Study) -> Any:

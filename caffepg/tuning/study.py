@@ -7,7 +7,7 @@ import math
 import os
 from typing import Any, Mapping
 
-from caffepg import algorithms, files, migrate
+from caffepg import algorithms, files, machine, migrate, trust
 from caffepg.algorithms.base import Algorithm
 from caffepg.config import yamltext
 from caffepg.config.options import whole_number
@@ -34,6 +34,7 @@ def tune(
     jobs: int | None = None,
     config: str | os.PathLike[str] | None = None,
     preset: bool = True,
+    trust_code: bool = False,
     **options: Any,
 ) -> Study:
     """Search for good settings with Optuna, and confirm the best trial on fresh seeds.
@@ -56,6 +57,7 @@ def tune(
         jobs: The number of trials that run at a time; by default, one for each core.
         config: As for `train`.
         preset: As for `train`.
+        trust_code: As for `train`.
         **options: Options of the algorithm that stay fixed, as for `train`.
 
     Returns:
@@ -65,15 +67,16 @@ def tune(
         CaffePGError: An argument is wrong, `out` holds another study or a damaged one, or no trial
             has completed.
     """
-    kind = algorithms.find(algorithm)
-    plan = planned(kind, env, options, config, preset, space, seeds)
-    return _run(plan, kind, out, trials, confirm, jobs)
+    with trust.trusting(trust_code):
+        kind = algorithms.find(algorithm)
+        plan = planned(kind, env, options, config, preset, space, seeds)
+        return _run(plan, kind, out, trials, confirm, jobs)
 
 
 def _run(plan: Plan, algorithm: Any, out: Any, trials: Any, confirm: Any, processes: Any) -> Study:
     """Start or continue the study in `out` until `trials` trials have ended, and write results."""
     trials, confirm = whole_number("trials", trials, 1), whole_number("confirm", confirm, 1)
-    processes = whole_number("jobs", processes or len(os.sched_getaffinity(0)), 1)
+    processes = whole_number("jobs", processes or machine.cpu_count(), 1)
     optional_import("optuna", "tune")
     optional_import("matplotlib", "tune")
     path = directory.as_path(out) if out else directory.fresh_path("tune", plan.algorithm, plan.env)

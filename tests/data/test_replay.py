@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import caffepg
-from caffepg import process
+from caffepg import machine
 from caffepg.runs import checkpoints
 from tests import toys
 from tests.helpers import UNSCALED, examples, refused
@@ -146,7 +146,7 @@ def test_a_damaged_buffer_stops_a_resume_from_using_its_checkpoint_but_not_a_loa
 
 
 def test_a_million_atari_frames_fit_into_ten_gigabytes_and_unrelated_images_do_not(monkeypatch):
-    monkeypatch.setattr(process, "ram_bytes", lambda: 10**10)
+    monkeypatch.setattr(machine, "ram_bytes", lambda: 10**10)
     frame, image = (spaces.Box(0, 255, shape, np.uint8) for shape in [(84, 84), (84, 84, 4)])
     with caffepg.Agent(
         lambda: toys.Random(observation_space=frame), frame_stack=4, **TINY

@@ -15,12 +15,13 @@ from unittest import mock
 import gymnasium as gym
 import numpy as np
 
+from caffepg.config.options import switched_off
+from caffepg.config.settings import AgentSettings
 from caffepg.data.rollout import ACTIONS, REWARDS, Rollout, RolloutBuffer
 from caffepg.data.samples import Codecs
 from caffepg.envs.slots import EpisodeEnds
 from caffepg.training.opening import in_memory
 from caffepg.training.trainer import Trainer
-from tests.helpers import UNSCALED
 from tests.parity import off_policy_replay
 from tests.parity.off_policy_replay import Arrays, relative_error, under
 
@@ -100,7 +101,7 @@ def errors(name: str, **options: Any) -> dict[str, float]:
     """Return |ours − theirs| / |theirs| of the gradient, or of each net's change."""
     case, algorithm = cases()[name], name.split()[0]
     gradient, before = under(case, "gradient/"), under(case, "before/")
-    options = {**UNSCALED, **json.loads(str(case["options"])), **options}
+    options = {**switched_off(AgentSettings), **json.loads(str(case["options"])), **options}
     if algorithm == "qac":  # The reference is the plain method.
         options.update(baseline="none", n_critic_updates=0)
     if "positions" in case:

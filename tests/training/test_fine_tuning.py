@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import caffepg
-from caffepg import cli
+from caffepg import algorithms, cli
 from caffepg.config import config_file
 from caffepg.runs import checkpoints
+from caffepg.training.opening import in_memory
 from tests import toys
 from tests.helpers import INPUT, ROOT, dense, layer, net_text, refused, same_weights, written
 
@@ -93,3 +94,43 @@ def test_what_would_change_the_policy_is_refused(train):
             train(env=toys.Aim, start_from="source", **options)
     with refused("nowhere is not a run"):
         train(start_from=Path("nowhere"))
+
+
+@pytest.mark.parametrize("algorithm", algorithms.NAMES)
+def test_with_no_new_options_it_has_the_earlier_settings_and_acts_alike(train, algorithm):
+    env = "tests.toys:Sign-v0" if algorithm in ("dqn", "c51") else "tests.toys:Aim-v0"
+    given = {"gamma": 0.7, "learning_rate": 2e-3, "seed": 3, "max_grad_norm": 2, "steps": 64}
+    given.update({"noise_std": 0.3} if algorithm in ("td3", "ddpg") else {})
+    given.update({"log_std_init": -1} if algorithm in ("ppo", "a2c", "reinforce") else {})
+    first = train(algorithm, env, **given)
+
+    class Stop(caffepg.Callback):
+        def on_start(self, agent):
+            return False
+
+    second = caffepg.train(algorithm, env, start_from=first, callback=Stop())
+    earlier, later = (config_file.read(run.path).options for run in (first, second))
+    assert later == {**earlier, "start_from": later["start_from"]}
+    obs = np.linspace(-1, 1, 9)[:, None]
+    assert same_weights(first.policy, second.policy)
+    assert np.array_equal(first.policy.act(obs), second.policy.act(obs))
+
+
+def test_a_first_value_is_applied_if_it_is_new_and_not_if_a_config_repeats_it(train):
+    file = written("ent_coef: auto_0.5\nlearning_rate: 0.01", "c.yaml")
+    first = train("sac", toys.Aim, config=file)
+    learnt = first.metrics[-1]["train/ent_coef"]
+    assert learnt < 0.45
+    for given, expected in [({}, learnt), ({"ent_coef": "auto_0.02"}, 0.02)]:
+        run = train("sac", toys.Aim, start_from=first, config=file, steps=36, **given)
+        assert run.metrics[-1]["train/ent_coef"] == pytest.approx(expected, rel=0.02)
+
+
+def test_weights_reach_each_q_function_of_a_separate_critic(train):
+    text = INPUT + INPUT.replace("obs", "action") + dense("mean", "obs")
+    text += layer("both", "Concat", "obs", more='bottom: "action"') + dense("q", "both")
+    first = train("qac", toys.Aim, net=written(text))
+    options = {"net": "net.prototxt", "weights": first.path / "model.caffemodel", "buffer_size": 9}
+    with in_memory("td3", toys.Aim, **options) as trainer:
+        found = trainer.algorithm.critic.params()
+    assert all(np.array_equal(found[f"q{i}/q.0"], first.policy.params()["q.0"]) for i in (0, 1))

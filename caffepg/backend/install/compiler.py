@@ -29,7 +29,15 @@ def compiled(
     """
     texts = [path.read_bytes() for path in sorted(_BACKEND.glob("*/*.?pp"))]
     flags = [*_FLAGS, *flags]
-    key = repr((texts, flags, libcaffe, libcaffe.stat().st_size))
+    # The folders of headers differ in each venv, so another flag has to name their versions.
+    key = repr(
+        (
+            texts,
+            [flag for flag in flags if not flag.startswith(("-I", "-idirafter"))],
+            libcaffe,
+            libcaffe.stat().st_size,
+        )
+    )
     name = f"{source.stem}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
     at_home, in_cache = home / "var" / "caffepg" / name, cache.root() / name
     for path in (at_home, in_cache):

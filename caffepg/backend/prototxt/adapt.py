@@ -25,6 +25,7 @@ _FILLERS = {
     "Embed": ("embed_param", "weight_filler", "bias_filler"),
     "LSTM": ("recurrent_param", "weight_filler", "bias_filler", "weight_filler"),
 }
+LEFT_OUT = "%s: these layers are left out, since they do not lead to %s: %s"
 
 
 def needed_part(whole: Graph, outputs: list[str]) -> Graph:
@@ -39,12 +40,7 @@ def needed_part(whole: Graph, outputs: list[str]) -> Graph:
     dropped = [layer.name for layer in whole.layers if layer.name not in graph.places]
     if dropped:
         needed, names = " or ".join(outputs), ", ".join(dropped)
-        log.info(
-            "%s: these layers are left out, since they do not lead to %s: %s",
-            graph.origin,
-            needed,
-            names,
-        )
+        log.info(LEFT_OUT, graph.origin, needed, names)
     _inherit_shared(graph, whole)
     _use_cpu_engines(graph)
     return with_clean_stops(_with_transforms(graph))

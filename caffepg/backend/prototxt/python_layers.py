@@ -15,7 +15,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from caffepg import files, limits
+from caffepg import files, limits, trust
 from caffepg.backend.prototxt.graph import Graph
 
 _SUFFIX = re.compile(r"__[0-9a-f]{16}$")
@@ -44,9 +44,14 @@ def take_modules_from(folder: Path, graph: Graph) -> None:
     for layer in graph.layers:
         name = layer.python_param.module
         path = folder / f"{name}.py"
-        if layer.type == "Python" and name.isidentifier() and path.is_file():
+        if layer.type != "Python":
+            continue
+        if not (name.isidentifier() and path.is_file()):
+            trust.check_import(name)
+        else:
             text = files.read_bytes(path, limits.MODEL_BYTES)
             if not _is_imported(name, text):
+                trust.check_file(path, text)
                 own_name = f"{name}__{hashlib.sha256(text).hexdigest()[:16]}"
                 _sources.by_name[own_name] = (path.resolve(), text)
                 layer.python_param.module = own_name

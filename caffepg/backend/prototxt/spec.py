@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import os
 import re
 from pathlib import Path
 from typing import Any, Mapping, NamedTuple
@@ -47,7 +48,7 @@ def locate(kind: str, name: str) -> Path:
     ours, path = shipped(kind), Path(name).expanduser()
     if name in ours:
         return ours[name]
-    if not path.suffix and "/" not in name and not path.exists():
+    if not path.suffix and "/" not in name and not os.path.exists(path):
         raise CaffePGError(f"no such file, and an {unknown(kind[:-1], name, ours)}")
     return path
 

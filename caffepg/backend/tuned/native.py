@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import sys
 import sysconfig
 from pathlib import Path
 from typing import Callable
@@ -54,9 +55,10 @@ def compiled_kernels(home: Path) -> Path:
     headers = Path(sysconfig.get_path("include"))
     if not (headers / "Python.h").is_file():
         raise CaffePGError(f"{headers} has no Python.h, which Debian's python3-dev brings")
-    # Debian keeps one of Python's headers under the parent folder. The version only names the file.
+    # Debian keeps one of Python's headers under the parent folder. The versions only name the file.
     flags = [f"-I{headers}", f"-I{np.get_include()}", f"-idirafter{headers.parent}"]
     flags += ["-ffp-contract=off", f"-DFOR_NUMPY={np.__version__}"]
+    flags.append(f"-DFOR_PYTHON={sys.hexversion}{sys.abiflags}")
     source = Path(__file__).with_name("kernels.cpp")
     return compiler.compiled(source, "the array kernels", caffe().libcaffe(), home, flags)
 

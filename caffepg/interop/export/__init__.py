@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 from pathlib import Path
 
+from caffepg import trust
 from caffepg.agent.policy import Policy
 from caffepg.agent.saving import load
 from caffepg.backend.params import to_caffemodel
+from caffepg.envs import action_map
 from caffepg.errors import CaffePGError, log
 from caffepg.interop.export import deploy, folder, manifest, plain_c, runtimes, verify
 from caffepg.runs import directory
@@ -23,6 +26,7 @@ def export(
     onnx: bool = False,
     c: bool = False,
     c_prefix: str = "policy",
+    trust_code: bool = False,
 ) -> list[Path]:
     """Write a policy as a stock Caffe model with a manifest, and optionally as ONNX and as C.
 
@@ -32,11 +36,13 @@ def export(
     Args:
         run: A run directory, the `Run` that `train` returned, or a policy.
         out: The folder to write into. An earlier export in it is replaced, and other files stay.
+            A file of that export which you have edited is kept as NAME.edited.EXT.
         best: Whether to export the run's model with the best evaluation score, and not its last.
         onnx: Whether to write `policy.onnx` too, which needs the extra `onnx`.
         c: Whether to write `policy.h` and `policy.c` too, which needs the extra `c`.
         c_prefix: What the public names in the C start with, as in `policy_forward`. Policies with
             different prefixes can be linked into one program.
+        trust_code: As for `load`.
 
     Returns:
         The paths of the files that were written.
@@ -50,7 +56,9 @@ def export(
         plain_c.check_can_write(c_prefix)
     elif c_prefix != "policy":
         raise CaffePGError("a C prefix is given, but no C is asked for; add --c, or c=True")
-    policy = _policy_of(run, best)
+    with trust.trusting(trust_code):
+        policy = _policy_of(run, best)
+    _find_action_map(policy)
     deployed = deploy.build(policy.model)
     graph, params = deployed.graph, deployed.params
     text, caffemodel = graph.text().encode(), to_caffemodel(graph, params)
@@ -83,6 +91,21 @@ def export(
         log.warning("%s. The model is right in Caffe; do not use it in OpenCV", cause)
 
     return folder.write(path, contents)
+
+
+def _find_action_map(policy: Policy) -> None:
+    """Give the model its action map, if it was imported or is from a release that stored none."""
+    source = policy.env_source
+    if policy.model.action_map or set(source.wrapper_names()).isdisjoint(action_map.NAMES):
+        return
+    if source.id:
+        with contextlib.closing(source.make()) as env:
+            policy.model.action_map = vars(env).get(action_map.ATTRIBUTE)
+    if not policy.model.action_map:
+        raise CaffePGError(
+            "the run's wrappers change its actions in a way that an export cannot repeat. Train "
+            "without RescaleAction and ClipAction, whose work the option rescale_actions does"
+        )
 
 
 def _policy_of(run: str | os.PathLike[str] | Run | Policy, best: bool) -> Policy:

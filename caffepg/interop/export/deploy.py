@@ -39,6 +39,10 @@ def build(model: Model) -> Builder:
     scores = distribution.deploy(net, blobs)
     if score_factor(model) != 1:
         net.layer("Power", scores, power_param={"scale": score_factor(model)})
+    if model.action_map:
+        scale, shift, low, high = map(np.array, model.action_map)
+        scores = net.clip(net.affine(net.reshape(scores, (-1,)), scale, shift), low, high)
+        net.reshape(scores, model.actions.space.shape or (1,))
     net.name_last(ACTION)
     net.graph.check_wiring()
     return net

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import os
 import re
-import tempfile
 from pathlib import Path
 from typing import Mapping
 
-from caffepg import files
-from caffepg.errors import CaffePGError, log
+from caffepg import files, own_files
+from caffepg.errors import CaffePGError
 
 # Each file that an export can have, and a pattern that every release has written into that file.
 _SIGNATURES = {
@@ -25,29 +24,18 @@ _SIGNATURES = {
 def write(out: Path, contents: Mapping[str, bytes]) -> list[Path]:
     """Put the files `contents` in the place of any earlier export in `out`, and return their paths.
 
-    A file that no export has made is neither replaced nor removed.
+    A file that has never been an export's is the user's, and is not even moved.
     """
     with files.writing(out):
         present = [name for name in _SIGNATURES if os.path.lexists(out / name)]
         earlier = [name for name in present if _is_exported(out / name)]
-        for name in present:
-            if name in contents and name not in earlier:
-                raise CaffePGError(
-                    f"{out / name} is not from an earlier export, so nothing was written. Move "
-                    "that file, or export into another folder"
-                )
-        out.mkdir(parents=True, exist_ok=True)
-        # All files are drafted first, so that a full disk leaves the earlier export whole.
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=out) as drafts:
-            for name, data in contents.items():
-                files.write_synced(Path(drafts, name), data)
-            for name in earlier:
-                (out / name).unlink()
-                if name not in contents:
-                    log.warning("removed %s, which was part of an earlier export", out / name)
-            for name in contents:
-                Path(drafts, name).replace(out / name)
-    return [out / name for name in contents]
+    for name in present:
+        if name in contents and name not in earlier:
+            raise CaffePGError(
+                f"{out / name} is not from an earlier export, so nothing was written. Move that "
+                "file, or export into another folder"
+            )
+    return own_files.write(out, contents, outdated=earlier)
 
 
 def _is_exported(path: Path) -> bool:

@@ -7,10 +7,12 @@ import math
 from typing import Any, Iterator
 
 import numpy as np
+from gymnasium import spaces
 from gymnasium.wrappers.utils import create_zero_array
 
 from caffepg.agent.policy import Policy
 from caffepg.backend.prototxt.graph import Graph
+from caffepg.envs import action_map
 from caffepg.envs.make import parsed_wrapper
 from caffepg.interop.export.verify import TestCases
 from caffepg.interop.portable.trunk import ACTION, STATE_IN, STATE_OUT, input_names
@@ -37,7 +39,11 @@ def text(policy: Policy, deployed: Graph, cases: TestCases) -> str:
         "format_version": FORMAT_VERSION,
         "env": env_source.id,
         "env_kwarg_names": list(env_source.kwargs),
-        "wrappers_not_inside": [_without_secrets(entry) for entry in env_source.wrappers],
+        "wrappers_not_inside": [
+            _without_secrets(entry)
+            for entry in env_source.wrappers
+            if parsed_wrapper(entry)[1] not in action_map.NAMES
+        ],
         "frame_stack": _frame_stack(policy),
         "normalization_inside": model.normalizer is not None,
         "inputs": inputs,
@@ -101,6 +107,9 @@ def _action(policy: Policy) -> dict[str, Any]:
     for key, part, span in zip(keys, codecs, spans([part.width for part in codecs])):
         entry = {"key": key, "columns": [span.start, span.stop], "space": describe(part.space)}
         entry["meaning"] = "the action itself, within its bounds"
+        if found := policy.model.action_map:
+            low, high = np.reshape([found.low, found.high], (2, *part.space.shape))
+            entry["space"] = describe(spaces.Box(np.float32(low), np.float32(high)))
         if isinstance(part, DiscreteActions):
             entry["meaning"] = (
                 "scores, in one run for each of `sizes`: drop the illegal ones, take the argmax of "

@@ -118,8 +118,7 @@ def _net(onnx_file: bytes, input_names: list[str]) -> str:
         r"^extern const .*\n": "",
         r"^_Bool net_load\(.*\n(.+\n)*?}\n\n": "",  # It would load weights from a file.
         r"^(?=const EMX_UNUSED |void net\()": "static ",
-        # C99 converts a `float (*)[n]` to a `const float (*)[n]` only through a `void *`.
-        r"(?<=[( ])tmp\d+_\w+(?=[,)])": r"(void *)\g<0>",
+        r"(?<=[( ])tmp\d+_\w+(?=[,)])": r"PASSED(\g<0>)",
     }
     for pattern, replacement in edits.items():
         source = re.sub(pattern, replacement, source, flags=re.MULTILINE)

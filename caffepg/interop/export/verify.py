@@ -159,6 +159,8 @@ def _random_case(policy: Policy, rng: np.random.Generator) -> tuple[Inputs, np.n
             next_states = model.network.predict(tuple(states.values()), net_inputs, 1)
     outputs = model.network.predict(model.distribution.sample_blobs, net_inputs, 1)
     scores = model.distribution.exported(outputs) * score_factor(model)
+    if model.action_map:
+        scores = model.action_map.applied(scores)
     return inputs, np.hstack([scores, *next_states])[0]
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from caffepg.agent.agent import Agent
 from caffepg.agent.policy import Policy
 from caffepg.backend.params import Params
-from caffepg.backend.prototxt import heads
+from caffepg.backend.prototxt import adapt, heads
 from caffepg.backend.prototxt.graph import Graph
 from caffepg.data.rollout import Rollout
 from caffepg.errors import CaffePGError, log, quiet
@@ -58,21 +58,40 @@ def check(
 
     table: Table = {}
     names: dict[str, None] = {}
-    for case in cases.find(env, options):
-        for key, cell in _best_attempts(env, case, references):
-            names[cell.loss] = None
-            if (
-                key not in table
-                or np.isnan(cell.difference)
-                or cell.difference > table[key].difference
-            ):
-                table[key] = cell
+    with _left_out_layers() as left_out:
+        results = [
+            x for case in cases.find(env, options) for x in _best_attempts(env, case, references)
+        ]
+    for key, cell in results:
+        names[cell.loss] = None
+        if key not in table or np.isnan(cell.difference) or cell.difference > table[key].difference:
+            table[key] = cell
+    checked = {layer.rpartition("/")[2] for layer, _, _ in table} | {x for x, _, _ in table}
+    if unchecked := [name for name in left_out if name not in checked]:
+        log.info("no gradient of these layers is shown: %s", ", ".join(unchecked))
     if not table:
         raise CaffePGError(
             "nothing was checked: finite differences skip the layers in front of a "
             "`propagate_down: false`, and this net has no others that learn. Use --with torch"
         )
     return table, list(names)
+
+
+@contextlib.contextmanager
+def _left_out_layers() -> Iterator[dict[str, None]]:
+    """Collect the layers that an agent leaves out, in place of its notice. Another may use them."""
+    names: dict[str, None] = {}
+
+    def is_other_notice(record: Any) -> bool:
+        if record.msg == adapt.LEFT_OUT:
+            names.update(dict.fromkeys(record.args[-1].split(", ")))
+        return record.msg != adapt.LEFT_OUT
+
+    log.addFilter(is_other_notice)
+    try:
+        yield names
+    finally:
+        log.removeFilter(is_other_notice)
 
 
 def _best_attempts(

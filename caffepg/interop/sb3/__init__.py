@@ -75,6 +75,7 @@ def from_sb3(
         **switched_off(kind),
         **settings.of_model(model, kind, setup.normalizers),
         **setup.normalizers.options(),
+        "action_masks": net.is_maskable(model.policy),
     }
     if any(is_byte_image(envs.parts(setup.space).get(x)) for x in setup.normalizers.statistics()):
         given["features_extractor"] = "flatten"  # Bytes that are no image can then be normalised.

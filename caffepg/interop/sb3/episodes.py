@@ -91,7 +91,7 @@ def checked(model: Any, policy: Policy, setup: EnvSetup, is_given: bool) -> EnvS
         episodes = _recorded(model, vec_env, setup)
         for episode in episodes:
             _check_actions(policy, episode)
-        _warn_of_masks(model, policy, vec_env, episodes[0])
+        _warn_of_masks(model, policy, episodes[0])
         if setup.id is None or setup.record is None:
             return setup
         difference = _difference_of_env(setup, episodes)
@@ -224,17 +224,11 @@ def _is_same_action(policy: Policy, given: tuple[Any, Any, Any], ours: Any, thei
     return bool(np.isclose(scores[0], scores[1], rtol=1e-5, atol=1e-5))
 
 
-def _warn_of_masks(model: Any, policy: Policy, vec_env: Any, episode: Episode) -> None:
-    """Warn if only one of the model and the run would obey action masks."""
+def _warn_of_masks(model: Any, policy: Policy, episode: Episode) -> None:
+    """Warn if the model has learnt with action masks, and the run's env gives none."""
     is_offered = episode.offers_masks or bool(policy.model.observed_masks)
-    if net.is_maskable(model.policy):
-        if not (episode.masks or is_offered):
-            log.warning("the env gives no action masks, so the run may take any action in it")
-    elif policy.model.actions.mask_width and (is_offered or _has_attr(vec_env, _MASKS)):
-        log.warning(
-            "the env gives action masks, which the model ignores and caffepg obeys. So the "
-            "imported policy acts differently wherever the model would take a masked action"
-        )
+    if net.is_maskable(model.policy) and not (episode.masks or is_offered):
+        log.warning("the env gives no action masks, so the run may take any action in it")
 
 
 def _difference_of_env(setup: EnvSetup, episodes: list[Episode]) -> str | None:

@@ -51,6 +51,8 @@ def of_model(model: Any, kind: type, normalizers: Normalizers) -> dict[str, Any]
     values["solver"] = getattr(model.policy, "actor", model.policy).optimizer
     if "n_critics" in declared:
         values["n_critics"] = len(model.critic.q_networks)
+    if algorithm_of(model) == "trpo":  # It has this attribute, and never clips.
+        values["max_grad_norm"] = None
     if not getattr(model, "use_sde", False):
         values.pop("sde_sample_freq", None)
     for name, value in values.items():
