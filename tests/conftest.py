@@ -68,6 +68,8 @@ def train(tmp_path):
             defaults.update(learning_starts=32, batch_size=16, buffer_size=200, net_arch=[8])
         if algorithm == "c51":
             defaults.update(learning_starts=32, gradient_steps=2, batch_size=32, buffer_size=200)
+        if options.get("steps", 128) <= 32:
+            defaults.pop("learning_starts", None)
         return caffepg.train(algorithm, env, **{**defaults, **options})
 
     return small

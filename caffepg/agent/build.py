@@ -135,7 +135,10 @@ def model_for(setup: Setup, outputs: Sequence[Any]) -> tuple[Model, dict[str, An
     left_open = [x for x in options.switched_off(type(settings)) if getattr(settings, x) is None]
     pretrained = Pretrained(Path(settings.weights)) if settings.weights else None
     if pretrained:
-        settings = dataclasses.replace(settings, **{x: pretrained.options[x] for x in left_open})
+        taken = {name: pretrained.options[name] for name in left_open}
+        if settings.squash:  # This maps the net's range onto the bounds already.
+            taken.pop("rescale_actions", None)
+        settings = dataclasses.replace(settings, **taken)
     if settings.flatten_grids is None:
         flattens = scaling.flattens_grids(settings, setup.vec_env, setup.comm)
         settings = dataclasses.replace(settings, flatten_grids=flattens)

@@ -26,15 +26,19 @@ class Pretrained:
         self._path = path
         self._description: dict[str, Any] = {}
         self.options = options.switched_off(AgentSettings)
+        self._was_squashed = False
         config = path.with_name("config.yaml")
         if path.name.endswith("model.caffemodel") and config.exists():
             trained_with = config_file.read(config).options
             self.options = {name: trained_with.get(name) or False for name in self.options}
+            self._was_squashed = bool(trained_with.get("squash"))
         if self.options["normalize_obs"]:
             self._description = _description_of(path)
 
     def copy_into(self, model: Model) -> None:
         """Copy in the layers whose names match, and the statistics of the observations."""
+        if self._was_squashed and not model.actions.squash and not model.actions.mask_width:
+            raise CaffePGError(f"{self._path} was trained with squash, so set that option here too")
         initialization.load_weights(model.graph, model.params, self._path)
         if self._description:
             self._copy_normalizer(model)

@@ -49,6 +49,9 @@ class GRPO(caffepg.Algorithm):
             choices=("steps", "episodes", "within_episodes"),
         )
         baseline: str = "normalized"
+        reward_scale: float = option(
+            1.0, only_if=("baseline is not normalized", lambda s: s.baseline != "normalized")
+        )
 
     settings: Settings
     outputs = ("policy",)

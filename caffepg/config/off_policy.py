@@ -12,7 +12,7 @@ from caffepg.errors import CaffePGError
 
 ACTION_NOISES = ("normal", "ornstein-uhlenbeck")
 LEARNS = (
-    "the run learns, for which steps must be higher. To only collect, set gradient_steps to 0",
+    "the run gets past it, so steps must be higher. To only collect, set gradient_steps to 0",
     lambda s: s.learning_starts < s.steps or not s.gradient_steps,
 )
 _FIRST_STEPS = 10_000  # Up to this step, metrics are by default recorded ten times as often.
@@ -72,7 +72,6 @@ class OffPolicySettings(Settings):
     solver: File = "torch_adam"
     max_grad_norm: float | None = None
     pytorch_init: bool = True
-    steps_on_each_batch: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         self.batch_size = self.batch_size or DEFAULT_BATCH  # None would mean a whole rollout.
@@ -85,6 +84,14 @@ class OffPolicySettings(Settings):
             `train_freq`, or None if each slot plays a whole episode.
         """
         return self.train_freq if isinstance(self.train_freq, int) else None
+
+    def has_minibatches(self) -> bool:
+        """Tell whether a rollout is divided into several minibatches.
+
+        Returns:
+            False, because each gradient step has a batch that is drawn for it.
+        """
+        return False
 
     def rows_in_net(self) -> int:
         """Tell the batch size of the training net, which does not depend on a rollout's size.

@@ -57,8 +57,6 @@ class AgentSettings:
 
     # Whether `critic_net` is meant for `Agent.critic`, and is no part of the agent's own net.
     separate_critic: ClassVar[bool] = False
-    # Whether each solver step has a batch that was drawn for it, as with a replay buffer.
-    steps_on_each_batch: ClassVar[bool] = False
 
     steps: int = option(
         100_000, "The number of env steps to train for, summed over all envs.", at_least=1
@@ -245,10 +243,7 @@ class AgentSettings:
         "`sequential` takes a solver step after each minibatch. `accumulate` adds up the "
         "gradients of all minibatches and takes one step.",
         choices=("sequential", "accumulate"),
-        only_if=(
-            "an update divides its samples into minibatches",
-            lambda s: not s.steps_on_each_batch,
-        ),
+        only_if=("a rollout has several minibatches", lambda s: s.has_minibatches()),
     )
 
     # The envs
@@ -374,6 +369,15 @@ class AgentSettings:
             return self.batch_size or DEFAULT_BATCH
         rollout = steps * self.n_envs
         return min(self.batch_size or rollout, rollout)
+
+    def has_minibatches(self) -> bool:
+        """Tell whether a rollout is divided into several minibatches.
+
+        Returns:
+            Whether a rollout can have more rows than `batch_size`.
+        """
+        steps = self.steps_per_rollout()
+        return bool(self.batch_size and (steps is None or self.batch_size < steps * self.n_envs))
 
     def steps_in_sequence(self) -> int:
         """Compute the length of the sequences that make up a recurrent net's batches.

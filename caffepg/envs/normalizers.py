@@ -51,7 +51,7 @@ class RunningMeanStd:
 
         A fixed ε would hide every deviation below 1e-4, so otherwise ε shrinks with the variance.
         The ε of an entry that has been constant grows with the entry's size. If all entries have
-        been constant, as in a bandit, each becomes 1, since only biases could learn from zeros.
+        been constant, as in a bandit, all but zeros become 1: only biases learn from zeros.
         """
         count = self.sums[0, 0]
         if not count:
@@ -64,7 +64,7 @@ class RunningMeanStd:
             is_constant = variance <= np.maximum((_ROUNDING * mean) ** 2, _LEAST_VARIANCE)
             if is_constant.all():
                 size = np.maximum(np.abs(mean), 1)
-                return mean - size, 1 / size
+                return np.where(mean == 0, 0, mean - size), 1 / size
             of_constant = EPSILON * np.maximum(mean * mean, 1)
             epsilon = np.where(
                 is_constant, of_constant, np.minimum(_LARGEST_SHARE * variance, EPSILON)

@@ -86,6 +86,7 @@ OBSERVATIONS = st.recursive(
 @given(OBSERVATIONS, st.sampled_from([LEAVES[0], *LEAVES[2:]]), st.booleans())
 def test_a_rollouts_obs_and_actions_are_the_envs(observation_space, action_space, squash):
     env = Remembering(observation_space=observation_space, action_space=action_space)
+    squash = squash and isinstance(action_space, spaces.Box)
     with caffepg.Agent(env, squash=squash, **UNSCALED) as agent:
         randomize(agent.policy, 0.05)
         rollout, policy = agent.collect(4), agent.policy

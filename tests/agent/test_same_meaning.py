@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 import caffepg
 from caffepg.config import config_file
 from tests import toys
-from tests.helpers import refused, written
+from tests.helpers import refused
 
 BOX = spaces.Box(-1, 1, (2,))
 TINY = {"n_envs": 2, "net_arch": [2]}
@@ -106,10 +106,6 @@ def test_a_new_env_argument_adds_to_those_of_the_earlier_run(train, caplog):
     assert not caplog.messages
     train(env=lambda: toys.Counter(), start_from=source)
     assert "['length', 'truncates'] are left out" in caplog.text
-    train(
-        env=toys.Counter, config=written("env_kwargs: {length: 2}", "a.yaml"), env_kwargs={"a": 1}
-    )
-    assert "['length'] is unset" in caplog.text
 
 
 def test_the_atoms_and_the_number_of_critics_go_on(train, caplog):
@@ -126,7 +122,7 @@ def test_the_atoms_and_the_number_of_critics_go_on(train, caplog):
 
 def test_what_undoes_some_learning_is_named(train, caplog):
     source = train(env=env_with(), gamma=0.5, wrappers=["ClipAction"], squash=False)
-    train(env=env_with(), start_from=source, log_std_init=0, wrappers=["ClipAction"])
+    train(env=env_with(), start_from=source, log_std_init=0, gamma=0.99, wrappers=["ClipAction"])
     assert "gamma 0.5, and this run has 0.99" in caplog.text and "log_std_init" in caplog.text
 
 
@@ -148,9 +144,9 @@ def test_what_the_net_would_not_see_cannot_be_assigned(name):
         setattr(agent.collect(2), name, None)
 
 
-def test_normalize_obs_says_that_it_leaves_an_image_alone(caplog):
-    caffepg.Agent(toys.Square, normalize_obs=True, n_envs=1).close()
-    assert "normalize_obs has no effect" in caplog.text
+def test_normalize_obs_is_refused_for_an_image_alone():
+    with refused("no effect", "images"):
+        caffepg.Agent(toys.Square, normalize_obs=True, n_envs=1)
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,8 @@ class Still(toys.Toy):
     [
         ("reinforce", {"baseline": "value"}),
         ("qac", {"n_steps": 2}),
-        *(("a2c", {"advantage": kind, "n_steps": 2}) for kind in ("td", "n_step", "monte_carlo")),
+        *(("a2c", {"advantage": kind, "n_steps": 2}) for kind in ("td", "n_step")),
+        ("a2c", {"advantage": "monte_carlo"}),
         ("a2c", {"gae_lambda": 0.5}),
         ("a2c", {"advantage": "n_step", "return_steps": 2}),
         ("ppo", {"tau": 0.3}),

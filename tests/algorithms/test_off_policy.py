@@ -118,7 +118,7 @@ def test_gradient_steps_follow_the_collected_steps():
 
 
 def test_metrics_and_callbacks_come_at_an_interval():
-    calls, options = [], {"learning_starts": 10**6, "train_freq": 50, "buffer_size": 100}
+    calls, options = [], {"gradient_steps": 0, "train_freq": 50, "buffer_size": 100}
     run = caffepg.train("dqn", toys.Sign, 12_320, callback=calls.append, **options)
     expected = [*range(100, 10_001, 100), 11_000, 12_000, 12_350]
     assert [row["time/total_timesteps"] for row in run.metrics] == expected

@@ -36,7 +36,7 @@ def agent_on(space, text=NET, **options):
     ids=str,
 )
 def test_embed_looks_up_the_observation_which_is_never_normalised(space, obs, indices):
-    with agent_on(space, normalize_obs=True) as agent:
+    with agent_on(space) as agent:
         randomize(agent.policy)
         rollout = agent.collect(20)
         expected = agent.log_probs(rollout)

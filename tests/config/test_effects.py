@@ -25,7 +25,13 @@ OTHER = {
     **{"buffer_size": 20, "batch_size": 7, "target_update_interval": 3, "train_freq": 3},
     **{"ortho_init": False, "target_entropy": 50.0, "cg_max_steps": 1, "v_min": -3, "v_max": 3},
     **{"line_search_max_iter": 1, "n_epochs": 3, "gradient_steps": 3, "tau": 0.3},
+    **{"learning_starts": 64, "exploration_final_eps": 0.9, "n_critics": 16},
 }
+
+
+class Dear(toys.Sign):
+    def reward(self, action):
+        return 0.3 * super().reward(action)
 
 
 def other_value(option, value):
@@ -48,7 +54,7 @@ def other_value(option, value):
     ],
 )
 def test_each_option_changes_the_run_or_is_refused(train, algorithm):
-    env = toys.Sign if algorithm in ("dqn", "c51") else toys.Aim
+    env = Dear if algorithm in ("dqn", "c51") else toys.Aim
     base = {"steps": 96, "net_arch": [4], "learning_rate": 0.02}
     if algorithm == "trpo":  # With this the first length of a step is too long.
         base.update(target_kl=5.0, cg_damping=1e-4)

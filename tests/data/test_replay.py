@@ -125,9 +125,14 @@ def test_each_frame_is_stored_once_in_ram_and_in_a_checkpoint():
         used = tracemalloc.get_traced_memory()[0]
         tracemalloc.stop()
         contents = checkpoints.pack(replay.state())
-        checkpoints.save(Path("checkpoints"), 0, contents)
+        others = dict.fromkeys(
+            ["config.yaml", "net.prototxt", "model.caffemodel", "model.json"], b""
+        )
+        checkpoints.save(Path("checkpoints"), 0, {**contents, **others})
         restored = agent.replay_buffer(400)
-        restored.restore(checkpoints.unpack(checkpoints.latest(Path("checkpoints"), True).files))
+        restored.restore(
+            [checkpoints.unpack(checkpoints.latest(Path("checkpoints"), True).files)], 0
+        )
     on_disk = sum(path.stat().st_size for path in Path("checkpoints").rglob("*.*"))
     assert min(used, on_disk) > 400 * 64 * 64 and max(used, on_disk) < 1.1 * 400 * 64 * 64
     for drawn in (replay.sample(indices=indices), restored.sample(indices=indices)):
@@ -136,7 +141,7 @@ def test_each_frame_is_stored_once_in_ram_and_in_a_checkpoint():
 
 
 def test_a_damaged_buffer_stops_a_resume_from_using_its_checkpoint_but_not_a_load(caplog):
-    options = {"learning_starts": 10**6, "train_freq": 100, "checkpoint_freq": 300}
+    options = {"gradient_steps": 0, "train_freq": 100, "checkpoint_freq": 300}
     run = caffepg.train("dqn", stacked_pictures, 600, buffer_size=600, **options, **TINY)
     (file,) = (run.path / "checkpoints" / f"{600:012}").glob("replay.*")
     file.write_bytes(file.read_bytes()[:-1])

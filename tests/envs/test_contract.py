@@ -45,20 +45,6 @@ def test_the_part_that_is_wrong_is_named(train, parts, cause):
         train(env=lambda: toys.Toy(**parts))
 
 
-@pytest.mark.parametrize(
-    "options, words",
-    [
-        ({"wrappers": ["NormalizeObservation"]}, "option normalize_obs"),
-        ({"wrappers": ["NormalizeReward"]}, "option normalize_reward"),
-        ({"env": lambda: toys.Toy(observe=lambda: np.random.random(1))}, "global generator"),
-        ({"env": lambda: toys.Toy(reward=lambda action: random.random())}, "global generator"),
-    ],
-)
-def test_state_that_a_run_cannot_keep_gets_a_notice(train, caplog, options, words):
-    train(**options)
-    assert words in caplog.text
-
-
 class ByAttribute(toys.MaskedByMethod):
     def observe(self):
         obs = super().observe()

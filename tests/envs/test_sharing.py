@@ -81,16 +81,23 @@ def test_a_wrapper_with_statistics_is_refused_wherever_it_is(train, name):
             train(**options)
 
 
-@pytest.mark.parametrize("env", ["tests.toys:Aim-v0", toys.Aim])
+def valve():
+    return toys.Toy(action_space=spaces.Box(100, 200), observe=lambda: np.zeros(1, np.float32))
+
+
+gym.register("Valve-v0", valve)
+
+
+@pytest.mark.parametrize("env", ["Valve-v0", valve])
 def test_an_export_undoes_rescale_action(train, env):
     cv2 = pytest.importorskip("cv2")
-    wrappers = [{"RescaleAction": {"min_action": 10.0, "max_action": 12.0}}]
+    wrappers = [{"RescaleAction": {"min_action": -1.0, "max_action": 3.0}}]
     run = train(env=env, wrappers=wrappers)
     caffepg.export(run.path, "out")
     net = cv2.dnn.readNetFromCaffe("out/deploy.prototxt", "out/deploy.caffemodel")
     obs = np.float32([[-0.5], [0.5]])
     net.setInput(obs)
-    assert_allclose(net.forward(), 0.5 + 3.5 * (run.policy.act(obs) - 10) / 2, atol=1e-5)
+    assert_allclose(net.forward(), 100 + 25 * (run.policy.act(obs) + 1), atol=1e-4)
     assert not json.loads(Path("out/manifest.json").read_text())["wrappers_not_inside"]
 
 

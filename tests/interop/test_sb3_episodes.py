@@ -236,10 +236,13 @@ def test_a_model_that_was_saved_without_its_normalizer_is_refused(caplog):
     assert "does not say whether it had a VecNormalize" in caplog.text
 
 
-def test_masks_that_the_model_ignores_are_named(caplog):
+def test_masks_that_the_model_never_saw_stay_ignored():
     name = registered(info=lambda: {"action_mask": np.int8([1, 0])})
-    caffepg.from_sb3(model_of(gym.make(name)))
-    assert "which the model ignores" in caplog.text
+    model = model_of(gym.make(name))
+    model.policy.action_net.bias.data[1] = 99
+    with caffepg.Agent(name, start_from=caffepg.from_sb3(model)) as agent:
+        rollout = agent.collect(3)
+    assert rollout.action_masks is None and rollout.actions.all()
 
 
 def test_a_fine_tune_has_the_models_algorithm_and_settings(caplog):

@@ -50,6 +50,7 @@ def test_a_resume_that_fails_at_any_point_leaves_the_run_unchanged(train, target
     run = train("dqn", wide, steps=160).path
     before = contents(run)
     assert any(path.name.startswith("replay.") for path in before)
+    np_zeros, np_load = np.zeros, np.load
     for failing in itertools.count():
         calls = itertools.count()
 
@@ -62,7 +63,6 @@ def test_a_resume_that_fails_at_any_point_leaves_the_run_unchanged(train, target
 
             return call
 
-        np_zeros, np_load = np.zeros, np.load
         with pytest.MonkeyPatch.context() as patch:
             for owner, name in targets:
                 patch.setattr(owner, name, breakable(getattr(owner, name)))

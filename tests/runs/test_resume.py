@@ -16,6 +16,7 @@ from gymnasium.spaces import Box
 from gymnasium.vector import SyncVectorEnv, VectorWrapper
 
 import caffepg
+from caffepg.runs import checkpoints
 from tests import toys
 from tests.helpers import (
     CAFFEPG,
@@ -219,9 +220,9 @@ def test_a_checkpoint_that_cannot_be_read_now_is_not_called_damaged(train, monke
     def env():
         return toys.Random(observation_space=Box(-1, 1, (4096,)))
 
-    train("dqn", env, out="run")  # Its replay buffer has files of its own, which a resume maps.
+    train("dqn", env, out="run")  # Its replay buffer has files of its own, which a resume streams.
     before = contents()
-    monkeypatch.setattr(np, "memmap", mock.Mock(side_effect=error))
+    monkeypatch.setattr(checkpoints, "open", mock.Mock(side_effect=error), raising=False)
     with refused("cannot read", "(memory|open files)"):
         caffepg.resume("run", steps=256, env=env)
     assert contents() == before

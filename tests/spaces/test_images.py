@@ -33,7 +33,7 @@ class Shown(toys.Square):
 def test_every_form_trains_to_the_same_parameters_and_reopens(train, in_dict):
     forms = [(255, np.uint8, False), (1, np.float32, False), (255, np.float64, True)]
     envs = [functools.partial(Shown, *form, in_dict) for form in forms]
-    runs = [train(env=env, normalize_obs=True) for env in envs]
+    runs = [train(env=env) for env in envs]
     assert runs[0].policy.params()["eye/conv1.0" if in_dict else "conv1.0"].shape == (16, 3, 3, 3)
     for run, env in zip(runs, envs):
         assert_allclose(flat(run.policy.params()), flat(runs[0].policy.params()), atol=1e-4)

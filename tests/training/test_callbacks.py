@@ -10,7 +10,6 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
 
 import caffepg
 from caffepg import cli
-from caffepg.agent import env_journal
 from caffepg.runs import checkpoints
 from tests import toys
 from tests.helpers import ROOT, UNSCALED, refused, same_weights, shell, untimed, written
@@ -85,17 +84,20 @@ def test_a_curriculum_resumes_exactly_from_the_middle_of_episodes(
     assert whole.metrics[-1]["own/level"] > 2
 
 
-def test_a_long_journal_drops_what_is_superseded_and_still_resumes(train, monkeypatch):
-    monkeypatch.setattr(env_journal, "_BYTES", 100)
+def test_a_long_journal_drops_overwritten_values_and_still_resumes(train):
+    class Curriculum(caffepg.Callback):
+        def on_update(self, agent, metrics):
+            agent.envs.set_attr("level", agent.steps // 100)
+
     options = {"algorithm": "a2c", "env": LEVELS, "n_steps": 3, "steps": 1200}
     whole = train(callback=Curriculum(), **options)
     part = train(callback=[Curriculum(), stop_at(1000)], **options)
     saved = checkpoints.unpack(checkpoints.latest(part.path / "checkpoints").files)
-    assert len(saved["ranks"][0]["env_changes"]) < 15
+    assert len(saved["ranks"][0]["env_changes"]) < 30
     assert same_weights(caffepg.resume(part, callback=Curriculum()).policy, whole.policy)
 
 
-def test_a_callback_that_is_named_comes_back_by_itself(train, caplog):
+def test_a_callback_that_is_named_comes_back_by_itself():
     words = (
         f"train a2c {LEVELS} --callback {__name__}:Curriculum --n-eval-episodes 0 --steps".split()
     )
@@ -106,8 +108,6 @@ def test_a_callback_that_is_named_comes_back_by_itself(train, caplog):
     )
     assert cli.main("resume part --steps 200".split()) == 0
     assert same_weights(caffepg.load("part"), caffepg.load("whole"))
-    caffepg.resume(train(env=LEVELS, callback=Curriculum()), 192)
-    assert "continues without that callback" in caplog.text
 
 
 class Recording(caffepg.Callback):

@@ -129,10 +129,8 @@ def test_an_env_that_allows_one_instance_is_borrowed_and_gives_the_same_run(trai
 
 def test_a_warning_comes_once_and_a_reached_target_is_named(train, caplog):
     with caplog.at_level(logging.INFO):
-        train(wrappers=["NormalizeObservation"], target_score=0, steps=640, **EVERY)
-    assert (
-        caplog.text.count("NormalizeObservation") == caplog.text.count("reached the target 0") == 1
-    )
+        train(info_keys=["missing"], target_score=0, steps=640, **EVERY)
+    assert caplog.text.count("has no 'missing'") == caplog.text.count("reached the target 0") == 1
 
 
 class Counted(toys.Toy):

@@ -60,7 +60,7 @@ def test_a_run_needs_neither_the_users_files_nor_later_its_source(train):
     assert cli.main("train --config tuned/config.yaml --out again".split()) == 0
     assert same_weights(caffepg.load("again"), caffepg.load("tuned"))
     shutil.rmtree("source")
-    assert len(caffepg.resume("tuned", steps=128).metrics) == 2
+    assert len(caffepg.resume("tuned", steps=128).metrics) == 4
 
 
 def test_a_preset_does_not_replace_the_net_or_its_noise(train):

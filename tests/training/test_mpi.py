@@ -13,8 +13,10 @@ import numpy as np
 import pytest
 
 import caffepg
+from caffepg import migrate
 from caffepg.runs import checkpoints
 from tests import toys
+from tests.agent.test_scaling import InUnits
 from tests.helpers import (
     CAFFEPG,
     ENVIRON,
@@ -307,3 +309,25 @@ def test_another_mpis_launcher_is_refused():
     environ = {**ENVIRON, "OMPI_COMM_WORLD_SIZE": "2"}
     errors = shell(*CAFFEPG, "train", "a2c", RAGGED, env=environ, status=2).stderr
     assert "started 2 ranks" in errors and not Path("runs").exists()
+
+
+def resume_in_extreme_units(rank):
+    """Train whole and in two parts, and then let rank 0 fail while rank 1 wants to go on."""
+
+    def make():
+        return InUnits(1e-4, 1e8)
+
+    options = {"steps": 160, "n_envs": 2, "net_arch": [4], "learning_starts": 20, "log_freq": 50}
+    whole = caffepg.train("td3", make, out="whole", batch_size=8, **options)
+    caffepg.train("td3", make, out="part", batch_size=8, callback=lambda _: False, **options)
+    assert same_weights(caffepg.resume("part", env=make).policy, whole.policy)
+    assert rank, "rank 0 fails between two calls"
+    caffepg.resume("part", steps=200, env=make)
+
+
+def test_scaling_resumes_exactly_a_failed_rank_ends_the_job_and_one_rank_keeps_all_transitions():
+    ended = on_two_ranks(resume_in_extreme_units, status=None)
+    assert ended.returncode and "rank 0 fails between" in ended.stderr
+    run = caffepg.resume("part", steps=162, env=lambda: InUnits(1e-4, 1e8))
+    state = checkpoints.unpack(checkpoints.latest(run.path / "checkpoints").files)
+    assert migrate.tagged(state, "$replay")[0]["added"] == 162

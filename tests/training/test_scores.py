@@ -49,13 +49,18 @@ def test_the_table_has_no_score_of_another_step_or_env(train):
 
 
 def test_a_fine_tunes_start_competes_for_the_best(train):
-    start = train(steps=1000, learning_rate=0.01)
+    start = train(steps=192, learning_rate=2e-3)
 
     def reversed_rewards():
         return gym.wrappers.TransformReward(toys.Sign(), lambda reward: -reward)
 
     run = train(
-        env=reversed_rewards, start_from=start, eval_env=toys.Sign, eval_freq=1000, steps=1000
+        env=reversed_rewards,
+        start_from=start,
+        eval_env=toys.Sign,
+        eval_freq=1500,
+        steps=1500,
+        learning_rate=2e-3,
     )
     best, last = (caffepg.evaluate(caffepg.load(run, x), toys.Sign).mean() for x in (True, False))
     assert best == caffepg.evaluate(start.policy, toys.Sign).mean() > last

@@ -174,7 +174,7 @@ def test_a_run_its_directory_and_its_policy_can_be_exported_and_so_can_its_best_
         (run.policy, False, changed),
     ]:
         paths = caffepg.export(given, "out", best=best)
-        assert sorted(paths) == sorted(Path("out").iterdir())
+        assert sorted(paths) == sorted(Path("out").glob("[!.]*"))
         assert_allclose(in_opencv(Path("out"), {"obs": np.float32([[0.5]])}), expected, atol=1e-5)
 
 

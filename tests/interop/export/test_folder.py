@@ -23,7 +23,7 @@ def policy():
 
 
 def contents():
-    return {path.name: path.read_bytes() for path in OUT.iterdir()}
+    return {path.name: path.read_bytes() for path in OUT.glob("[!.]*")}
 
 
 def test_an_earlier_exports_other_files_are_removed_with_a_warning(policy, caplog):
@@ -38,8 +38,10 @@ def test_the_first_releases_export_is_replaced_and_other_files_stay(policy):
         written("mine", OUT / name)
     before = contents()
     export(policy, OUT)
-    assert {name for name, data in contents().items() if data != before[name]} == PLAIN
-    assert contents().keys() == before.keys()
+    after = contents()
+    assert {name for name, data in before.items() if data != after[name]} == PLAIN
+    # That release kept no checksums, so its files may have been edited.
+    assert all(after[name.replace(".", ".edited.")] == before[name] for name in PLAIN)
 
 
 @pytest.mark.parametrize("name", [*sorted(PLAIN), "policy.onnx"])
