@@ -160,6 +160,7 @@ def _complete_rank(rank: Data, policy_seed: int) -> None:
     """Add the entries that an earlier release did not have, with the values of a new run."""
     rank.setdefault("policy_rng", np.random.default_rng(policy_seed).bit_generator.state)
     rank.setdefault("networks_made", 0)
+    rank.setdefault("global_random", None)
     rank.setdefault("changed_options", {})
     for name in ("unrecorded", "callbacks", "env_changes"):
         rank.setdefault(name, [])

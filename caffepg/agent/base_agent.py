@@ -23,6 +23,7 @@ from caffepg.backend.prototxt.graph import Graph
 from caffepg.backend.prototxt.python_layers import as_written
 from caffepg.data.episodes import EpisodeStats
 from caffepg.data.replay import ReplayBuffer, ReplayContext
+from caffepg.envs import global_random
 from caffepg.envs.vec_env import VecEnv
 from caffepg.errors import CaffePGError, log
 from caffepg.nn.network import RunContext
@@ -187,6 +188,7 @@ class BaseAgent:
         return {
             "rng": self._rng.bit_generator.state,
             "policy_rng": self._policy.rng.bit_generator.state,
+            "global_random": global_random.state(),
             "networks_made": self._networks.count,
             "collector": self._collector.state(),
             "gradients": self._learner.optimizer.unapplied(),
@@ -216,6 +218,8 @@ class BaseAgent:
             self._rng.bit_generator.state = own["rng"]
             self._policy.rng.bit_generator.state = own["policy_rng"]
             self._collector.restore(own["collector"])
+            if own["global_random"]:
+                global_random.restore(own["global_random"])
         else:
             own = ranks[0]
             self._collector.restart([rank["collector"] for rank in ranks])

@@ -68,6 +68,7 @@ class OffPolicySettings(Settings):
         "step 10,000 on.",
         at_least=1,
     )
+    update: str = option("sequential", only_if=("there is no replay buffer", lambda s: False))
     n_envs: int = 1
     solver: File = "torch_adam"
     max_grad_norm: float | None = None
@@ -84,14 +85,6 @@ class OffPolicySettings(Settings):
             `train_freq`, or None if each slot plays a whole episode.
         """
         return self.train_freq if isinstance(self.train_freq, int) else None
-
-    def has_minibatches(self) -> bool:
-        """Tell whether a rollout is divided into several minibatches.
-
-        Returns:
-            False, because each gradient step has a batch that is drawn for it.
-        """
-        return False
 
     def rows_in_net(self) -> int:
         """Tell the batch size of the training net, which does not depend on a rollout's size.

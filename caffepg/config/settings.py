@@ -51,6 +51,11 @@ GROUPS = {
 }
 
 
+def _has_minibatches(settings: AgentSettings) -> bool:
+    steps, size = settings.steps_per_rollout(), settings.batch_size
+    return bool(size and (steps is None or size < steps * settings.n_envs))
+
+
 @dataclass
 class AgentSettings:
     """The options for the envs, the net and the solver. Each field has its own help text."""
@@ -243,7 +248,7 @@ class AgentSettings:
         "`sequential` takes a solver step after each minibatch. `accumulate` adds up the "
         "gradients of all minibatches and takes one step.",
         choices=("sequential", "accumulate"),
-        only_if=("a rollout has several minibatches", lambda s: s.has_minibatches()),
+        only_if=("a rollout has several minibatches", _has_minibatches),
     )
 
     # The envs
@@ -369,15 +374,6 @@ class AgentSettings:
             return self.batch_size or DEFAULT_BATCH
         rollout = steps * self.n_envs
         return min(self.batch_size or rollout, rollout)
-
-    def has_minibatches(self) -> bool:
-        """Tell whether a rollout is divided into several minibatches.
-
-        Returns:
-            Whether a rollout can have more rows than `batch_size`.
-        """
-        steps = self.steps_per_rollout()
-        return bool(self.batch_size and (steps is None or self.batch_size < steps * self.n_envs))
 
     def steps_in_sequence(self) -> int:
         """Compute the length of the sequences that make up a recurrent net's batches.

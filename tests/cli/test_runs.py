@@ -53,7 +53,7 @@ def test_a_resume_replaces_the_stored_evaluation(capsys):
 
 
 def test_runs_of_every_format_are_read(capsys):
-    runs, _ = listed(capsys, *(str(ROOT / f"tests/fixtures/v{n}") for n in (1, 2, 3)))
+    runs, _ = listed(capsys, *(str(ROOT / f"tests/fixtures/v{n}") for n in (1, 2, 3, 4)))
     assert len(runs) > 9 and all(run["steps"] > 0 and not run["error"] for run in runs.values())
 
 

@@ -70,6 +70,8 @@ def test_the_seed_reaches_the_global_generators_and_the_program_gets_them_back(t
     assert caffepg.evaluate(runs[0].policy, make).tolist() == list(
         caffepg.evaluate(runs[0].policy, make)
     )
+    part = train("reinforce", make, callback=lambda _: False)
+    assert same_weights(caffepg.resume(part, env=make).policy, train("reinforce", make).policy)
     assert draws[0][0] != draws[1][0] and draws[0][1] != draws[1][1]
 
 

@@ -35,9 +35,8 @@ EVERYTHING = {"normalize_obs": True, "normalize_reward": True, "learning_rate": 
 
 
 def warnings_but_advice(caplog):
-    """Tiny runs get advice on their number of steps, and toy envs on their action bounds."""
-    advice = ("steps asks for", "the policy starts with actions")
-    return [text for text in caplog.messages if not text.startswith(advice)]
+    """Tiny runs get advice on their number of steps."""
+    return [text for text in caplog.messages if not text.startswith("steps asks for")]
 
 
 @pytest.mark.parametrize(

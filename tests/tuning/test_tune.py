@@ -75,13 +75,16 @@ def test_a_killed_study_goes_on_and_another_plan_does_not(capsys):
 
 
 @pytest.mark.binding  # pycaffe's environment has an older Optuna.
-def test_a_study_of_format_version_1_goes_on():
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_study_of_each_format_version_goes_on(version):
     """The fixture must never change. A new format gets a fixture of its own."""
-    shutil.copytree(ROOT / "tests" / "fixtures" / "study_v1", "study")
+    shutil.copytree(ROOT / "tests" / "fixtures" / f"study_v{version}", "study")
     written("gamma: {low: 0, high: 1}\nnet_arch: [[2], [2, 2]]", "space.yaml")
     before = trials()
     assert cli.main([*COMMAND.split(), "--trials", "3"]) == 0
     assert trials()[:2] == before and len(trials()) == 3
+    assert bool(list(Path("study").glob("*.edited.*"))) == (version == 1)  # It has no checksums.
+    assert ("normalize_obs: false" in Path("study/best.yaml").read_text()) == (version == 1)
 
 
 def test_given_options_and_a_users_net_stay_and_a_failed_trial_ends_only_itself(capsys):
