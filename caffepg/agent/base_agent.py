@@ -44,6 +44,7 @@ class BaseAgent:
     Attributes:
         model: The net with its spaces, outputs and normaliser.
         vec_env: This rank's envs.
+        pretrained: The caffemodel of the option `weights`, in a new run.
         chosen: The value of each option that the settings have left open.
     """
 
@@ -54,6 +55,7 @@ class BaseAgent:
         self._lock = threading.RLock()  # Each call holds it, and each pass in the training net.
         self._is_closed = False
         self._warm_start = setup.warm_start
+        self.pretrained = setup.pretrained
         self._rng = np.random.default_rng([settings.seed, 2, comm.rank])
         self._advisor: Advisor | None = None
         self._before_rollout: Callable[[int | None], None] | None = None
@@ -69,10 +71,10 @@ class BaseAgent:
         normalize_reward = self.chosen.get("normalize_reward", settings.normalize_reward)
         self._collector = Collector(model, self.vec_env, slots, settings, normalize_reward, comm)
         self._has_new_normalizer = not (model.normalizer and model.normalizer.count)
-        if setup.warm_start:
-            statistics = setup.warm_start.reward_statistics(normalize_reward)
-            self._collector.restore_reward_statistics(statistics)
-        elif model.normalizer and self._has_new_normalizer and not setup.checkpoint:
+        if source := setup.pretrained or setup.warm_start:
+            self._collector.restore_reward_statistics(source.reward_statistics(normalize_reward))
+        is_new = not (setup.checkpoint or setup.warm_start)
+        if model.normalizer and self._has_new_normalizer and is_new:
             model.normalizer.centre(self._collector.slots.obs, comm.allreduce)
         self._journal = EnvJournal(self._collector)
         self._envs = EnvAccess(

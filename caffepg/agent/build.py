@@ -48,6 +48,7 @@ class Setup(NamedTuple):
         comm: The ranks that train together.
         stack: Closes the envs, and restores the BLAS threads.
         warm_start: The run that is fine-tuned, if there is one.
+        pretrained: The caffemodel that a new run starts from, if there is one.
         checkpoint: The checkpoint that is resumed, if there is one.
         given: The names of the options that the user has set for this very run.
     """
@@ -58,6 +59,7 @@ class Setup(NamedTuple):
     comm: Comm
     stack: contextlib.ExitStack
     warm_start: WarmStart | None
+    pretrained: Pretrained | None
     checkpoint: Checkpoint | None
     given: Collection[str]
 
@@ -110,9 +112,13 @@ def set_up(
         )
     settings.check_spaces(vec_env.observation_space, vec_env.action_space)
     if checkpoint:
-        return Setup(settings, env_source, vec_env, comm, stack, None, checkpoint, ())
+        return Setup(settings, env_source, vec_env, comm, stack, None, None, checkpoint, ())
     contract.refuse_statistics(vec_env)
-    return Setup(settings, env_source, vec_env, comm, stack, warm_start, None, sources.given())
+    given = sources.given()
+    pretrained = Pretrained(Path(settings.weights)) if settings.weights else None
+    if pretrained:
+        settings = pretrained.applied_to(settings, given)
+    return Setup(settings, env_source, vec_env, comm, stack, warm_start, pretrained, None, given)
 
 
 def own_slots(settings: AgentSettings, comm: Comm) -> range:
@@ -133,16 +139,10 @@ def model_for(setup: Setup, outputs: Sequence[Any]) -> tuple[Model, dict[str, An
 
     settings = setup.settings
     left_open = [x for x in options.switched_off(type(settings)) if getattr(settings, x) is None]
-    pretrained = Pretrained(Path(settings.weights)) if settings.weights else None
-    if pretrained:
-        taken = {name: pretrained.options[name] for name in left_open}
-        if settings.squash:  # This maps the net's range onto the bounds already.
-            taken.pop("rescale_actions", None)
-        settings = dataclasses.replace(settings, **taken)
     if settings.flatten_grids is None:
         flattens = scaling.flattens_grids(settings, setup.vec_env, setup.comm)
         settings = dataclasses.replace(settings, flatten_grids=flattens)
-    model = build_model(settings, outputs, *spaces, setup.warm_start, pretrained)
+    model = build_model(settings, outputs, *spaces, setup.warm_start, setup.pretrained)
     chosen = {
         "flatten_grids": settings.flatten_grids,
         "normalize_obs": model.normalizer is not None,
@@ -151,7 +151,7 @@ def model_for(setup: Setup, outputs: Sequence[Any]) -> tuple[Model, dict[str, An
     }
     if settings.normalize_reward is None:
         chosen["normalize_reward"] = scaling.reward_normalization(settings, model.outputs)
-    effects.check(settings, setup.given, facts_of(model))
+    effects.check(settings, setup.given, facts_of(model, spaces[0]))
     if setup.vec_env.has_attr(action_map.ATTRIBUTE):
         model.action_map = setup.vec_env.call(action_map.ATTRIBUTE)[0]
     if setup.comm.rank == 0:
@@ -235,25 +235,25 @@ def build_model(
     return model
 
 
-def facts_of(model: Model) -> Fact:
-    """Return what is true of a model, among the things that options depend on."""
+def facts_of(model: Model, observation_space: Any) -> Fact:
+    """Return what is true of a model and its env, among the things that options depend on."""
     leaves = model.distribution.leaves
     holds = {
         Fact.BOX: any(leaf.is_continuous for leaf in leaves),
         Fact.SDE: any(leaf.name == "sde" for leaf in leaves),
         Fact.RECURRENT: bool(model.recurrent_state),
         Fact.NUMBERS: bool(model.observations.numeric_inputs),
+        Fact.GRID: scaling.has_grid(observation_space),
     }
     return functools.reduce(operator.or_, (fact for fact in holds if holds[fact]), Fact(0))
 
 
 def _warn_of_settings(settings: AgentSettings) -> None:
     """Warn of settings that are allowed, but that are hardly what was meant."""
-    learning_starts = getattr(settings, "learning_starts", 0)
-    if learning_starts >= settings.steps and getattr(settings, "gradient_steps", 0):
+    declared = options.declared(type(settings))
+    if "learning_starts" in declared and effects.unmet_condition(settings, "learning_starts"):
         log.warning(
-            "this run ends before learning_starts (%d), so it learns nothing unless it is extended",
-            learning_starts,
+            "this run ends before learning_starts, so it learns nothing unless it is extended"
         )
     if settings.clip_reward and settings.normalize_reward is True:
         log.warning(

@@ -67,7 +67,11 @@ class EnvJournal:
 
     def restore(self, entries: list[dict[str, Any]], reader: state.StateReader) -> None:
         """Take back the entries of a checkpoint, and have the collector repeat their changes."""
-        self._lost = {entry["name"] for entry in entries if entry["data"] is None}
+        for entry in entries:
+            if entry["data"] is None:
+                self._lost.add(entry["name"])
+            elif entry["is_set"]:
+                self._lost.discard(entry["name"])
         self.entries = [entry for entry in entries if entry["data"] is not None]
         self._collector.repeat_changes(
             [Change(x["clock"], x["name"], *reader.rebuild(x["data"])) for x in self.entries]

@@ -1,7 +1,7 @@
 """Chooses the options about scale that the user has left open.
 
-Each choice follows from the spaces and the net, before the first step. None of them depends on the
-size of the env's numbers, so there is no threshold near which a choice could be wrong.
+Each choice is made before the first step. Those about observations, rewards and actions follow from
+the spaces and the net, and not from the size of the env's numbers.
 """
 
 from __future__ import annotations
@@ -33,20 +33,17 @@ def flattens_grids(settings: AgentSettings, vec_env: VecEnv, comm: Comm) -> bool
     is_ours = net_file.is_shipped(settings.net) and net_file.is_shipped(settings.critic_net)
     if not is_ours or settings.net in architecture.CNNS or settings.features_extractor:
         return False
-    if not any(map(architecture.is_grid, _parts(space))):
+    if not has_grid(space):
         return False
     obs, _ = vec_env.start([settings.seed] * vec_env.size)  # All slots and ranks then agree.
     highest = max(np.max(grids) for grids in _grids(space, obs))
     return bool(max(comm.allgather(highest, "grids")) <= HIGHEST_CODE)
 
 
-def _parts(space: Any) -> Iterator[Any]:
-    """Yield the leaves of a space, including those of a kind that no net takes."""
+def has_grid(space: Any) -> bool:
     if isinstance(space, structure.NESTED):
-        for _, child in structure.children(space):
-            yield from _parts(child)
-    else:
-        yield space
+        return any(has_grid(child) for _, child in structure.children(space))
+    return architecture.is_grid(space)
 
 
 def _grids(space: Any, batch: Any) -> Iterator[Any]:

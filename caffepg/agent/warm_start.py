@@ -30,7 +30,9 @@ class WarmStart:
         self._state = state["ranks"][0] if "ranks" in state else state
         changed = self._state.get("changed_options", {})
         adapted = {name: x for name, x in changed.items() if isinstance(x, (int, float, str))}
-        self.run = EarlierRun(self.path, config, state.get("inherited", ()), adapted)
+        self.run = EarlierRun(
+            self.path, config, state.get("inherited", ()), adapted, state.get("best_score")
+        )
         self._has_critic = False  # whether estimates of the return have been copied
 
     @classmethod

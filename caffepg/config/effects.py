@@ -8,8 +8,10 @@ from caffepg.config import options
 from caffepg.config.options import Fact
 from caffepg.errors import CaffePGError
 
+_ALL_FACTS = ~Fact(0)
 
-def unmet_condition(settings: Any, name: str, facts: Fact) -> str | None:
+
+def unmet_condition(settings: Any, name: str, facts: Fact = _ALL_FACTS) -> str | None:
     """Return the condition under which an option would apply, or None if it applies."""
     rules = options.declared(type(settings))[name].rules
     if "only_if" in rules:

@@ -52,6 +52,7 @@ class Fact(enum.Flag):
     SDE = enum.auto()
     RECURRENT = enum.auto()
     NUMBERS = enum.auto()
+    GRID = enum.auto()
 
 
 CONDITIONS = {
@@ -59,6 +60,7 @@ CONDITIONS = {
     Fact.SDE: "use_sde is set",
     Fact.RECURRENT: "the net has a recurrent layer",
     Fact.NUMBERS: "the observations have more than images and an Embed layer's indices",
+    Fact.GRID: "the observations have a small array of bytes",
 }
 
 

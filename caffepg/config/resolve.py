@@ -22,6 +22,7 @@ from caffepg.errors import CaffePGError
 
 S = TypeVar("S", bound=AgentSettings)
 Options = Mapping[str, Any]
+_IN_REWARD_UNITS = ("reward_scale", "clip_reward", "part_rewards", "v_min", "v_max")
 _OF_ATOMS = ("n_atoms", "v_min", "v_max")  # These give the outputs of C51's net their meaning.
 
 
@@ -32,6 +33,7 @@ class EarlierRun(NamedTuple):
     config: Config
     imported: Sequence[str]  # the options that come from a model of Stable-Baselines3
     adapted: Options  # the options that its algorithm has changed while it trained
+    best_score: float | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,15 +99,23 @@ class OptionSources(Generic[S]):
         has_own_support = any(name in source for source in sources for name in ("v_min", "v_max"))
         if has_own_support and values["normalize_reward"] is None:
             values["normalize_reward"] = False  # The support is in the env's units.
+        if not earlier and self._overrides_saved_reward_scaling(values):
+            values["normalize_reward"] = False
         values["n_envs"] = _in_whole_groups(values, sources)
         return _checked(self.kind(**values))
+
+    def _overrides_saved_reward_scaling(self, values: Options) -> bool:
+        """Return whether an argument is in the env's units, beside a saved run's scaled rewards."""
+        is_saved = self.config and self.config.is_saved and "normalize_reward" not in self.arguments
+        if not (is_saved and isinstance(values["normalize_reward"], str)):
+            return False
+        has_units = not self.arguments.keys().isdisjoint(_IN_REWARD_UNITS)
+        return has_units or not self.kind(**values).suited_reward_normalization()
 
     def _preset(self) -> Options:
         """Return the preset, which was tuned without any scaling that it does not name."""
         if not self.preset or (self.config and not self.config.allows_preset):
             return {}
-        if self.arguments.get("weights") or (self.config and self.config.options.get("weights")):
-            return self.preset  # The weights decide the rest of the scaling.
         return {**options.switched_off(self.kind), **self.preset}
 
     def _from_file(self) -> Options:
@@ -146,6 +156,13 @@ class OptionSources(Generic[S]):
             names.difference_update(
                 options.names_with(Trait.WRAPPING | Trait.ENV_MAKING, self.kind)
             )
+            if not ("eval_env" in names and saved.get("eval_env")):  # It has no env to evaluate on.
+                names.difference_update(("eval_freq", "target_score", "best_by", "eval_env_kwargs"))
+        target, best = saved.get("target_score"), earlier.best_score
+        if target is not None and best is not None and best >= target:
+            names.discard("target_score")  # It would stop the new run at its first evaluation.
+            if not saved["eval_freq"]:
+                names.discard("best_by")
 
         inherited = {x: saved[x] for x in declared if x in names and x in saved}
         inherited.update({x: value for x, value in earlier.adapted.items() if x in inherited})

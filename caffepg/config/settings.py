@@ -130,6 +130,7 @@ class AgentSettings:
         "Treat a small array of bytes as numbers for an MLP, and not as an image. By default this "
         "is done if an episode starts with no value above 31.",
         Trait.NET | Trait.AUTOMATIC,
+        only_with=Fact.GRID,
     )
     weights: File | None = option(
         None, "A caffemodel whose layers are copied into the layers of the same name."
@@ -407,11 +408,10 @@ class Settings(AgentSettings):
         callbacks: The names of callbacks, which a resumed run makes again.
     """
 
-    eval_freq: int | None = built_in(
+    eval_freq: int | None = option(
         None,
         "Evaluate the policy after every so many env steps, and keep the best model.",
         at_least=1,
-        traits=Trait.ENV_MAKING,
     )
     n_eval_episodes: int = option(
         10,

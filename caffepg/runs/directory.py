@@ -25,11 +25,12 @@ from caffepg.runs import advice, checkpoints, record
 
 _LOCK = ".lock"
 _STARTING = ".starting"  # This file exists until the first checkpoint, and marks a failed start.
+WEIGHTS_SCALING = "source/weights.json"  # It has the scaling of weights that are from another run.
 # A run may have these files and folders before its first checkpoint.
 _FIRST_FILES = [
     *("net.prototxt", "train.prototxt", "solver.prototxt", "metrics.csv", ".*.draft"),
     *("source", "source/net.prototxt", "source/critic_net.prototxt", "source/solver.prototxt"),
-    *("source/weights.caffemodel", "source/env.sha256", "source/.*.draft"),
+    *("source/weights.caffemodel", WEIGHTS_SCALING, "source/env.sha256", "source/.*.draft"),
     *("tensorboard", "tensorboard/events.out.tfevents.*"),
     *("checkpoints", "checkpoints/draft", "checkpoints/draft/*"),
 ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import os
 from pathlib import Path
 from typing import Any, Iterator, Sequence
@@ -122,6 +123,8 @@ def train(
             writer.start()
             groups.record_env(writer, request.sources.env)
             settings = directory.keep_sources(writer, settings, trainer.agent.model.graph)
+            if (pretrained := trainer.agent.pretrained) and pretrained.scaling:
+                writer.write(directory.WEIGHTS_SCALING, json.dumps(pretrained.scaling))
         path, stopped_by = _train(
             request, trainer, writer, settings, signals, verbose, final_evaluation
         )

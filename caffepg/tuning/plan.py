@@ -16,6 +16,7 @@ from caffepg import algorithms, comm
 from caffepg.agent.build import facts_of, settings_of
 from caffepg.algorithms.base import Algorithm
 from caffepg.config import convert, effects, kinds, options, sb3_names, yamltext
+from caffepg.config.options import Fact
 from caffepg.errors import CaffePGError, quiet
 from caffepg.runs import directory
 from caffepg.training.opening import in_memory, new_run
@@ -65,13 +66,14 @@ def planned(
     for name, path in convert.own_files(settings).items():
         values[name] = os.path.abspath(path)
     with in_memory(kind, env, **values) as trainer:  # This refuses what no trial could run.
-        facts = facts_of(trainer.agent.model)
+        facts = facts_of(trainer.agent.model, trainer.agent.vec_env.observation_space)
 
     if given_space is not None:
         space = read_space(given_space, kind.Settings)
         both = sorted(space.keys() & given.keys())
         if both:
             raise CaffePGError(f"{both[0]} is in the space, so it cannot be given too")
+        _check_effects(space, settings, facts)
     else:
         fixed = {*given, *_inapplicable(kind, env, values)}
         space = {n: v for n, v in shipped_space(algorithms.name_of(kind)).items() if n not in fixed}
@@ -81,6 +83,22 @@ def planned(
         raise CaffePGError("every option of the space is given, so there is nothing to search")
     seeds = options.whole_number("seeds", seeds, 1)
     return Plan(algorithms.name_of(kind), env, seeds, space, values)
+
+
+def _check_effects(space: Space, settings: Any, facts: Fact) -> None:
+    """Refuse an option of a user's space that no choice of another option there lets apply."""
+    if space.keys() & {"net", "use_sde", "distribution"}:
+        facts = ~Fact(0)  # These follow from the net, which then differs between the trials.
+    declared = options.declared(type(settings))
+    variants = [
+        dataclasses.replace(settings, **{name: declared[name].convert(value)})
+        for name, values in space.items()
+        for value in _extremes(name, values)
+    ]
+    for name in space:
+        conditions = [effects.unmet_condition(variant, name, facts) for variant in variants]
+        if all(conditions):
+            raise CaffePGError(f"the space has {name}, which applies only if {conditions[0]}")
 
 
 def _inapplicable(algorithm: Any, env: str, values: Mapping[str, Any]) -> list[str]:

@@ -137,8 +137,10 @@ def test_the_choices_are_said_once_and_stored_and_an_explicit_option_wins(train,
     ],
 )
 def test_an_option_in_the_units_of_the_rewards_leaves_them_as_they_are(train, algorithm, options):
-    run = train(algorithm, toys.Sign if algorithm == "c51" else toys.Aim, steps=8, **options)
-    assert stored(run)[1] is False
+    env = toys.Sign if algorithm == "c51" else toys.Aim
+    assert stored(train(algorithm, env, steps=8, **options))[1] is False
+    saved = train(algorithm, env, steps=8).path
+    assert stored(train(algorithm, env, steps=8, config=saved, **options))[1] is False
 
 
 def test_a_preset_and_a_zoo_file_keep_their_meaning():
@@ -162,8 +164,12 @@ def test_weights_bring_their_own_scaling(train):
     obs, weights = OBS[:, :1], run.path / "model.caffemodel"
     with caffepg.Agent(toys.Aim, weights=weights) as agent:
         assert_array_equal(agent.policy.act(obs), run.policy.act(obs))
-    with refused("normalised observations"):
-        caffepg.Agent(toys.Aim, weights=weights, normalize_obs=False)
+        assert_array_equal(agent.policy.value(obs), run.policy.value(obs))
+    for name, value in [("normalize_obs", False), ("rescale_actions", False), ("squash", True)]:
+        with refused(f"trained with {name}"):
+            caffepg.Agent(toys.Aim, weights=weights, **{name: value})
+    first = train(env=toys.Aim, weights=weights)
+    assert same_weights(first.policy, train(env=toys.Aim, config=first.path).policy)
     alone = written(weights.read_bytes(), "other.caffemodel")
     assert stored(train(env=toys.Aim, weights=alone)) == [False] * 4
 

@@ -101,3 +101,8 @@ def test_saved_settings_may_hold_an_option_that_no_longer_applies(train):
     first = train("a2c", gae_lambda=0.5)
     train("a2c", config=first.path, advantage="td")
     train("a2c", start_from=first, advantage="td")
+
+
+def test_a_study_does_not_search_an_option_that_cannot_apply():
+    with refused("the space has gae_lambda", "advantage is gae"):
+        caffepg.tune("a2c", "tests.toys:Sign-v0", advantage="td", space={"gae_lambda": [0.5, 0.6]})

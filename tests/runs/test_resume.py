@@ -298,3 +298,10 @@ def test_a_run_of_each_format_version_loads_and_resumes(file, caplog):
     assert len(resumed.metrics) > before > 0 and not warnings_but_advice(caplog)
     for key, array in resumed.policy.params().items():  # Another CPU rounds differently.
         assert np.allclose(array, expected[key], atol=1e-4)
+
+
+def test_the_stored_scaling_of_weights_is_read():
+    run = ROOT / "tests" / "fixtures" / "v4" / "ppo_from_weights"
+    weights = run / "source" / "weights.caffemodel"
+    with caffepg.Agent("tests.toys:Aim-v0", net_arch=[4], weights=weights) as agent:
+        assert agent.policy.model.normalizer.count == 160

@@ -134,3 +134,10 @@ def test_weights_reach_each_q_function_of_a_separate_critic(train):
     with in_memory("td3", toys.Aim, **options) as trainer:
         found = trainer.algorithm.critic.params()
     assert all(np.array_equal(found[f"q{i}/q.0"], first.policy.params()["q.0"]) for i in (0, 1))
+
+
+def test_a_reached_target_is_dropped_and_an_env_object_keeps_its_eval_env(train):
+    options = {"eval_env": "tests.toys:Sign-v0", "eval_freq": 64, "target_score": -9, "n_envs": 1}
+    first = train(env=toys.Sign(), **options)
+    run = caffepg.train("ppo", toys.Sign(), start_from=first)
+    assert [x["time/total_timesteps"] for x in run.metrics if "eval/mean_reward" in x] == [64, 128]
