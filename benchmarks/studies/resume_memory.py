@@ -35,7 +35,7 @@ class Wide(gym.Env):
         return self.np_random.random(WIDTH, np.float32), 1.0, False, False, {}
 
 
-gym.register("Wide-v0", Wide, max_episode_steps=50)
+gym.register("Wide-v0", lambda **_: Wide(), max_episode_steps=50)
 
 
 def _peaks(words: str, run: Path) -> list[int]:

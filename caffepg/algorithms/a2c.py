@@ -45,6 +45,9 @@ class A2C(caffepg.Algorithm):
         def steps_per_rollout(self) -> int | None:
             return None if self.advantage == "monte_carlo" else self.n_steps
 
+        def suited_reward_normalization(self) -> str:
+            return "balanced_rms"
+
         def check(self) -> None:
             if self.return_steps and self.advantage != "n_step":
                 raise caffepg.CaffePGError("return_steps needs advantage=n_step")

@@ -81,7 +81,7 @@ def _train_freq(value: Any) -> int | str:
 
 
 def _reward_normalization(value: Any) -> bool | str:
-    return value if value in ("return_rms", "reward_rms") else BOOL.convert(value)
+    return value if value in ("return_rms", "reward_rms", "balanced_rms") else BOOL.convert(value)
 
 
 def _text(value: Any) -> str:
@@ -170,7 +170,7 @@ INT = OptionType(_int, "a whole number", "N")
 FLOAT = OptionType(_float, "a finite number", "X")
 BOOL = OptionType(lambda value: _WORDS[str(value).lower()], "true or false", "BOOL", "switch")
 REWARD_NORMALIZATION = OptionType(
-    _reward_normalization, "true, false, return_rms or reward_rms", "HOW", "switch"
+    _reward_normalization, "true, false, return_rms, reward_rms or balanced_rms", "HOW", "switch"
 )
 TEXT = OptionType(_text, "text", "NAME")
 FILE = OptionType(_file, "a path", "FILE")

@@ -281,7 +281,8 @@ class AgentSettings:
     normalize_reward: RewardNormalization | None = built_in(
         None,
         "Divide the rewards by the running root mean square of the discounted return "
-        "(`return_rms`) or of the reward (`reward_rms`). `true` divides by the return's standard "
+        "(`return_rms`) or of the reward (`reward_rms`). `balanced_rms` makes steady rewards "
+        "smaller than that, and varied ones larger. `true` divides by the return's standard "
         "deviation and clips at 10, as Stable-Baselines3 does. The default suits the algorithm.",
         Trait.SCALE | Trait.AUTOMATIC,
     )

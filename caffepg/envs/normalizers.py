@@ -173,7 +173,7 @@ class RewardNormalizer:
     """Divides rewards by a running statistic, which the option `normalize_reward` names.
 
     True stands for Stable-Baselines3's standard deviation of the discounted return, with its ε and
-    its clipping. The two root mean squares need neither, so they give the same numbers in any
+    its clipping. The root mean squares need neither, so they give the same numbers in any
     units. They leave out zeros, so that a rare reward is not made huge.
 
     Attributes:
@@ -184,7 +184,8 @@ class RewardNormalizer:
     def __init__(self, gamma: float, statistic: bool | str) -> None:
         self._gamma = gamma
         self.is_linear = statistic is not True
-        self.needs_returns = statistic != "reward_rms"
+        self.needs_returns = statistic in (True, "return_rms")
+        self._balances = statistic == "balanced_rms"
         self.moments = RunningMeanStd(1)
         self.factor = 1.0
 
@@ -214,7 +215,19 @@ class RewardNormalizer:
 
     def _refresh(self) -> None:
         if self.is_linear:
-            count, _, squares = self.moments.sums[:, 0].tolist()
+            count, total, squares = self.moments.sums[:, 0].tolist()
             self.factor = math.sqrt(count / squares) if squares else 1.0
+            if self._balances and squares:
+                self.factor /= _balance(total / count, squares / count)
         else:
             self.factor = float(self.moments.mean_and_scale()[1][0])
+
+
+def _balance(mean: float, mean_square: float) -> float:
+    """Return |mean| / (2 std), but from 1/5 to 5.
+
+    Nearly constant rewards add up to a large offset, which A2C's critic is slow to reach, so they
+    are made smaller. From rewards that vary, A2C learns better if they are larger.
+    """
+    spread = 2 * math.sqrt(abs(mean_square - mean * mean))
+    return 5.0 if abs(mean) >= 5 * spread else max(abs(mean) / spread, 0.2)

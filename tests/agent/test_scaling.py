@@ -234,3 +234,20 @@ def test_the_baseline_of_q_actor_critic_is_the_expected_q():
         outputs, found = agent.forward(rollout), agent.state_values(rollout)
     odds = np.exp(outputs["logits"]) * rollout.action_masks
     assert_allclose(found, (odds * outputs["q"]).sum(1) / odds.sum(1), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "statistic, rewards, divisor",
+    [
+        ("reward_rms", [0, 3, 0, -4], np.sqrt(12.5)),
+        ("return_rms", [0, 4, 0, -1], np.sqrt(20 / 2)),
+        ("balanced_rms", [-2, -2, -2, -2], 2 * 5),
+        ("balanced_rms", [5, 7, 5, 7], np.sqrt(37) * 3),
+        ("balanced_rms", [0, 3, 0, -4], np.sqrt(12.5) / 5),
+    ],
+)
+def test_each_statistic_of_the_rewards(statistic, rewards, divisor):
+    given = iter(rewards)
+    env = toys.Toy(length=9, reward=lambda action: next(given))
+    with caffepg.Agent(env, gamma=0.5, normalize_reward=statistic) as agent:
+        assert_allclose(agent.collect(4).rewards, np.divide(rewards, divisor))
