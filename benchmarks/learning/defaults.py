@@ -19,7 +19,6 @@ from benchmarks import report
 from benchmarks.learning import own_envs
 from caffepg.config.options import switched_off
 from caffepg.config.settings import AgentSettings
-from caffepg.interop.compare.formatting import rounded
 
 SEEDS = range(5)
 EPISODES = 20
@@ -34,6 +33,8 @@ GYMNASIUM = {
     "LunarLander-v3": {"ppo": 200_000, "a2c": 200_000, "dqn": 100_000},
     "Hopper-v5": {"ppo": 100_000, "a2c": 100_000, "sac": 30_000, "td3": 30_000},
 }
+PAIRS = [(env, algorithm) for env in GYMNASIUM for algorithm in GYMNASIUM[env]]
+KINDS = ("default", "unscaled")
 
 
 def _score(algorithm: str, env: Any, **options: Any) -> float:
@@ -89,9 +90,8 @@ def _measure(part: str, score: Callable[..., float], cases: Sequence[tuple[str, 
 
 
 def _cell(scores: Sequence[float]) -> str:
-    spread = float(np.std(scores, ddof=1))
-    low, high = (rounded(pick(scores), spread) for pick in (min, max))
-    return f"{report.median_of(scores)} ({low} to {high})"
+    picked = (float(f"{pick(scores):.3g}") for pick in (np.median, min, max))
+    return "{:,g} ({:,g} to {:,g})".format(*picked)
 
 
 def _publish_units(results: dict[str, Any]) -> None:
@@ -116,16 +116,17 @@ def sb3() -> None:
         _publish_units(results)
 
 
-def scaling() -> None:
-    pairs = [(env, algorithm) for env in GYMNASIUM for algorithm in GYMNASIUM[env]]
-    kinds = ("default", "unscaled")
-    cases = [(*pair, kind) for pair in pairs for kind in kinds]
-    results = _measure("scaling", _on_gymnasium, cases)["scaling"]
+def _publish_scaling(results: dict[str, Any]) -> None:
     rows = []
-    for env, algorithm in pairs:
-        cells = [_cell(results[f"{env}/{algorithm}/{kind}"]) for kind in kinds]
+    for env, algorithm in PAIRS:
+        cells = [_cell(results["scaling"][f"{env}/{algorithm}/{kind}"]) for kind in KINDS]
         rows.append([env, algorithm.upper(), f"{GYMNASIUM[env][algorithm] // 1000}k", *cells])
-    report.table("defaults scaling", ["env", "algorithm", "steps", *kinds], rows)
+    report.table("defaults scaling", ["env", "algorithm", "steps", *KINDS], rows)
+
+
+def scaling() -> None:
+    cases = [(*pair, kind) for pair in PAIRS for kind in KINDS]
+    _publish_scaling(_measure("scaling", _on_gymnasium, cases))
 
 
 if __name__ == "__main__":

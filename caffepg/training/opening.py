@@ -152,6 +152,7 @@ def resumed_run(
                 "%s continues on the env %s, which replaces the env that it had recorded", path, env
             )
             options["env_kwargs"] = {}  # They were arguments of the previous env.
+            replay = False  # The recorded actions were meant for that env too.
     else:
         source = EnvSource(env, stands_for=saved.env)
     objects, arguments = _split_objects(callback, options)
