@@ -40,6 +40,7 @@ def without_numbers(text):
 
 
 @pytest.mark.skipif(sys.version_info < (3, 10), reason="the export to C needs Python 3.10")
+@pytest.mark.extended
 def test_the_tutorial_prints_what_it_shows():
     import tutorial
 

@@ -22,6 +22,7 @@ def copy_of_the_project(*names):
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
+@pytest.mark.extended
 def test_an_installed_package_trains_outside_the_checkout(route):
     project = copy_of_the_project("caffepg", "pyproject.toml", "README.md", "LICENSE", ".gitignore")
     if route == "wheel":

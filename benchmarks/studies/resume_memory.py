@@ -5,6 +5,7 @@ python -m benchmarks.studies.resume_memory
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import os
 import subprocess
@@ -54,6 +55,7 @@ def _peaks(words: str, run: Path) -> list[int]:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     rows = []
     for megabytes in (50, 500):
         size = megabytes * 20

@@ -275,7 +275,7 @@ def test_added_up_and_padded_batches_equal_one_batch(kind, rows, size, select, u
 @pytest.mark.parametrize("solver", ["sgd", "adam"])
 @pytest.mark.parametrize("update", ["sequential", "accumulate"])
 def test_where_the_step_stands_decides_between_the_two_updates(train, update, solver):
-    options = {"n_envs": 3, "batch_size": 20, "solver": solver, "learning_rate": 0.01}
+    options = {"n_envs": 3, "batch_size": 20, "solver": solver, "learning_rate": 0.01, **UNSCALED}
     with caffepg.Agent(toys.Sign, **options) as agent:
         start = flat(agent.policy.params())
         for _ in range(3):

@@ -71,7 +71,9 @@ layers { name: "value" type: INNER_PRODUCT bottom: "x" top: "value" }
     ids=["one mean", "a mean for each channel", "on an Input", "V1"],
 )
 def test_transform_param_is_applied_and_kept_with_the_run(train, text, seen):
-    policy = caffepg.load(train("a2c", pictures, net=written(text), steps=1).path)
+    policy = caffepg.load(
+        train("a2c", pictures, net=written(text), steps=1, normalize_reward=False)
+    )
     for channel in (0, 1):
         picks = np.eye(18)[[9 * channel]]
         policy.set_params({"value.0": picks, "value.1": [0]})

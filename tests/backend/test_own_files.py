@@ -146,8 +146,10 @@ class Double(caffe.Layer):
     run = train(net=written(net_text(own, "x"), "mine/net.prototxt"))
     assert same_weights(run.policy, train(net=written(net_text(stock, "x"))).policy)
     shutil.rmtree("mine")
-    assert "mean return" in shell(*CAFFEPG, "eval", run.path).stdout
-    assert "Python layer" in shell(*CAFFEPG, "export", run.path, "--out", "d", status=2).stderr
+    assert "--trust-code" in shell(*CAFFEPG, "eval", run.path, status=2).stderr
+    assert "mean return" in shell(*CAFFEPG, "eval", run.path, "--trust-code").stdout
+    exporting = [*CAFFEPG, "export", run.path, "--out", "d", "--trust-code"]
+    assert "Python layer" in shell(*exporting, status=2).stderr
 
 
 @pytest.mark.binding
@@ -168,7 +170,8 @@ class Times(caffe.Layer):
     for factor, run in runs.items():
         stock = layer("x", "Power", "fc", "x", f"power_param {{ scale: {factor} }}")
         expected = train(net=written(net_text(stock, "x"))).policy.value([0.5])
-        assert run.policy.value([0.5]) == caffepg.load(run.path).value([0.5]) == expected
+        loaded = caffepg.load(run.path, trust_code=factor == 1)  # The other is the user's own now.
+        assert run.policy.value([0.5]) == loaded.value([0.5]) == expected
         assert 'module: "times"' in (run.path / "net.prototxt").read_text()
 
 
@@ -282,7 +285,7 @@ def test_stock_caffe_loads_every_shipped_file(kind):
 def test_stock_caffe_loads_a_runs_own_files(train, monkeypatch):
     import caffe
 
-    run = train()
+    run = train(**UNSCALED)
     monkeypatch.chdir(run.path)
     net = caffe.Net("net.prototxt", caffe.TEST, weights="model.caffemodel")
     net.blobs["obs"].data[...] = 0.5

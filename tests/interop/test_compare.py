@@ -60,6 +60,7 @@ def test_the_probability_of_improvement_and_the_area_under_a_curve():
     assert intervals.area([10, 50, 100], [None, 2, 6]) == pytest.approx(0.5 * 2 + 0.5 * 4)
 
 
+@pytest.mark.extended
 def test_compare_takes_a_users_net_and_env_from_the_working_directory():
     pytest.importorskip("stable_baselines3")
     script = shutil.copy(ROOT / "scripts" / "compare.py", ".")  # It needs no file beside it.

@@ -239,6 +239,7 @@ def with_replay(rank):
         assert (len(replay), len(replay.sample(8).samples)) == (10, 4)
 
 
+@pytest.mark.extended
 def test_each_rank_has_its_own_replay_buffer_and_the_ranks_stay_identical():
     on_two_ranks(with_replay)
     for name in ("sac", "td3", "c51"):
@@ -265,6 +266,7 @@ def every_algorithm(rank):
         )
 
 
+@pytest.mark.extended
 def test_ranks_with_unequal_episodes_stay_identical_and_resume_exactly(caplog):
     on_two_ranks(every_algorithm)
     for name in ALGORITHMS:
@@ -325,6 +327,7 @@ def resume_in_extreme_units(rank):
     caffepg.resume("part", steps=200, env=make)
 
 
+@pytest.mark.extended
 def test_scaling_resumes_exactly_a_failed_rank_ends_the_job_and_one_rank_keeps_all_transitions():
     ended = on_two_ranks(resume_in_extreme_units, status=None)
     assert ended.returncode and "rank 0 fails between" in ended.stderr

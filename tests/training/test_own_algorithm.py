@@ -64,6 +64,7 @@ class Forgetful(caffepg.Algorithm):
 def test_a_copy_of_a_shipped_algorithm_runs_from_another_folder(name, tmp_path, monkeypatch):
     shutil.copy(ROOT / "caffepg" / "algorithms" / f"{name}.py", "mine.py")
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "mine", raising=False)  # Another test may have left one.
     env, steps = toys.id_for(name), 140 if name in toys.NEED_A_BOX else 1200
     try:
         command = f"train mine:{name.upper()} {env} --steps {steps} --n-envs 4 --out copy"

@@ -57,6 +57,7 @@ def test_a_study_prunes_beats_the_initial_settings_and_its_best_trial_repeats(ca
     assert caffepg.evaluate(caffepg.load("best"), AIM, 10, 10**6).mean() == float(best["score"])
 
 
+@pytest.mark.extended
 def test_a_killed_study_goes_on_and_another_plan_does_not(capsys):
     written("gamma: {low: 0, high: 1}", "space.yaml")
     command = [*COMMAND.replace("400", "4000").split(), "--trials", "5", "--jobs", "2"]
