@@ -12,7 +12,7 @@ from caffepg import algorithms
 from caffepg.cli import main
 from caffepg.envs.source import EnvSource
 from tests import toys
-from tests.helpers import refused, same_weights
+from tests.helpers import UNSCALED, refused, same_weights
 
 PONG = "ALE/Pong-v5"
 ATARI = {name: algorithms.preset("ppo", PONG)[name] for name in ("env_kwargs", "wrappers")}
@@ -25,7 +25,8 @@ STATES = {
 @pytest.mark.extended
 @pytest.mark.parametrize("name", STATES)
 def test_each_row_is_a_transition_of_the_gymnasium_env(name):
-    with caffepg.Agent(name, envpool=True, n_envs=3, env_kwargs={"max_episode_steps": 20}) as agent:
+    options = {"n_envs": 3, "env_kwargs": {"max_episode_steps": 20}, **UNSCALED}
+    with caffepg.Agent(name, envpool=True, **options) as agent:
         rollout = agent.collect(90)
     env, next_obs = gym.make(name).unwrapped, rollout.net_inputs["obs"][rollout.next_row]
     for row, (obs, action) in enumerate(zip(rollout.obs, rollout.actions)):

@@ -106,7 +106,7 @@ def test_a_random_net_has_caffes_outputs_and_gradients(seed):
     ids=lambda space: type(space).__name__,
 )
 def test_raw_observations_go_in_and_the_normaliser_is_inside(space):
-    with caffepg.Agent(toys.Random(observation_space=space), normalize_obs=True) as agent:
+    with caffepg.Agent(toys.Random(observation_space=space)) as agent:
         assert_copies_match(agent)
     one = space.sample()
     logits = agent.policy.to_torch()(one)["logits"]
@@ -122,7 +122,8 @@ def test_an_actor_or_a_greedy_policy_with_an_image_in_a_dict(output, net, names)
     space = spaces.Dict(eye=spaces.Box(0, 255, (9, 9, 3), np.uint8), level=spaces.Discrete(3))
     action_space = spaces.Discrete(3) if output == "q" else toys.Aim.action_space
     env = toys.Random(observation_space=space, action_space=action_space)
-    with caffepg.Agent(env, outputs=[output], net=net, net_arch=[5], squash=True) as agent:
+    squash = {} if output == "q" else {"squash": True}
+    with caffepg.Agent(env, outputs=[output], net=net, net_arch=[5], **squash) as agent:
         rollout = agent.collect(4)
         (batch,) = agent.batches(rollout)
         batch.backward(grads={name: 2 * batch.outputs[name] for name in names})
@@ -147,7 +148,8 @@ def test_the_copies_keep_shared_and_frozen_parameters_and_stop_gradients():
     middle += layer("both", "Eltwise", "still", more='bottom: "aside"')
     with caffepg.Agent(toys.Sign, net=written(net_text(middle, "both"))) as agent:
         randomize(agent.policy)
-        rollout = agent.collect(4)
+        played = agent.collect(4)
+        rollout = agent.samples(played.obs, played.actions)  # with the latest normaliser
         gradient(agent, rollout, np.zeros(32), np.ones(32), vf_coef=1.0)
         ours = agent.gradients()
     _, theirs = in_torch(agent.policy, rollout.obs, lambda out, _: ((out["value"] - 1) ** 2).mean())
@@ -204,7 +206,7 @@ def test_keys_may_have_the_names_of_the_copys_own_inputs():
 
 
 def test_parameters_that_were_trained_elsewhere_come_back(train):
-    policy, obs = train().policy, np.float32([[0.5], [-1]])
+    policy, obs = train(normalize_reward=False).policy, np.float32([[0.5], [-1]])
     module = policy.to_torch()
     optimizer = torch.optim.SGD(module.parameters(), 0.1)
     (module(obs)["value"] - 3).square().mean().backward()
@@ -219,7 +221,7 @@ def test_parameters_that_were_trained_elsewhere_come_back(train):
 
 
 def test_a_recurrent_copy_takes_and_gives_the_policys_state(train):
-    policy = train(env=toys.Aim, net="lstm", use_sde=True).policy
+    policy = train(env=toys.Aim, net="lstm", use_sde=True, normalize_reward=False).policy
     module, (apply, params) = policy.to_torch().double(), policy.to_jax()
     state = in_module = in_function = None
     for obs in np.random.default_rng(0).normal(size=(4, 2, 1)):
