@@ -85,18 +85,8 @@ def rescales_actions(graph: Graph, outputs: Outputs) -> bool:
     leaves = [leaf for leaf in outputs.distribution.leaves if isinstance(leaf, Gaussian)]
     leaves = [x for x in leaves if type(x.actions) is BoxActions and not x.actions.squash]
     has_effect = any(not RescaledActions(x.actions.space).is_identity for x in leaves)
-    makers = [_maker(graph, leaf.mean) for leaf in leaves]
+    makers = [graph.producer(leaf.mean, skipped=KEEP_VALUES) for leaf in leaves]
     return has_effect and all(layer.type in ("InnerProduct", "TanH") for layer in makers)
-
-
-def _maker(graph: Graph, blob: str) -> Any:
-    """Return the last layer that changes the values of `blob`."""
-    for layer in reversed(graph.layers):
-        if blob in layer.top:
-            if layer.type not in KEEP_VALUES or not layer.bottom:
-                return layer
-            blob = layer.bottom[0]
-    raise KeyError(blob)
 
 
 def reward_normalization(settings: AgentSettings, outputs: Outputs) -> bool | str:

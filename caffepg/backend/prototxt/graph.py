@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from dataclasses import dataclass, field, replace
-from typing import Any, Iterable, Mapping, Sequence
+from typing import Any, Collection, Iterable, Mapping, Sequence
 
 from google.protobuf import text_format
 
@@ -185,11 +185,14 @@ class Graph:
                 layer.type = "Power"
                 layer.ClearField(f"{kind.lower()}_param")
 
-    def producer(self, blob: str) -> Any:
-        """Return the layer that sets the size of `blob`."""
+    def producer(self, blob: str, skipped: Collection[str] = _SAME_SIZE) -> Any:
+        """Return the layer that makes `blob`, looking past the `skipped` types of layer.
+
+        By default, that is the layer that sets the size of `blob`.
+        """
         for layer in reversed(self.layers):
             if blob in layer.top:
-                if layer.type not in _SAME_SIZE or not layer.bottom:
+                if layer.type not in skipped or not layer.bottom:
                     return layer
                 blob = layer.bottom[0]
         raise KeyError(blob)
