@@ -52,6 +52,18 @@ def table(name: str, header: Sequence[str], rows: Sequence[Sequence[Any]]) -> No
     raise SystemExit(f"no page of the docs has the line {start}")
 
 
+def chosen_tasks(description: str, tasks: Collection[str], metavar: str) -> tuple[list[str], int]:
+    """Return the tasks that the command line names, or else all, and the number of jobs."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("tasks", nargs="*", metavar=metavar, help="default: all of them")
+    parser.add_argument("--jobs", type=int, default=2, help="runs at a time")
+    args = parser.parse_args()
+    unknown = [name for name in args.tasks if name not in tasks]
+    if unknown:
+        parser.error(f"{unknown[0]} is none of {', '.join(tasks)}")
+    return args.tasks or list(tasks), args.jobs
+
+
 def run_parts(description: str, parts: Sequence[Callable[[], None]]) -> None:
     """Run the functions that the command line names, or else all of them."""
     by_name = {part.__name__: part for part in parts}

@@ -5,7 +5,6 @@ benchmarks/peers/run python -m benchmarks.learning.head_to_head [ALGO/ENV/STEPS 
 
 from __future__ import annotations
 
-import argparse
 from typing import Any
 
 from benchmarks import report
@@ -62,19 +61,13 @@ def draw(results: dict[str, comparison.Results]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tasks", nargs="*", metavar="ALGO/ENV/STEPS", help="default: all of them")
-    parser.add_argument("--jobs", type=int, default=2, help="runs at a time")
-    args = parser.parse_args()
-    unknown = [name for name in args.tasks if name not in TASKS]
-    if unknown:
-        parser.error(f"{unknown[0]} is none of {', '.join(TASKS)}")
-    for name in args.tasks or TASKS:
+    names, n_jobs = report.chosen_tasks(__doc__, TASKS, "ALGO/ENV/STEPS")
+    for name in names:
         algorithm, env, steps = name.split("/")
         options = {**algorithms.preset(algorithm, env), **TASKS[name]}
         options["steps"] = 1000 * int(steps.rstrip("k"))
         seeds = FEWER_SEEDS.get(name, SEEDS)
-        runs = comparison.compare(algorithm, env, options, seeds, args.jobs, libraries.LAUNCHER)
+        runs = comparison.compare(algorithm, env, options, seeds, n_jobs, libraries.LAUNCHER)
         publish(report.store("head_to_head", name, runs))
 
 

@@ -7,7 +7,6 @@ Scores go to docs/results/data/learning.json, and each algorithm's table into th
 
 from __future__ import annotations
 
-import argparse
 import multiprocessing
 import statistics
 import tempfile
@@ -108,16 +107,9 @@ def publish(results: dict[str, Any]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tasks", nargs="*", metavar="ALGO/ENV", help="default: all of them")
-    parser.add_argument("--jobs", type=int, default=2, help="runs at a time")
-    args = parser.parse_args()
-    unknown = [name for name in args.tasks if name not in TASKS]
-    if unknown:
-        parser.error(f"{unknown[0]} is none of {', '.join(TASKS)}")
-    names = args.tasks or list(TASKS)
+    names, n_jobs = report.chosen_tasks(__doc__, TASKS, "ALGO/ENV")
     jobs = [(name, seed) for name in names for seed in range(TASKS[name].seeds)]
-    with multiprocessing.Pool(args.jobs, maxtasksperchild=1) as pool:
+    with multiprocessing.Pool(n_jobs, maxtasksperchild=1) as pool:
         scores = pool.imap(score, jobs)
         for name in names:
             runs = [next(scores) for _ in range(TASKS[name].seeds)]
