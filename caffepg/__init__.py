@@ -27,6 +27,7 @@ if TYPE_CHECKING:  # Type checkers read these imports, and take `X as X` for a p
     from caffepg.interop.export import export as export
     from caffepg.interop.sb3 import from_sb3 as from_sb3
     from caffepg.nn.network import Network as Network
+    from caffepg.recording.decorator import jit as jit
     from caffepg.report.plots import plot as plot
     from caffepg.training.api import resume as resume
     from caffepg.training.api import train as train
@@ -50,6 +51,7 @@ _MODULES = {
     "evaluate": "caffepg.agent.evaluation",
     "export": "caffepg.interop.export",
     "from_sb3": "caffepg.interop.sb3",
+    "jit": "caffepg.recording.decorator",
     "load": "caffepg.agent.saving",
     "option": "caffepg.config.options",
     "plot": "caffepg.report.plots",

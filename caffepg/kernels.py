@@ -22,6 +22,12 @@ def all_finite(array: np.ndarray) -> bool:
     return bool(np.count_nonzero(np.isfinite(array)) == array.size)
 
 
+def require_finite(array: np.ndarray, refuse: Callable[[str], None], name: str) -> None:
+    """Call `refuse(name)`, which raises an error, if an array holds NaN or infinity."""
+    if not all_finite(array):
+        refuse(name)
+
+
 def finite_copy(values: Any, shape: tuple[int, ...]) -> np.ndarray | None:
     """Return the values as a new float32 array, or None unless they are finite and of `shape`."""
     return _finite_array(values, shape, np.float32)
@@ -118,6 +124,11 @@ def interpolate(targets: Arrays, sources: Arrays, tau: float) -> None:
     """Set each target to (1 − tau) times itself plus tau times its source."""
     for name, target in targets.items():
         target[...] = np.float32(1 - tau) * target + np.float32(tau) * sources[name]
+
+
+def integers(rng: np.random.Generator, stop: int, size: int) -> np.ndarray:
+    """Return `size` whole numbers that are drawn uniformly from 0 to `stop` - 1."""
+    return rng.integers(stop, size=size)
 
 
 # These serve one step of all slots.

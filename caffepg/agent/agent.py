@@ -12,7 +12,7 @@ from typing import Any, Iterator, Mapping, Sequence, Union
 import numpy as np
 from numpy.typing import ArrayLike
 
-from caffepg import comm, estimators, kernels, trust
+from caffepg import comm, estimators, kernels, tracing, trust
 from caffepg.agent import build, saving, scaling
 from caffepg.agent.base_agent import BaseAgent
 from caffepg.agent.batch import Batch, batches
@@ -26,6 +26,7 @@ from caffepg.config.off_policy import ACTION_NOISES
 from caffepg.config.options import Option, option, scheduled, whole_number
 from caffepg.config.resolve import OptionSources
 from caffepg.config.settings import AgentSettings
+from caffepg.data.episodes import EpisodeStats
 from caffepg.data.replay import ReplayBuffer
 from caffepg.data.rollout import Rollout
 from caffepg.data.samples import Samples
@@ -55,6 +56,11 @@ class _Settings(AgentSettings):
     group_size: int = option(1, "neighbouring slots that start from the same seeds", at_least=1)
 
 
+@tracing.recordable(
+    *("steps", "rng", "scheduled", "sets_anew", "check_fits", "forward", "log_probs", "best_atoms"),
+    *("kl_divergence", "batches", "step", "clear_gradients", "polyak_update", "mean"),
+    "standardized",
+)
 class Agent(BaseAgent):
     """Envs, a net and its solver. docs/how-to/own-algorithm.md is a guide to this class.
 
@@ -124,13 +130,13 @@ class Agent(BaseAgent):
     @property
     def steps(self) -> int:
         """The number of env steps that all slots on all ranks have collected."""
-        return self._stats.steps
+        return tracing.watch(self._stats, "steps")
 
     @property
     def rng(self) -> np.random.Generator:
         """A generator for an algorithm's own random numbers. Checkpoints keep its state."""
         self._require_open()
-        return self._rng
+        return tracing.traced(self._rng)
 
     def scheduled(self, value: Schedule) -> float:
         """Read a schedule.
@@ -146,7 +152,9 @@ class Agent(BaseAgent):
             CaffePGError: `value` is no schedule.
         """
         self._require_open()
-        return scheduled(_SCHEDULE.convert(value), self._stats.remaining)
+        if tracing.is_traced(value) or isinstance(value, str):
+            return tracing.call(_scheduled, value, self._stats)
+        return _scheduled(value, self._stats)
 
     def sets_anew(self, option: str) -> bool:
         """Tell whether an option that is only the first value of something learnt is to be applied.
@@ -357,6 +365,8 @@ class Agent(BaseAgent):
                 "a greedy or deterministic policy (the output 'q' or 'mean' alone) has no log_probs"
             )
         blobs, actions = [heads.LOG_PROBS], samples.raw_actions
+        if isinstance(samples, Rollout):
+            tracing.give_up("computes the log-probabilities of a whole rollout")
         # A new rollout's values are wanted next, and the same pass gives them.
         rollout: Any = samples if self._is_on_policy(model, samples) else None
         if rollout and rollout.old_values is None and model.outputs.critic == "value":
@@ -395,8 +405,7 @@ class Agent(BaseAgent):
             estimates = model.outputs.critic_estimates(blob, actions)
             if is_on_policy and critic == "value":
                 rollout.old_values = estimates
-        if not kernels.all_finite(estimates):
-            raise CaffePGError(_NOT_FINITE.format("critic"))
+        kernels.require_finite(estimates, _refuse, "critic")
         return estimates[: len(rollout)].copy(), estimates[rollout.next_row]
 
     @takes_turns
@@ -458,11 +467,12 @@ class Agent(BaseAgent):
         Raises:
             CaffePGError: The agent's output is not `Atoms`.
         """
-        distribution = (under if isinstance(under, Policy) else self.policy).model.distribution
+        distribution = (under if isinstance(under, Policy) else self).model.distribution
         if not isinstance(distribution, GreedyAtoms):
             raise CaffePGError("only an agent whose output is Atoms has a return distribution")
         logits, mask = self.forward(samples, under=under)["atom_logits"], samples.action_mask
-        return distribution.best_atoms([logits], None if mask is None else mask[: len(logits)])
+        mask = None if mask is None else mask[: len(logits)]
+        return tracing.call(distribution.best_atoms, [logits], mask)
 
     def kl_divergence(
         self, samples: Samples, outputs: Mapping[str, ArrayLike], reference: Mapping[str, ArrayLike]
@@ -493,7 +503,7 @@ class Agent(BaseAgent):
             return {x: checks.floats(f"{what}[{x!r}]", given[x], shapes[x]) for x in shapes}
 
         both = checked("outputs", outputs), checked("reference", reference)
-        return model.distribution.kl(*both, samples.action_masks)
+        return tracing.call(model.distribution.kl, *both, samples.action_masks)
 
     def check_fits(self, other: Policy) -> None:
         """Check that a policy can be given as `under`.
@@ -509,7 +519,7 @@ class Agent(BaseAgent):
             raise CaffePGError(f"check_fits takes a policy, not {other!r:.80}")
         self._require_open()
         other.model.check_stands_for(self.model, "the agent")
-        ours, theirs = self.policy.model.distribution.sizes, other.model.distribution.sizes
+        ours, theirs = self.model.distribution.sizes, other.model.distribution.sizes
         if theirs != ours:
             raise CaffePGError(f"the other policy predicts {theirs}, and the agent {ours}")
 
@@ -524,6 +534,8 @@ class Agent(BaseAgent):
         samples = model.reencode(samples)
         if under is not None:
             model = model.with_params(under)
+        if model.recurrent_state:
+            tracing.give_up("runs a recurrent net through a rollout")
         # A rollout holds the recurrent states of the parameters that acted.
         is_outdated = under is not None or (is_own and not self._is_on_policy(model, samples))
         if model.recurrent_state and is_outdated:
@@ -571,7 +583,7 @@ class Agent(BaseAgent):
         """
         with self._lock, self.model.parameters.lock:
             self._require_open()
-            self._learner.optimizer.step()
+            tracing.call(self._learner.optimizer.step)
 
     @takes_turns
     def gradients(self) -> dict[str, np.ndarray]:
@@ -588,7 +600,7 @@ class Agent(BaseAgent):
     def clear_gradients(self) -> None:
         """Drop the gradients that have been added up, without a step."""
         self._require_open()
-        self._learner.optimizer.clear_gradients()
+        tracing.call(self._learner.optimizer.clear_gradients)
 
     @takes_turns
     def polyak_update(self, target: dict[str, np.ndarray], tau: float) -> None:
@@ -607,8 +619,10 @@ class Agent(BaseAgent):
         is_writable = all(isinstance(x, np.ndarray) and x.flags.writeable for x in arrays)
         if not is_writable or {name: x.shape for name, x in target.items()} != parameters.shapes:
             raise CaffePGError(f"target must be a dict from policy.params(), not {target!r:.80}")
-        parameters.check_finite()
-        polyak_update(target, parameters.arrays, tau)
+        for array in arrays if tracing.state.tape else ():
+            tracing.state.tape.will_write(array)
+        tracing.call(parameters.check_finite)
+        tracing.call(polyak_update, target, parameters.arrays, tau)
 
     def mean(self, values: ArrayLike) -> float:
         """Average over all ranks, so that all of them can take the same decision.
@@ -623,7 +637,7 @@ class Agent(BaseAgent):
             CaffePGError: `values` does not hold numbers.
         """
         self._require_open()
-        return self._comm.mean(checks.shaped("values", np.ravel(values)))
+        return tracing.call(self._comm.mean, checks.shaped("values", np.ravel(values)))
 
     def standardized(self, values: ArrayLike, within: ArrayLike | None = None) -> np.ndarray:
         """Compute (values − mean) / (std + 1e-8), with the mean and the std of all ranks' values.
@@ -664,6 +678,10 @@ class Agent(BaseAgent):
         self._comm.allgather(None, "saved")  # No rank may load the run before it is written.
 
 
+def _scheduled(value: Schedule, stats: EpisodeStats) -> float:
+    return scheduled(_SCHEDULE.convert(value), stats.remaining)
+
+
 def _close_in_owner(stack: contextlib.ExitStack, owner: int) -> None:
     """Close an agent that nothing refers to. A forked child must leave its parent's envs alone."""
     if os.getpid() == owner:
@@ -688,6 +706,9 @@ def _exploration(model: Model, epsilon: Any, action_noise: Any, noise_std: Any) 
 
 
 def _finite(array: np.ndarray) -> np.ndarray:
-    if not kernels.all_finite(array):
-        raise CaffePGError(_NOT_FINITE.format("net"))
+    tracing.call(kernels.require_finite, array, _refuse, "net")
     return array
+
+
+def _refuse(name: str) -> None:
+    raise CaffePGError(_NOT_FINITE.format(name))

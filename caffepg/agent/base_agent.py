@@ -8,6 +8,7 @@ from typing import Any, Callable, Collection, Mapping, Sequence, TypeVar
 
 import numpy as np
 
+from caffepg import tracing
 from caffepg.agent import build
 from caffepg.agent.collector import Collector
 from caffepg.agent.env_access import EnvAccess
@@ -64,6 +65,7 @@ class BaseAgent:
         self.vec_env = setup.vec_env
         self.model, self.chosen = build.model_for(setup, outputs)
         model = self.model
+        self._locks = [self._lock, model.parameters.lock]
         solver = build.solver_for(setup)
         self._policy = Policy(model, setup.env_source.stored(), settings.seed + comm.rank)
 
@@ -97,7 +99,7 @@ class BaseAgent:
         return agent
 
     def _require_open(self) -> None:
-        if self._is_closed:
+        if tracing.watch(self, "_is_closed"):
             raise CaffePGError("this agent is closed; only its policy can still be used")
 
     def _replay_buffer(self, capacity: int, renormalize: bool | None) -> ReplayBuffer:

@@ -31,6 +31,7 @@ from caffepg.envs.vec_env import VecEnv
 from caffepg.errors import CaffePGError, log
 from caffepg.nn import env_net, initialization, net_file
 from caffepg.nn.outputs import Outputs
+from caffepg.recording import decorator
 from caffepg.runs.checkpoints import Checkpoint
 from caffepg.spaces import structure
 from caffepg.spaces.compatibility import is_rescaled
@@ -97,6 +98,8 @@ def set_up(
     check_rollout_size(settings.steps_per_rollout() or 1, size)
     runtime.caffe()  # The thread limit reaches only the BLAS libraries that are loaded.
     stack.enter_context(blas.threads(1))
+    if not settings.jit:
+        stack.enter_context(decorator.switched_off())
     step = int(checkpoint.path.name) if checkpoint else 0
     stack.enter_context(global_random.seeded(settings.seed, comm.rank, step))
     vec_env = env_source.make_vec_env(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from caffepg import tracing
 from caffepg.agent.collector import Collector
 from caffepg.agent.env_journal import EnvJournal
 from caffepg.envs.changes import Change
@@ -11,6 +12,7 @@ from caffepg.errors import CaffePGError, log
 from caffepg.process import takes_turns
 
 
+@tracing.recordable()
 class EnvAccess:
     """The envs of an agent, with the three methods that a Gymnasium vector env has for attributes.
 

@@ -9,7 +9,7 @@ from typing import Any, Mapping, Sequence
 
 import numpy as np
 
-from caffepg import kernels
+from caffepg import kernels, tracing
 from caffepg.agent import model_format
 from caffepg.agent.model_format import StoredModel
 from caffepg.backend.prototxt import heads
@@ -79,6 +79,7 @@ class Model:
         if samples.codecs is self.codecs:
             return samples
         self.check_reads(samples.codecs, "the samples' env")
+        tracing.give_up("gives samples to a policy that has not collected them")
         inputs = self.normalized(samples.raw_inputs)
         samples = dataclasses.replace(samples, codecs=self.codecs, net_inputs=inputs)
         if self.recurrent_state:
@@ -92,7 +93,7 @@ class Model:
                 self.graph, self.observations, self.outputs, self.parameters.fast
             )
             self._scratch_model.network.batch_sizes = self.network.batch_sizes
-        self._scratch_model.parameters.borrow(params)
+        tracing.call(self._scratch_model.parameters.borrow, params)
         return self._scratch_model
 
     def follow_schedules(self, settings: AgentSettings, remaining: float) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Callable, Mapping, NamedTuple
 import numpy as np
 
 from caffepg import migrate
+from caffepg import tracing
 from caffepg.agent.model import Model
 from caffepg.backend.prototxt import heads
 from caffepg.distributions.greedy import Greedy
@@ -34,6 +35,7 @@ class Encoded(NamedTuple):
         return mapped(lambda array: array[0], results) if self.single else results
 
 
+@tracing.recordable()
 class Policy:
     """A net that acts. `train`, `load` and `Agent` make these, and they can be pickled.
 

@@ -43,9 +43,11 @@ class DDPG(caffepg.Algorithm):
         self.replay.add(agent.collect(s.steps_per_rollout(), epsilon=epsilon, **noise))
         metrics = {}
         for _ in range(s.count_gradient_steps(before, agent.steps)):
-            metrics = self.gradient_step(agent)
+            self.n_updates += 1
+            metrics = {**self.gradient_step(agent), "train/n_updates": self.n_updates}
         return metrics
 
+    @caffepg.jit
     def gradient_step(self, agent: caffepg.Agent) -> dict[str, float]:
         s = self.settings
         drawn = self.replay.sample(s.batch_size, n_steps=s.n_steps)
@@ -65,8 +67,7 @@ class DDPG(caffepg.Algorithm):
         (batch,) = agent.batches(samples)
         actions = np.tanh(batch.outputs["mean"])
         q = self.critic.forward({**inputs, "action": actions}, gradients_for=["action"])["q"]
-        is_first = np.zeros_like(q)
-        is_first[:, 0] = 1
+        is_first = np.tile(np.arange(s.n_critics) == 0, (rows, 1))
         dq_da = self.critic.backward({"q": is_first}, inputs=["action"], params=False)["action"]
         # ∂a/∂μ is 1 − a². Unlike `critic.backward`, `batch.backward` divides by the rows.
         batch.backward(grads={"mean": (actions * actions - 1) * dq_da})
@@ -74,11 +75,9 @@ class DDPG(caffepg.Algorithm):
 
         self.target_critic.polyak_update(self.critic, s.tau)
         agent.polyak_update(self.target_actor, s.tau)
-        self.n_updates += 1
         return {
-            "train/actor_loss": -float(q[:, 0].sum()) / rows,
-            "train/critic_loss": float(np.vdot(errors, errors)) / rows,
-            "train/n_updates": self.n_updates,
+            "train/actor_loss": -q[:, 0].sum().item() / rows,
+            "train/critic_loss": (errors * errors).sum().item() / rows,
         }
 
     def state(self) -> tuple[Any, ...]:

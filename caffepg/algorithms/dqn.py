@@ -64,10 +64,13 @@ class DQN(caffepg.Algorithm):
 
         metrics = {}
         for _ in range(s.count_gradient_steps(before, agent.steps)):
-            metrics = self.gradient_step(agent)
+            self.n_updates += 1
+            metrics = {"train/loss": self.gradient_step(agent), "train/n_updates": self.n_updates}
         return {"rollout/exploration_rate": epsilon, **metrics}
 
-    def gradient_step(self, agent: caffepg.Agent) -> dict[str, float]:
+    @caffepg.jit
+    def gradient_step(self, agent: caffepg.Agent) -> float:
+        """Learn from one batch, and return its Huber loss."""
         s = self.settings
         drawn = self.replay.sample(s.batch_size, n_steps=s.n_steps)
         samples, rewards, terminated, next_samples = drawn
@@ -87,9 +90,7 @@ class DQN(caffepg.Algorithm):
         weights = np.minimum(np.maximum(errors, -1), 1)
         batch.backward(weights)
         agent.step()
-        self.n_updates += 1
-        huber = float(np.vdot(weights, errors - weights / 2)) / len(errors)
-        return {"train/loss": huber, "train/n_updates": self.n_updates}
+        return (weights * (errors - weights / 2)).mean().item()
 
     def state(self) -> tuple[Any, ...]:
         return self.replay, self.target, self.n_updates

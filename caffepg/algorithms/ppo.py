@@ -88,25 +88,22 @@ class PPO(caffepg.Algorithm):
         for _ in range(s.n_epochs):
             this_epoch = []
             for batch in agent.batches(rollout):
-                advantage = advantages[batch.rows]
-                if s.normalize_advantage:
-                    advantage = agent.standardized(advantage)
-                ratio = np.exp(batch.log_probs - old_log_probs[batch.rows])
-                this_epoch.append((batch.log_probs, ratio, advantage))
-                if s.target_kl and agent.mean(estimators.kl_terms(ratio)) > 1.5 * s.target_kl:
-                    too_far = True
-                    break
+                rows = batch.rows
+                if s.target_kl:
+                    kl = estimators.kl_terms(np.exp(batch.log_probs - old_log_probs[rows]))
+                    too_far = agent.mean(kl) > 1.5 * s.target_kl
 
-                # Sample weights. A value that has moved too far gets no gradient.
-                weights = estimators.ppo_weights(ratio, advantage, clip_range=clip_range)
+                # A value that has moved too far gets no gradient.
                 value_weights = vf_coef
                 if s.clip_range_vf:
-                    moved = np.abs(batch.values - old_values[batch.rows])
+                    moved = np.abs(batch.values - old_values[rows])
                     value_weights = vf_coef * (moved <= clip_range_vf)
 
-                # Step.
-                batch.backward(weights, targets[batch.rows], value_weights, ent_coef)
-                agent.step()
+                of_rows = (old_log_probs[rows], advantages[rows], targets[rows], value_weights)
+                terms = self.gradient_step(agent, batch, *of_rows, clip_range, ent_coef, too_far)
+                this_epoch.append(terms)
+                if too_far:
+                    break
             if too_far:
                 break
 
@@ -120,6 +117,29 @@ class PPO(caffepg.Algorithm):
             **estimators.ppo_diagnostics(ratio, advantage, clip_range=clip_range),
             "train/explained_variance": fit,
         }
+
+    @caffepg.jit
+    def gradient_step(
+        self,
+        agent: caffepg.Agent,
+        batch: Any,
+        old_log_probs: np.ndarray,
+        advantages: np.ndarray,
+        targets: np.ndarray,
+        vf_coef: Any,
+        clip_range: float,
+        ent_coef: float,
+        only_measures: bool,
+    ) -> tuple[np.ndarray, ...]:
+        """Learn from one batch, and return its log-probabilities, ratios and advantages."""
+        if self.settings.normalize_advantage:
+            advantages = agent.standardized(advantages)
+        ratio = np.exp(batch.log_probs - old_log_probs)
+        if not only_measures:
+            weights = estimators.ppo_weights(ratio, advantages, clip_range=clip_range)
+            batch.backward(weights, targets, vf_coef, ent_coef)
+            agent.step()
+        return batch.log_probs, ratio, advantages
 
     def state(self) -> dict[str, Any]:
         return {"target_critic": self.target_critic}

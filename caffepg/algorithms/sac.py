@@ -92,10 +92,13 @@ class SAC(caffepg.Algorithm):
         self.replay.add(agent.collect(s.steps_per_rollout(), epsilon=epsilon, **noise))
         metrics = {}
         for _ in range(s.count_gradient_steps(before, agent.steps)):
-            metrics = self.gradient_step(agent)
+            metrics = self.gradient_step(agent, self.n_updates % s.target_update_interval == 0)
+            self.n_updates += 1
+            metrics["train/n_updates"] = self.n_updates
         return metrics
 
-    def gradient_step(self, agent: caffepg.Agent) -> dict[str, float]:
+    @caffepg.jit
+    def gradient_step(self, agent: caffepg.Agent, updates_target: bool) -> dict[str, float]:
         s = self.settings
         drawn = self.replay.sample(s.batch_size, n_steps=s.n_steps)
         samples, rewards, terminated, next_samples = drawn
@@ -103,14 +106,14 @@ class SAC(caffepg.Algorithm):
         (batch,) = agent.batches(samples)
         actor = batch.outputs
         actions, log_probs, offsets = sample(actor, agent.rng)
-        mean_log_prob = float(log_probs.sum()) / rows
+        entropy = -log_probs.sum(keepdims=True).astype(float) / rows
 
         # The temperature. Its net learns log α.
         alpha = s.ent_coef
         if isinstance(alpha, str):
-            alpha = math.exp(self.temperature.forward({"zero": ZERO})["scalar"].item())
+            alpha = np.exp(self.temperature.forward({"zero": ZERO})["scalar"], dtype=float).item()
             target = -actions.shape[1] if isinstance(s.target_entropy, str) else s.target_entropy
-            self.temperature.backward({"scalar": np.array([[-(mean_log_prob + target)]])})
+            self.temperature.backward({"scalar": entropy[:, None] - target})
             self.temperature.step()
 
         # The critic. Termination removes the entropy term too.
@@ -134,15 +137,13 @@ class SAC(caffepg.Algorithm):
         batch.backward(grads={"mean": d_mean, "log_std": (d_mean * offsets - alpha) * is_unclipped})
         agent.step()
 
-        if self.n_updates % s.target_update_interval == 0:
+        if updates_target:
             self.target_critic.polyak_update(self.critic, s.tau)
-        self.n_updates += 1
         return {
-            "train/actor_loss": alpha * mean_log_prob - float(q[is_lowest].sum()) / rows,
-            "train/critic_loss": float(np.vdot(errors, errors)) / (2 * rows),
+            "train/actor_loss": -(alpha * entropy + q.min(axis=1).mean()).item(),
+            "train/critic_loss": (errors * errors).sum().item() / (2 * rows),
             "train/ent_coef": alpha,
-            "train/entropy": -mean_log_prob,
-            "train/n_updates": self.n_updates,
+            "train/entropy": entropy.item(),
         }
 
     def state(self) -> tuple[Any, ...]:

@@ -61,15 +61,17 @@ class TD3(caffepg.Algorithm):
         self.replay.add(agent.collect(s.steps_per_rollout(), epsilon=epsilon, **noise))
         metrics = {}
         for _ in range(s.count_gradient_steps(before, agent.steps)):
-            metrics.update(self.gradient_step(agent))
+            self.n_updates += 1
+            metrics.update(self.gradient_step(agent, self.n_updates % s.policy_delay == 0))
+            metrics["train/n_updates"] = self.n_updates
         return metrics
 
-    def gradient_step(self, agent: caffepg.Agent) -> dict[str, float]:
+    @caffepg.jit
+    def gradient_step(self, agent: caffepg.Agent, updates_actor: bool) -> dict[str, float]:
         s = self.settings
         drawn = self.replay.sample(s.batch_size, n_steps=s.n_steps)
         samples, rewards, terminated, next_samples = drawn
         inputs, rows = samples.inputs, len(samples)
-        self.n_updates += 1
 
         # The critic.
         next_actions = np.tanh(agent.forward(next_samples, under=self.target_actor)["mean"])
@@ -82,17 +84,15 @@ class TD3(caffepg.Algorithm):
         errors = q - targets[:, None]
         self.critic.backward({"q": errors * (2 / rows)})
         self.critic.step()
-        loss = float(np.vdot(errors, errors)) / rows
-        metrics = {"train/critic_loss": loss, "train/n_updates": self.n_updates}
-        if self.n_updates % s.policy_delay:
+        metrics = {"train/critic_loss": (errors * errors).sum().item() / rows}
+        if not updates_actor:
             return metrics
 
         # The actor follows the gradient of the first Q.
         (batch,) = agent.batches(samples)
         actions = np.tanh(batch.outputs["mean"])
         q = self.critic.forward({**inputs, "action": actions}, gradients_for=["action"])["q"]
-        is_first = np.zeros_like(q)
-        is_first[:, 0] = 1
+        is_first = np.tile(np.arange(s.n_critics) == 0, (rows, 1))
         dq_da = self.critic.backward({"q": is_first}, inputs=["action"], params=False)["action"]
         # ∂a/∂μ is 1 − a². Unlike `critic.backward`, `batch.backward` divides by the rows.
         batch.backward(grads={"mean": (actions * actions - 1) * dq_da})
@@ -100,7 +100,7 @@ class TD3(caffepg.Algorithm):
 
         self.target_critic.polyak_update(self.critic, s.tau)
         agent.polyak_update(self.target_actor, s.tau)
-        return {**metrics, "train/actor_loss": -float(q[:, 0].sum()) / rows}
+        return {**metrics, "train/actor_loss": -q[:, 0].sum().item() / rows}
 
     def state(self) -> tuple[Any, ...]:
         return self.replay, self.critic, self.target_critic, self.target_actor, self.n_updates

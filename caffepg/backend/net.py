@@ -8,7 +8,7 @@ from typing import Callable, Mapping, Sequence
 
 import numpy as np
 
-from caffepg import kernels, machine
+from caffepg import kernels, machine, tracing
 from caffepg.backend import probe
 from caffepg.backend.binding import Blob, NetHandle
 from caffepg.backend.prototxt import heads
@@ -34,6 +34,7 @@ class Net:
         loss_inputs: A (batch, values) view of each input that `backward` fills.
         blobs: Each parameter blob, named LAYER.INDEX.
         params: A view of the data of each parameter blob.
+        holds: The forward pass whose values are in the blobs, for the caller to keep track of.
         statistics: The views in `params` that a forward pass changes, which are BatchNorm's.
     """
 
@@ -66,6 +67,7 @@ class Net:
         self._head_ends = dict(zip(self.loss_inputs, ends[1:]))
         # A head that has never had an input holds no gradient, so the backward pass skips it.
         self._used_inputs: dict[str, np.ndarray] = {}
+        self.holds: object = None
         self._diffs: dict[str, np.ndarray] = {}
         self._backward = self._backward_from(ends[0])
 
@@ -108,8 +110,8 @@ class Net:
 
         Copies of the first row pad a short batch.
         """
-        kernels.feed(self.inputs, inputs, rows)
-        self._forward()
+        tracing.call(kernels.feed, self.inputs, inputs, rows)
+        tracing.call(self._forward)
 
     def backward(self, loss_inputs: Mapping[str, np.ndarray], places: Rows = ALL_ROWS) -> None:
         """Write `loss_inputs` to the rows `places`, and add the gradient to the parameters' diffs.
@@ -121,8 +123,8 @@ class Net:
         if not loss_inputs.keys() <= used.keys():
             used.update({name: self.loss_inputs[name] for name in loss_inputs})
             self._backward = self._backward_from(max(map(self._head_ends.__getitem__, used)))
-        kernels.write(used, loss_inputs, places)
-        self._backward()
+        tracing.call(kernels.write, used, loss_inputs, places)
+        tracing.call(tracing.watch(self, "_backward"))
 
     def _backward_from(self, last: int) -> Callable[[], None]:
         """Return a function that runs the backward pass from the layer `last` down.

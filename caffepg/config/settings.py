@@ -303,6 +303,11 @@ class AgentSettings:
     fast: bool = option(
         True, "Use caffepg's tuned layers and solvers. `--no-fast` uses only those of stock Caffe."
     )
+    jit: bool = option(
+        True,
+        "Record each update once and replay it. `--no-jit` runs all of it in Python, for a "
+        "debugger. The results are the same.",
+    )
     workers: int = built_in(
         0,
         "The number of worker processes that step the envs. With 0, this process steps them.",

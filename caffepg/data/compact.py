@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from caffepg import tracing
 from caffepg.spaces.observations import Observations, is_numeric, width
 from caffepg.spaces.structure import choices, entries, leaves
 
@@ -49,8 +50,9 @@ class Compact:
         return small if np.array_equal(small, rows) else rows
 
     def unpacked(self, rows: np.ndarray) -> np.ndarray:
-        if self.is_identity:
-            return rows
+        return rows if self.is_identity else tracing.call(self._expanded, rows)
+
+    def _expanded(self, rows: np.ndarray) -> np.ndarray:
         if self._has_one_hot:
             count = len(self._sizes)
             hot = rows[:, -count:].astype(np.intp) + (self._sizes.cumsum() - self._sizes)

@@ -46,7 +46,8 @@ class Frames:
         self._latest[slot] = dict(zip(channels, channels))
         return channels
 
-    def images(self, references: np.ndarray) -> np.ndarray:
+    def images(self, column: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        references = column.take(rows, 0)
         pixels = np.frombuffer(bytearray().join(references.flat), self._dtype)
         return pixels.reshape(len(references), *self._shape)
 

@@ -9,7 +9,7 @@ from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from caffepg import limits, machine, process
+from caffepg import kernels, limits, machine, process, tracing
 from caffepg.config.options import whole_number
 from caffepg.config.settings import AgentSettings
 from caffepg.data.compact import Compact
@@ -48,6 +48,7 @@ class Transitions(_Fields):
 
     discounts: np.ndarray
     indices: np.ndarray
+    _traced_fields = (*_Fields._fields, "discounts", "indices")
 
 
 class ReplayContext(NamedTuple):
@@ -64,6 +65,7 @@ class ReplayContext(NamedTuple):
     ranks: int
 
 
+@tracing.recordable("sample")
 class ReplayBuffer:
     """Keeps the latest transitions for off-policy learning. `Agent.replay_buffer` makes one.
 
@@ -114,6 +116,8 @@ class ReplayBuffer:
         # has the number of the episode's next transition, or -1. Transitions are numbered from 0.
         self._columns: dict[str, np.ndarray] = {}
         self._added, self._lock = 0, threading.RLock()
+        self._locks = [self._lock]
+        self._layout = 0  # It counts the changes of `_columns`, which outdate any recording.
         self._unfinished: dict[int, int] = {}  # It has the latest transition of such slots.
         self._clock = -1  # The latest rollout ended at this step of the collector.
 
@@ -183,8 +187,10 @@ class ReplayBuffer:
         column = self._columns.get(name)
         if column is None:
             column = self._columns[name] = self._new_column(name, array)
+            self._layout += 1
         elif array.itemsize > column.itemsize and "obs/" in name:  # A value has left its space.
             column = self._columns[name] = column.astype(array.dtype)
+            self._layout += 1
         column[places] = array
 
     def _new_column(self, name: str, like: np.ndarray) -> np.ndarray:
@@ -223,32 +229,42 @@ class ReplayBuffer:
         Raises:
             CaffePGError: The buffer is empty, or an argument is out of range.
         """
-        columns, context = self._columns, self._context
+        context = self._context
         first = last = self._chosen(size, indices)
         gamma = context.settings.gamma if gamma is None else fraction("gamma", gamma)
-        rewards, discounts = self._rewards_at(first), np.full(len(first), gamma)
+        tracing.watch(context.settings, "gamma")
+        tracing.watch(self, "_layout")
+        rewards = self._rewards_at(first)
+        discounts = np.ones(len(first)) * gamma
         for _ in range(whole_number("n_steps", n_steps, at_least=1) - 1):
-            following = columns["following"][last]
+            following = self._rows("following", last)
             goes_on = following >= 0
             last = np.where(goes_on, following % self._size, last)
             rewards += goes_on * discounts * self._rewards_at(last)
-            discounts[goes_on] *= gamma
+            discounts = np.where(goes_on, discounts * gamma, discounts)
 
-        def samples(prefix: str, rows: np.ndarray) -> Samples:
-            raw = {}
-            for name in context.codecs.observations.shapes:
-                array = columns[f"{prefix}obs/{name}"].take(rows, 0)
-                if name in self._frames:
-                    raw[name] = self._frames[name].images(array)
-                else:
-                    raw[name] = self._compact[name].unpacked(array)
-            mask = columns[f"{prefix}legal"].take(rows, 0) if "legal" in columns else None
-            return Samples(context.codecs, context.normalized(raw), raw, mask, actions)
-
-        actions, terminated = columns["actions"].take(first, 0), columns["terminated"][last]
-        drawn = Transitions(samples("", first), rewards, terminated, samples("next_", last))
-        drawn.discounts, drawn.indices = discounts, first
+        actions = self._rows("actions", first)
+        samples = self._samples("", first, actions)
+        next_samples = self._samples("next_", last, actions)
+        drawn = Transitions(samples, rewards, self._rows("terminated", last), next_samples)
+        drawn.discounts = discounts
+        drawn.indices = first
         return drawn
+
+    def _samples(self, prefix: str, rows: np.ndarray, actions: np.ndarray) -> Samples:
+        context = self._context
+        raw = {}
+        for name in context.codecs.observations.shapes:
+            key = f"{prefix}obs/{name}"
+            if name in self._frames:
+                raw[name] = tracing.call(self._frames[name].images, self._columns[key], rows)
+            else:
+                raw[name] = self._compact[name].unpacked(self._rows(key, rows))
+        mask = self._rows(f"{prefix}legal", rows) if "legal" in self._columns else None
+        return Samples(context.codecs, context.normalized(raw), raw, mask, actions)
+
+    def _rows(self, column: str, rows: np.ndarray) -> np.ndarray:
+        return tracing.call(self._columns[column].take, rows, 0)
 
     def _chosen(self, size: Any, indices: Any) -> np.ndarray:
         if indices is None:
@@ -256,17 +272,22 @@ class ReplayBuffer:
             limits.check("a sample", size * self._sample_bytes, limits.BUFFER_BYTES, "bytes")
         elif size is not None:
             raise CaffePGError("sample takes either a size or indices")
-        if not len(self):
+        if not self._added:
             raise CaffePGError("the replay buffer is empty; add a rollout first")
-        if indices is None:
-            return self._context.rng.integers(len(self), size=size)
+        return tracing.call(self._drawn, size) if indices is None else self._checked(indices)
+
+    def _drawn(self, size: int) -> np.ndarray:
+        return kernels.integers(self._context.rng, min(self._added, self._size), size)
+
+    @tracing.as_one_call
+    def _checked(self, indices: Any) -> np.ndarray:
         given = floats("indices", indices, (np.size(indices),))
         if not len(given) or ((given < 0) | (given >= len(self)) | (given % 1 != 0)).any():
             raise CaffePGError(f"indices must be some whole numbers from 0 to {len(self) - 1}")
         return given.astype(np.intp)
 
     def _rewards_at(self, rows: np.ndarray) -> np.ndarray:
-        rewards = self._columns["rewards"][rows].astype(float)
+        rewards = self._rows("rewards", rows).astype(float)
         if self._rewards:
             return self._rewards.scaled(rewards) * self._context.settings.reward_scale
         return rewards

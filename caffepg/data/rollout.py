@@ -58,6 +58,11 @@ class Rollout(Samples):
     version: int = -1  # of the parameters that acted
     # The critic's estimates under the parameters that acted, once a forward pass has found them.
     old_values: np.ndarray | None = field(default=None, init=False)
+    _traced_fields = (
+        *Samples._traced_fields,  # noqa: SLF001
+        *("rewards", "terminated", "truncated", "starts", "lengths", "infos", "next_row"),
+        *("slots", "finished", "from_start", "episode_returns", "part_rewards"),
+    )
 
     @property
     def ended(self) -> np.ndarray:

@@ -11,6 +11,7 @@ from typing import Iterator, List, NamedTuple, Tuple
 
 import numpy as np
 
+from caffepg import tracing
 from caffepg.comm import Comm
 from caffepg.data.rollout import Rollout
 from caffepg.data.samples import Samples
@@ -23,7 +24,6 @@ class Chunk(NamedTuple):
     sources: Rows  # the rows of the inputs to copy into the net, in the net's order
     places: Rows  # the rows of the net that are not padding
     size: int  # how many of those there are
-    seed: int | None = None  # for layers that draw random numbers, so that the pass can be repeated
 
 
 # A minibatch is its rows among the samples, its chunks, and its number of rows over all ranks.
@@ -50,6 +50,8 @@ class MinibatchSampler:
         self, samples: Samples, size: int | None, rng: np.random.Generator
     ) -> Iterator[Minibatch]:
         """Yield minibatches of `size` rows on each rank, or without a size one of all rows."""
+        if self._comm.size > 1:
+            tracing.give_up("draws batches under MPI, whose sizes depend on the other ranks")
         counts = self._comm.allgather(len(samples), "epoch")
         size = size or max(counts)
         order = rng.permutation(len(samples)) if max(counts) > size else np.arange(len(samples))

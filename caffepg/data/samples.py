@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -27,6 +27,10 @@ class Samples:
     raw_inputs: Inputs  # before normalisation
     action_mask: np.ndarray | None  # (rows, choices)
     raw_actions: np.ndarray  # (samples, entries)
+    # `caffepg.jit` looks into these fields of an argument.
+    _traced_fields: ClassVar[tuple[str, ...]] = (
+        *("codecs", "net_inputs", "raw_inputs", "action_mask", "raw_actions"),
+    )
 
     def __len__(self) -> int:
         return len(self.raw_actions)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import ArrayLike
 
-from caffepg import kernels
+from caffepg import tracing, kernels
 from caffepg.comm import Comm
 from caffepg.errors import CaffePGError
 from caffepg.estimators import checks
 
 
+@tracing.as_one_call
 def standardized(values: ArrayLike, comm: Comm) -> np.ndarray:
     if not (type(values) is np.ndarray and values.ndim and values.dtype.kind == "f"):
         values = checks.shaped("values", values)
@@ -20,6 +21,7 @@ def standardized(values: ArrayLike, comm: Comm) -> np.ndarray:
     return result
 
 
+@tracing.as_one_call
 def standardized_within(values: ArrayLike, groups: ArrayLike, comm: Comm) -> np.ndarray:
     values = checks.floats("values", values, (np.size(values),))
     groups = checks.floats("within", groups, values.shape)

@@ -7,6 +7,7 @@ from typing import Any, Callable, Mapping
 
 import numpy as np
 
+from caffepg import tracing
 from caffepg.estimators.returns import discounted_sums
 from caffepg.spaces.observations import Inputs, Observations
 
@@ -110,8 +111,8 @@ class ObservationNormalizer:
 
     def __call__(self, inputs: Inputs) -> Inputs:
         result, limit = dict(inputs), self.clip
-        for name, (mean, scale) in self.affine.items():
-            scaled = (inputs[name] - mean) * scale
+        for name, (mean, scale) in tracing.watch(self, "affine").items():
+            scaled = (inputs[name] - tracing.live(mean)) * tracing.live(scale)
             np.minimum(np.maximum(scaled, -limit, out=scaled), limit, out=scaled)
             result[name] = scaled.astype(np.float32, copy=False)
         return result
@@ -149,8 +150,11 @@ class ObservationNormalizer:
     def _refresh(self) -> None:
         for name, shape in self._shapes.items():
             found = self._moments[name].mean_and_scale(self.has_fixed_epsilon)
-            both = np.array(found, self._dtypes[name]).reshape(2, *shape)
-            self.affine[name] = (both[0], both[1])
+            if name not in self.affine:
+                mean, scale = np.zeros((2, *shape), self._dtypes[name])
+                self.affine[name] = (mean, scale)
+            for array, values in zip(self.affine[name], found):
+                tracing.live(array)[...] = values.reshape(shape)
 
     def state(self) -> dict[str, Any]:
         return {name: moments.state() for name, moments in self._moments.items()}
@@ -206,7 +210,7 @@ class RewardNormalizer:
 
     def scaled(self, rewards: np.ndarray) -> np.ndarray:
         """Normalise rewards without changing the statistics."""
-        scaled = rewards * self.factor
+        scaled = rewards * tracing.read(self, "factor")
         return scaled if self.is_linear else scaled.clip(-CLIP, CLIP)
 
     def restore(self, state: Mapping[str, Any]) -> None:

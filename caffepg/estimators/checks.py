@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from caffepg import kernels
+from caffepg import kernels, tracing
 from caffepg.errors import CaffePGError
 
 _SINGLE = np.dtype(np.float32)
@@ -23,7 +23,7 @@ def shaped(
 ) -> np.ndarray:
     """Return `values` as an array with at least one axis, and of `shape` if that is given."""
     try:
-        array = np.asarray(values, dtype)
+        array = np.asarray(values, dtype) if tracing.state.tape is None else _traced(values, dtype)
     except (TypeError, ValueError):
         raise CaffePGError(f"{name} must be an array of numbers") from None
     if array.shape != shape and (shape is not None or array.ndim == 0):
@@ -32,20 +32,34 @@ def shaped(
     return array
 
 
+def _traced(values: Any, dtype: Any) -> Any:
+    if tracing.is_traced(values) and isinstance(values, np.ndarray):
+        return values.astype(dtype, copy=False)
+    return tracing.traced(np.asarray(values, dtype))
+
+
+def require_finite(name: str, array: np.ndarray) -> None:
+    tracing.call(kernels.require_finite, array, _refuse, name)
+
+
+def _refuse(name: str) -> None:
+    raise CaffePGError(f"{name} holds NaN or infinity")
+
+
 def floats(
     name: str, values: ArrayLike, shape: tuple[int, ...] | None = None, dtype: Any = np.float64
 ) -> np.ndarray:
     """Return what `shaped` returns, and refuse NaN and infinity too."""
     array = shaped(name, values, shape, dtype)
-    if not kernels.all_finite(array):
-        raise CaffePGError(f"{name} holds NaN or infinity")
+    require_finite(name, array)
     return array
 
 
 def singles(name: str, values: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
     """Return what `floats` returns as a new float32 array, which is what a net takes."""
-    array = kernels.finite_copy(values, shape)  # Where this refuses, `floats` gives the reason.
-    return floats(name, values, shape, _SINGLE) if array is None else array
+    # Where the kernel refuses, `floats` gives the reason.
+    array = kernels.finite_copy(values, shape) if tracing.state.tape is None else None
+    return floats(name, values, shape, _SINGLE).copy() if array is None else array
 
 
 def precision(values: ArrayLike) -> Any:
@@ -60,6 +74,8 @@ def is_scalar(value: Any) -> bool:
 
 
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    if type(value) is not float and tracing.is_traced(value):
+        return tracing.call(number, name, value, low, high)
     is_number = type(value) is float or is_scalar(value)
     if not (is_number and low <= value <= high and math.isfinite(value)):
         allowed = f"at least {low}" if low > -math.inf else "a finite number"

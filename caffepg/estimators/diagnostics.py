@@ -7,6 +7,7 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
+from caffepg import tracing
 from caffepg.errors import CaffePGError
 from caffepg.estimators.checks import floats, number, shaped
 from caffepg.estimators.weights import is_clipped
@@ -17,6 +18,7 @@ def mean(values: np.ndarray) -> float:
     return float(values.sum()) / values.size if values.size else math.nan
 
 
+@tracing.as_one_call
 def kl_terms(ratio: ArrayLike) -> np.ndarray:
     """Compute the terms ρ − 1 − log ρ, none of which is negative.
 
@@ -36,6 +38,7 @@ def kl_terms(ratio: ArrayLike) -> np.ndarray:
     return ratio - 1 - np.log(ratio)
 
 
+@tracing.as_one_call
 def ppo_diagnostics(
     ratio: ArrayLike, advantages: ArrayLike, *, clip_range: float
 ) -> dict[str, float]:
@@ -65,6 +68,7 @@ def ppo_diagnostics(
     }
 
 
+@tracing.as_one_call
 def explained_variance(values: ArrayLike, targets: ArrayLike) -> float:
     """Measure how well a critic predicts its targets.
 

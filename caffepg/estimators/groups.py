@@ -5,10 +5,12 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import ArrayLike
 
+from caffepg import tracing
 from caffepg.errors import CaffePGError
 from caffepg.estimators.checks import floats
 
 
+@tracing.as_one_call
 def group_centred(returns: ArrayLike) -> np.ndarray:
     """Subtract each group's mean return.
 
@@ -29,6 +31,7 @@ def group_centred(returns: ArrayLike) -> np.ndarray:
     return offsets - offsets.mean(axis=-1, keepdims=True)
 
 
+@tracing.as_one_call
 def leave_one_out(returns: ArrayLike) -> np.ndarray:
     """Subtract the mean return of the other episodes in the group.
 
@@ -46,6 +49,7 @@ def leave_one_out(returns: ArrayLike) -> np.ndarray:
     return centred * size / (size - 1)
 
 
+@tracing.as_one_call
 def group_normalized(returns: ArrayLike) -> np.ndarray:
     """Standardise the returns within each group.
 

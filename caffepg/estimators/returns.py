@@ -7,11 +7,13 @@ import numbers
 import numpy as np
 from numpy.typing import ArrayLike
 
+from caffepg import tracing
 from caffepg.errors import CaffePGError
 from caffepg.estimators import checks
 from caffepg.estimators.checks import floats, fraction
 
 
+@tracing.as_one_call
 def reward_to_go(rewards: ArrayLike, *, gamma: float, ended: ArrayLike | None = None) -> np.ndarray:
     """Compute the discounted return from each step on: G[t] = r[t] + γ (1 − ended[t]) G[t+1].
 
@@ -31,6 +33,7 @@ def reward_to_go(rewards: ArrayLike, *, gamma: float, ended: ArrayLike | None = 
     return discounted_sums(rewards, fraction("gamma", gamma) * goes_on)
 
 
+@tracing.as_one_call
 def n_step_returns(
     rewards: ArrayLike,
     next_values: ArrayLike,
@@ -75,6 +78,7 @@ def n_step_returns(
     return returns
 
 
+@tracing.as_one_call
 def gae(
     rewards: ArrayLike,
     values: ArrayLike,
@@ -131,6 +135,7 @@ def discounted_sums(terms: np.ndarray, discounts: np.ndarray) -> np.ndarray:
     return sums
 
 
+@tracing.as_one_call
 def project_categorical(
     probs: ArrayLike, rewards: ArrayLike, terminated: ArrayLike, *, support: ArrayLike, gamma: float
 ) -> np.ndarray:

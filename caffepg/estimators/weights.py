@@ -7,7 +7,7 @@ import numbers
 import numpy as np
 from numpy.typing import ArrayLike
 
-from caffepg import kernels
+from caffepg import kernels, tracing
 from caffepg.errors import CaffePGError
 from caffepg.estimators.checks import floats, number, precision, shaped
 
@@ -15,6 +15,7 @@ from caffepg.estimators.checks import floats, number, precision, shaped
 _ZERO, _ONE = np.array(0, np.float32), np.array(1, np.float32)
 
 
+@tracing.as_one_call
 def advantage_mask(actions: ArrayLike, advantages: ArrayLike, n_actions: int) -> np.ndarray:
     """Build the sparse mask whose product with log π(·|s) selects each row's weighted action.
 
@@ -41,7 +42,7 @@ def advantage_mask(actions: ArrayLike, advantages: ArrayLike, n_actions: int) ->
 
 def is_clipped(ratio: np.ndarray, advantages: np.ndarray, clip_range: float) -> np.ndarray:
     """Return where PPO's objective is flat: ρ > 1 + ε with A > 0, or ρ < 1 − ε with A < 0."""
-    return (ratio - _ONE) * np.sign(advantages) > np.array(clip_range, ratio.dtype)
+    return (ratio - _ONE) * np.sign(advantages) > clip_range
 
 
 def ppo_weights(ratio: ArrayLike, advantages: ArrayLike, *, clip_range: float) -> np.ndarray:
@@ -60,11 +61,14 @@ def ppo_weights(ratio: ArrayLike, advantages: ArrayLike, *, clip_range: float) -
     """
     ratio = shaped("ratio", ratio, None, precision(ratio))
     advantages = shaped("advantages", advantages, ratio.shape, ratio.dtype)
-    weights = ratio * advantages
-    weights[is_clipped(ratio, advantages, number("clip_range", clip_range, 0))] = _ZERO
-    if not kernels.all_finite(weights):
-        raise CaffePGError("ratio or advantages hold NaN or infinity; try a lower learning_rate")
+    is_flat = is_clipped(ratio, advantages, number("clip_range", clip_range, 0))
+    weights = np.where(is_flat, _ZERO, ratio * advantages)
+    tracing.call(kernels.require_finite, weights, _refuse_weights, "ratio or advantages")
     return weights
+
+
+def _refuse_weights(name: str) -> None:
+    raise CaffePGError(f"{name} hold NaN or infinity; try a lower learning_rate")
 
 
 def kl_weights(log_probs: ArrayLike, reference_log_probs: ArrayLike) -> np.ndarray:

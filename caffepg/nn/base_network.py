@@ -7,11 +7,11 @@ net's outputs, and Caffe backpropagates it. `Network` adds reading files and che
 
 from __future__ import annotations
 
-from typing import Iterator, Mapping, NamedTuple, Sequence
+from typing import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from caffepg import kernels
+from caffepg import kernels, tracing
 from caffepg.backend.net import Net
 from caffepg.backend.prototxt.graph import Graph
 from caffepg.backend.runtime import caffe
@@ -24,13 +24,32 @@ from caffepg.spaces.observations import Inputs
 _LARGE_ROW = 2**12  # Nets whose inputs have more values in a row predict in small batches.
 
 
-class ForwardPass(NamedTuple):
-    """The outputs of a forward pass, and all that is needed to repeat it."""
+class ForwardPass:
+    """All that is needed to repeat a forward pass. Each replay of a recorded pass renews it.
 
-    outputs: Inputs  # (rows, values) arrays that belong to the caller
-    inputs: Mapping[str, np.ndarray]
-    chunks: Sequence[Chunk]
-    version: int  # of the parameters
+    Attributes:
+        outputs: The (rows, values) arrays that it has computed.
+        version: The version of the parameters that it has used.
+        seed: For layers that draw random numbers, the seed of its first chunk.
+        recording: The recording of `caffepg.jit` that has made it, if any.
+        weights: The sample weights that an agent has last sent back through it, and their scale.
+    """
+
+    outputs: Inputs
+    version = -1
+    seed: int | None = None
+    weights: tuple[np.ndarray, float] | None = None
+
+    def __init__(self, inputs: Mapping[str, np.ndarray], chunks: Sequence[Chunk]) -> None:
+        self.inputs = inputs
+        self.chunks = chunks
+        self.recording = tracing.state.tape and tracing.recording()
+        if self.recording:
+            self.inputs, self.chunks = tracing.untraced((inputs, chunks))
+
+    def reseed(self, chunk: int) -> None:
+        assert self.seed is not None
+        caffe().set_random_seed((self.seed + chunk) % 2**31)
 
 
 class BaseNetwork:
@@ -40,7 +59,7 @@ class BaseNetwork:
         graph: The layers. A net for prediction has only those that its outputs need.
         parameters: The parameters, which other networks may share.
         optimizer: Owns the training net, which it has built from `graph`.
-        outputs: The blobs that `run` returns.
+        outputs: The blobs of the training net, `net`, that `views` has.
     """
 
     def __init__(
@@ -55,10 +74,10 @@ class BaseNetwork:
         self.batch_sizes = [1, 16] if row_size > _LARGE_ROW else [1, 16, 64, 256]
         self._nets: dict[tuple[tuple[str, ...], int], tuple[Net, Inputs]] = {}
         self._lock = parameters.lock  # A net's blobs hold one batch at a time.
-        self._loaded: ForwardPass | None = None  # the pass whose values the training net holds
         if optimizer:
-            self.optimizer, self._net = optimizer, optimizer.solver.net
-            self._views = {name: self._net.view(name) for name in outputs}
+            self.optimizer = optimizer
+            self.net = optimizer.solver.net
+            self.views = {name: self.net.view(name) for name in outputs}
 
     def make_net(self, outputs: Sequence[str], batch_size: int) -> tuple[Net, Inputs]:
         """Return a new net that computes only `outputs`, and a view of each of them."""
@@ -73,29 +92,33 @@ class BaseNetwork:
         """
         parts = []
         with self._lock:
-            for sources, _, size, _ in chunks_of(range(rows), self.batch_sizes[-1]):
+            for sources, _, size in chunks_of(range(rows), self.batch_sizes[-1]):
                 key = outputs, next(n for n in self.batch_sizes if n >= size)
                 if key not in self._nets:
                     self._nets[key] = self.make_net(*key)
                 net, views = self._nets[key]
                 net.forward(inputs, sources)
-                parts.append([views[name][:size].copy() for name in outputs])
+                parts.append([tracing.live(views[name])[:size].copy() for name in outputs])
         return parts[0] if len(parts) == 1 else [np.concatenate(part) for part in zip(*parts)]
 
-    def run(self, inputs: Mapping[str, np.ndarray], chunks: Sequence[Chunk]) -> ForwardPass:
-        """Run chunks of `inputs` forward in the training net."""
+    def run(self, forward_pass: ForwardPass, net: Net, views: Inputs) -> Inputs:
+        """Run a pass in a net that can go back through it, and return copies of the `views`."""
         parts = []
-        for sources, places, _, seed in chunks:
-            if seed is not None:
-                caffe().set_random_seed(seed)
-            self._net.forward(inputs, sources)
-            parts.append(kernels.read(self._views, places))
+        for index, (sources, places, _) in enumerate(forward_pass.chunks):
+            if forward_pass.seed is not None:
+                tracing.call(forward_pass.reseed, index)
+            net.forward(forward_pass.inputs, sources)
+            parts.append(tracing.call(kernels.read, views, places))
         outputs = parts[0]
         if len(parts) > 1:
             outputs = {name: np.concatenate([part[name] for part in parts]) for name in outputs}
-        forward_pass = ForwardPass(outputs, inputs, chunks, self.parameters.version)
-        self._loaded = forward_pass if len(parts) == 1 else None
-        return forward_pass
+        forward_pass.outputs = tracing.untraced(outputs)
+        tracing.call(self._note_pass, forward_pass, net)
+        return outputs
+
+    def _note_pass(self, forward_pass: ForwardPass, net: Net) -> None:
+        forward_pass.version = self.parameters.version
+        net.holds = forward_pass if len(forward_pass.chunks) == 1 else None
 
     def check_current(self, forward_pass: ForwardPass, latest: ForwardPass | None) -> None:
         """Refuse to go back through a pass unless it is `latest` and its parameters still hold."""
@@ -112,23 +135,30 @@ class BaseNetwork:
 
     def backpropagate(self, forward_pass: ForwardPass, loss_inputs: Inputs) -> None:
         """Add to the parameters' gradients. Each loss input has a row for each row of the pass."""
-        if forward_pass is self._loaded:
-            self._net.backward(loss_inputs, forward_pass.chunks[0].places)
+        net = self.net
+        if net.holds is forward_pass:
+            self._go_back(net, loss_inputs, forward_pass.chunks[0])
         else:
-            for _ in self._repeat(self._net, forward_pass, loss_inputs):
+            for _ in self._repeat(net, forward_pass, loss_inputs):
                 pass
-        self._loaded = None  # A backward pass may overwrite values that a second one would need.
-        self.optimizer.has_gradients = True
+        tracing.call(setattr, self.optimizer, "has_gradients", True)
+
+    @staticmethod
+    def _go_back(net: Net, loss_inputs: Inputs, chunk: Chunk) -> None:
+        net.backward(loss_inputs, chunk.places)
+        tracing.call(setattr, net, "holds", None)  # It may have overwritten the pass's values.
 
     def _repeat(self, net: Net, forward_pass: ForwardPass, loss_inputs: Inputs) -> Iterator[Chunk]:
         """Run each chunk forward again and then backward, and yield it while `net` holds it."""
-        start, statistics = 0, [array.copy() for array in net.statistics]
-        for chunk in forward_pass.chunks:
-            if chunk.seed is not None:
-                caffe().set_random_seed(chunk.seed)
+        statistics = [tracing.live(array) for array in net.statistics]
+        counted = [array.copy() for array in statistics]
+        start = 0
+        for index, chunk in enumerate(forward_pass.chunks):
+            if forward_pass.seed is not None:
+                tracing.call(forward_pass.reseed, index)
             net.forward(forward_pass.inputs, chunk.sources)
-            for array, before in zip(net.statistics, statistics):
+            for array, before in zip(statistics, counted):
                 array[...] = before  # These rows have been counted already.
             rows = slice(start, start := start + chunk.size)
-            net.backward({name: array[rows] for name, array in loss_inputs.items()}, chunk.places)
+            self._go_back(net, {name: array[rows] for name, array in loss_inputs.items()}, chunk)
             yield chunk

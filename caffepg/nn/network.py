@@ -13,7 +13,7 @@ from typing import Any, Callable, Mapping, NamedTuple, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from caffepg import kernels
+from caffepg import kernels, tracing
 from caffepg.backend import blas, probe
 from caffepg.backend.net import ALL_ROWS, Net
 from caffepg.backend.prototxt import adapt, embeddings, heads, recurrent, solver_spec
@@ -48,6 +48,16 @@ class RunContext(NamedTuple):
 _NO_RUN = RunContext()
 
 
+class _OfThread(threading.local):
+    """Each thread has its own latest forward pass, and so needs its own recordings."""
+
+    latest: ForwardPass | None = None
+
+    def __init__(self) -> None:
+        self.number = threading.get_ident()
+
+
+@tracing.recordable("forward", "backward", "step", "clear_gradients", "polyak_update")
 class Network(BaseNetwork):
     """A Caffe net and its solver. Numpy gives the gradient at its outputs, and Caffe does the rest.
 
@@ -123,8 +133,8 @@ class Network(BaseNetwork):
         self._index_limits = list(net_file.index_columns(graph))
         self._input_nets: dict[tuple[str, ...], tuple[Net, Inputs]] = {}
         self._checked_backward: set[tuple[tuple[str, ...], ...]] = set()
-        self._held: tuple[Net, ForwardPass] | None = None  # This net has that pass's values.
-        self._thread = threading.local()  # Each thread has its own latest forward pass.
+        self._thread = _OfThread()
+        self._locks = [self._lock]
         self._chunks_run = 0
         self.number: int | None = None  # An agent numbers the networks that it makes.
         if options["threads"]:
@@ -151,38 +161,45 @@ class Network(BaseNetwork):
                 an output is not finite.
         """
         arrays, rows = self._checked_inputs(inputs)
-        own, batch, names = self._spec, self._net.batch, tuple(self._views)
+        spec = self._spec
         wanted = self._input_names(gradients_for)
+        chunks = chunks_of(range(rows), self.net.batch)
+        if spec.fixed_size:
+            latest = ForwardPass(arrays, [chunks[0]._replace(sources=ALL_ROWS)])
+        else:
+            latest = ForwardPass(arrays, chunks)
         with self._lock:
-            if not self._chunks_run:
-                for cause in initialization.unfilled_layers(
-                    own.graph, self.params(), names, "weights"
-                ):
-                    log.warning("%s", cause)
-            chunks = chunks_of(range(rows), batch)
-            if own.is_random:
-                first = 7919 * (own.seed + 104729 * self._run.comm.rank) + self._chunks_run
-                chunks = [x._replace(seed=(first + i) % 2**31) for i, x in enumerate(chunks)]
-            self._chunks_run += len(chunks)
-            if own.fixed_size:
-                latest = self.run(arrays, [chunks[0]._replace(sources=ALL_ROWS)])
-            elif wanted and len(chunks) == 1 and not own.is_random:
-                net, views = self._input_net(wanted)
-                net.forward(arrays, chunks[0].sources)
-                outputs = kernels.read(views, chunks[0].places)
-                latest = ForwardPass(outputs, arrays, chunks, self.parameters.version)
-                self._held = (net, latest)
-            elif rows <= min(batch // 4, 16) and not own.is_random:  # A smaller net is quicker.
+            tracing.call(self._start, latest, len(chunks))
+            if spec.fixed_size:
+                outputs = self.run(latest, self.net, self.views)
+            elif wanted and len(chunks) == 1 and not spec.is_random:
+                outputs = self.run(latest, *self._input_net(wanted))
+            elif rows <= min(self.net.batch // 4, 16) and not spec.is_random:
+                names = tuple(self.views)  # A smaller net is quicker.
                 outputs = dict(zip(names, self.predict(names, arrays, rows)))
-                latest = ForwardPass(outputs, arrays, chunks, self.parameters.version)
+                latest.outputs = tracing.untraced(outputs)
             else:
-                latest = self.run(arrays, chunks)
-        for name, array in latest.outputs.items():
-            if not kernels.all_finite(array):
-                self.parameters.check_finite()
-                raise CaffePGError(f"the output {name!r} holds NaN or infinity for these inputs")
-        self._thread.latest = latest
-        return {name: x.reshape(self._shape(name, rows)) for name, x in latest.outputs.items()}
+                outputs = self.run(latest, self.net, self.views)
+        for name, array in outputs.items():
+            tracing.call(kernels.require_finite, array, self._refuse_output, name)
+        tracing.watch(self._thread, "number")
+        tracing.call(setattr, self._thread, "latest", latest)
+        return {name: x.reshape(self._shape(name, rows)) for name, x in outputs.items()}
+
+    def _start(self, forward_pass: ForwardPass, chunks: int) -> None:
+        spec = self._spec
+        if not self._chunks_run:
+            params = self.parameters.arrays
+            for cause in initialization.unfilled_layers(spec.graph, params, spec.outputs, "weights"):
+                log.warning("%s", cause)
+        if spec.is_random:
+            forward_pass.seed = 7919 * (spec.seed + 104729 * self._run.comm.rank) + self._chunks_run
+        self._chunks_run += chunks
+        forward_pass.version = self.parameters.version
+
+    def _refuse_output(self, name: str) -> None:
+        self.parameters.check_finite()
+        raise CaffePGError(f"the output {name!r} holds NaN or infinity for these inputs")
 
     def backward(
         self, grads: Mapping[str, ArrayLike], inputs: Sequence[str] = (), params: bool = True
@@ -202,8 +219,11 @@ class Network(BaseNetwork):
             CaffePGError: There was no forward pass since the parameters last changed, a name is
                 unknown, or a gradient has the wrong shape or is not finite.
         """
+        latest = self._thread.latest
+        tape = tracing.state.tape
+        if tape and not (latest and latest.recording is tape.recording):
+            return tape.apply(self.backward, (grads, inputs, params), {})  # Its pass may be any.
         with self._lock:
-            latest = getattr(self._thread, "latest", None)
             if latest is None:
                 raise CaffePGError(
                     "there is no forward pass to go back through; call forward first"
@@ -233,7 +253,7 @@ class Network(BaseNetwork):
             CaffePGError: No gradient has been added since the last step.
         """
         with self._lock:
-            self.optimizer.step()
+            tracing.call(self.optimizer.step)
 
     def gradients(self) -> dict[str, np.ndarray]:
         """Read the gradients that `step` would clip and apply.
@@ -247,7 +267,7 @@ class Network(BaseNetwork):
     def clear_gradients(self) -> None:
         """Drop the gradients that have been added up, without a step."""
         with self._lock:
-            self.optimizer.clear_gradients()
+            tracing.call(self.optimizer.clear_gradients)
 
     def params(self) -> dict[str, np.ndarray]:
         """Read the parameters.
@@ -290,6 +310,9 @@ class Network(BaseNetwork):
         Raises:
             CaffePGError: `source` has other parameters, or `tau` is out of range.
         """
+        tracing.call(self._polyak_update, source, tau)
+
+    def _polyak_update(self, source: Network | Mapping[str, ArrayLike], tau: float) -> None:
         if isinstance(source, Network) and source.parameters.shapes == self.parameters.shapes:
             source.parameters.check_finite()
             theirs = source.parameters.arrays
@@ -344,7 +367,7 @@ class Network(BaseNetwork):
         """Return copies of the inputs, from which the pass can be repeated, and their rows."""
         if not isinstance(inputs, _MAPPING):
             raise CaffePGError(f"forward takes a dict from inputs to arrays, not {inputs!r:.80}")
-        needed, arrays = self._net.inputs, {}
+        needed, arrays = self.net.inputs, {}
         for name in inputs.keys() - needed.keys():
             if name not in self._spec.unused_inputs:
                 raise CaffePGError(unknown("input", name, needed))
@@ -359,11 +382,14 @@ class Network(BaseNetwork):
                 raise CaffePGError(". ".join(filter(None, [cause, self._spec.fixed_size])))
         for layer, name, columns in self._index_limits:
             indices = arrays[name].reshape(len(arrays[name]), needed[name][0].size)[:, columns]
-            size = layer.embed_param.input_dim
-            if ((indices < 0) | (indices >= size) | (indices % 1 != 0)).any():
-                cause = f"must hold whole numbers from 0 to {size - 1}"
-                raise CaffePGError(f"{self.graph.where(layer.name)}: the input {name!r} {cause}")
+            tracing.call(self._check_indices, indices, layer, name)
         return arrays, rows
+
+    def _check_indices(self, indices: np.ndarray, layer: Any, name: str) -> None:
+        size = layer.embed_param.input_dim
+        if ((indices < 0) | (indices >= size) | (indices % 1 != 0)).any():
+            cause = f"must hold whole numbers from 0 to {size - 1}"
+            raise CaffePGError(f"{self.graph.where(layer.name)}: the input {name!r} {cause}")
 
     def _with_loss_heads(self, graph: Graph) -> Graph:
         graph = graph.copy()
@@ -374,7 +400,7 @@ class Network(BaseNetwork):
     def _input_names(self, given: Any) -> tuple[str, ...]:
         if type(given) is tuple and not given:
             return ()
-        return tuple(names_in("input", given, list(self._net.inputs)))
+        return tuple(names_in("input", given, list(self.net.inputs)))
 
     def _check_backward(self, inputs: tuple[str, ...], outputs: tuple[str, ...]) -> None:
         """Refuse a backward pass that would abort or be wrong, after a trial in a child."""
@@ -393,18 +419,21 @@ class Network(BaseNetwork):
             _check_differentiable(self._trunk, inputs, ())
             graph = self._with_loss_heads(self._trunk_for(inputs))
             net = Net.load(graph, self._spec.fast, self.parameters.owner)
-            self._input_nets[inputs] = net, {name: net.view(name) for name in self._views}
+            self._input_nets[inputs] = net, {name: net.view(name) for name in self.views}
         return self._input_nets[inputs]
 
     def _input_gradients(
         self, names: tuple[str, ...], latest: ForwardPass, masks: Inputs
     ) -> Inputs:
-        net, held, self._held = self._input_net(names)[0], self._held, None
+        net = self._input_net(names)[0]
         chunks: Any = self._repeat(net, latest, masks)
-        if held and held[0] is net and held[1] is latest:
-            net.backward(masks, latest.chunks[0].places)
+        if net.holds is latest:
+            self._go_back(net, masks, latest.chunks[0])
             chunks = latest.chunks
-        parts = [{x: net.diff(x)[chunk.places].copy() for x in names} for chunk in chunks]
+        parts = [
+            {name: tracing.live(net.diff(name))[chunk.places].copy() for name in names}
+            for chunk in chunks
+        ]
         if len(parts) == 1:
             return parts[0]
         return {name: np.concatenate([part[name] for part in parts]) for name in names}
@@ -412,12 +441,10 @@ class Network(BaseNetwork):
 
 def _input_copy(name: str, values: Any) -> np.ndarray:
     """Return a finite copy in float32, or in bytes if the values are bytes, which take less RAM."""
-    if type(values) is np.ndarray and values.ndim:
+    if isinstance(values, np.ndarray) and values.ndim:
         if values.itemsize == 1 and values.dtype == np.uint8:
-            return values.copy()
-        array = kernels.finite_copy(values, values.shape)
-        if array is not None:
-            return array
+            return tracing.traced(values).copy()
+        return singles(f"the input {name!r}", values, values.shape)
     return floats(f"the input {name!r}", values, None, np.float32).copy()
 
 

@@ -17,7 +17,7 @@ from typing import Any, Sequence
 import numpy as np
 from gymnasium import spaces
 
-from caffepg import kernels, limits
+from caffepg import kernels, limits, tracing
 from caffepg.errors import CaffePGError
 from caffepg.estimators.checks import floats
 from caffepg.spaces.structure import choices
@@ -70,6 +70,7 @@ class DiscreteActions:
             return raw.ravel().tolist()
         return list(self.decode(raw)) if self.space.shape else self.decode(raw).tolist()
 
+    @tracing.as_one_call
     def features(self, raw: np.ndarray) -> np.ndarray:
         one_hot = np.zeros((len(raw), self.width), np.float32)
         np.put_along_axis(one_hot, raw + self.offsets, 1, axis=1)

@@ -2,6 +2,9 @@
 // same bits as numpy does, so this file is compiled without fused multiply-adds.
 
 #include "arrays.hpp"
+#include "replay.hpp"
+
+#include <numpy/random/bitgen.h>
 
 #include <cmath>
 #include <cstring>
@@ -30,6 +33,8 @@ Owned AllFinite(Arguments given) {
   if (Holds<double>(given[0])) return Own(PyBool_FromLong(IsFinite(Table<double>(given[0]))));
   return nullptr;
 }
+
+Owned RequireFinite(Arguments given) { return AllFinite(given).get() == Py_True ? None() : nullptr; }
 
 // Copies a float32 or float64 array with this shape, and returns whether `from` was one.
 bool CopyAsSingles(PyObject* from, const npy_intp* shape, int axes, float* to) {
@@ -222,6 +227,24 @@ Owned Interpolate(Arguments given) {
   return None();
 }
 
+// This is Lemire's method on 32 bits, which numpy's own has too, behind microseconds of checks.
+Owned Integers(Arguments given) {
+  const npy_intp stop = Count(given[1]);
+  if (stop < 2 || stop > UINT32_MAX) return nullptr;
+  const Owned bits = Own(PyObject_GetAttrString(given[0], "bit_generator"));
+  const Owned capsule = Own(PyObject_GetAttrString(bits.get(), "capsule"));
+  auto* source = static_cast<bitgen_t*>(PyCapsule_GetPointer(capsule.get(), "BitGenerator"));
+  Require(source);
+  Owned result = New<npy_intp>(Count(given[2]), nullptr, 0);
+  const Table<npy_intp> drawn(result.get());
+  const uint32_t biased = (uint64_t(1) << 32) % stop;  // Remainders below this are drawn again.
+  for (npy_intp i = 0; i < drawn.rows;) {
+    const uint64_t product = source->next_uint32(source->state) * uint64_t(stop);
+    if (uint32_t(product) >= biased) drawn.data[i++] = product >> 32;
+  }
+  return result;
+}
+
 // Returns the values of an optional table that is shaped like `scores`, or null for None.
 template <class T>
 const T* Optional(PyObject* object, Table<float> scores) {
@@ -343,6 +366,7 @@ PyMethodDef Define(const char* name) {
 
 PyMethodDef definitions[] = {
     Define<AllFinite, 1>("all_finite"),
+    Define<RequireFinite, 3>("require_finite"),
     Define<FiniteCopy, 2>("finite_copy"),
     Define<FiniteNumbers, 2>("finite_numbers"),
     Define<Feed, 3>("feed"),
@@ -352,6 +376,7 @@ PyMethodDef definitions[] = {
     Define<Scatter, 5>("scatter"),
     Define<Standardize, 2>("standardize"),
     Define<Interpolate, 3>("interpolate"),
+    Define<Integers, 3>("integers"),
     Define<Best, 4>("best"),
     Define<Gaussian, 3>("gaussian"),
     Define<Clip, 3>("clip"),
@@ -369,3 +394,5 @@ extern "C" void replace_kernels(PyObject* kernels) {
     if (!function || PyObject_SetAttrString(kernels, definition.ml_name, function.get()) < 0) return;
   }
 }
+
+extern "C" PyObject* compile_replay(PyObject* source) { return replay::Compile(source); }

@@ -7,7 +7,7 @@ import functools
 import sys
 import sysconfig
 from pathlib import Path
-from typing import Callable
+from typing import Any, Callable
 
 import numpy as np
 
@@ -95,10 +95,31 @@ def _loaded() -> ctypes.PyDLL | None:
     except (OSError, CaffePGError) as error:
         log.warning("using stock layers, which are slower (fast=False hides this): %s", error)
         return None
+    found = _kernels()
+    if isinstance(found, Exception):
+        log.warning("using numpy around each pass, which is slower for small nets: %s", found)
+    return library
+
+
+def replay_compiler() -> Callable[[Any], Callable[..., Any]]:
+    """Return the function that turns the steps of a recording into its replay."""
+    with process.global_lock():
+        found = _kernels()
+    if isinstance(found, Exception):
+        raise CaffePGError(str(found))
+    return found.compile_replay
+
+
+@functools.lru_cache(maxsize=None)
+def _kernels() -> ctypes.PyDLL | Exception:
+    """Put the C++ kernels in place, and return their library or the reason why there is none."""
     try:
-        ctypes.PyDLL(str(compiled_kernels(home))).replace_kernels(ctypes.py_object(kernels))
+        library = ctypes.PyDLL(str(compiled_kernels(caffe().home)))
+        library.replace_kernels(ctypes.py_object(kernels))
     except (OSError, ImportError, CaffePGError) as error:
-        log.warning("using numpy around each pass, which is slower for small nets: %s", error)
+        return error
+    library.compile_replay.argtypes = [ctypes.py_object]
+    library.compile_replay.restype = ctypes.py_object
     return library
 
 
