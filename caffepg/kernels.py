@@ -13,6 +13,8 @@ from typing import Any, Callable, Mapping, Union
 
 import numpy as np
 
+from caffepg.errors import CaffePGError
+
 Arrays = Mapping[Any, np.ndarray]
 Rows = Union[np.ndarray, slice]  # The array holds indices.
 
@@ -26,6 +28,12 @@ def require_finite(array: np.ndarray, refuse: Callable[[str], None], name: str) 
     """Call `refuse(name)`, which raises an error, if an array holds NaN or infinity."""
     if not all_finite(array):
         refuse(name)
+
+
+def require_within(value: float, low: float, high: float, refuse: Callable[..., None]) -> None:
+    """Call `refuse(value)`, which raises an error, unless a number is finite and within bounds."""
+    if not (low <= value <= high and math.isfinite(value)):
+        refuse(value)
 
 
 def finite_copy(values: Any, shape: tuple[int, ...]) -> np.ndarray | None:
@@ -101,8 +109,8 @@ def scatter(
     return mask
 
 
-def standardize(values: np.ndarray, allreduce: Callable[..., Any] | None) -> np.ndarray | None:
-    """Return (values − mean) / (std + 1e-8) in float32, or None if a value is not finite.
+def standardize(values: np.ndarray, allreduce: Callable[..., Any] | None) -> np.ndarray:
+    """Return (values − mean) / (std + 1e-8) in float32, and refuse a value that is not finite.
 
     `allreduce(count, total, squares)` adds those three sums up over the MPI ranks.
     """
@@ -112,7 +120,7 @@ def standardize(values: np.ndarray, allreduce: Callable[..., Any] | None) -> np.
         sums = float(len(wide)), wide.cumsum().item(-1), (wide * wide).cumsum().item(-1)
     count, total, squares = allreduce(*sums) if allreduce else sums
     if not math.isfinite(squares):
-        return None
+        raise CaffePGError("the values to standardise hold NaN or infinity")
     if count < 2:
         return values
     centre = total / count
@@ -147,14 +155,15 @@ def best(
     return np.stack([part.argmax(1) for part in np.split(scores, sizes.cumsum()[:-1], 1)], 1)
 
 
-def gaussian(mean: np.ndarray, log_std: np.ndarray, noise: np.ndarray) -> np.ndarray:
-    """Return mean + exp(log_std) × noise. The exp is in float64, on which libraries agree."""
-    return mean + np.exp(log_std, dtype=float).astype(np.float32) * noise
-
-
-def clip(values: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    """Return the rows of `values`, with each column within its bounds."""
-    return np.minimum(np.maximum(values, low), high)
+def append(columns: Arrays, rows: Arrays, first: int) -> bool:
+    """Write each array to its column from the row `first` on, if all fit and have its dtype."""
+    for key, array in rows.items():
+        column = columns.get(key)
+        if column is None or column.dtype != array.dtype or first + len(array) > len(column):
+            return False
+    for key, array in rows.items():
+        columns[key][first : first + len(array)] = array
+    return True
 
 
 def store(columns: Arrays, row: Mapping[Any, Any], step: int) -> None:

@@ -10,6 +10,8 @@ import functools
 import threading
 from typing import Any, Callable, TypeVar, cast
 
+import numpy as np
+
 Class = TypeVar("Class", bound=type)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -47,6 +49,11 @@ def live(array: Any) -> Any:
     return array if tape is None else tape.live(array)
 
 
+def empty(shape: tuple[int, ...], dtype: Any) -> Any:
+    """Return an array that the caller fills completely, also in each replay."""
+    return live(np.empty(shape, dtype))
+
+
 def traced(value: Any) -> Any:
     """Return a value in a form whose uses are recorded. A real array is taken to be constant."""
     tape = state.tape
@@ -54,21 +61,34 @@ def traced(value: Any) -> Any:
 
 
 def read(owner: Any, name: str) -> Any:
-    """Return an attribute that each replay reads anew. It is an array or a number."""
+    """Return an attribute that each replay reads anew. It has arrays or a number."""
     tape = state.tape
     return getattr(owner, name) if tape is None else tape.read(owner, name)
 
 
-def field(batch: Any, name: str) -> Any:
-    """Return an attribute of a batch, which is read anew if the batch is an argument."""
+def reference(owner: Any, name: str) -> Any:
+    """Return an attribute that is only handed to the functions here.
+
+    If `owner` is a batch among the arguments, or is from this function, each replay has its own.
+    """
     tape = state.tape
-    return tape.read(batch, name) if tape and tape.varies(batch) else getattr(batch, name)
+    return tape.reference(owner, name) if tape and tape.varies(owner) else getattr(owner, name)
 
 
-def reference(batch: Any, name: str) -> Any:
-    """Do what `field` does, for an object of any kind that is only handed to `call`."""
+def keep(owner: Any, name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Do what `call` does, and set an attribute to each call's own result."""
     tape = state.tape
-    return tape.reference(batch, name) if tape and tape.varies(batch) else getattr(batch, name)
+    if tape is not None:
+        return tape.call(function, arguments, (owner, name))
+    result = function(*arguments)
+    setattr(owner, name, result)
+    return result
+
+
+def fresh(values: Any) -> Any:
+    """Return arrays for a function in `call` that keeps them. Each replay gives it copies."""
+    tape = state.tape
+    return values if tape is None else tape.fresh(values)
 
 
 def untraced(values: Any) -> Any:
@@ -79,11 +99,6 @@ def untraced(values: Any) -> Any:
 
 def _same(values: Any) -> Any:
     return values
-
-
-def recording() -> object:
-    """Return an object that identifies the current recording, or None."""
-    return state.tape and state.tape.recording
 
 
 def watch(owner: Any, name: str) -> Any:

@@ -47,6 +47,7 @@ _FEW_ROWS = 100  # Fewer rows than this give a normaliser poor statistics.
 _NOT_FINITE = (
     "the {} gives NaN or infinity. Lower learning_rate, or switch on normalize_obs if it is off"
 )
+_NO_EXPLORATION = Exploration()
 _SCHEDULE = Option("a schedule", kinds.SCHEDULE)
 _INFO_KEYS = Option("info_keys", kinds.kind_of(Sequence[str]))
 
@@ -697,12 +698,12 @@ def _exploration(model: Model, epsilon: Any, action_noise: Any, noise_std: Any) 
             "with squash. Any other policy explores by sampling its actions"
         )
     if action_noise is None:
-        return Exploration(epsilon)
+        return Exploration(epsilon) if epsilon else _NO_EXPLORATION
     if action_noise not in ACTION_NOISES:
         raise CaffePGError(unknown("action_noise", action_noise, ACTION_NOISES))
     if not model.is_squashed:
         raise CaffePGError("action_noise needs a Box of actions, with the option squash")
-    return Exploration(epsilon, action_noise, checks.number("noise_std", noise_std, 0))
+    return Exploration(epsilon or None, action_noise, checks.number("noise_std", noise_std, 0))
 
 
 def _finite(array: np.ndarray) -> np.ndarray:

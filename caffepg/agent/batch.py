@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any, Callable, ContextManager, Iterator, Mapping, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from caffepg import kernels, tracing
-from caffepg.agent.learner import Learner
+from caffepg.agent.learner import Learner, LossRecord
 from caffepg.backend.prototxt import heads
-from caffepg.data.samplers import Minibatch
 from caffepg.data.samples import Samples
 from caffepg.errors import CaffePGError, unknown
 from caffepg.estimators.checks import number, singles
@@ -25,12 +25,21 @@ class _Epoch(NamedTuple):
     """What the batches of one epoch share."""
 
     samples: Samples
-    inputs: Inputs
     columns: np.ndarray  # (samples, picks): the terms that each row's action selects
     critic_columns: np.ndarray  # (samples, 1): the same for the critic's output
     critic_width: int
     lock: ContextManager[Any]  # the agent's
     require_open: Callable[[], None]  # It raises an error once the agent is closed.
+
+
+class _Pass(ForwardPass):
+    """The forward pass of a batch.
+
+    Attributes:
+        weights: The sample weights of the latest backward pass, and their factor in the mask.
+    """
+
+    weights: tuple[np.ndarray | None, float] = (None, 0.0)
 
 
 def batches(
@@ -41,22 +50,36 @@ def batches(
     lock: ContextManager[Any],
     require_open: Callable[[], None],
 ) -> Iterator[Batch]:
-    """Yield batches of `size` rows on each rank, or without a size one batch of all rows."""
-    model, actions = learner.model, samples.raw_actions
+    """Yield batches of `size` rows on each rank, or without a size one batch of all rows.
+
+    The forward pass of a batch is put off until its results are needed, so that it can be part of a
+    recorded function that is given the batch.
+    """
+    model = learner.model
+    actions = samples.raw_actions
     width = model.outputs.critic_width  # Above 1, the critic has a Q value for each action.
-    critic_columns = actions if width > 1 else np.zeros((len(actions), 1), np.intp)
     epoch = _Epoch(
         samples=samples,
-        inputs=learner.inputs(samples),
         columns=model.distribution.columns(actions),
-        critic_columns=critic_columns,
+        critic_columns=actions if width > 1 else np.zeros((len(actions), 1), np.intp),
         critic_width=width,
         lock=lock,
         require_open=require_open,
     )
-    tracing.call(setattr, learner, "has_new_epoch", True)
-    for minibatch in learner.sampler.sample(samples, size, tracing.traced(rng)):
-        yield Batch(learner, epoch, minibatch)
+    inputs = learner.inputs(samples)
+    tracing.call(learner.start_epoch)
+    is_recorded = tracing.state.tape is not None
+    for rows, chunks, total in learner.sampler.sample(samples, size, tracing.traced(rng)):
+        require_open()
+        forward_pass = _Pass(inputs, chunks)
+        batch = Batch(learner, epoch, rows, total, forward_pass)
+        if is_recorded or chunks[0].sources is not rows:
+            batch._forward()
+        else:
+            model.parameters.deferred = batch._forward
+        yield batch
+        if forward_pass.version < 0:
+            batch._forward()
 
 
 @tracing.recordable(
@@ -64,47 +87,85 @@ def batches(
     *("backward", "__len__"),
 )
 class Batch:
-    """Rows whose forward pass is done. `Agent.batches` yields these, and padding never shows."""
+    """Rows with the results of their forward pass. `Agent.batches` yields these.
 
-    def __init__(self, learner: Learner, epoch: _Epoch, minibatch: Minibatch) -> None:
-        epoch.require_open()
-        rows, chunks, self._total = minibatch
+    Padding never shows. Each property returns a new array.
+    """
+
+    def __init__(
+        self, learner: Learner, epoch: _Epoch, rows: np.ndarray, total: int, forward_pass: _Pass
+    ) -> None:
         self._learner = learner
         self._epoch = epoch
         self._rows = rows
-        self._columns = epoch.columns
-        self._critic_columns = epoch.critic_columns
-        self._pass = ForwardPass(epoch.inputs, chunks)
-        network = learner.network
-        with epoch.lock:
-            outputs = self._outputs = network.run(self._pass, network.net, network.views)
-            tracing.call(setattr, learner, "latest", self._pass)
-
-        distribution = learner.model.distribution
-        self._picked = tracing.call(kernels.pick, outputs[distribution.terms], epoch.columns, rows)
-        self._terms = distribution.combine(self._picked)
-        tracing.call(kernels.require_finite, self._terms, _refuse, "log-probabilities")
-        self._entropies = outputs[heads.ENTROPY].ravel() if heads.ENTROPY in outputs else None
-        self._values = None
-        if critic := learner.model.outputs.critic:
-            picked = tracing.call(kernels.pick, outputs[critic], epoch.critic_columns, rows)
-            self._values = picked.ravel()
+        self._total = total  # of the rows on all ranks
+        self._pass = forward_pass
+        self._version = learner.model.parameters.version
 
     def __len__(self) -> int:
         return len(self._rows)
 
-    def _kind(self) -> tuple[Any, ...]:
-        """Return what two batches have in common if one recording can serve both."""
-        return self._learner, len(self._rows), self._total
+    @property
+    def _recording_key(self) -> tuple[Any, ...]:
+        """What two batches have in common if one recording can serve both."""
+        learner = self._learner
+        is_deferred = self._pass.version < 0
+        is_current = self._version == learner.model.parameters.version
+        return learner, len(self._rows), self._total, is_deferred, is_current
 
     @property
     def _locks(self) -> list[Any]:
         return [self._epoch.lock]
 
+    def _forward(self) -> None:
+        learner = self._learner
+        network = learner.network
+        parameters = network.parameters
+        if self._version != parameters.version:
+            network.check_current(self._pass, None)  # It refuses the pass as stale.
+        tracing.reference(self, "_rows")
+        forward_pass = tracing.reference(self, "_pass")
+        with self._epoch.lock:
+            tracing.call(setattr, parameters, "deferred", None)
+            outputs = network.run(forward_pass, network.net, network.views)
+            tracing.call(setattr, learner, "latest", forward_pass)
+        picked = self._pick(outputs[learner.model.distribution.terms], "columns")
+        tracing.call(kernels.require_finite, picked, _refuse, "log-probabilities")
+
+    def _output(self, name: str) -> np.ndarray:
+        """Return a (rows, values) blob of the forward pass."""
+        if self._pass.version < 0:
+            self._forward()
+        if tracing.state.tape is None:
+            return self._pass.outputs[name]
+        outputs = tracing.state.tape.reference(tracing.reference(self, "_pass"), "outputs")
+        return tracing.call(operator.getitem, outputs, name)
+
+    def _selection(self, columns: str) -> tuple[np.ndarray, np.ndarray]:
+        if tracing.state.tape is None:
+            return getattr(self._epoch, columns), self._rows
+        epoch = tracing.reference(self, "_epoch")
+        return tracing.reference(epoch, columns), tracing.reference(self, "_rows")
+
+    def _pick(self, table: np.ndarray, columns: str) -> np.ndarray:
+        return tracing.call(kernels.pick, table, *self._selection(columns))
+
+    def _picked(self) -> np.ndarray:
+        return self._pick(self._output(self._learner.model.distribution.terms), "columns")
+
+    def _terms(self) -> np.ndarray:
+        return self._learner.model.distribution.combine(self._picked())
+
+    def _shaped_outputs(self) -> Inputs:
+        model = self._learner.model
+        return model.shaped({name: self._output(name) for name in model.output_blobs})
+
     @property
     def rows(self) -> np.ndarray:
         """The indices of the rows among the samples."""
-        return tracing.field(self, "_rows")
+        if tracing.state.tape is None:
+            return self._rows.copy()
+        return tracing.call(np.ndarray.copy, tracing.reference(self, "_rows"))
 
     @property
     def log_probs(self) -> Any:
@@ -113,34 +174,31 @@ class Batch:
         With `Atoms` it has a column for each atom, and with the output "q" or "mean" alone it is
         None.
         """
-        has_log_probs = self._learner.model.distribution.terms == heads.LOG_PROBS
-        return tracing.field(self, "_terms") if has_log_probs else None
+        return self._terms() if self._learner.model.distribution.terms == heads.LOG_PROBS else None
 
     @property
     def values(self) -> Any:
         """V(s) or Q(s, a), or None without a critic."""
-        return tracing.field(self, "_values")
+        critic = self._learner.model.outputs.critic
+        return self._pick(self._output(critic), "critic_columns").ravel() if critic else None
 
     @property
     def entropies(self) -> Any:
         """The entropy of π(·|s), or None for a greedy or deterministic policy."""
-        return tracing.field(self, "_entropies")
+        is_stochastic = self._learner.model.distribution.is_stochastic
+        return self._output(heads.ENTROPY).flatten() if is_stochastic else None
 
     @property
     def outputs(self) -> dict[str, np.ndarray]:
         """The net's outputs for these rows, as `Agent.forward` returns them."""
-        outputs = self._learner.model.shaped(tracing.field(self, "_outputs"))
-        return {name: array.copy() for name, array in outputs.items()}
+        return {name: array.copy() for name, array in self._shaped_outputs().items()}
 
     @property
     def inputs(self) -> dict[str, np.ndarray]:
         """These rows of the samples' `inputs`, as the mapping that `Network.forward` takes."""
-        return tracing.field(self, "_inputs")
-
-    @property
-    def _inputs(self) -> Inputs:
-        inputs = self._epoch.samples.inputs
-        return {name: np.take(array, self._rows, 0) for name, array in inputs.items()}
+        names = self._epoch.samples.raw_inputs
+        inputs = tracing.reference(tracing.reference(self, "_pass"), "inputs")
+        return tracing.call(_rows_of, inputs, tuple(names), tracing.reference(self, "_rows"))
 
     @property
     def part_log_probs(self) -> np.ndarray:
@@ -153,7 +211,7 @@ class Batch:
         if not distribution.parts:
             raise CaffePGError("part_log_probs needs a Dict or Tuple action")
         is_of_part = np.eye(len(distribution.parts), dtype=_FLOAT32)[distribution.part_of_pick]
-        return tracing.field(self, "_picked") @ is_of_part
+        return self._picked() @ is_of_part
 
     @property
     def mask(self) -> np.ndarray:
@@ -165,11 +223,11 @@ class Batch:
         Raises:
             CaffePGError: There has been no `backward` with weights.
         """
-        if self._pass.weights is None:
+        weights, scale = self._pass.weights
+        if weights is None:
             raise CaffePGError(
                 "a batch has no mask until its backward has been called with weights"
             )
-        weights, scale = self._pass.weights
         dense = self._dense_mask(self._of_picks(weights), scale)
         chunks = self._pass.chunks
         start = 0
@@ -208,6 +266,8 @@ class Batch:
         """
         learner = self._learner
         scale = 1 / (self._total if divisor is None else tracing.call(_summed, learner, divisor))
+        if self._pass.version < 0:
+            self._forward()
         # Each loss head takes the negated gradient of its output.
         masks: Inputs = {}
         terms = errors = None
@@ -216,7 +276,7 @@ class Batch:
             if learner.settings.select == "mask":
                 masks[heads.MASK] = self._dense_mask(self._of_picks(weights), scale)
             else:
-                given = (self._of_picks(weights), scale, *self._selection("_columns"))
+                given = (self._of_picks(weights), scale, *self._selection("columns"))
                 masks[heads.COLUMNS], masks[heads.WEIGHTS] = tracing.call(_gather_inputs, *given)
         if targets is not None:
             critic = learner.model.outputs.critic
@@ -225,21 +285,26 @@ class Batch:
             errors = singles("targets", targets, self._rows.shape) - self.values
             factor = self._coefficient("vf_coef", vf_coef, 2 * scale)
             scaled = (errors, factor) if isinstance(factor, float) else (errors * factor, 1.0)
-            selection = self._selection("_critic_columns")
             masks[heads.mask_of(critic)] = tracing.call(
-                kernels.scatter, *scaled, *selection, self._epoch.critic_width
+                kernels.scatter,
+                *scaled,
+                *self._selection("critic_columns"),
+                self._epoch.critic_width,
             )
+        if isinstance(ent_coef, (np.ndarray, tracing.Proxy)) or ent_coef != 0:
+            self._add_entropy(masks, ent_coef, scale)
         if grads is not None:
             self._add_grads(masks, grads, scale)
-        bonus = self._coefficient("ent_coef", ent_coef, scale)
+        if not masks:
+            raise CaffePGError("backward needs weights, targets, ent_coef or grads")
 
-        has_only_grads = terms is None and errors is None and grads is not None
-        entropies = None if has_only_grads else tracing.reference(self, "_entropies")
         forward_pass = tracing.reference(self, "_pass")
         with self._epoch.lock:
             self._epoch.require_open()
-            record = (terms, weights, entropies, errors)
-            tracing.call(learner.backpropagate, forward_pass, masks, bonus, scale, *record)
+            learner.backpropagate(forward_pass, masks)
+        has_only_grads = terms is None and errors is None and grads is not None
+        record = (terms, weights, None if has_only_grads else self.entropies, errors)
+        tracing.call(_note_backward, learner, forward_pass, tracing.fresh(record), scale)
 
     def _checked_weights(self, given: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
         """Return the terms that the weights multiply, and the weights."""
@@ -251,7 +316,8 @@ class Batch:
                 "part_rewards needs an algorithm that gives each part its own weights, as "
                 "reinforce and rloo do"
             )
-        return tracing.reference(self, "_terms"), singles("weights", given, self._terms.shape)
+        terms = self._terms()
+        return terms, singles("weights", given, terms.shape)
 
     def _of_picks(self, weights: np.ndarray) -> np.ndarray:
         """Return a weight for each row, or for each term that the row's action selects."""
@@ -259,13 +325,20 @@ class Batch:
         is_by_part = distribution.parts and weights.ndim == 2
         return weights[:, distribution.part_of_pick] if is_by_part else weights
 
-    def _selection(self, columns: str) -> tuple[np.ndarray, np.ndarray]:
-        return tracing.reference(self, columns), tracing.reference(self, "_rows")
-
     def _dense_mask(self, pick_weights: np.ndarray, scale: float) -> np.ndarray:
         width = self._learner.model.distribution.width
-        selection = self._selection("_columns")
+        selection = self._selection("columns")
         return tracing.call(kernels.scatter, pick_weights, scale, *selection, width)
+
+    def _add_entropy(self, masks: Inputs, ent_coef: Any, scale: float) -> None:
+        """A recording comes here even for a zero, which adds nothing to any gradient."""
+        if not self._learner.model.distribution.is_stochastic:
+            if isinstance(ent_coef, np.ndarray) or ent_coef != 0:
+                raise CaffePGError("ent_coef needs the output 'policy'; this agent has no entropy")
+            return
+        mask = tracing.empty((len(self._rows), 1), _FLOAT32)
+        mask[:, 0] = self._coefficient("ent_coef", ent_coef, scale)
+        masks[heads.mask_of(heads.ENTROPY)] = mask
 
     def _add_grads(self, masks: Inputs, grads: Mapping[str, ArrayLike], scale: float) -> None:
         if not isinstance(grads, (dict, Mapping)):
@@ -287,6 +360,15 @@ class Batch:
 
 def _refuse(name: str) -> None:
     raise CaffePGError(DIVERGED.format(f"weights, or the {name},"))
+
+
+def _rows_of(inputs: Inputs, names: tuple[str, ...], rows: np.ndarray) -> Inputs:
+    return {name: inputs[name].take(rows, 0) for name in names}
+
+
+def _note_backward(learner: Learner, forward_pass: _Pass, record: LossRecord, scale: float) -> None:
+    learner.add_record(record)
+    forward_pass.weights = (record[1], scale)
 
 
 def _summed(learner: Learner, divisor: float) -> float:

@@ -12,7 +12,6 @@ repeats the changes, which are the calls that a callback has made through `agent
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from typing import Any, Iterator, Mapping, Sequence
@@ -21,21 +20,21 @@ import numpy as np
 
 from caffepg import limits
 from caffepg.agent import replaying
+from caffepg.agent.actor import Actor
+from caffepg.agent.assembler import Assembler
 from caffepg.agent.model import Model
 from caffepg.comm import Comm
 from caffepg.config.settings import AgentSettings
 from caffepg.data.episodes import EpisodeTracker
-from caffepg.data.rollout import ACTIONS, INFO, MASK, RAW, REWARDS, Rollout, RolloutBuffer
+from caffepg.data.rollout import ACTIONS, INFO, REWARDS, Rollout, RolloutBuffer
 from caffepg.distributions.base import Sampling
-from caffepg.distributions.exploration import ActionNoise, Exploration
+from caffepg.distributions.exploration import Exploration
 from caffepg.envs.changes import Change
 from caffepg.envs.episode_scores import Episode, recorded
 from caffepg.envs.infos import FinalInfoReader, InfoMetrics
-from caffepg.envs.normalizers import RewardNormalizer
 from caffepg.envs.slots import EpisodeEnds, Slots
 from caffepg.envs.vec_env import VecEnv
-from caffepg.errors import CaffePGError, log, unknown
-from caffepg.estimators.checks import floats
+from caffepg.errors import CaffePGError, log
 from caffepg.spaces.observations import Inputs
 
 _BOOKKEEPING_BYTES = 64  # This covers a row's reward, flags and indices.
@@ -85,15 +84,9 @@ class Collector:
         self._is_outdated = False  # whether the envs have been changed since their first reset
         self._is_replayable = True  # An env that has once taken another path is not tried again.
         self._started_at = 0  # the clock at which all episodes were last started
-        self._net, self._views = model.network.make_net(model.acting_blobs, vec_env.size)
-        self._states = model.recurrent_state.zeros(vec_env.size)
-        _check_part_rewards(settings, model.distribution.parts)
-        self.reward_normalizer = None
-        if normalize_reward:
-            self.reward_normalizer = RewardNormalizer(settings.gamma, normalize_reward)
-        self._action_noise = None
-        if model.is_squashed:
-            self._action_noise = ActionNoise(self._rng, vec_env.size, model.actions.width)
+        self._actor = Actor(model, vec_env.size, self._rng)
+        self._assembler = Assembler(model, settings, normalize_reward, comm)
+        self.reward_normalizer = self._assembler.reward_normalizer
         self._groups_checked = settings.slots_per_group() == 1
 
     def collect(
@@ -104,7 +97,10 @@ class Collector:
         Returns the rollout, the episodes that ended in it, the episodes that the envs recorded
         themselves, and the metrics from the episodes' last infos.
         """
-        model, slots, normalizer = self._model, self.slots, self._model.normalizer
+        model = self._model
+        slots = self.slots
+        actor = self._actor
+        normalizer = model.normalizer
         if n_steps is None:
             self._can_continue = self._is_outdated = False
             self.restore_envs()
@@ -115,50 +111,41 @@ class Collector:
             self._continue_episodes()
 
         buffer = RolloutBuffer(slots.size, n_steps or _FIRST_CAPACITY)
-        forward, sample = self._net.forward, model.distribution.sample
-        blobs = [self._views[name] for name in model.distribution.sample_blobs]
-        keys = list(dict.fromkeys([*info_keys, *self._settings.part_rewards.values()]))
+        keys = info_keys
+        if self._settings.part_rewards:
+            keys = list(dict.fromkeys([*info_keys, *self._settings.part_rewards.values()]))
         slots.step_keys = keys
         self._can_continue = False  # It stays False if an exception leaves steps unrecorded.
-        explores = exploration.epsilon or exploration.action_noise
-        first_clock, action_noise = slots.clock, self._action_noise
-        for noise in self._noise(n_steps, exploration.epsilon):
-            obs, action_mask, idle = slots.obs, slots.action_mask, slots.idle
-            row: dict[Any, Any] = {**obs, **self._states}
-            if normalizer:
-                normalizer.observe(obs, idle)
-                row.update(normalizer(obs))
-                row.update({(RAW, name): obs[name] for name in normalizer.affine})
-            if action_mask is not None:
-                row[MASK] = action_mask
-            forward(row)
-            row[ACTIONS] = actions = sample(blobs, action_mask, noise)
-            if action_noise and explores:
-                row[ACTIONS] = actions = action_noise.applied(actions, exploration)
-            row[REWARDS], ends = slots.step(actions)
-            if action_noise and (ends or idle):
-                action_noise.reset([*idle, *(ends.slots if ends else ())])
-            if self._states:
-                self._advance_states(idle, ends)
+        explores = actor.action_noise and (exploration.epsilon or exploration.action_noise)
+        added_noise = exploration if explores else None
+        first_clock = slots.clock
+        for noise in self._noise(n_steps, exploration.epsilon or 0.0):
+            idle = slots.idle
+            inputs = {**slots.obs, **actor.states} if actor.states else slots.obs
+            observes = not (idle and normalizer)
+            if normalizer and not observes:
+                normalizer.observe(slots.obs, idle)
+            row, commands = actor.act(inputs, slots.action_mask, noise, added_noise, observes)
+            row[REWARDS], ends = slots.step(row[ACTIONS], commands)
+            if actor.states or (actor.action_noise and (ends or idle)):
+                actor.advance(idle, ends)
             if keys:
                 row.update({(INFO, key): x for key, x in slots.step_infos.items()})
             buffer.add(row, idle, ends)
         self._can_continue = n_steps is not None
 
-        rollout = buffer.finish(model.codecs, {**slots.obs, **self._states}, slots.action_mask)
-        if normalizer:
-            normalizer.merge(self._comm.allreduce)
-            last = {name: array[len(rollout) :] for name, array in rollout.raw_inputs.items()}
-            for name, array in normalizer(last).items():
-                rollout.net_inputs[name][len(rollout) :] = array
-        ended = self._episodes.record(rollout)
-        if ended:
-            self._note_lengths(ended, buffer.ends)
+        inputs = {**slots.obs, **actor.states}
+        discounted = self._episodes.discounted
+        rollout, rewards = self._assembler.finish(buffer, inputs, slots.action_mask, discounted)
+        ended = self._episodes.record(rollout, rewards)
         rollout.clocks = (first_clock, slots.clock)
         rollout.version = model.parameters.version
+        if keys is not info_keys:
+            rollout.infos = {key: rollout.infos[key] for key in info_keys}
+        if not ended:
+            return rollout, ended, [], []
+        self._note_lengths(ended, buffer.ends)
         rollout.episode_returns = np.array([episode.total for episode in ended])
-        self._shape_rewards(rollout)
-        rollout.infos = {key: rollout.infos[key] for key in info_keys}
         return (rollout, ended, *self._read_final_infos(buffer.ends, ended))
 
     def _note_lengths(self, ended: list[Episode], all_ends: list[EpisodeEnds]) -> None:
@@ -171,29 +158,17 @@ class Collector:
         self, all_ends: list[EpisodeEnds], ended: list[Episode]
     ) -> tuple[list[Episode], list[InfoMetrics]]:
         """Return the scores that the envs have recorded, and the metrics in the last infos."""
-        if not all_ends:
-            return [], []
         finals = [pair for ends in all_ends for pair in zip(ends.slots, ends.infos)]
         metrics = self._final_infos.metrics(info for _, info in finals)
         finals.sort(key=operator.itemgetter(0))  # This is the order of `ended`.
         scores = [recorded(info, played) for (_, info), played in zip(finals, ended) if info]
         return [score for score in scores if score], metrics
 
-    def _advance_states(self, idle: list[int], ends: EpisodeEnds | None) -> None:
-        """Advance the recurrent states, and zero those of the slots that ended or were idle."""
-        blobs = zip(self._states, self._model.recurrent_state.next_blobs)
-        self._states = {name: self._views[blob].copy() for name, blob in blobs}
-        for name, state in self._states.items() if ends or idle else ():
-            if ends:
-                ends.obs[name] = state[ends.slots]
-            state[[*idle, *(ends.slots if ends else ())]] = 0
-
     def _start_episodes(self, once: bool = False) -> None:
-        self._saved_obs, self._states = None, self._model.recurrent_state.zeros(self._size)
+        self._saved_obs = None
+        self._actor.start_episodes()
         self._episodes.abandon()
         self._started_at = self.slots.clock
-        if self._action_noise:
-            self._action_noise.reset(slice(None))
         self.slots.start(once)
 
     def _continue_episodes(self) -> None:
@@ -242,7 +217,7 @@ class Collector:
     def steps_to_replay(self) -> int:
         will_replay = self._is_replayable and self._can_continue and self._saved_obs is not None
         is_possible = replaying.can_replay(self.slots, self._episodes)
-        return int(self._episodes.lengths.sum()) if will_replay and is_possible else 0
+        return sum(self._episodes.lengths) if will_replay and is_possible else 0
 
     def skip_replay(self) -> None:
         self._can_continue = False
@@ -250,7 +225,7 @@ class Collector:
     def first_replayed_clock(self) -> int:
         """Return the clock at the start of the oldest episode that a resume would replay."""
         is_possible = replaying.can_replay(self.slots, self._episodes)
-        return self.slots.clock - (int(self._episodes.lengths.max()) if is_possible else 0)
+        return self.slots.clock - (max(self._episodes.lengths) if is_possible else 0)
 
     def _noise(self, n_steps: int | None, epsilon: float) -> Iterator[Any]:
         """Return an iterator with the noise for each step of one rollout."""
@@ -271,41 +246,6 @@ class Collector:
             limits.check_episode(slots.clock - start)
             self._check_size(slots.clock - start)
             yield next(noise)
-
-    def _shape_rewards(self, rollout: Rollout) -> None:
-        """Clip, normalise and scale the rewards. The returns that are reported stay the env's."""
-        settings, limit = self._settings, self._settings.clip_reward
-        rewards = rollout.rewards.clip(-limit, limit) if limit else rollout.rewards
-        if normalizer := self.reward_normalizer:
-            seen = self._returns(rollout, rewards) if normalizer.needs_returns else rewards
-            normalizer.observe(seen, self._comm.allreduce)
-            self._publish_reward_factor()
-            raw, rewards = rewards, normalizer.scaled(rewards)
-            factor = normalizer.factor * settings.reward_scale
-            undo = (raw, rewards * settings.reward_scale, factor)
-            rollout.unnormalized = functools.partial(_unnormalized, *undo)
-        rollout.rewards = rewards * settings.reward_scale
-        if settings.part_rewards:
-            parts = self._model.distribution.parts
-            table = rollout.part_rewards = np.repeat(rollout.rewards[:, None], len(parts), axis=1)
-            for part, key in settings.part_rewards.items():
-                own = floats(f"info[{key!r}]", np.ravel(rollout.infos[key]), rewards.shape)
-                own = own.clip(-limit, limit) if limit else own
-                table[:, parts.index(part)] = own * settings.reward_scale
-
-    def _returns(self, rollout: Rollout, rewards: np.ndarray) -> np.ndarray:
-        """Return the discounted sum of each episode's rewards up to each step."""
-        assert self.reward_normalizer
-        carried, slots = self._episodes.discounted, rollout.slots
-        before = carried[slots] * (np.diff(slots, prepend=-1) != 0)  # for a slot's first piece
-        returns = self.reward_normalizer.running_returns(rewards, rollout.starts, before)
-        ends = returns[rollout.starts + rollout.lengths - 1]
-        carried[slots] = ends * ~rollout.finished  # A slot's last piece is assigned last.
-        return returns
-
-    def _publish_reward_factor(self) -> None:
-        if self.reward_normalizer and self.reward_normalizer.is_linear:
-            self._model.reward_factor = self.reward_normalizer.factor
 
     def _check_size(self, steps: int) -> None:
         check_rollout_size(steps, self._size, self._row_bytes)
@@ -328,10 +268,10 @@ class Collector:
             "is_replayable": self._is_replayable,
             "mid_episode": self._can_continue,
             "started_at": self._started_at,
-            "memory": list(self._states.values()),
+            "memory": list(self._actor.states.values()),
             "episodes": self._episodes.state(),
             "rewards": self.reward_statistics(),
-            "action_noise": self._action_noise and self._action_noise.state,
+            "action_noise": self._actor.action_noise and self._actor.action_noise.state,
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
@@ -339,9 +279,9 @@ class Collector:
         self._restore_statistics(state)
         self._rng.bit_generator.state = state["rng"]
         self._episodes.restore(state["episodes"])
-        self._states.update(zip(self._states, state["memory"]))
-        if self._action_noise:
-            self._action_noise.state[...] = state["action_noise"]
+        self._actor.states.update(zip(self._actor.states, state["memory"]))
+        if self._actor.action_noise:
+            self._actor.action_noise.state[...] = state["action_noise"]
         self._can_continue = state["mid_episode"]
         self._saved_obs = state["obs"]
         self._started_at = state["started_at"]
@@ -363,23 +303,4 @@ class Collector:
     def restore_reward_statistics(self, state: Mapping[str, Any] | None) -> None:
         if self.reward_normalizer and state:
             self.reward_normalizer.restore(state)
-            self._publish_reward_factor()
-
-
-def _unnormalized(
-    raw: np.ndarray, normalized: np.ndarray, factor: float, rewards: np.ndarray
-) -> np.ndarray:
-    """Undo the normalisation of rewards, and keep whatever an algorithm has added to them."""
-    return raw + (rewards - normalized) / factor
-
-
-def _check_part_rewards(settings: AgentSettings, parts: Sequence[str]) -> None:
-    for part in settings.part_rewards:
-        if not parts:
-            raise CaffePGError("part_rewards needs a Dict or Tuple action")
-        if part not in parts:
-            raise CaffePGError(f"part_rewards: {unknown('part', part, parts)}")
-        if settings.normalize_reward:
-            raise CaffePGError(
-                "normalize_reward scales a single reward, so it cannot be used with part_rewards"
-            )
+            self._assembler.publish_reward_factor()

@@ -7,6 +7,7 @@ from typing import Any, Optional, Tuple
 
 import numpy as np
 
+from caffepg import tracing
 from caffepg.agent.model import Model
 from caffepg.backend.prototxt import adapt, heads, recurrent
 from caffepg.config.settings import AgentSettings
@@ -37,7 +38,6 @@ class Learner:
 
     Attributes:
         latest: The latest forward pass. Only its batch may still go backward.
-        has_new_epoch: Whether an epoch has begun since the last backward pass.
         records: The backward passes of the latest epoch that had any.
     """
 
@@ -79,42 +79,23 @@ class Learner:
         outputs = [distribution.terms, *blobs]
         self.network = BaseNetwork(graph, model.parameters, self.optimizer, outputs)
         self.latest: ForwardPass | None = None
-        self.has_new_epoch = False
+        self._has_new_epoch = False
         self.records: list[LossRecord] = []
 
-    def backpropagate(
-        self,
-        forward_pass: ForwardPass,
-        masks: Inputs,
-        bonus: np.ndarray | float,
-        scale: float,
-        *record: np.ndarray | None,
-    ) -> None:
-        """Go back through the latest pass.
+    def start_epoch(self) -> None:
+        self._has_new_epoch = True
 
-        Args:
-            forward_pass: The pass.
-            masks: The inputs of the loss heads, but for that of the entropy.
-            bonus: The weight of the entropy in each row. With the number 0 its head is skipped.
-            scale: The factor that the sample weights have in the masks.
-            record: The `LossRecord`, of which a copy is kept.
-        """
-        if type(bonus) is not float or bonus:
-            if not self.model.distribution.is_stochastic:
-                raise CaffePGError("ent_coef needs the output 'policy'; this agent has no entropy")
-            mask = np.empty(forward_pass.outputs[heads.ENTROPY].shape, np.float32)
-            mask[:, 0] = bonus
-            masks = {**masks, heads.mask_of(heads.ENTROPY): mask}
-        if not masks:
-            raise CaffePGError("backward needs weights, targets, ent_coef or grads")
+    def backpropagate(self, forward_pass: ForwardPass, masks: Inputs) -> None:
+        if not forward_pass.is_recorded_now():  # Only a replay can tell if the pass is current.
+            return tracing.call(self.backpropagate, forward_pass, masks)
         self.network.check_current(forward_pass, self.latest)
-        self.network.backpropagate(forward_pass, masks)
-        if self.has_new_epoch:
-            self.has_new_epoch = False
+        return self.network.backpropagate(forward_pass, masks)
+
+    def add_record(self, record: LossRecord) -> None:
+        if self._has_new_epoch:
+            self._has_new_epoch = False
             self.records = []
-        copies = tuple([None if array is None else array.copy() for array in record])
-        self.records.append(copies)
-        forward_pass.weights = None if copies[1] is None else (copies[1], scale)
+        self.records.append(record)
 
     def inputs(self, samples: Samples) -> Inputs:
         """Return all that the training net takes from the samples."""

@@ -6,8 +6,7 @@ from typing import Any, Callable, Mapping, NamedTuple
 
 import numpy as np
 
-from caffepg import migrate
-from caffepg import tracing
+from caffepg import migrate, tracing
 from caffepg.agent.model import Model
 from caffepg.backend.prototxt import heads
 from caffepg.distributions.greedy import Greedy

@@ -16,7 +16,7 @@ from caffepg.errors import log
 
 
 def can_replay(slots: Slots, episodes: EpisodeTracker) -> bool:
-    return slots.vec_env.independent and episodes.lengths.max() <= limits.REPLAYED_STEPS
+    return slots.vec_env.independent and max(episodes.lengths) <= limits.REPLAYED_STEPS
 
 
 def replay(
@@ -51,7 +51,7 @@ def replay(
             waiting[slot].popleft().apply(slots.vec_env, [slot])
 
     def replays(slot: int) -> bool:
-        first = slots.clock - int(episodes.lengths[slot])
+        first = slots.clock - episodes.lengths[slot]
         traces = episodes.traces(slot)
         tolerance = 0 if traces is None else _tolerance(traces)
 

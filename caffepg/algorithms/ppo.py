@@ -70,7 +70,8 @@ class PPO(caffepg.Algorithm):
 
         # Collect.
         rollout = agent.collect(s.n_steps)
-        clip_range, ent_coef = agent.scheduled(s.clip_range), agent.scheduled(s.ent_coef)
+        clip_range = agent.scheduled(s.clip_range)
+        ent_coef = agent.scheduled(s.ent_coef) or 0  # A recording skips a bonus of the integer 0.
         old_log_probs = agent.log_probs(rollout)
         if s.clip_range_vf:
             clip_range_vf = agent.scheduled(s.clip_range_vf)

@@ -41,9 +41,9 @@ class EpisodeTracker:
         groups = [np.random.SeedSequence([seed, slot // group_size]) for slot in slots]
         self._first_seeds = [int(group.generate_state(1)[0]) for group in groups]
         self._started = [0] * len(slots)
-        self.returns = np.zeros(len(slots))
+        self.returns = [0.0] * len(slots)
         self.discounted = np.zeros(len(slots))  # the reward normaliser's running return
-        self.lengths = np.zeros(len(slots), int)
+        self.lengths = [0] * len(slots)
         self._actions: list[list[np.ndarray]] = [[] for _ in slots]
         self._traces: list[list[np.ndarray]] = [[] for _ in slots]
 
@@ -55,25 +55,35 @@ class EpisodeTracker:
         # The stride is odd, so a slot's seeds do not repeat. Some envs take no more than 31 bits.
         return (self._first_seeds[slot] + 0x9E3779B1 * self._started[slot]) % 2**31
 
-    def record(self, rollout: Rollout) -> list[Episode]:
-        """Add a rollout's steps, set its `from_start`, and return the episodes that ended."""
-        ended, returns, lengths = [], self.returns.tolist(), self.lengths.tolist()
-        columns = (rollout.slots, rollout.starts, rollout.lengths, rollout.finished)
-        sums, from_start = np.add.reduceat(rollout.rewards, rollout.starts).tolist(), []
-        for slot, start, length, finished, reward in zip(*[c.tolist() for c in columns], sums):
+    def record(self, rollout: Rollout, rewards: np.ndarray) -> list[Episode]:
+        """Add a rollout's steps, set its `from_start`, and return the episodes that ended.
+
+        `rewards` are the env's own.
+        """
+        ended = []
+        from_start = []
+        returns = self.returns
+        lengths = self.lengths
+        sums = np.add.reduceat(rewards, rollout.starts)
+        columns = (rollout.slots, rollout.starts, rollout.lengths, rollout.finished, sums)
+        for slot, start, length, finished, reward in zip(*map(np.ndarray.tolist, columns)):
             from_start.append(not lengths[slot])
             returns[slot] += reward
             lengths[slot] += length
             if finished:
                 ended.append(Episode(returns[slot], lengths[slot]))
-                returns[slot], lengths[slot], self._actions[slot] = 0.0, 0, []
-                self._traces[slot] = []
+                self._forget(slot)
             elif lengths[slot] <= limits.REPLAYED_STEPS:
                 self._actions[slot].append(rollout.raw_actions[start : start + length].copy())
                 self._traces[slot].append(trace_of(rollout.raw_inputs, start, start + length))
-        self.returns[:], self.lengths[:] = returns, lengths
         rollout.from_start = np.array(from_start)
         return ended
+
+    def _forget(self, slot: int) -> None:
+        self.returns[slot] = 0.0
+        self.lengths[slot] = 0
+        self._actions[slot] = []
+        self._traces[slot] = []
 
     def rewind(self) -> None:
         """Make each slot's next seed the one that it has had last."""
@@ -81,9 +91,9 @@ class EpisodeTracker:
 
     def abandon(self, started: int = 0) -> None:
         """Forget the unfinished episodes, and skip the first `started` seeds of each slot."""
-        self.returns[:] = self.discounted[:] = self.lengths[:] = 0
-        self._actions = [[] for _ in self._actions]
-        self._traces = [[] for _ in self._traces]
+        self.discounted[:] = 0
+        for slot in range(len(self._started)):
+            self._forget(slot)
         self._started = [max(count, started) for count in self._started]
 
     def actions(self, slot: int) -> np.ndarray:
@@ -100,16 +110,17 @@ class EpisodeTracker:
         return {
             "traces": [self.traces(slot) for slot in range(len(self._started))],
             "started": self._started,
-            "returns": self.returns,
+            "returns": np.array(self.returns),
             "discounted": self.discounted,
-            "lengths": self.lengths,
+            "lengths": np.array(self.lengths),
             "actions": [self.actions(slot) for slot in range(len(self._started))],
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._started = list(state["started"])
-        self.returns, self.discounted = state["returns"].copy(), state["discounted"].copy()
-        self.lengths = state["lengths"].copy()
+        self.returns = state["returns"].tolist()
+        self.discounted = state["discounted"].copy()
+        self.lengths = state["lengths"].tolist()
         self._actions = [[actions] if len(actions) else [] for actions in state["actions"]]
         self._traces = [[] if traces is None else [traces] for traces in state["traces"]]
 

@@ -19,7 +19,7 @@ from caffepg.data.rollout import Rollout
 from caffepg.data.samples import Samples
 from caffepg.envs.normalizers import RewardNormalizer
 from caffepg.errors import CaffePGError
-from caffepg.estimators.checks import floats, fraction
+from caffepg.estimators.checks import floats, fraction, singles
 from caffepg.spaces.compatibility import Codecs
 from caffepg.spaces.observations import Inputs
 
@@ -140,46 +140,55 @@ class ReplayBuffer:
         if not isinstance(rollout, Rollout):
             raise CaffePGError(f"a replay buffer takes what collect returns, not {rollout!r:.80}")
         is_own = rollout.codecs is self._context.codecs
-        rollout, steps = self._context.reencode(rollout), len(rollout)
-        rewards, next_row = floats("rewards", rollout.rewards, (steps,)), rollout.next_row
-        if self._rewards and rollout.unnormalized:
-            rewards = rollout.unnormalized(rewards)
+        if not is_own:
+            rollout = self._context.reencode(rollout)
+        next_row = rollout.next_row
+        steps = len(next_row)
+        rewards = rollout.rewards
+        if self._rewards and rollout.normalization:  # What an algorithm has added is kept.
+            raw, normalized, factor = rollout.normalization
+            rewards = raw + (floats("rewards", rewards, (steps,)) - normalized) / factor
         rows = {
             "actions": rollout.raw_actions,
-            "rewards": rewards.astype(np.float32),
+            "rewards": singles("rewards", rewards, (steps,)),
             "terminated": rollout.terminated,
-            "following": np.where(next_row < steps, next_row + self._added, -1),
+            "following": self._linked(rollout, is_own),
         }
         for name, array in rollout.raw_inputs.items():
             if name in self._frames:
                 array = self._frames[name].of_rollout(array, rollout)
             else:
                 array = self._compact[name].packed(array)
-            rows[f"obs/{name}"], rows[f"next_obs/{name}"] = array[:steps], array.take(next_row, 0)
+            rows[f"obs/{name}"] = array[:steps]
+            rows[f"next_obs/{name}"] = array.take(next_row, 0)
         if (mask := rollout.action_mask) is not None:
-            rows["legal"], rows["next_legal"] = mask[:steps], mask[next_row]
-        self._link(rollout, is_own)
-        return self._append(rows)
+            rows["legal"] = mask[:steps]
+            rows["next_legal"] = mask[next_row]
+        return self._append(rows, steps)
 
-    def _link(self, rollout: Rollout, is_own: bool) -> None:
-        """Join the episodes that the previous rollout has cut off to their next steps."""
+    def _linked(self, rollout: Rollout, is_own: bool) -> np.ndarray:
+        """Return a rollout's column `following`, and join it to the episodes that it continues."""
         before = self._unfinished if is_own and rollout.clocks[0] == self._clock else {}
-        self._unfinished, self._clock = {}, rollout.clocks[1] if is_own else -1
+        self._unfinished = {}
+        self._clock = rollout.clocks[1] if is_own else -1
+        added = self._added
+        following = np.arange(added + 1, added + 1 + len(rollout.next_row))
         pieces = (rollout.slots, rollout.starts, rollout.lengths, rollout.from_start)
         for slot, start, length, from_start in zip(*map(np.ndarray.tolist, pieces)):
             earlier = -1 if from_start else before.get(slot, -1)
-            if earlier >= self._added - len(self):
-                self._columns["following"][earlier % self._size] = self._added + start
-            self._unfinished[slot] = self._added + start + length - 1
+            if earlier >= 0 and earlier >= added - self._size:
+                self._columns["following"][earlier % self._size] = added + start
+            following[start + length - 1] = -1
+            self._unfinished[slot] = added + start + length - 1
+        return following
 
-    def _append(self, rows: Mapping[str, np.ndarray]) -> np.ndarray:
-        first, count = self._added % self._size, len(rows["rewards"])
+    def _append(self, rows: Mapping[str, np.ndarray], count: int) -> np.ndarray:
+        first = self._added % self._size
         indices = np.arange(first, first + count)
-        places: Any = slice(first, first + count)
-        if places.stop > self._size:
-            places = indices = indices % self._size
-        for name, array in rows.items():
-            self._store(name, places, array)
+        if not kernels.append(self._columns, rows, first):
+            indices %= self._size
+            for name, array in rows.items():
+                self._store(name, indices, array)
         self._added += count
         return indices
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, field
-from typing import Any, Callable, Mapping
+from typing import Any, Mapping, NamedTuple
 
 import numpy as np
 
-from caffepg import kernels
+from caffepg import kernels, tracing
 from caffepg.data.samples import Samples
 from caffepg.envs.slots import EpisodeEnds
 from caffepg.spaces.compatibility import Codecs
@@ -16,7 +16,8 @@ from caffepg.spaces.observations import Inputs
 
 # These keys of a step in the buffer are numbers, so that no input of a net can have their names.
 ACTIONS, REWARDS, MASK, RAW, INFO = range(5)
-_FEW_STEPS = 16
+_NO_FLAGS = np.zeros(0, bool)
+_NO_NUMBERS = np.zeros(0)
 
 
 @dataclass(eq=False, repr=False)
@@ -49,12 +50,12 @@ class Rollout(Samples):
     slots: np.ndarray  # the slot of each piece
     finished: np.ndarray  # whether each piece has its episode's last step
     # Whether each piece has its episode's first step.
-    from_start: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
-    episode_returns: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    from_start: np.ndarray = field(default_factory=_NO_FLAGS.view)
+    episode_returns: np.ndarray = field(default_factory=_NO_NUMBERS.view)
     part_rewards: np.ndarray | None = None
     clocks: tuple[int, int] = (-1, -1)  # the collector's count of steps, before and after
-    # With a reward normaliser, this function undoes what that has done to `rewards`.
-    unnormalized: Callable[[np.ndarray], np.ndarray] | None = None
+    # With a reward normaliser, this has the rewards before and after it, and its factor.
+    normalization: tuple[np.ndarray, np.ndarray, float] | None = None
     version: int = -1  # of the parameters that acted
     # The critic's estimates under the parameters that acted, once a forward pass has found them.
     old_values: np.ndarray | None = field(default=None, init=False)
@@ -84,89 +85,135 @@ class Rollout(Samples):
         return self._inputs_at(self.next_row)
 
 
+class Layout(NamedTuple):
+    """How the cells of a buffer fall into pieces of episodes.
+
+    A cell is one slot in one step, and the cells are numbered step by step. The fields from
+    `terminated` on are those of `Rollout`.
+    """
+
+    cells: np.ndarray  # the cell of each row
+    cut: np.ndarray  # the slots whose episodes are cut off
+    terminated: np.ndarray
+    truncated: np.ndarray
+    starts: np.ndarray
+    lengths: np.ndarray
+    next_row: np.ndarray
+    slots: np.ndarray
+    finished: np.ndarray
+
+
 class RolloutBuffer:
-    """Preallocated (steps, slots, ...) arrays, which grow if more than `steps` steps are added."""
+    """Preallocated (steps, slots, ...) arrays, which grow if more than `steps` steps are added.
+
+    Attributes:
+        columns: The array for each key of a step.
+        steps: The number of steps that have been added.
+        ends: The episodes that have ended, for each step in which any did.
+        is_regular: Whether all slots have taken all steps, and no episode has ended.
+    """
 
     def __init__(self, slots: int, steps: int) -> None:
-        self._slots, self._capacity, self._steps = slots, steps, 0
-        self._columns: dict[Any, np.ndarray] = {}
-        # A cell is one slot in one step. The cells are numbered step by step.
+        self._slots = slots
+        self._capacity = steps
         self._idle_cells: list[int] = []
         self._last_cells: list[int] = []  # of the episodes that ended
+        self.columns: dict[Any, np.ndarray] = {}
+        self.steps = 0
         self.ends: list[EpisodeEnds] = []
+        self.is_regular = True
 
     def add(self, row: Mapping[Any, Any], idle: list[int], ends: EpisodeEnds | None) -> None:
         """Store one step of all slots.
 
         Args:
-            row: A value for each slot under each of the net's inputs, under ACTIONS and REWARDS,
-                and perhaps under MASK, (RAW, input) and (INFO, key).
+            row: An array with a value for each slot under each of the net's inputs, under ACTIONS
+                and REWARDS, and perhaps under MASK, (RAW, input) and (INFO, key).
             idle: The slots for which this step is no transition.
             ends: The episodes that ended in this step.
         """
-        step, columns = self._steps, self._columns
+        step = self.steps
+        columns = self.columns
         if step == self._capacity:
             self._capacity *= 2
             for key, column in columns.items():
                 columns[key] = np.concatenate([column, np.empty_like(column)])
-        for key in row.keys() - columns.keys() if len(row) > len(columns) else ():
-            first = np.asarray(row[key])
-            columns[key] = np.empty((self._capacity, *first.shape), first.dtype)
+        if len(row) > len(columns):
+            for key, first in row.items():
+                if key not in columns:
+                    columns[key] = np.empty((self._capacity, *first.shape), first.dtype)
         kernels.store(columns, row, step)
         if idle:
             self._idle_cells += [step * self._slots + slot for slot in idle]
+            self.is_regular = False
         if ends:
             self._last_cells += [step * self._slots + slot for slot in ends.slots]
             self.ends.append(ends)
-        self._steps += 1
+            self.is_regular = False
+        self.steps = step + 1
 
-    def finish(self, codecs: Codecs, inputs: Inputs, action_mask: np.ndarray | None) -> Rollout:
-        """Return the rollout. `inputs` and `action_mask` are what the slots see after it.
-
-        The last observation of each piece is left as the env gave it, in `net_inputs` too.
-        """
+    def layout(self) -> Layout:
         terminal = [flag for end in self.ends for flag in end.terminated]
-        if terminal or self._idle_cells or self._steps > _FEW_STEPS:
-            layout = _layout(self._steps, self._slots, self._idle_cells, self._last_cells, terminal)
-        else:
-            layout = _layout_without_ends(self._steps, self._slots)
-        cells, cut, fields = layout
+        return _layout(self.steps, self._slots, self._idle_cells, self._last_cells, terminal)
 
-        def rows(key: Any, *tails: Any) -> np.ndarray:
-            column = self._columns.pop(key)
-            column = column.reshape(-1, *column.shape[2:])
-            if not tails:
-                return column.take(cells, 0)
-            result = np.empty((len(cells) + len(fields["starts"]), *column.shape[1:]), column.dtype)
-            column.take(cells, 0, result[: len(cells)], "clip")  # This mode needs no buffer.
-            np.concatenate(tails, out=result[len(cells) :])
-            return result
+    def final_observations(self) -> dict[Any, list[np.ndarray]]:
+        """Return the last values of the episodes that ended, under each input and under MASK."""
+        finals: dict[Any, list[Any]] = {MASK: [end.action_mask for end in self.ends]}
+        for name in self.ends[0].obs if self.ends else ():
+            finals[name] = [end.obs[name] for end in self.ends]
+        return finals
 
-        net_inputs, raw_inputs = {}, {}
-        for name, latest in inputs.items():
-            tails = [*(end.obs[name] for end in self.ends), latest.take(cut, 0)]
-            net_inputs[name] = rows(name, *tails)
-            if name in codecs.observations.shapes:
-                is_normalized = (RAW, name) in self._columns
-                raw_inputs[name] = rows((RAW, name), *tails) if is_normalized else net_inputs[name]
-        if action_mask is not None:
-            action_mask = rows(MASK, *(end.action_mask for end in self.ends), action_mask[cut])
-        return Rollout(
-            *(codecs, net_inputs, raw_inputs, action_mask, rows(ACTIONS), rows(REWARDS)),
-            infos={key[1]: rows(key) for key in list(self._columns)},
-            **{name: array.copy() for name, array in fields.items()},
-        )
+
+def gathered(
+    columns: dict[Any, np.ndarray],
+    layout: Layout,
+    finals: Mapping[Any, list[np.ndarray]],
+    inputs: Inputs,
+    action_mask: np.ndarray | None,
+    codecs: Codecs,
+) -> dict[str, Any]:
+    """Return the fields of a `Rollout` but for `codecs`, and empty the buffer's `columns`.
+
+    `inputs` and `action_mask` are what the slots see after the last step. The last observation of
+    each piece is left as the env gave it, in `net_inputs` too.
+    """
+    cells = layout.cells
+
+    def rows(key: Any, tails: list[np.ndarray]) -> np.ndarray:
+        column = columns.pop(key)
+        column = column.reshape(-1, *column.shape[2:])
+        if not tails:
+            return column.take(cells, 0)
+        shape = (len(cells) + len(layout.starts), *column.shape[1:])
+        result = tracing.empty(shape, column.dtype)
+        column.take(cells, 0, out=result[: len(cells)], mode="clip")  # This mode needs no buffer.
+        result[len(cells) :] = np.concatenate(tails) if tails[1:] else tails[0]
+        return result
+
+    net_inputs = {}
+    raw_inputs = {}
+    for name, latest in inputs.items():
+        tails = [*finals.get(name, ()), latest.take(layout.cut, 0)]
+        net_inputs[name] = rows(name, tails)
+        if name in codecs.observations.shapes:
+            is_normalized = (RAW, name) in columns
+            raw_inputs[name] = rows((RAW, name), tails) if is_normalized else net_inputs[name]
+    if action_mask is not None:
+        action_mask = rows(MASK, [*finals.get(MASK, ()), action_mask.take(layout.cut, 0)])
+    return {
+        "net_inputs": net_inputs,
+        "raw_inputs": raw_inputs,
+        "action_mask": action_mask,
+        "raw_actions": rows(ACTIONS, []),
+        "rewards": rows(REWARDS, []),
+        "infos": {key[1]: rows(key, []) for key in list(columns)},
+        **{name: array.copy() for name, array in zip(Layout._fields[2:], layout[2:])},
+    }
 
 
 def _layout(
     steps: int, slots: int, idle_cells: list[int], end_cells: list[int], terminal: list[bool]
-) -> tuple[np.ndarray, np.ndarray, dict[str, Any]]:
-    """Divide the cells of a buffer into pieces of episodes.
-
-    Returns:
-        The cell of each row, the slots whose episodes are cut off, and the fields of `Rollout` that
-        describe the pieces.
-    """
+) -> Layout:
     n_cells = steps * slots
     cells = np.arange(n_cells).reshape(-1, slots).T.ravel()  # They go slot by slot.
     if idle_cells:
@@ -190,19 +237,19 @@ def _layout(
     next_row[last_rows] = len(cells) + tail_of_piece
     terminated = np.zeros(len(cells), bool)
     terminated[last_rows] = np.array(terminal + [False] * len(cut), bool)[tail_of_piece]
-    fields = {
-        "terminated": terminated,
-        "truncated": is_last ^ terminated,
-        "starts": starts,
-        "lengths": stops - starts,
-        "next_row": next_row,
-        "slots": cells[starts] % slots,
-        "finished": tail_of_piece < len(end_cells),
-    }
-    return cells, np.array(cut, np.intp), fields
+    return Layout(
+        cells=cells,
+        cut=np.array(cut, np.intp),
+        terminated=terminated,
+        truncated=is_last ^ terminated,
+        starts=starts,
+        lengths=stops - starts,
+        next_row=next_row,
+        slots=cells[starts] % slots,
+        finished=tail_of_piece < len(end_cells),
+    )
 
 
 @functools.lru_cache(maxsize=4)
-def _layout_without_ends(steps: int, slots: int) -> tuple[np.ndarray, np.ndarray, dict[str, Any]]:
-    """Return the layout that most short rollouts have, which costs more than their steps do."""
+def layout_without_ends(steps: int, slots: int) -> Layout:
     return _layout(steps, slots, [], [], [])

@@ -5,20 +5,17 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import ArrayLike
 
-from caffepg import tracing, kernels
+from caffepg import kernels, tracing
 from caffepg.comm import Comm
 from caffepg.errors import CaffePGError
 from caffepg.estimators import checks
 
 
-@tracing.as_one_call
 def standardized(values: ArrayLike, comm: Comm) -> np.ndarray:
-    if not (type(values) is np.ndarray and values.ndim and values.dtype.kind == "f"):
+    if not (isinstance(values, np.ndarray) and values.ndim and values.dtype.kind == "f"):
         values = checks.shaped("values", values)
-    result = kernels.standardize(values, comm.allreduce_scalars if comm.size > 1 else None)
-    if result is None:
-        raise CaffePGError("the values to standardise hold NaN or infinity")
-    return result
+    allreduce = comm.allreduce_scalars if comm.size > 1 else None
+    return tracing.call(kernels.standardize, tracing.traced(values), allreduce)
 
 
 @tracing.as_one_call

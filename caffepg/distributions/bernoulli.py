@@ -6,6 +6,7 @@ from typing import Any, Mapping
 
 import numpy as np
 
+from caffepg import tracing
 from caffepg.backend.prototxt import heads
 from caffepg.backend.prototxt.builder import Builder
 from caffepg.backend.prototxt.graph import Graph
@@ -64,6 +65,7 @@ class Bernoulli(Categorical):
     def deploy(self, net: Builder, blobs: Mapping[str, str]) -> str:
         return net.dense(blobs[self.logits], np.kron(np.eye(self.picks), [[0], [1]]))
 
+    @tracing.as_one_call
     def exported(self, blobs: Blobs) -> np.ndarray:
         pairs = np.zeros((len(blobs[0]), self.width), blobs[0].dtype)
         pairs[:, 1::2] = blobs[0]

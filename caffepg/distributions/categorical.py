@@ -6,7 +6,7 @@ from typing import Any, Iterator, Mapping
 
 import numpy as np
 
-from caffepg import kernels
+from caffepg import kernels, tracing
 from caffepg.backend.prototxt import heads
 from caffepg.backend.prototxt.builder import Builder
 from caffepg.backend.prototxt.graph import Graph
@@ -69,7 +69,7 @@ class Categorical(Distribution):
         return sampling.in_blocks(self.width, lambda shape: -np.log(draw(shape) + 1e-300))
 
     def sample(self, blobs: Blobs, action_mask: Mask, noise: Any) -> np.ndarray:
-        return kernels.best(blobs[0], noise, action_mask, self.actions.sizes)
+        return tracing.call(kernels.best, blobs[0], noise, action_mask, self.actions.sizes)
 
     def deploy(self, net: Builder, blobs: Mapping[str, str]) -> str:
         return blobs[self.logits]

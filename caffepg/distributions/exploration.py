@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from caffepg import tracing
 from caffepg.spaces.actions import NEARLY_ONE
 
 # These constants of the Ornstein-Uhlenbeck process are Stable-Baselines3's defaults.
@@ -16,7 +17,7 @@ _THETA, _DT = 0.15, 0.01
 class Exploration(NamedTuple):
     """The arguments of `Agent.collect` that say how it explores."""
 
-    epsilon: float = 0.0
+    epsilon: float | None = None  # None stands for 0, so that a recording can tell.
     action_noise: str | None = None
     noise_std: float = 0.0
 
@@ -34,16 +35,18 @@ class ActionNoise:
     def applied(self, raw_actions: np.ndarray, exploration: Exploration) -> np.ndarray:
         """Replace the share ε of the actions by uniform ones, add the noise, and clip the sums."""
         epsilon, kind, std = exploration
-        rng, shape = self._rng, raw_actions.shape
+        rng = tracing.traced(self._rng)
+        shape = raw_actions.shape
         scaled = np.tanh(raw_actions, dtype=float)
-        if epsilon:
+        if epsilon is not None:
             is_random = rng.random((len(scaled), 1)) < epsilon
             scaled = np.where(is_random, rng.uniform(-1, 1, shape), scaled)
         if kind == "normal":
             scaled += rng.normal(0, std, shape)
         elif kind:
-            self.state += rng.normal(0, std * math.sqrt(_DT), shape) - _THETA * _DT * self.state
-            scaled += self.state
+            state = tracing.live(self.state)
+            state += rng.normal(0, std * math.sqrt(_DT), shape) - _THETA * _DT * state
+            scaled += state
         bounded = np.minimum(np.maximum(scaled, -NEARLY_ONE), NEARLY_ONE)
         return np.arctanh(bounded).astype(np.float32)
 

@@ -7,7 +7,6 @@ from typing import Any, Iterator, Mapping
 
 import numpy as np
 
-from caffepg import kernels
 from caffepg.backend.params import Params
 from caffepg.backend.prototxt import heads
 from caffepg.backend.prototxt.builder import Builder
@@ -93,7 +92,8 @@ class Gaussian(Distribution):
         centre, log_std = blobs
         if noise is None:
             return centre.copy()
-        return kernels.gaussian(centre, self._clipped(log_std), noise)
+        std = np.exp(self._clipped(log_std), dtype=float)  # CPUs agree on an exp in float64.
+        return centre + std.astype(np.float32) * noise
 
     def deploy(self, net: Builder, blobs: Mapping[str, str]) -> str:
         return deploy_bounded(net, blobs[self.mean], self.actions, keeps_shape=not self.part)

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
-from caffepg import kernels
+from caffepg import kernels, tracing
 from caffepg.backend.prototxt import heads
 from caffepg.backend.prototxt.builder import Builder
 from caffepg.backend.prototxt.graph import Graph
@@ -72,7 +72,9 @@ class Greedy(Distribution):
         return sampling.in_blocks(self.actions.width, draw)
 
     def sample(self, blobs: Blobs, action_mask: Mask, noise: Any) -> np.ndarray:
-        return kernels.best(self.exported(blobs), noise, action_mask, self.actions.sizes)
+        return tracing.call(
+            kernels.best, self.exported(blobs), noise, action_mask, self.actions.sizes
+        )
 
     def probs(self, blobs: Blobs, action_mask: Mask) -> np.ndarray:
         """Return each action's probability of being sampled outside training."""

@@ -6,11 +6,11 @@ each slot keeps that function for many steps, so that it explores smoothly.
 
 from __future__ import annotations
 
-import functools
 from typing import Any, Iterator
 
 import numpy as np
 
+from caffepg import tracing
 from caffepg.backend.prototxt import heads
 from caffepg.backend.prototxt.graph import Graph
 from caffepg.config.settings import AgentSettings
@@ -18,6 +18,24 @@ from caffepg.distributions.base import Blobs, Distribution, Mask, Sampling, blob
 from caffepg.distributions.gaussian import Gaussian
 from caffepg.errors import CaffePGError
 from caffepg.spaces.actions import BoxActions
+
+
+class _HeldNoise:
+    """Standard normal numbers that are drawn at their first use.
+
+    Their shape depends on the number of features, which only a forward pass shows.
+    """
+
+    _recording_key = "noise"  # One recording serves all instances.
+
+    def __init__(self, rng: np.random.Generator) -> None:
+        self._rng = rng
+        self._values: np.ndarray | None = None
+
+    def of_shape(self, shape: tuple[int, ...]) -> np.ndarray:
+        if self._values is None:
+            self._values = self._rng.standard_normal(shape, np.float32)
+        return self._values
 
 
 class StateDependent(Gaussian):
@@ -49,26 +67,19 @@ class StateDependent(Gaussian):
         return graph.last_writer(f"{self._scope}log_stds")
 
     def noise(self, sampling: Sampling) -> Iterator[Any]:
-        """Yield a function from a shape to standard normal numbers, which remembers its result.
-
-        The shape depends on the number of features, which only a forward pass shows.
-        """
-
-        def draw(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
-            return rng.standard_normal(shape, np.float32)
-
+        """Yield the noise for each step, which is the same object for as long as it is held."""
         for step in sampling.each_step():
             clock = sampling.clock + step
             if step == 0 or (sampling.hold > 0 and clock % sampling.hold == 0):
                 rng = sampling.rng
                 if sampling.stream:
                     rng = np.random.default_rng([*sampling.stream, clock // sampling.hold])
-                held = functools.lru_cache(maxsize=None)(functools.partial(draw, rng))
+                held = _HeldNoise(rng)
             yield held
 
     def sample(self, blobs: Blobs, action_mask: Mask, noise: Any) -> np.ndarray:
         centre, scales = blobs
         if noise is None:
             return centre.copy()
-        terms = scales * noise(scales.shape)
+        terms = scales * tracing.call(_HeldNoise.of_shape, noise, scales.shape)
         return centre + terms.reshape(*centre.shape, scales.shape[1] // centre.shape[1]).sum(2)

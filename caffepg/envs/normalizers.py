@@ -15,6 +15,7 @@ CLIP, EPSILON = 10.0, 1e-8
 _LARGEST_SHARE = 1e-3  # of a variance, that an ε may be
 _ROUNDING = 2.0**-48  # A deviation below this share of the mean is the rounding of the sums.
 _LEAST_VARIANCE = 1e-70  # The scale of a smaller variance would not fit into a float32.
+_TINY = 1e-300  # It takes the place of a count of zero.
 
 Allreduce = Callable[[np.ndarray], np.ndarray]  # It sums an array over all processes.
 
@@ -23,7 +24,7 @@ class RunningMeanStd:
     """Keeps a running mean and variance as sums, which can be added across processes.
 
     The sums are of offsets from `origin`, a point near the data, so that they lose no precision
-    when the mean is large.
+    when the mean is large. All arrays change only in place, because recordings refer to them.
     """
 
     def __init__(self, size: int) -> None:
@@ -31,17 +32,20 @@ class RunningMeanStd:
         self.sums = np.zeros((3, size))  # the sums of 1, x − origin and (x − origin)²
         self._merged = self.sums.copy()
 
-    def add(self, rows: np.ndarray) -> None:
-        offsets = rows - self.origin
-        sums = self.sums
-        sums[0] += len(rows)
-        sums[1] += np.add.reduce(offsets)
-        sums[2] += np.add.reduce(offsets * offsets)
+    def add(self, rows: np.ndarray, count: Any = None) -> None:
+        """Add rows. `count` leaves out the rows that equal `origin`, which add nothing else."""
+        offsets = rows - tracing.live(self.origin)
+        sums = tracing.live(self.sums)
+        sums[0] += len(rows) if count is None else count
+        sums[1] += offsets.sum(axis=0)
+        sums[2] += (offsets * offsets).sum(axis=0)
 
     def merge(self, allreduce: Allreduce) -> None:
         """Add the rows that the other processes have added since the last call."""
-        self.sums = self._merged + allreduce(self.sums - self._merged)
-        self._merged = self.sums.copy()
+        sums = tracing.live(self.sums)
+        merged = tracing.live(self._merged)
+        merged += tracing.call(allreduce, sums - merged)
+        sums[...] = merged
 
     @property
     def count(self) -> float:
@@ -54,23 +58,14 @@ class RunningMeanStd:
         The ε of an entry that has been constant grows with the entry's size. If all entries have
         been constant, as in a bandit, all but zeros become 1: only biases learn from zeros.
         """
-        count = self.sums[0, 0]
-        if not count:
-            return self.origin, np.ones_like(self.origin)
-        offset, square = self.sums[1:] / count
-        mean = self.origin + offset
+        sums = tracing.live(self.sums)
+        offset, square = sums[1:] / np.maximum(sums[0], _TINY)
+        mean = tracing.live(self.origin) + offset
         variance = np.abs(square - offset * offset)
-        epsilon: Any = EPSILON
-        if not has_fixed_epsilon and variance.min() < EPSILON / _LARGEST_SHARE:
-            is_constant = variance <= np.maximum((_ROUNDING * mean) ** 2, _LEAST_VARIANCE)
-            if is_constant.all():
-                size = np.maximum(np.abs(mean), 1)
-                return np.where(mean == 0, 0, mean - size), 1 / size
-            of_constant = EPSILON * np.maximum(mean * mean, 1)
-            epsilon = np.where(
-                is_constant, of_constant, np.minimum(_LARGEST_SHARE * variance, EPSILON)
-            )
-        return mean, 1 / np.sqrt(variance + epsilon)
+        scale = 1 / np.sqrt(variance + EPSILON)
+        least = math.inf if has_fixed_epsilon else variance.min()
+        tracing.call(_adjust, mean, scale, variance, least, sums[0, 0])
+        return mean, scale
 
     @staticmethod
     def state_with(mean: Any, variance: Any, count: float) -> dict[str, Any]:
@@ -83,8 +78,26 @@ class RunningMeanStd:
         return {"origin": self.origin.tolist(), "sums": self.sums.tolist()}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self.origin, self.sums = np.array(state["origin"]), np.array(state["sums"])
-        self._merged = self.sums.copy()
+        self.origin[...] = state["origin"]
+        self.sums[...] = self._merged[...] = state["sums"]
+
+
+def _adjust(
+    mean: np.ndarray, scale: np.ndarray, variance: np.ndarray, least: float, count: float
+) -> None:
+    """Change `mean` and `scale` in place, in the rare cases that `mean_and_scale` describes."""
+    if not count:
+        scale.fill(1)
+    elif least < EPSILON / _LARGEST_SHARE:
+        is_constant = variance <= np.maximum((_ROUNDING * mean) ** 2, _LEAST_VARIANCE)
+        if is_constant.all():
+            size = np.maximum(np.abs(mean), 1)
+            mean[...] = np.where(mean == 0, 0, mean - size)
+            scale[...] = 1 / size
+        else:
+            of_constant = EPSILON * np.maximum(mean * mean, 1)
+            of_others = np.minimum(_LARGEST_SHARE * variance, EPSILON)
+            scale[...] = 1 / np.sqrt(variance + np.where(is_constant, of_constant, of_others))
 
 
 class ObservationNormalizer:
@@ -133,7 +146,7 @@ class ObservationNormalizer:
         for name, moments in self._moments.items():
             rows = inputs[name].reshape(len(inputs[name]), -1)
             total = allreduce(rows.sum(0, dtype=float))
-            moments.origin = total / allreduce(np.full(1, float(len(rows))))
+            moments.origin[...] = total / allreduce(np.full(1, float(len(rows))))
 
     def observe(self, inputs: Inputs, skip: list[int]) -> None:
         """Add a batch of observations to the statistics, except for the rows `skip`."""
@@ -204,9 +217,10 @@ class RewardNormalizer:
 
     def observe(self, values: np.ndarray, allreduce: Allreduce) -> None:
         """Add running returns to the statistics, or rewards unless it `needs_returns`."""
-        self.moments.add((values[values != 0] if self.is_linear else values)[:, None])
+        count = (values != 0).astype(float).sum() if self.is_linear else None
+        self.moments.add(values[:, None], count)
         self.moments.merge(allreduce)
-        self._refresh()
+        tracing.call(self._refresh)
 
     def scaled(self, rewards: np.ndarray) -> np.ndarray:
         """Normalise rewards without changing the statistics."""

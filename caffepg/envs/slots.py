@@ -103,9 +103,16 @@ class Slots:
         if self.action_mask is not None:
             self._check_masks(self.action_mask)
 
-    def step(self, raw_actions: np.ndarray) -> tuple[np.ndarray, EpisodeEnds | None]:
-        """Take each slot's action, and start a new episode where one has ended."""
-        slots, commands = self._all, self._commands(raw_actions)
+    def step(
+        self, raw_actions: np.ndarray, commands: Any = None
+    ) -> tuple[np.ndarray, EpisodeEnds | None]:
+        """Take each slot's action, and start a new episode where one has ended.
+
+        `commands` are the actions as the envs take them, if the caller has decoded them.
+        """
+        slots = self._all
+        if commands is None:
+            commands = self._commands(raw_actions)
         if self._finished and self.vec_env.independent:
             slots = [slot for slot in slots if slot not in self._finished]
             commands = [commands[slot] for slot in slots]

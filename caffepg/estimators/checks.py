@@ -5,6 +5,7 @@ Shapes must match exactly, because broadcasting would hide a mistake.
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 from typing import Any
@@ -74,15 +75,23 @@ def is_scalar(value: Any) -> bool:
 
 
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
-    if type(value) is not float and tracing.is_traced(value):
-        return tracing.call(number, name, value, low, high)
-    is_number = type(value) is float or is_scalar(value)
-    if not (is_number and low <= value <= high and math.isfinite(value)):
-        allowed = f"at least {low}" if low > -math.inf else "a finite number"
-        if high < math.inf:
-            allowed = f"between {low} and {high}"
-        raise CaffePGError(f"{name} must be {allowed}, not {value!r:.80}")
-    return float(value)
+    if type(value) is float and low <= value <= high and math.isfinite(value):
+        return value
+    refuse = functools.partial(_refuse_number, name, low, high)
+    if not is_scalar(value):
+        refuse(value)
+    tracing.call(kernels.require_within, value, low, high, refuse)
+    is_float = value.__class__ is float  # A proxy for one says so too.
+    if tracing.is_traced(value) and not is_float:
+        return tracing.call(float, value)
+    return value if is_float else float(value)
+
+
+def _refuse_number(name: str, low: float, high: float, value: Any) -> None:
+    allowed = f"at least {low}" if low > -math.inf else "a finite number"
+    if high < math.inf:
+        allowed = f"between {low} and {high}"
+    raise CaffePGError(f"{name} must be {allowed}, not {value!r:.80}")
 
 
 def fraction(name: str, value: float) -> float:

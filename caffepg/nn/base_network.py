@@ -31,21 +31,28 @@ class ForwardPass:
         outputs: The (rows, values) arrays that it has computed.
         version: The version of the parameters that it has used.
         seed: For layers that draw random numbers, the seed of its first chunk.
-        recording: The recording of `caffepg.jit` that has made it, if any.
-        weights: The sample weights that an agent has last sent back through it, and their scale.
+        recording: The recording of `caffepg.jit` that has run it, if any.
     """
 
     outputs: Inputs
     version = -1
     seed: int | None = None
-    weights: tuple[np.ndarray, float] | None = None
+    recording: object = None
 
     def __init__(self, inputs: Mapping[str, np.ndarray], chunks: Sequence[Chunk]) -> None:
         self.inputs = inputs
         self.chunks = chunks
-        self.recording = tracing.state.tape and tracing.recording()
-        if self.recording:
-            self.inputs, self.chunks = tracing.untraced((inputs, chunks))
+
+    def note_recording(self) -> None:
+        tape = tracing.state.tape
+        if tape is not None:
+            self.recording = tape.recording
+            self.inputs, self.chunks = tracing.untraced((self.inputs, self.chunks))
+
+    def is_recorded_now(self) -> bool:
+        """Return whether no recording is being made, or else whether that has run this pass."""
+        tape = tracing.state.tape
+        return tape is None or self.recording is tape.recording
 
     def reseed(self, chunk: int) -> None:
         assert self.seed is not None
@@ -103,17 +110,16 @@ class BaseNetwork:
 
     def run(self, forward_pass: ForwardPass, net: Net, views: Inputs) -> Inputs:
         """Run a pass in a net that can go back through it, and return copies of the `views`."""
+        inputs = tracing.reference(forward_pass, "inputs")
         parts = []
         for index, (sources, places, _) in enumerate(forward_pass.chunks):
             if forward_pass.seed is not None:
                 tracing.call(forward_pass.reseed, index)
-            net.forward(forward_pass.inputs, sources)
-            parts.append(tracing.call(kernels.read, views, places))
-        outputs = parts[0]
-        if len(parts) > 1:
-            outputs = {name: np.concatenate([part[name] for part in parts]) for name in outputs}
-        forward_pass.outputs = tracing.untraced(outputs)
+            net.forward(inputs, sources)
+            parts.append(tracing.keep(forward_pass, "outputs", kernels.read, views, places))
+        outputs = tracing.keep(forward_pass, "outputs", _joined, parts) if parts[1:] else parts[0]
         tracing.call(self._note_pass, forward_pass, net)
+        forward_pass.note_recording()
         return outputs
 
     def _note_pass(self, forward_pass: ForwardPass, net: Net) -> None:
@@ -162,3 +168,7 @@ class BaseNetwork:
             rows = slice(start, start := start + chunk.size)
             self._go_back(net, {name: array[rows] for name, array in loss_inputs.items()}, chunk)
             yield chunk
+
+
+def _joined(parts: list[Inputs]) -> Inputs:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

@@ -178,6 +178,7 @@ class Network(BaseNetwork):
                 names = tuple(self.views)  # A smaller net is quicker.
                 outputs = dict(zip(names, self.predict(names, arrays, rows)))
                 latest.outputs = tracing.untraced(outputs)
+                latest.note_recording()
             else:
                 outputs = self.run(latest, self.net, self.views)
         for name, array in outputs.items():
@@ -190,7 +191,9 @@ class Network(BaseNetwork):
         spec = self._spec
         if not self._chunks_run:
             params = self.parameters.arrays
-            for cause in initialization.unfilled_layers(spec.graph, params, spec.outputs, "weights"):
+            for cause in initialization.unfilled_layers(
+                spec.graph, params, spec.outputs, "weights"
+            ):
                 log.warning("%s", cause)
         if spec.is_random:
             forward_pass.seed = 7919 * (spec.seed + 104729 * self._run.comm.rank) + self._chunks_run
@@ -221,7 +224,7 @@ class Network(BaseNetwork):
         """
         latest = self._thread.latest
         tape = tracing.state.tape
-        if tape and not (latest and latest.recording is tape.recording):
+        if tape and not (latest and latest.is_recorded_now()):
             return tape.apply(self.backward, (grads, inputs, params), {})  # Its pass may be any.
         with self._lock:
             if latest is None:

@@ -54,6 +54,8 @@ class Optimizer:
         if not (factor or self._warned):
             self._warned = True
             log.warning("the learning rate has fallen to 0; `steps` sets its schedule's length")
+        if self._parameters.deferred:
+            self._parameters.deferred()
         self._allreduce()
         self.solver.step(factor)
         self._parameters.version += 1

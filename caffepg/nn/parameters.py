@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import threading
-from typing import Any, Mapping
+from typing import Any, Callable, Mapping
 
 import numpy as np
 
@@ -35,6 +35,7 @@ class Parameters:
         arrays: A view of each blob, named LAYER.INDEX.
         unique: The same views, but a blob that layers share has only its first name.
         version: The number of times that the values have changed.
+        deferred: A forward pass that has been put off, and has to come before any change.
         lock: Is held while the values change, and while any net computes with them.
     """
 
@@ -43,6 +44,7 @@ class Parameters:
         self.arrays = self.owner.params
         self.unique = {name: self.arrays[name] for name in self.owner.learnable()}
         self.version = self._finite_version = 0
+        self.deferred: Callable[[], Any] | None = None
         self.lock = threading.RLock()
         self.shapes = {name: array.shape for name, array in self.arrays.items()}
         self._borrowed: Params = {}
@@ -53,7 +55,10 @@ class Parameters:
 
     def assign(self, params: Mapping[str, Any]) -> None:
         """Replace the parameters that `params` names: all of them, or after an error none."""
-        for name, array in self.checked(params).items():
+        arrays = self.checked(params)
+        if self.deferred:
+            self.deferred()
+        for name, array in arrays.items():
             self.arrays[name][...] = array
         self.version += 1
 

@@ -19,7 +19,7 @@ def _is_input(value: Any) -> bool:
 
 
 def _is_batch(value: Any) -> bool:
-    return hasattr(type(value), "_kind")
+    return hasattr(type(value), "_recording_key")
 
 
 def described(node: Any) -> Any:
@@ -31,7 +31,7 @@ def described(node: Any) -> Any:
     if _is_input(node):
         return (node.dtype, node.shape, node.strides) if type(node) is np.ndarray else type(node)
     if _is_batch(node):
-        return node._kind()  # noqa: SLF001
+        return node._recording_key  # noqa: SLF001
     return (type(node), repr(node)) if isinstance(node, PLAIN_VALUES) else id(node)
 
 
@@ -64,16 +64,16 @@ def traced(tape: Tape, node: Any, register: Any) -> Any:
     if _is_batch(node):
         tape.let_vary(node, register)
         if guards:
-            kind = type(node)._kind  # noqa: SLF001
-            guards.expect(guards.call(kind, register), kind(node), by_value=True)
+            key = guards.call(getattr, register, "_recording_key")
+            guards.expect(key, described(node), by_value=True)
         return node
     if not _is_input(node):
         if guards:
             guards.expect(register, node)
         return tape.traced(node) if type(node) is np.random.Generator else node
     if not guards:
-        return tape.input(node)
+        return tape.input(node, None)
     is_array = type(node) is np.ndarray
-    proxy = tape.input(copy_with_layout(node) if is_array else node)
+    proxy = tape.input(copy_with_layout(node) if is_array else node, register)
     (guards.load if is_array else guards.store)(register, proxy.array)
     return proxy

@@ -69,8 +69,18 @@ def jit(function: Function) -> Function:
     return cast(Function, _wrapped(inner, inner.__code__.co_varnames[:1] == ("self",)))
 
 
-def _wrapped(function: Callable[..., Any], is_method: bool) -> Callable[..., Any]:
-    recordings = Recordings(function, is_method)
+def jit_part(method: Function) -> Function:
+    """Do what `jit` does for a method of caffepg's own, whose object and arguments are not read.
+
+    Such a method tells the recording itself what can change, through caffepg/tracing.py.
+    """
+    return cast(Function, _wrapped(method, is_method=True, is_own=True))
+
+
+def _wrapped(
+    function: Callable[..., Any], is_method: bool, is_own: bool = False
+) -> Callable[..., Any]:
+    recordings = Recordings(function, is_method, is_own)
 
     @functools.wraps(function)
     def wrapper(*given: Any, **named: Any) -> Any:
@@ -125,14 +135,15 @@ class Cache:
 class Recordings:
     """Makes the recordings of one function."""
 
-    def __init__(self, function: Callable[..., Any], is_method: bool) -> None:
+    def __init__(self, function: Callable[..., Any], is_method: bool, is_own: bool) -> None:
         self._function = function
+        self._is_own = is_own
         self._is_method = is_method
         self._has_warned = False
         self.by_owner: dict[int | None, Cache] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Recordings, (self._function, self._is_method)
+        return Recordings, (self._function, self._is_method, self._is_own)
 
     def cache_for(self, given: tuple[Any, ...]) -> Cache:
         """Return the cache for a call. An object's recordings must not keep the object alive."""
@@ -164,7 +175,9 @@ class Recordings:
             return function(*given, **named)
 
         cache.spent = max(cache.spent, cache.calls) + _COST_OF_LOOKING
-        reads = Reads(function, arguments.objects((given, named)))
+        reads = Reads()
+        if not self._is_own:
+            reads.find(function, arguments.objects((given, named)))
         if reads.problems or "raise" in np.geterr().values():
             self._give_up(cache, next(iter(reads.problems), None))
             return function(*given, **named)
@@ -178,6 +191,8 @@ class Recordings:
 
     def _observed(self, cache: Cache, reads: Reads, run: Callable[[], Any]) -> Any:
         """Run the function, and give up if it has an effect that a replay would not have."""
+        if self._is_own:
+            return run()
         before = _global_random_state()
         result = run()
         for guard in reads.guards:
@@ -211,9 +226,7 @@ class Recordings:
                 operand = None if tape.problem else tape.returned(result)
             finally:
                 tracing.state.tape = None
-        result = real(result)
-        if program:
-            result = tree.mapped(lambda x: x.copy("K") if type(x) is np.ndarray else x, result)
+        result = _detached(result) if program else real(result)
         del inputs
         if tape.has_live_proxies() and not tape.problem:
             gc.collect()
@@ -269,6 +282,13 @@ class Recordings:
                 "%s, line %d: %s runs plain, because it %s",
                 *(problem.file, problem.line, self._function.__name__, problem.cause),
             )
+
+
+def _detached(result: Any) -> Any:
+    """Return a result whose arrays the replays will not overwrite."""
+    result = real(result)
+    copies = {id(x): x.copy("K") for x in tree.leaves(result) if type(x) is np.ndarray}
+    return tree.mapped(lambda leaf: copies.get(id(leaf), leaf), result)
 
 
 @contextlib.contextmanager

@@ -71,10 +71,11 @@ def lowered(
     if function is np.where and len(arguments) == 3:
         return _where(steps, arguments, result)
     if function is operator.setitem:
-        index = arguments[1] if type(arguments[1]) is tuple else arguments[1:2]
+        index = arguments[1] if type(arguments[1]) is tuple else (arguments[1],)
         is_view = all(type(x) in (int, slice) for x in index if x is not Ellipsis)
-        view = is_view and result[tuple(index) if Ellipsis in index else (*index, ...)]
-        return is_view and _assignment(steps, arguments[2], view)
+        if not is_view:
+            return False
+        return _assignment(steps, arguments[2], result[index if ... in index else (*index, ...)])
     if function is np.copy and type(arguments[0]) is np.ndarray:
         return copied(steps, arguments[0], result)
     if not arguments or type(arguments[0]) is not Traced or not _is_numpys(function, arguments[0]):
@@ -82,6 +83,8 @@ def lowered(
     if name in ("copy", "astype") or (name == "item" and result.size == arguments[0].size):
         source = arguments[0].array
         return _is_supported(source) and copied(steps, source.reshape(result.shape), result)
+    if name == "take" and len(arguments) == 3 and named.keys() <= {"out", "mode"}:
+        return _rows(steps, arguments[0].array, *arguments[1:], result)
     if name in _REDUCTIONS and len(arguments) <= 2 and named.keys() <= {"axis", "keepdims"}:
         axis = arguments[1] if arguments[1:] else named.get("axis")
         return _reduction(steps, name, arguments[0].array, axis, result)
@@ -187,9 +190,21 @@ def _assignment(steps: Steps, values: Any, view: Any) -> bool:
     if not (isinstance(values, (np.ndarray, np.generic, float)) and _is_supported(view)):
         return False
     source = values.array if type(values) is Traced else np.asarray(values)
+    if _is_same_view(source, view):  # This is the end of `x[index] += y`.
+        return True
     if not _is_supported(source) or source.ndim > view.ndim or np.may_share_memory(source, view):
         return False
     return copied(steps, source, view)
+
+
+def _rows(steps: Steps, array: np.ndarray, rows: Any, axis: Any, out: np.ndarray) -> bool:
+    """Add the copy of some constant rows, if they follow each other."""
+    if type(rows) is not np.ndarray or rows.ndim != 1 or axis != 0 or not _is_supported(array):
+        return False
+    first = int(rows[0])
+    source = array[first : first + len(rows)]
+    is_block = first >= 0 and len(source) == len(rows) and (np.diff(rows) == 1).all()
+    return bool(is_block) and not np.may_share_memory(array, out) and copied(steps, source, out)
 
 
 def _reduction(steps: Steps, name: str, array: np.ndarray, axis: Any, out: np.ndarray) -> bool:
@@ -214,10 +229,10 @@ def _reduction(steps: Steps, name: str, array: np.ndarray, axis: Any, out: np.nd
     is_in_turn = terms.shape[2] > 1 or count < (_PAIRWISE if ufunc is np.add else 3)
     order = (1, 0, 2) if is_in_turn else (0, 2, 1)  # The other order reduces in the inner loop.
     arrays = [x.transpose(order) for x in (total, terms, total)]
-    index = ufunc.types.index("{0}{0}->{0}".format(out.dtype.char))
+    index = ufunc.types.index(f"{out.dtype.char}{out.dtype.char}->{out.dtype.char}")
     _add_loop(steps, ufunc, index, arrays, arrays[1].shape, fixed_axis=order.index(1))
     if name == "mean":
-        index = np.true_divide.types.index("{0}{0}->{0}".format(out.dtype.char))
+        index = np.true_divide.types.index(f"{out.dtype.char}{out.dtype.char}->{out.dtype.char}")
         _add_loop(steps, np.true_divide, index, [out, np.array(count, out.dtype), out], out.shape)
     return True
 

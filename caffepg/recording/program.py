@@ -10,7 +10,7 @@ from typing import Any, Callable, Sequence
 
 import numpy as np
 
-CALL, IS, EQUALS, LOCK, LOAD, STORE, LOOP = range(7)
+CALL, IS, EQUALS, LOCK, LOAD, STORE, LOOP, COPY, TUPLE, DICT = range(10)
 PLAIN_VALUES = (bool, int, float, complex, str, bytes, range, slice, np.generic, type(None))
 
 
@@ -33,8 +33,21 @@ class Steps:
 
     def call(self, function: Any, *arguments: Any) -> Register:
         """Call a Python object, and return the register that then has the result."""
+        return self._with_result(CALL, function, *arguments)
+
+    def copy(self, array: np.ndarray) -> Register:
+        """Make a new copy of a contiguous array."""
+        return self._with_result(COPY, array)
+
+    def container(self, keys: Sequence[Any] | None, items: Sequence[Any]) -> Register:
+        """Make a dict, or without keys a tuple."""
+        if keys is None:
+            return self._with_result(TUPLE, *items)
+        return self._with_result(DICT, *(x for pair in zip(keys, items) for x in pair))
+
+    def _with_result(self, kind: int, *operands: Any) -> Register:
         result = self.number(None)
-        self.steps.append((CALL, result, *map(self.number, (function, *arguments))))
+        self.steps.append((kind, result, *map(self.number, operands)))
         return Register(result)
 
     def expect(self, found: Register, expected: Any, by_value: bool = False) -> None:
@@ -63,7 +76,9 @@ class Steps:
         strides: Sequence[Sequence[int]],
     ) -> None:
         """Run an inner loop along the last axis of `shape`, for each place on the other axes."""
-        self.steps.append((LOOP, function, index, tuple(arrays), tuple(shape), *map(tuple, strides)))
+        self.steps.append(
+            (LOOP, function, index, tuple(arrays), tuple(shape), *map(tuple, strides))
+        )
 
     def number(self, operand: Any) -> int:
         """Return the number of a register, or of a new one that holds a constant."""

@@ -105,7 +105,7 @@ class Reads:
         params: The dicts of arrays that it may use. Only caffepg's objects may be given these.
     """
 
-    def __init__(self, function: Callable[..., Any], objects: Iterable[Any]) -> None:
+    def __init__(self) -> None:
         self.guards: list[Guard] = []
         self.problems: list[Problem] = []
         self.ours: list[Any] = []
@@ -113,6 +113,8 @@ class Reads:
         self._names: dict[str, Place] = {}
         self._seen: dict[tuple[int, bool], Any] = {}
         self._objects: list[tuple[Any, bool, set[str]]] = []
+
+    def find(self, function: Callable[..., Any], objects: Iterable[Any]) -> None:
         place = (function.__code__.co_filename, function.__code__.co_firstlineno)
         self._names.update(dict.fromkeys(_SPECIAL_METHODS, place))
         for value in (function, *objects):
@@ -193,7 +195,9 @@ class Reads:
         self._visit(defaults, place, varies)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
             if cell != types.CellType():  # The variable has a value.
-                self._follow(code.variables.get(name, place), varies, getattr, cell, "cell_contents")
+                self._follow(
+                    code.variables.get(name, place), varies, getattr, cell, "cell_contents"
+                )
         for name in code.variables.keys() - function.__code__.co_freevars:
             value = function.__globals__.get(name)
             home = getattr(value, "__module__", module) if callable(value) else module

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import operator
 import sys
@@ -52,6 +53,8 @@ class Tape:
         self._proxies: list[tuple[weakref.ref[Any], tuple[str, int]]] = []
         self.recording = object()  # The proxies must not keep the tape alive.
         self._varying: dict[int, Register | None] = {}
+        self._arguments: dict[int, Register | None] = {}
+        self._copies: dict[int, Any] = {}
         self._referenced: list[Any] = []  # No other object may get the id of one of these.
         self._read_only: list[np.ndarray] = []
         self._bytes = 0
@@ -70,10 +73,11 @@ class Tape:
 
     # What the function is given
 
-    def input(self, value: Any) -> Traced:
+    def input(self, value: Any, register: Register | None) -> Traced:
         """Return the proxy for an array or a number that the function may not change."""
         proxy = self._proxy(value)
         self._read_only.append(proxy.array)
+        self._arguments[proxy.number] = register
         return proxy
 
     def let_vary(self, batch: Any, register: Register | None) -> None:
@@ -85,13 +89,20 @@ class Tape:
 
     # The functions of caffepg/tracing.py
 
-    def call(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    def call(
+        self, function: Callable[..., Any], arguments: Sequence[Any], place: Any = None
+    ) -> Any:
+        """`place` has an object and the name of the attribute that gets the result."""
         result = self.run(function, arguments, {})
+        if place:
+            setattr(*place, result)
         if self.problem:
             return result
         given = tree.leaves(arguments)
         self._note(function, [x for x in given if self._is_ours(x) or isinstance(x, PLAIN_VALUES)])
         register = self._add_call(function, arguments, {})
+        if place:
+            self._add_call(setattr, (*place, register), {})
         return self._results(result, register, lambda x: self._proxy(self._own(x)))
 
     def live(self, array: np.ndarray) -> Any:
@@ -110,13 +121,19 @@ class Tape:
         value = getattr(owner, name)
         if self.problem or value is None or type(value) is Traced:
             return value
-        value = self.call(getattr, (owner, name))
-        self._read_only += [proxy.array for proxy in tree.leaves(value)]
-        return value
+        return self.call(getattr, (owner, name))
+
+    def fresh(self, values: Any) -> Any:
+        copies = tree.mapped(copy.copy, real(values))
+        if self.program and not self.problem:
+            self._copies = {}
+            self._varying[id(copies)] = self._operand(values, copies=True)
+            self._referenced.append(copies)
+        return copies
 
     def reference(self, owner: Any, name: str) -> Any:
         value = getattr(owner, name)
-        if value is not None:
+        if not (value is None or self.varies(value)):
             self._varying[id(value)] = self._add_call(getattr, (owner, name), {})
             self._referenced.append(value)
         return value
@@ -214,15 +231,30 @@ class Tape:
             get, keys = found
             children = [self._operand(get(node, key), copies) for key in keys]
             if copies or any(type(child) is Register for child in children):
+                if type(node) in (tuple, dict):
+                    return body.container(keys if type(node) is dict else None, children)
                 like = tree.rebuilt(node, *[None] * len(keys))
                 return body.call(tree.rebuilt, like, *children)
             return real(node)
         if self._is_ours(node) and not isinstance(node.value, np.ndarray):
             is_numpys = isinstance(node.value, np.generic)
-            return body.call(node.array.__getitem__, ()) if is_numpys else body.call(node.array.item)
+            if node.number in self._arguments:
+                return self._arguments[node.number]
+            return (
+                body.call(node.array.__getitem__, ()) if is_numpys else body.call(node.array.item)
+            )
+        if copies and self._is_ours(node):  # The plain function too gives one array each time.
+            if node.number not in self._copies:
+                self._copies[node.number] = self._copy(node.value)
+            return self._copies[node.number]
         if copies and isinstance(node, np.ndarray):
-            return body.call(real(self._frozen(node)).copy, "K")
+            return self._copy(self._frozen(node))
         return real(node)
+
+    def _copy(self, array: np.ndarray) -> Register:
+        assert self.program
+        body = self.program.body
+        return body.copy(array) if array.flags.c_contiguous else body.call(array.copy, "K")
 
     def _results(self, node: Any, register: Any, wrap: Callable[[Any], Traced]) -> Any:
         """Return a call's result with proxies, whose arrays each replay fills from `register`."""
@@ -250,6 +282,7 @@ class Tape:
         leaves = tree.leaves(result)
         self._check(leaves, [])
         self._note(self.returned, [self._frozen(leaf) for leaf in leaves])
+        self._copies = dict(self._arguments)
         return self._operand(result, copies=True) if self.program else None
 
     def check_leaks(self) -> None:

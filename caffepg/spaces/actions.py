@@ -17,7 +17,7 @@ from typing import Any, Sequence
 import numpy as np
 from gymnasium import spaces
 
-from caffepg import kernels, limits, tracing
+from caffepg import limits, tracing
 from caffepg.errors import CaffePGError
 from caffepg.estimators.checks import floats
 from caffepg.spaces.structure import choices
@@ -123,7 +123,7 @@ class BoxActions:
     def decode(self, raw: np.ndarray) -> np.ndarray:
         if self.squash:
             raw = self.low + (np.tanh(raw) + 1) * self._half_range
-        bounded = kernels.clip(raw, self.low, self.high)
+        bounded = np.minimum(np.maximum(raw, self.low), self.high)
         if self._is_plain and bounded.itemsize == 4:
             return bounded
         return bounded.reshape(len(raw), *self.space.shape).astype(self.space.dtype, copy=False)

@@ -36,6 +36,13 @@ Owned AllFinite(Arguments given) {
 
 Owned RequireFinite(Arguments given) { return AllFinite(given).get() == Py_True ? None() : nullptr; }
 
+Owned RequireWithin(Arguments given) {
+  if (!PyFloat_Check(given[0])) return nullptr;
+  const double value = Number(given[0]);
+  const double low = PyFloat_AsDouble(given[1]), high = PyFloat_AsDouble(given[2]);
+  return low <= value && value <= high && std::isfinite(value) ? None() : nullptr;
+}
+
 // Copies a float32 or float64 array with this shape, and returns whether `from` was one.
 bool CopyAsSingles(PyObject* from, const npy_intp* shape, int axes, float* to) {
   const auto copy = [&](auto table) {
@@ -201,7 +208,7 @@ Owned Standardize(Arguments given) {
     const Owned sums(PyObject_CallFunction(given[1], "ddd", count, total, squares));
     if (!sums || !PyArg_Parse(sums.get(), "(ddd)", &count, &total, &squares)) return nullptr;
   }
-  if (!std::isfinite(squares)) return None();
+  if (!std::isfinite(squares)) return nullptr;  // All ranks then add up again, and all refuse.
   if (count < 2) return result;
   const double centre = total / count;
   const double deviation = std::sqrt(std::max(squares - total * centre, 0.0) / (count - 1));
@@ -285,37 +292,6 @@ Owned Best(Arguments given) {
   return result;
 }
 
-Owned Gaussian(Arguments given) {
-  if (!std::all_of(given, given + 3, Holds<float>)) return nullptr;
-  const Table<float> mean(given[0]), log_std(given[1]), noise(given[2]);
-  Require(mean.HasShapeOf(log_std) && mean.HasShapeOf(noise));
-  Owned result = NewLike<float>(mean, mean.rows);
-  const Table<float> sample(result.get());
-  for (npy_intp j = 0; j < mean.width; ++j) {
-    float deviation;  // In most nets it is the same for all rows.
-    for (npy_intp i = 0; i < mean.rows; ++i) {
-      if (i == 0 || log_std[i][j] != log_std[i - 1][j]) deviation = std::exp(double(log_std[i][j]));
-      sample[i][j] = mean[i][j] + deviation * noise[i][j];
-    }
-  }
-  return result;
-}
-
-Owned Clip(Arguments given) {
-  if (!std::all_of(given, given + 3, Holds<float>)) return nullptr;
-  const Table<float> values(given[0]), low(given[1]), high(given[2]);
-  Require(values.axes == 2 && low.axes == 1 && high.axes == 1);
-  Require(low.rows == values.width && high.rows == values.width);
-  Owned result = NewLike<float>(values, values.rows);
-  const Table<float> clipped(result.get());
-  for (npy_intp i = 0; i < values.rows; ++i) {
-    for (npy_intp j = 0; j < values.width; ++j) {  // In this order of arguments, NaN passes.
-      clipped[i][j] = std::min(std::max(values[i][j], low.data[j]), high.data[j]);
-    }
-  }
-  return result;
-}
-
 // Copies an array of the column's own type and shape, and returns whether `values` was one.
 bool StoreOne(PyObject* column, PyObject* values, npy_intp step) {
   if (!IsPlain(values)) return false;
@@ -328,6 +304,26 @@ bool StoreOne(PyObject* column, PyObject* values, npy_intp step) {
   const npy_intp bytes = PyArray_NBYTES(from);
   std::memcpy(PyArray_BYTES(to) + step * bytes, PyArray_BYTES(from), bytes);
   return true;
+}
+
+Owned Append(Arguments given) {
+  const npy_intp first = Count(given[2]);
+  bool fits = true;
+  for (const bool is_checked : {false, true}) {
+    ForItems(given[1], [&](PyObject* key, PyObject* rows) {
+      PyObject* column = Item(given[0], key);
+      PyArrayObject *to = AsArray(column), *from = AsArray(rows);
+      fits = fits && IsPlain(column) && IsPlain(rows) && PyArray_ISNUMBER(to) &&
+             PyArray_TYPE(to) == PyArray_TYPE(from) &&
+             first + PyArray_DIM(from, 0) <= PyArray_DIM(to, 0) &&
+             PyArray_NBYTES(from) == PyArray_DIM(from, 0) * PyArray_STRIDE(to, 0);
+      if (!is_checked) return;
+      char* target = PyArray_BYTES(to) + first * PyArray_STRIDE(to, 0);
+      std::memcpy(target, PyArray_BYTES(from), PyArray_NBYTES(from));
+    });
+    if (!fits) return nullptr;
+  }
+  return Own(PyBool_FromLong(true));
 }
 
 Owned Store(Arguments given) {
@@ -367,6 +363,7 @@ PyMethodDef Define(const char* name) {
 PyMethodDef definitions[] = {
     Define<AllFinite, 1>("all_finite"),
     Define<RequireFinite, 3>("require_finite"),
+    Define<RequireWithin, 4>("require_within"),
     Define<FiniteCopy, 2>("finite_copy"),
     Define<FiniteNumbers, 2>("finite_numbers"),
     Define<Feed, 3>("feed"),
@@ -378,8 +375,7 @@ PyMethodDef definitions[] = {
     Define<Interpolate, 3>("interpolate"),
     Define<Integers, 3>("integers"),
     Define<Best, 4>("best"),
-    Define<Gaussian, 3>("gaussian"),
-    Define<Clip, 3>("clip"),
+    Define<Append, 3>("append"),
     Define<Store, 3>("store"),
 };
 

@@ -27,6 +27,9 @@ enum Kind {
   kLoad,    // A guard: copies an array to one with the same dtype, shape and strides.
   kStore,   // Copies an array or a number to an array.
   kLoop,    // Runs an inner loop over arrays at fixed addresses.
+  kCopy,    // Sets a register to a new copy of a contiguous array.
+  kTuple,   // Sets a register to a tuple of the others.
+  kDict,    // Sets a register to a dict of the others, which are keys and values in turn.
 };
 
 // The loops that numpy does not offer as ufuncs. They have the signature of its own.
@@ -125,7 +128,7 @@ class Program {
       step.first = numbers_.size();
       step.count = PyTuple_GET_SIZE(given) - 1;
       for (int i = 1; i <= step.count; ++i) numbers_.push_back(Integer(given, i));
-      operands_.resize(std::max<size_t>(operands_.size(), step.count));
+      operands_.resize(std::max<size_t>(operands_.size(), step.count + 1));
       return steps_.push_back(step);
     }
     PyObject *function = PyTuple_GET_ITEM(given, 1), *arrays = PyTuple_GET_ITEM(given, 3);
@@ -165,13 +168,28 @@ class Program {
       releases_.push_back(one);
       return true;
     }
-    PyObject* other = registers_[numbers[1]];
+    const int count = step.count - 1;
+    for (int i = 0; i < count; ++i) operands_[i] = registers_[numbers[i + 1]];
+    PyObject* other = operands_[0];
     switch (step.kind) {
       case kCall:
-        for (int i = 2; i < step.count; ++i) operands_[i - 2] = registers_[numbers[i]];
-        one = PyObject_Vectorcall(other, operands_.data(), step.count - 2, nullptr);
-        if (one) results_.push_back(one);
-        return one;
+        return Set(one, PyObject_Vectorcall(other, &operands_[1], count - 1, nullptr));
+      case kCopy:
+        return Set(one, PyArray_NewLikeArray(AsArray(other), NPY_CORDER, nullptr, 0)) &&
+               Assign(other, AsArray(one));
+      case kTuple:
+        if (!Set(one, PyTuple_New(count))) return false;
+        for (int i = 0; i < count; ++i) {
+          Py_INCREF(operands_[i]);
+          PyTuple_SET_ITEM(one, i, operands_[i]);
+        }
+        return true;
+      case kDict:
+        if (!Set(one, PyDict_New())) return false;
+        for (int i = 0; i < count; i += 2) {
+          if (PyDict_SetItem(one, operands_[i], operands_[i + 1]) < 0) return false;
+        }
+        return true;
       case kIs:
         return one == other;
       case kEquals:
@@ -181,6 +199,11 @@ class Program {
       default:
         return Assign(one, AsArray(other));
     }
+  }
+
+  bool Set(PyObject*& target, PyObject* result) {
+    if (result) results_.push_back(result);
+    return (target = result);
   }
 
   static void Iterate(const Step& step, const Axis* axis, int axes, char* const* start) {
