@@ -53,7 +53,7 @@ class Actor:
             observes: Whether to add the observations to the statistics of a normaliser.
 
         Returns:
-            The step as a `RolloutBuffer` stores it, and the actions for the env if they are in a Box.
+            The step as a `RolloutBuffer` stores it, and the env's actions if they are in a Box.
         """
         model = self._model
         row: dict[Any, np.ndarray] = dict(inputs)

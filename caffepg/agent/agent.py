@@ -170,7 +170,6 @@ class Agent(BaseAgent):
 
     # Data
 
-    @takes_turns
     def collect(
         self,
         n_steps: int | None = None,
@@ -201,24 +200,12 @@ class Agent(BaseAgent):
             CaffePGError: An argument is wrong, the env breaks its contract, or an update has made
                 the parameters NaN.
         """
-        self._require_open()
-        model = self.model
         if n_steps is not None:
             n_steps = whole_number("n_steps", n_steps, at_least=1)
-        exploration = _exploration(model, epsilon, action_noise, noise_std)
+        exploration = _exploration(self.model, epsilon, action_noise, noise_std)
         keys = _INFO_KEYS.convert(info_keys) if info_keys else ()
-        model.parameters.check_finite()
-        if self._before_rollout:
-            self._before_rollout(n_steps)
-            self._before_rollout = None
-        self._stats.read_schedules()
-        model.follow_schedules(self._settings, self._stats.remaining)
-        rollout, ended, *of_infos = self._collector.collect(n_steps, exploration, keys)
-        for of_rank in self._comm.allgather((len(rollout), ended, *of_infos), "rollout"):
-            self._stats.add(*of_rank)
-        if self._advisor and not self._advisor.is_done:
-            self._advisor.see(rollout, ended)
-        return rollout
+        with self._lock:
+            return self._collect(n_steps, exploration, keys)
 
     @takes_turns
     def samples(self, obs: Any, actions: Any, action_mask: Any = None) -> Samples:

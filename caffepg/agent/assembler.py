@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Mapping, Sequence
 
 import numpy as np
@@ -10,7 +11,14 @@ from caffepg import tracing
 from caffepg.agent.model import Model
 from caffepg.comm import Comm
 from caffepg.config.settings import AgentSettings
-from caffepg.data.rollout import Layout, Rollout, RolloutBuffer, gathered, layout_without_ends
+from caffepg.data.rollout import (
+    Layout,
+    Piece,
+    Rollout,
+    RolloutBuffer,
+    gathered,
+    layout_without_ends,
+)
 from caffepg.distributions.base import Mask
 from caffepg.envs.normalizers import RewardNormalizer
 from caffepg.errors import CaffePGError, unknown
@@ -50,20 +58,21 @@ class Assembler:
             action_mask: The actions that the slots may take then.
             discounted: Each slot's discounted return so far, which this brings up to date.
         """
+        columns = buffer.columns
         if buffer.is_regular and buffer.steps <= _FEW_STEPS:
-            found = self._regular_fields(
-                buffer.columns, buffer.steps, inputs, action_mask, discounted
-            )
+            found = self._regular_fields(columns, buffer.steps, inputs, action_mask, discounted)
+            pieces = _regular_pieces(buffer.steps, len(discounted))
         else:
-            tails = buffer.final_observations()
-            found = self._fields(
-                buffer.columns, buffer.layout(), tails, inputs, action_mask, discounted
-            )
+            layout = buffer.layout()
+            finals = buffer.final_observations()
+            found = self._fields(columns, layout, finals, inputs, action_mask, discounted)
+            pieces = layout.pieces()
         fields, own_rewards, carried = found
         if carried is not None:
             discounted[...] = carried
-        self.publish_reward_factor()
-        rollout = Rollout(self._model.codecs, **fields)
+        if self.reward_normalizer:
+            self.publish_reward_factor()
+        rollout = Rollout(self._model.codecs, **fields, pieces=pieces)
         if self._settings.part_rewards:
             rollout.part_rewards = self._part_rewards(rollout)
         return rollout, own_rewards
@@ -136,6 +145,11 @@ class Assembler:
     def publish_reward_factor(self) -> None:
         if self.reward_normalizer and self.reward_normalizer.is_linear:
             self._model.reward_factor = self.reward_normalizer.factor
+
+
+@functools.lru_cache(maxsize=4)
+def _regular_pieces(steps: int, slots: int) -> list[Piece]:
+    return layout_without_ends(steps, slots).pieces()
 
 
 def _check_part_rewards(settings: AgentSettings, parts: Sequence[str]) -> None:

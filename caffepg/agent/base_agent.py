@@ -24,6 +24,8 @@ from caffepg.backend.prototxt.graph import Graph
 from caffepg.backend.prototxt.python_layers import as_written
 from caffepg.data.episodes import EpisodeStats
 from caffepg.data.replay import ReplayBuffer, ReplayContext
+from caffepg.data.rollout import Rollout
+from caffepg.distributions.exploration import Exploration
 from caffepg.envs import global_random
 from caffepg.envs.vec_env import VecEnv
 from caffepg.errors import CaffePGError, log
@@ -101,6 +103,24 @@ class BaseAgent:
     def _require_open(self) -> None:
         if tracing.watch(self, "_is_closed"):
             raise CaffePGError("this agent is closed; only its policy can still be used")
+
+    def _collect(
+        self, n_steps: int | None, exploration: Exploration, info_keys: Sequence[str]
+    ) -> Rollout:
+        self._require_open()
+        stats = self._stats
+        self.model.parameters.check_finite()
+        if self._before_rollout:
+            self._before_rollout(n_steps)
+            self._before_rollout = None
+        stats.read_schedules()
+        self.model.follow_schedules(self._settings, stats.remaining)
+        rollout, *episodes = self._collector.collect(n_steps, exploration, info_keys)
+        for of_rank in self._comm.allgather((len(rollout.next_row), *episodes), "rollout"):
+            stats.add(*of_rank)
+        if self._advisor and not self._advisor.is_done:
+            self._advisor.see(rollout, episodes[0])
+        return rollout
 
     def _replay_buffer(self, capacity: int, renormalize: bool | None) -> ReplayBuffer:
         if self.model.recurrent_state:

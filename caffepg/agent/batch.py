@@ -303,7 +303,8 @@ class Batch:
             self._epoch.require_open()
             learner.backpropagate(forward_pass, masks)
         has_only_grads = terms is None and errors is None and grads is not None
-        record = (terms, weights, None if has_only_grads else self.entropies, errors)
+        has_entropies = learner.model.distribution.is_stochastic and not has_only_grads
+        record = (terms, weights, self._output(heads.ENTROPY) if has_entropies else None, errors)
         tracing.call(_note_backward, learner, forward_pass, tracing.fresh(record), scale)
 
     def _checked_weights(self, given: ArrayLike) -> tuple[np.ndarray, np.ndarray]:

@@ -64,6 +64,7 @@ class Collector:
         self._rng = np.random.default_rng([settings.seed, 1, comm.rank])
         self._row_bytes = model.observations.row_bytes + 8 * model.actions.width
         self._row_bytes += 4 * model.recurrent_state.size
+        self._checked_steps = 0
         self._check_size(settings.steps_per_rollout() or 1)
         if settings.slots_per_group() > 1 and not vec_env.seeds_each:
             raise CaffePGError(
@@ -87,6 +88,7 @@ class Collector:
         self._actor = Actor(model, vec_env.size, self._rng)
         self._assembler = Assembler(model, settings, normalize_reward, comm)
         self.reward_normalizer = self._assembler.reward_normalizer
+        self._buffer: RolloutBuffer | None = None
         self._groups_checked = settings.slots_per_group() == 1
 
     def collect(
@@ -110,7 +112,7 @@ class Collector:
             self._check_size(n_steps)
             self._continue_episodes()
 
-        buffer = RolloutBuffer(slots.size, n_steps or _FIRST_CAPACITY)
+        buffer = self._empty_buffer(n_steps, info_keys)
         keys = info_keys
         if self._settings.part_rewards:
             keys = list(dict.fromkeys([*info_keys, *self._settings.part_rewards.values()]))
@@ -147,6 +149,17 @@ class Collector:
         self._note_lengths(ended, buffer.ends)
         rollout.episode_returns = np.array([episode.total for episode in ended])
         return (rollout, ended, *self._read_final_infos(buffer.ends, ended))
+
+    def _empty_buffer(self, n_steps: int | None, info_keys: Sequence[str]) -> RolloutBuffer:
+        """Return the last rollout's buffer if it can serve again, as those of short ones can."""
+        buffer = self._buffer
+        is_alike = buffer and buffer.steps == n_steps and not info_keys
+        if buffer and is_alike and buffer.columns and buffer.is_regular:
+            buffer.steps = 0
+        else:
+            buffer = RolloutBuffer(self._size, n_steps or _FIRST_CAPACITY)
+        self._buffer = None if info_keys else buffer
+        return buffer
 
     def _note_lengths(self, ended: list[Episode], all_ends: list[EpisodeEnds]) -> None:
         """Tell the model how long episodes get, so that no evaluation cuts such episodes off."""
@@ -248,7 +261,9 @@ class Collector:
             yield next(noise)
 
     def _check_size(self, steps: int) -> None:
-        check_rollout_size(steps, self._size, self._row_bytes)
+        if steps > self._checked_steps:
+            check_rollout_size(steps, self._size, self._row_bytes)
+            self._checked_steps = steps
 
     def _check_groups(self) -> None:
         if not self._groups_checked:

@@ -106,7 +106,7 @@ class Learner:
         inputs.update(model.distribution.head_inputs(actions, action_mask))
         if model.recurrent_state and isinstance(samples, Rollout):
             cont = inputs[recurrent.CONT] = np.ones(len(samples), np.float32)
-            cont[samples.starts[samples.from_start]] = 0
+            cont[samples.starts[np.array(samples.from_start, bool)]] = 0
         return inputs
 
     def take_metrics(self) -> dict[str, float]:

@@ -135,12 +135,13 @@ class PPO(caffepg.Algorithm):
         """Learn from one batch, and return its log-probabilities, ratios and advantages."""
         if self.settings.normalize_advantage:
             advantages = agent.standardized(advantages)
-        ratio = np.exp(batch.log_probs - old_log_probs)
+        log_probs = batch.log_probs
+        ratio = np.exp(log_probs - old_log_probs)
         if not only_measures:
             weights = estimators.ppo_weights(ratio, advantages, clip_range=clip_range)
             batch.backward(weights, targets, vf_coef, ent_coef)
             agent.step()
-        return batch.log_probs, ratio, advantages
+        return log_probs, ratio, advantages
 
     def state(self) -> dict[str, Any]:
         return {"target_critic": self.target_critic}

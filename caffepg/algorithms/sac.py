@@ -111,7 +111,8 @@ class SAC(caffepg.Algorithm):
         # The temperature. Its net learns log α.
         alpha = s.ent_coef
         if isinstance(alpha, str):
-            alpha = np.exp(self.temperature.forward({"zero": ZERO})["scalar"], dtype=float).item()
+            log_alpha = self.temperature.forward({"zero": ZERO})["scalar"]
+            alpha = np.exp(log_alpha.astype(float)).item()
             target = -actions.shape[1] if isinstance(s.target_entropy, str) else s.target_entropy
             self.temperature.backward({"scalar": entropy[:, None] - target})
             self.temperature.step()

@@ -22,7 +22,8 @@ def trace_of(inputs: Inputs, start: int, stop: int) -> np.ndarray:
     """Return some rows of small float inputs as they are, and otherwise a checksum of each row."""
     first = next(iter(inputs.values()))
     if len(inputs) == 1 and first.itemsize > 1 and first.size <= _TRACED_VALUES * len(first):
-        return first[start:stop].reshape(stop - start, -1).copy()
+        rows = first[start:stop].copy()
+        return rows if rows.ndim == 2 else rows.reshape(stop - start, -1)
     checksums = np.zeros((stop - start, len(inputs)), np.int64)
     for column, array in enumerate(inputs.values()):
         checksums[:, column] = [zlib.crc32(row.tobytes()) for row in array[start:stop]]
@@ -64,9 +65,8 @@ class EpisodeTracker:
         from_start = []
         returns = self.returns
         lengths = self.lengths
-        sums = np.add.reduceat(rewards, rollout.starts)
-        columns = (rollout.slots, rollout.starts, rollout.lengths, rollout.finished, sums)
-        for slot, start, length, finished, reward in zip(*map(np.ndarray.tolist, columns)):
+        sums = np.add.reduceat(rewards, rollout.starts).tolist()
+        for (slot, start, length, finished), reward in zip(rollout.pieces, sums):
             from_start.append(not lengths[slot])
             returns[slot] += reward
             lengths[slot] += length
@@ -76,7 +76,7 @@ class EpisodeTracker:
             elif lengths[slot] <= limits.REPLAYED_STEPS:
                 self._actions[slot].append(rollout.raw_actions[start : start + length].copy())
                 self._traces[slot].append(trace_of(rollout.raw_inputs, start, start + length))
-        rollout.from_start = np.array(from_start)
+        rollout.from_start = from_start
         return ended
 
     def _forget(self, slot: int) -> None:

@@ -33,8 +33,7 @@ class Frames:
     def of_rollout(self, images: np.ndarray, rollout: Rollout) -> np.ndarray:
         """Return the references for all of a rollout's images, its last observations included."""
         references = np.empty(images.shape[:2], object)
-        pieces = zip(rollout.slots.tolist(), rollout.starts.tolist(), rollout.lengths.tolist())
-        for slot, start, length in pieces:
+        for slot, start, length, _ in rollout.pieces:
             for row in [*range(start, start + length), rollout.next_row[start + length - 1]]:
                 references[row] = self._shared(images[row], slot)
         return references

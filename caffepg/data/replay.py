@@ -124,7 +124,6 @@ class ReplayBuffer:
     def __len__(self) -> int:
         return min(self._added, self._size)
 
-    @process.takes_turns
     def add(self, rollout: Rollout) -> np.ndarray:
         """Store a rollout's transitions. Once the buffer is full, they replace the oldest.
 
@@ -139,6 +138,10 @@ class ReplayBuffer:
         """
         if not isinstance(rollout, Rollout):
             raise CaffePGError(f"a replay buffer takes what collect returns, not {rollout!r:.80}")
+        with self._lock:
+            return self._append(self._rows_of(rollout), len(rollout.next_row))
+
+    def _rows_of(self, rollout: Rollout) -> dict[str, np.ndarray]:
         is_own = rollout.codecs is self._context.codecs
         if not is_own:
             rollout = self._context.reencode(rollout)
@@ -164,7 +167,7 @@ class ReplayBuffer:
         if (mask := rollout.action_mask) is not None:
             rows["legal"] = mask[:steps]
             rows["next_legal"] = mask[next_row]
-        return self._append(rows, steps)
+        return rows
 
     def _linked(self, rollout: Rollout, is_own: bool) -> np.ndarray:
         """Return a rollout's column `following`, and join it to the episodes that it continues."""
@@ -173,8 +176,7 @@ class ReplayBuffer:
         self._clock = rollout.clocks[1] if is_own else -1
         added = self._added
         following = np.arange(added + 1, added + 1 + len(rollout.next_row))
-        pieces = (rollout.slots, rollout.starts, rollout.lengths, rollout.from_start)
-        for slot, start, length, from_start in zip(*map(np.ndarray.tolist, pieces)):
+        for (slot, start, length, _), from_start in zip(rollout.pieces, rollout.from_start):
             earlier = -1 if from_start else before.get(slot, -1)
             if earlier >= 0 and earlier >= added - self._size:
                 self._columns["following"][earlier % self._size] = added + start
@@ -246,21 +248,30 @@ class ReplayBuffer:
         rewards = self._rewards_at(first)
         discounts = np.ones(len(first)) * gamma
         for _ in range(whole_number("n_steps", n_steps, at_least=1) - 1):
-            following = self._rows("following", last)
+            following = self._rows(last, "following")["following"]
             goes_on = following >= 0
             last = np.where(goes_on, following % self._size, last)
             rewards += goes_on * discounts * self._rewards_at(last)
             discounts = np.where(goes_on, discounts * gamma, discounts)
 
-        actions = self._rows("actions", first)
-        samples = self._samples("", first, actions)
-        next_samples = self._samples("next_", last, actions)
-        drawn = Transitions(samples, rewards, self._rows("terminated", last), next_samples)
+        ends = self._rows(last, "terminated", *self._keys("next_"))
+        starts = self._rows(first, "actions", *self._keys(""))
+        samples = self._samples("", first, starts, starts["actions"])
+        next_samples = self._samples("next_", last, ends, starts["actions"])
+        drawn = Transitions(samples, rewards, ends["terminated"], next_samples)
         drawn.discounts = discounts
         drawn.indices = first
         return drawn
 
-    def _samples(self, prefix: str, rows: np.ndarray, actions: np.ndarray) -> Samples:
+    def _keys(self, prefix: str) -> list[str]:
+        """Return the columns with the observations or the next ones, but for those of images."""
+        keys = [f"{prefix}obs/{name}" for name in self._compact]
+        return [*keys, f"{prefix}legal"] if "legal" in self._columns else keys
+
+    def _rows(self, rows: np.ndarray, *keys: str) -> dict[str, np.ndarray]:
+        return tracing.call(kernels.read, {key: self._columns[key] for key in keys}, rows)
+
+    def _samples(self, prefix: str, rows: np.ndarray, read: Inputs, actions: np.ndarray) -> Samples:
         context = self._context
         raw = {}
         for name in context.codecs.observations.shapes:
@@ -268,12 +279,9 @@ class ReplayBuffer:
             if name in self._frames:
                 raw[name] = tracing.call(self._frames[name].images, self._columns[key], rows)
             else:
-                raw[name] = self._compact[name].unpacked(self._rows(key, rows))
-        mask = self._rows(f"{prefix}legal", rows) if "legal" in self._columns else None
+                raw[name] = self._compact[name].unpacked(read[key])
+        mask = read.get(f"{prefix}legal")
         return Samples(context.codecs, context.normalized(raw), raw, mask, actions)
-
-    def _rows(self, column: str, rows: np.ndarray) -> np.ndarray:
-        return tracing.call(self._columns[column].take, rows, 0)
 
     def _chosen(self, size: Any, indices: Any) -> np.ndarray:
         if indices is None:
@@ -296,7 +304,7 @@ class ReplayBuffer:
         return given.astype(np.intp)
 
     def _rewards_at(self, rows: np.ndarray) -> np.ndarray:
-        rewards = self._rows("rewards", rows).astype(float)
+        rewards = self._rows(rows, "rewards")["rewards"].astype(float)
         if self._rewards:
             return self._rewards.scaled(rewards) * self._context.settings.reward_scale
         return rewards

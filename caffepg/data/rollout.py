@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, field
-from typing import Any, Mapping, NamedTuple
+from typing import Any, Mapping, NamedTuple, Sequence, Tuple
 
 import numpy as np
 
@@ -16,8 +16,8 @@ from caffepg.spaces.observations import Inputs
 
 # These keys of a step in the buffer are numbers, so that no input of a net can have their names.
 ACTIONS, REWARDS, MASK, RAW, INFO = range(5)
-_NO_FLAGS = np.zeros(0, bool)
 _NO_NUMBERS = np.zeros(0)
+Piece = Tuple[int, int, int, bool]  # It has the slot, the first row, the length, and `finished`.
 
 
 @dataclass(eq=False, repr=False)
@@ -49,8 +49,8 @@ class Rollout(Samples):
     next_row: np.ndarray
     slots: np.ndarray  # the slot of each piece
     finished: np.ndarray  # whether each piece has its episode's last step
-    # Whether each piece has its episode's first step.
-    from_start: np.ndarray = field(default_factory=_NO_FLAGS.view)
+    pieces: Sequence[Piece] = ()  # It has the same as some arrays above, for quick loops.
+    from_start: Sequence[bool] = ()  # whether each piece has its episode's first step
     episode_returns: np.ndarray = field(default_factory=_NO_NUMBERS.view)
     part_rewards: np.ndarray | None = None
     clocks: tuple[int, int] = (-1, -1)  # the collector's count of steps, before and after
@@ -62,7 +62,7 @@ class Rollout(Samples):
     _traced_fields = (
         *Samples._traced_fields,  # noqa: SLF001
         *("rewards", "terminated", "truncated", "starts", "lengths", "infos", "next_row"),
-        *("slots", "finished", "from_start", "episode_returns", "part_rewards"),
+        *("slots", "finished", "episode_returns", "part_rewards"),
     )
 
     @property
@@ -101,6 +101,11 @@ class Layout(NamedTuple):
     next_row: np.ndarray
     slots: np.ndarray
     finished: np.ndarray
+
+    def pieces(self) -> list[Piece]:
+        """Return the value of `Rollout.pieces`."""
+        columns = (self.slots, self.starts, self.lengths, self.finished)
+        return list(zip(*map(np.ndarray.tolist, columns)))
 
 
 class RolloutBuffer:
@@ -153,6 +158,7 @@ class RolloutBuffer:
         self.steps = step + 1
 
     def layout(self) -> Layout:
+        """Divide the cells into pieces."""
         terminal = [flag for end in self.ends for flag in end.terminated]
         return _layout(self.steps, self._slots, self._idle_cells, self._last_cells, terminal)
 
@@ -252,4 +258,5 @@ def _layout(
 
 @functools.lru_cache(maxsize=4)
 def layout_without_ends(steps: int, slots: int) -> Layout:
+    """Return the layout of a regular buffer, which must not be changed."""
     return _layout(steps, slots, [], [], [])

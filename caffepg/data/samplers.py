@@ -106,7 +106,7 @@ def sequence_starts(rollout: Rollout, steps: int) -> np.ndarray:
     """
     firsts: list[int] = []
     room = 0  # This many rows are still free in the latest sequence.
-    pieces = zip(rollout.starts.tolist(), rollout.lengths.tolist(), rollout.from_start.tolist())
+    pieces = zip(rollout.starts.tolist(), rollout.lengths.tolist(), rollout.from_start)
     for start, length, from_start in pieces:
         if not from_start or room < length <= steps:
             room = 0

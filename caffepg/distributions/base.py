@@ -46,13 +46,14 @@ class Sampling(NamedTuple):
     def in_blocks(
         self, width: int, draw: Callable[[tuple[int, int, int]], np.ndarray]
     ) -> Iterator[np.ndarray]:
-        """Yield each step's (rows, width) noise. `draw((steps, rows, width))` makes a block."""
+        """Return each step's (rows, width) noise. `draw((steps, rows, width))` makes a block."""
         block = max(1, _NOISE_BLOCK // max(self.rows * width, 1))
-        if self.steps is None:
-            while True:
-                yield from draw((min(block, _EPISODE_BLOCK), self.rows, width))
-        for done in range(0, self.steps, block):
-            yield from draw((min(block, self.steps - done), self.rows, width))
+        if self.steps is not None and self.steps <= block:
+            return map(draw((self.steps, self.rows, width)).__getitem__, range(self.steps))
+        sizes: Iterable[int] = itertools.repeat(min(block, _EPISODE_BLOCK))
+        if self.steps is not None:
+            sizes = [min(block, self.steps - done) for done in range(0, self.steps, block)]
+        return itertools.chain.from_iterable(draw((size, self.rows, width)) for size in sizes)
 
 
 class Distribution(abc.ABC):

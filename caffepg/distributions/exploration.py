@@ -37,7 +37,7 @@ class ActionNoise:
         epsilon, kind, std = exploration
         rng = tracing.traced(self._rng)
         shape = raw_actions.shape
-        scaled = np.tanh(raw_actions, dtype=float)
+        scaled = np.tanh(raw_actions.astype(float))
         if epsilon is not None:
             is_random = rng.random((len(scaled), 1)) < epsilon
             scaled = np.where(is_random, rng.uniform(-1, 1, shape), scaled)

@@ -92,7 +92,9 @@ class Gaussian(Distribution):
         centre, log_std = blobs
         if noise is None:
             return centre.copy()
-        std = np.exp(self._clipped(log_std), dtype=float)  # CPUs agree on an exp in float64.
+        if self.clips_log_std:
+            log_std = np.minimum(np.maximum(log_std, _LOG_STD_LIMITS[0]), _LOG_STD_LIMITS[1])
+        std = np.exp(log_std.astype(float))  # CPUs agree on an exp in float64.
         return centre + std.astype(np.float32) * noise
 
     def deploy(self, net: Builder, blobs: Mapping[str, str]) -> str:

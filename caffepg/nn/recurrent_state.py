@@ -58,7 +58,7 @@ class RecurrentState:
         """
         if not isinstance(rollout, Rollout):
             raise CaffePGError(NEEDS_ROLLOUTS)
-        if not (from_stored or rollout.from_start.all()):
+        if not (from_stored or all(rollout.from_start)):
             raise CaffePGError(
                 "a recurrent policy can evaluate another policy's rollout only if that rollout "
                 "has whole episodes"

@@ -127,7 +127,7 @@ def _ufunc(
     has_given_out = function in _IN_PLACE or "out" in named
     if has_given_out and (out.dtype != np.result_type(*values) or "dtype" in named):
         return False  # numpy computes in another type, and then converts.
-    if ufunc in _LOGICAL and np.result_type(*values) != bool:
+    if ufunc in _LOGICAL and np.result_type(*values).kind != "b":
         return False
     return _elementwise(steps, ufunc, operands, out)
 

@@ -13,6 +13,7 @@ from caffepg.runs.metrics import MetricsFile
 from caffepg.training.trainer import Trainer, passed_multiple
 
 _SECONDS_BETWEEN_SAVES = 10
+_STOP = 2  # This vote outranks True, which asks for a checkpoint.
 _SLOW_SAVE_SECONDS = 1
 _TRAINING_PER_SAVE = 25  # Training goes on for at least this many times as long as a save took.
 
@@ -74,9 +75,9 @@ class TrainingLoop:
             # A new best model waits for the next regular checkpoint if checkpoints are slow.
             wants_save |= trainer.improved and writer is not None and not self._saves_are_slow
             # All ranks stop, or save, if any rank wants to.
-            stops, saves = zip(*allgather((wants_stop, wants_save), "vote"))
-            stop = trainer.finished or any(stops)
-            if stop or any(saves):
+            vote = max(allgather(_STOP if wants_stop else wants_save, "vote"))
+            stop = vote == _STOP or trainer.finished
+            if stop or vote:
                 self._save()
         if self._progress:
             self._progress.close()

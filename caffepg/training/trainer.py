@@ -28,6 +28,7 @@ from caffepg.training.callbacks import Callbacks, is_function
 _FIXED = options.declared(AgentSettings).keys() - {"gamma"}  # An update may not change these.
 _fixed_options = operator.itemgetter(*_FIXED)
 EVAL_OBJECT = "needs_eval_env"  # A checkpoint has this empty file if `eval_env` was not an env id.
+_NUMBERS = {float, int}
 _SECONDS_TO_FINISH = 1  # A signal interrupts only an evaluation that takes longer than this.
 
 
@@ -77,6 +78,7 @@ class Trainer:
             name = algorithm.__name__
             raise CaffePGError(f"{name}.__init__ must call super().__init__(settings)")
         self._first_values = copy.deepcopy(options.values(settings))
+        self._fixed_values = _fixed_options(self._first_values)
         self._objects = objects
         eval_env = settings.eval_env if objects.eval_env is None else objects.eval_env
         _check_settings(settings)
@@ -95,6 +97,7 @@ class Trainer:
         self.seconds = 0.0
         self.improved = False
         self.may_start = True
+        self._metric_names: set[str] = set()
         self._clock: float | None = None
         self._unrecorded: dict[str, float] = {}  # These are from the updates since the last row.
 
@@ -136,22 +139,25 @@ class Trainer:
         abandoned as soon as `signals` is not empty.
         """
         agent = self.agent
-        before = self.steps
+        before = agent.steps
         began = self._clock or time.perf_counter()
         agent.read_schedules()
-        own = _checked_metrics(self.algorithm.update(agent), type(self.algorithm).__name__)
-        if self.steps == before:
+        own = self.algorithm.update(agent)
+        own = _checked_metrics(own, type(self.algorithm).__name__, self._metric_names)
+        after = agent.steps
+        if after == before:
             raise CaffePGError("an update must call agent.collect, or the run would never end")
-        if _fixed_options(vars(self.settings)) != _fixed_options(self._first_values):
+        if _fixed_options(vars(self.settings)) != self._fixed_values:
             names = ", ".join(self._changed_options().keys() & _FIXED)
             raise CaffePGError(f"an update has changed {names}, which the agent reads only once")
         agent.model.parameters.check_finite()
         self.updates += 1
         self.improved = False
         self._unrecorded.update(own)
-        every, is_last = self.settings.evaluates_every(), self.steps >= self.settings.steps
-        evaluates = every and (passed_multiple(every, before, self.steps) or is_last)
-        if not (evaluates or is_last or self.settings.records_metrics(before, self.steps)):
+        every = self.settings.evaluates_every()
+        is_last = after >= self.settings.steps
+        evaluates = every and (passed_multiple(every, before, after) or is_last)
+        if not (evaluates or is_last or self.settings.records_metrics(before, after)):
             agent.drop_loss_metrics()  # A resumed run would not have these.
             self._clock = time.perf_counter()
             self.seconds += self._clock - began
@@ -260,15 +266,19 @@ def _check_settings(settings: Settings) -> None:
             raise CaffePGError(f"info_keys: {cause}")
 
 
-def _checked_metrics(metrics: Any, algorithm: str) -> dict[str, float]:
-    """Check the metrics that an algorithm's `update` has returned, and convert them to floats."""
-    where = f"{algorithm}.update"
-    if not (metrics is None or isinstance(metrics, (dict, Mapping))):
-        raise CaffePGError(f"{where} must return a dict of metrics, not {metrics!r:.80}")
-    for name, value in (metrics or {}).items():
+def _checked_metrics(metrics: Any, algorithm: str, known: set[str]) -> Any:
+    """Check the metrics that `update` has returned. `known` gathers the names that have passed."""
+    if metrics is None:
+        return {}
+    if not isinstance(metrics, (dict, Mapping)):
+        raise CaffePGError(f"{algorithm}.update must return a dict of metrics, not {metrics!r:.80}")
+    if metrics.keys() <= known and _NUMBERS.issuperset(map(type, metrics.values())):
+        return metrics
+    for name, value in metrics.items():
         if cause := problem_with(name, value):
-            raise CaffePGError(f"{where}: {cause}")
-    return {name: float(value) for name, value in (metrics or {}).items()}
+            raise CaffePGError(f"{algorithm}.update: {cause}")
+    known.update(metrics)
+    return {name: float(value) for name, value in metrics.items()}
 
 
 def _mean_over_ranks(by_rank: list[dict[str, float]]) -> dict[str, float]:

@@ -122,13 +122,38 @@ Owned Feed(Arguments given) {
   return is_done ? None() : nullptr;
 }
 
+// Fills an array that is not empty with rows of another of its type.
+void CopyRows(PyArrayObject* from, const Rows& rows, PyArrayObject* to) {
+  const npy_intp bytes = PyArray_NBYTES(to) / rows.size;
+  const char* source = PyArray_BYTES(from);
+  char* target = PyArray_BYTES(to);
+  const auto copy = [&](npy_intp size) __attribute__((always_inline)) {
+    for (npy_intp i = 0; i < rows.size; ++i) {
+      std::memcpy(target + i * size, source + rows[i] * size, size);
+    }
+  };
+  if (rows.IsOneBlock()) return void(std::memcpy(target, source + rows[0] * bytes, PyArray_NBYTES(to)));
+  switch (bytes) {  // A copy of a known size is no call.
+    case 1: return copy(1);
+    case 4: return copy(4);
+    case 8: return copy(8);
+    case 12: return copy(12);
+    case 16: return copy(16);
+    default: return copy(bytes);
+  }
+}
+
 Owned Read(Arguments given) {
   Owned result = Own(PyDict_New());
   ForItems(given[0], [&](PyObject* name, PyObject* array) {
-    const Table<float> source(array);
-    const Rows rows(given[1], source.rows);
-    const Owned copy = NewLike<float>(source, rows.size);
-    if (rows.size) Gather(source, rows, rows.size, Table<float>(copy.get()).data);
+    Require(IsPlain(array) && PyArray_ISNUMBER(AsArray(array)) && PyArray_NDIM(AsArray(array)) < 8);
+    PyArrayObject* source = AsArray(array);
+    const Rows rows(given[1], PyArray_DIM(source, 0));
+    npy_intp shape[8];
+    std::copy_n(PyArray_DIMS(source), PyArray_NDIM(source), shape);
+    shape[0] = rows.size;
+    const Owned copy = Own(PyArray_SimpleNew(PyArray_NDIM(source), shape, PyArray_TYPE(source)));
+    if (PyArray_SIZE(AsArray(copy.get()))) CopyRows(source, rows, AsArray(copy.get()));
     Require(PyDict_SetItem(result.get(), name, copy.get()) == 0);
   });
   return result;

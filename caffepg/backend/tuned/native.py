@@ -40,13 +40,16 @@ def instruction_sets() -> list[str]:
     return names
 
 
+def _flags() -> list[str]:
+    return [f"-m{flag}" for flag in _INSTRUCTION_SETS[instruction_sets()[0]]]
+
+
 def compiled_layers(home: Path) -> Path:
     """Return the library with the layers and the solvers, which is compiled once into `home`."""
     name = instruction_sets()[0]
-    flags = [f"-m{flag}" for flag in _INSTRUCTION_SETS[name]]
     source = Path(__file__).with_name("library.cpp")
     return compiler.compiled(
-        source, f"the tuned layers for {name}", caffe().libcaffe(), home, flags
+        source, f"the tuned layers for {name}", caffe().libcaffe(), home, _flags()
     )
 
 
@@ -57,7 +60,7 @@ def compiled_kernels(home: Path) -> Path:
         raise CaffePGError(f"{headers} has no Python.h, which Debian's python3-dev brings")
     # Debian keeps one of Python's headers under the parent folder. The versions only name the file.
     flags = [f"-I{headers}", f"-I{np.get_include()}", f"-idirafter{headers.parent}"]
-    flags += ["-ffp-contract=off", f"-DFOR_NUMPY={np.__version__}"]
+    flags += [*_flags(), "-ffp-contract=off", f"-DFOR_NUMPY={np.__version__}"]
     flags.append(f"-DFOR_PYTHON={sys.hexversion}{sys.abiflags}")
     source = Path(__file__).with_name("kernels.cpp")
     return compiler.compiled(source, "the array kernels", caffe().libcaffe(), home, flags)

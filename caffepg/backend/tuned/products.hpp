@@ -67,7 +67,8 @@ struct Panel {
 
   // `readers` rows of the left operand will use the panel. For a few, an aligned copy does not pay.
   Panel(Strided b, int depth, int width, int readers) : depth(depth), width(width), rows(b) {
-    if (b.across == 1 && width % kLanes == 0 && readers < 16) return;
+    const bool is_like_copy = b.down == width && uintptr_t(b.data) % sizeof(Vector) == 0;
+    if (b.across == 1 && width % kLanes == 0 && (readers < 16 || is_like_copy)) return;
     float* to = reinterpret_cast<float*>(copy);
     rows = Rows(to, kWidth);
     if (b.across == 1) {
@@ -130,6 +131,7 @@ void Tiles(int m, A a, const Panel& b, Strided start, float* c, long n, Activati
   }
   long i = 0;
   for (; i + 6 <= m; i += 6) Tile<6, VECTORS>(a.From(i, 0), b, start.From(i, 0), c + i * n, n, f);
+  for (; i + 4 <= m; i += 4) Tile<4, VECTORS>(a.From(i, 0), b, start.From(i, 0), c + i * n, n, f);
   for (; i + 2 <= m; i += 2) Tile<2, VECTORS>(a.From(i, 0), b, start.From(i, 0), c + i * n, n, f);
   if (i < m) Tile<1, VECTORS>(a.From(i, 0), b, start.From(i, 0), c + i * n, n, f);
 }
@@ -208,17 +210,22 @@ inline void AddToWeights(int m, int n, int depth, const float* x, const float* d
   Transpose(depth, n, flipped.data(), dw);
 }
 
-// Adds the sum of m rows of n values to `total`.
-inline void AddRows(int m, long n, const float* rows, float* total) {
-  ForEach(n, [&](long j, int count) {
+// Adds the sum of m rows of n values to `total`. value(at, count) gives a vector of those values.
+template <class Value>
+inline void AddRowsOf(int m, long n, float* total, Value value) {
+  ForEach(n, [&](long j, int count) __attribute__((always_inline)) {
     Vector sums[4] = {};  // These four sums need not wait for each other.
     long i = 0;
     for (; i + 4 <= m; i += 4) {
-      for (int r = 0; r < 4; ++r) sums[r] += Load(rows + (i + r) * n + j, count);
+      for (int r = 0; r < 4; ++r) sums[r] += value((i + r) * n + j, count);
     }
-    for (; i < m; ++i) sums[0] += Load(rows + i * n + j, count);
+    for (; i < m; ++i) sums[0] += value(i * n + j, count);
     Store(total + j, Load(total + j, count) + (sums[0] + sums[1] + (sums[2] + sums[3])), count);
   });
+}
+
+inline void AddRows(int m, long n, const float* rows, float* total) {
+  AddRowsOf(m, n, total, [rows](long at, int count) { return Load(rows + at, count); });
 }
 
 }  // namespace products

@@ -176,12 +176,17 @@ struct Activation {
 
   Vector Relu(Vector x, Vector value) const { return x > 0.f ? value : slope * value; }
 
+  template <Kind KIND>
+  Vector Gradient(Vector y, Vector dy) const {
+    return KIND == kTanh ? dy * (1.f - y * y) : Relu(y, dy);
+  }
+
   void Forward(long n, const float* x, float* y) const {
     if (kind == kTanh) Map(n, y, [](Vector x) { return Tanh(x); }, x);
     if (kind == kRelu) Map(n, y, [*this](Vector x) { return Relu(x, x); }, x);
   }
   void Backward(long n, const float* x, const float* y, const float* dy, float* dx) const {
-    if (kind == kTanh) Map(n, dx, [](Vector y, Vector dy) { return dy * (1.f - y * y); }, y, dy);
+    if (kind == kTanh) Map(n, dx, [*this](Vector y, Vector dy) { return Gradient<kTanh>(y, dy); }, y, dy);
     if (kind == kRelu) Map(n, dx, [*this](Vector x, Vector dy) { return Relu(x, dy); }, x, dy);
   }
 };
