@@ -89,6 +89,7 @@ dependencies:
       - onnxruntime==1.19.2
       # OpenCV 5 has no Caffe importer.
       - opencv-python-headless==4.10.0.84
+      - autograd==1.7.0
       - hypothesis==6.113.0
       - mypy==1.14.1
       - types-PyYAML==6.0.12.20241230

@@ -2,13 +2,17 @@
 
 While a function is recorded, its arrays are proxies that note each numpy call. Any other work goes
 through the functions here. Outside a recording they only do that work, or nothing.
+Callers must write `tracing.NAME`, because built-in functions take the places of the commonest ones
+while no thread is recording.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import operator
 import threading
-from typing import Any, Callable, TypeVar, cast
+from typing import Any, Callable, Iterator, TypeVar, cast
 
 import numpy as np
 
@@ -112,6 +116,29 @@ def give_up(cause: str) -> None:
     """Make the function that is being recorded run plain. `cause` completes "The function ..."."""
     if state.tape is not None:
         state.tape.give_up(cause)
+
+
+@contextlib.contextmanager
+def writing_to(tape: Any) -> Iterator[None]:
+    """Make this thread's calls go to a tape."""
+    with _tapes_lock:
+        _tapes.append(tape)
+        globals().update(_FOR_TAPES)
+    state.tape = tape
+    try:
+        yield
+    finally:
+        state.tape = None
+        with _tapes_lock:
+            _tapes.remove(tape)
+            globals().update(_FOR_TAPES if _tapes else _BUILT_IN)
+
+
+_tapes: list[Any] = []
+_tapes_lock = threading.Lock()
+_FOR_TAPES = {"call": call, "read": read, "reference": reference, "watch": watch}
+_BUILT_IN = {**dict.fromkeys(_FOR_TAPES, getattr), "call": getattr(operator, "call", call)}
+globals().update(_BUILT_IN)
 
 
 def as_one_call(function: Function) -> Function:

@@ -84,6 +84,35 @@ def settings_of(algorithm, env, options, config=None, preset=True):
     return build.settings_of(new_run(algorithm, env, options, config, preset).sources)
 
 
+def caches_of(function):
+    """The recordings of a function with `caffepg.jit`, for each object that it was a method of."""
+    return list(function.recordings.by_owner.values())
+
+
+def is_replayed(function):
+    caches = caches_of(function)
+    return bool(caches) and all(cache.replays and not cache.problem for cache in caches)
+
+
+def same_bits(one, other):
+    """Whether two results have the same structure, types and bits. All NaNs count as one."""
+    if type(one) is not type(other):
+        return False
+    if isinstance(one, dict):
+        return list(one) == list(other) and same_bits([*one.values()], [*other.values()])
+    if isinstance(one, (list, tuple)):
+        return len(one) == len(other) and all(map(same_bits, one, other))
+    if one is None or isinstance(one, str):
+        return one == other
+    one, other = np.asarray(one), np.asarray(other)
+    if (one.shape, one.dtype) != (other.shape, other.dtype):
+        return False
+    is_number = one == one
+    return np.array_equal(is_number, other == other) and (
+        one[is_number].tobytes() == other[is_number].tobytes()
+    )
+
+
 def same_weights(one, other):
     ours, theirs = one.params(), other.params()
     return ours.keys() == theirs.keys() and all(np.array_equal(ours[k], theirs[k]) for k in ours)

@@ -115,11 +115,11 @@ class BaseAgent:
             self._before_rollout = None
         stats.read_schedules()
         self.model.follow_schedules(self._settings, stats.remaining)
-        rollout, *episodes = self._collector.collect(n_steps, exploration, info_keys)
-        for of_rank in self._comm.allgather((len(rollout.next_row), *episodes), "rollout"):
+        rollout, ended, *of_infos = self._collector.collect(n_steps, exploration, info_keys)
+        for of_rank in self._comm.allgather((len(rollout.next_row), ended, *of_infos), "rollout"):
             stats.add(*of_rank)
         if self._advisor and not self._advisor.is_done:
-            self._advisor.see(rollout, episodes[0])
+            self._advisor.see(rollout, ended)
         return rollout
 
     def _replay_buffer(self, capacity: int, renormalize: bool | None) -> ReplayBuffer:

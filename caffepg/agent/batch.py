@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any, Callable, ContextManager, Iterator, Mapping, NamedTuple
 
 import numpy as np
@@ -36,9 +35,13 @@ class _Pass(ForwardPass):
     """The forward pass of a batch.
 
     Attributes:
+        picked: The (rows, picks) terms that the actions select.
+        values: The critic's (rows, 1) estimates.
         weights: The sample weights of the latest backward pass, and their factor in the mask.
     """
 
+    picked: np.ndarray
+    values: np.ndarray
     weights: tuple[np.ndarray | None, float] = (None, 0.0)
 
 
@@ -129,42 +132,30 @@ class Batch:
             tracing.call(setattr, parameters, "deferred", None)
             outputs = network.run(forward_pass, network.net, network.views)
             tracing.call(setattr, learner, "latest", forward_pass)
-        picked = self._pick(outputs[learner.model.distribution.terms], "columns")
+        model = learner.model
+        of_terms = (outputs[model.distribution.terms], *self._selection("columns"))
+        picked = tracing.keep(forward_pass, "picked", kernels.pick, *of_terms)
         tracing.call(kernels.require_finite, picked, _refuse, "log-probabilities")
+        if model.outputs.critic:
+            of_critic = (outputs[model.outputs.critic], *self._selection("critic_columns"))
+            tracing.keep(forward_pass, "values", kernels.pick, *of_critic)
 
-    def _output(self, name: str) -> np.ndarray:
-        """Return a (rows, values) blob of the forward pass."""
+    def _of_pass(self, name: str) -> Any:
+        """Return a result of the forward pass, which must not be changed."""
         if self._pass.version < 0:
             self._forward()
-        if tracing.state.tape is None:
-            return self._pass.outputs[name]
-        outputs = tracing.state.tape.reference(tracing.reference(self, "_pass"), "outputs")
-        return tracing.call(operator.getitem, outputs, name)
+        return tracing.read(tracing.reference(self, "_pass"), name)
 
     def _selection(self, columns: str) -> tuple[np.ndarray, np.ndarray]:
-        if tracing.state.tape is None:
-            return getattr(self._epoch, columns), self._rows
         epoch = tracing.reference(self, "_epoch")
         return tracing.reference(epoch, columns), tracing.reference(self, "_rows")
 
-    def _pick(self, table: np.ndarray, columns: str) -> np.ndarray:
-        return tracing.call(kernels.pick, table, *self._selection(columns))
-
-    def _picked(self) -> np.ndarray:
-        return self._pick(self._output(self._learner.model.distribution.terms), "columns")
-
     def _terms(self) -> np.ndarray:
-        return self._learner.model.distribution.combine(self._picked())
-
-    def _shaped_outputs(self) -> Inputs:
-        model = self._learner.model
-        return model.shaped({name: self._output(name) for name in model.output_blobs})
+        return self._learner.model.distribution.combine(self._of_pass("picked"))
 
     @property
     def rows(self) -> np.ndarray:
         """The indices of the rows among the samples."""
-        if tracing.state.tape is None:
-            return self._rows.copy()
         return tracing.call(np.ndarray.copy, tracing.reference(self, "_rows"))
 
     @property
@@ -174,24 +165,25 @@ class Batch:
         With `Atoms` it has a column for each atom, and with the output "q" or "mean" alone it is
         None.
         """
-        return self._terms() if self._learner.model.distribution.terms == heads.LOG_PROBS else None
+        has_log_probs = self._learner.model.distribution.terms == heads.LOG_PROBS
+        return self._terms().copy() if has_log_probs else None
 
     @property
     def values(self) -> Any:
         """V(s) or Q(s, a), or None without a critic."""
-        critic = self._learner.model.outputs.critic
-        return self._pick(self._output(critic), "critic_columns").ravel() if critic else None
+        return self._of_pass("values").flatten() if self._learner.model.outputs.critic else None
 
     @property
     def entropies(self) -> Any:
         """The entropy of π(·|s), or None for a greedy or deterministic policy."""
         is_stochastic = self._learner.model.distribution.is_stochastic
-        return self._output(heads.ENTROPY).flatten() if is_stochastic else None
+        return self._of_pass("outputs")[heads.ENTROPY].flatten() if is_stochastic else None
 
     @property
     def outputs(self) -> dict[str, np.ndarray]:
         """The net's outputs for these rows, as `Agent.forward` returns them."""
-        return {name: array.copy() for name, array in self._shaped_outputs().items()}
+        outputs = self._learner.model.shaped(self._of_pass("outputs"))
+        return {name: array.copy() for name, array in outputs.items()}
 
     @property
     def inputs(self) -> dict[str, np.ndarray]:
@@ -211,7 +203,7 @@ class Batch:
         if not distribution.parts:
             raise CaffePGError("part_log_probs needs a Dict or Tuple action")
         is_of_part = np.eye(len(distribution.parts), dtype=_FLOAT32)[distribution.part_of_pick]
-        return self._picked() @ is_of_part
+        return self._of_pass("picked") @ is_of_part
 
     @property
     def mask(self) -> np.ndarray:
@@ -282,7 +274,7 @@ class Batch:
             critic = learner.model.outputs.critic
             if critic is None:
                 raise CaffePGError("targets need a critic; add 'value' to the outputs")
-            errors = singles("targets", targets, self._rows.shape) - self.values
+            errors = singles("targets", targets, self._rows.shape) - self._of_pass("values")[:, 0]
             factor = self._coefficient("vf_coef", vf_coef, 2 * scale)
             scaled = (errors, factor) if isinstance(factor, float) else (errors * factor, 1.0)
             masks[heads.mask_of(critic)] = tracing.call(
@@ -304,7 +296,12 @@ class Batch:
             learner.backpropagate(forward_pass, masks)
         has_only_grads = terms is None and errors is None and grads is not None
         has_entropies = learner.model.distribution.is_stochastic and not has_only_grads
-        record = (terms, weights, self._output(heads.ENTROPY) if has_entropies else None, errors)
+        record = (
+            terms,
+            weights,
+            self._of_pass("outputs")[heads.ENTROPY] if has_entropies else None,
+            errors,
+        )
         tracing.call(_note_backward, learner, forward_pass, tracing.fresh(record), scale)
 
     def _checked_weights(self, given: ArrayLike) -> tuple[np.ndarray, np.ndarray]:

@@ -235,9 +235,9 @@ class Policy:
             CaffePGError: PyTorch is not installed, or a layer has no counterpart there.
         """
         optional_import("torch", "torch")
-        from caffepg.interop.portable.in_torch import TorchPolicy
+        from caffepg.interop.portable.in_torch import TorchNet
 
-        return TorchPolicy(PortablePolicy(self.model, self.model.outputs.blobs), self.model.params)
+        return TorchNet(PortablePolicy(self.model, self.model.outputs.blobs), self.model.params)
 
     def to_jax(self) -> tuple[Callable[..., Any], dict[str, Any]]:
         """Copy the net to JAX.

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 import caffepg
 from caffepg import estimators, option
@@ -63,7 +66,7 @@ class A2C(caffepg.Algorithm):
 
         # Collect.
         rollout = agent.collect(s.steps_per_rollout())
-        ent_coef = agent.scheduled(s.ent_coef)
+        ent_coef = agent.scheduled(s.ent_coef) or 0  # A recording skips a bonus of the integer 0.
 
         # Advantages.
         if s.return_steps:
@@ -78,13 +81,16 @@ class A2C(caffepg.Algorithm):
             advantages, targets = agent.advantages(rollout, gamma=s.gamma, lam=lam)
 
         for batch in agent.batches(rollout):
-            # Sample weights.
-            weights = advantages[batch.rows]
-            if s.normalize_advantage:
-                weights = agent.standardized(weights)
-
-            # Step.
-            batch.backward(weights, targets[batch.rows], s.vf_coef, ent_coef)
-            agent.step()
+            rows = batch.rows
+            self.gradient_step(agent, batch, advantages[rows], targets[rows], ent_coef)
         fit = estimators.explained_variance(targets - advantages, targets)
         return {"train/explained_variance": fit}
+
+    @caffepg.jit
+    def gradient_step(
+        self, agent: caffepg.Agent, batch: Any, weights: Any, targets: np.ndarray, ent_coef: float
+    ) -> None:
+        if self.settings.normalize_advantage:
+            weights = agent.standardized(weights)
+        batch.backward(weights, targets, self.settings.vf_coef, ent_coef)
+        agent.step()

@@ -99,15 +99,18 @@ class C51(caffepg.Algorithm):
         )
 
         for batch in agent.batches(samples):
-            # Step. The sample weights have the shape (rows, atoms).
-            weights = targets[batch.rows]
-            batch.backward(weights)
-            agent.step()
+            loss = self.gradient_step(agent, batch, targets[batch.rows])
 
         if steps_before // s.target_update_interval < agent.steps // s.target_update_interval:
             self.target = agent.policy.params()
-        last_loss = -(weights * batch.log_probs).sum(axis=1).mean()
-        return {"rollout/exploration_rate": epsilon, "train/loss": last_loss}
+        return {"rollout/exploration_rate": epsilon, "train/loss": loss}
+
+    @caffepg.jit
+    def gradient_step(self, agent: caffepg.Agent, batch: Any, weights: np.ndarray) -> float:
+        """Learn from sample weights with the shape (rows, atoms), and return the loss."""
+        batch.backward(weights)
+        agent.step()
+        return -(weights * batch.log_probs).sum(axis=1).mean().item()
 
     def state(self) -> dict[str, Any]:
         return {"replay": self.replay, "target": self.target}

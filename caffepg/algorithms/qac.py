@@ -8,6 +8,9 @@ them stops trying the other actions. So the critic takes steps of its own before
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 import caffepg
 from caffepg import Schedule, estimators, option
@@ -46,28 +49,30 @@ class QAC(caffepg.Algorithm):
 
         # Collect.
         rollout = agent.collect(s.n_steps)
-        ent_coef = agent.scheduled(s.ent_coef)
+        ent_coef = agent.scheduled(s.ent_coef) or 0  # A recording skips a bonus of the integer 0.
 
         # The critic's own steps, each with new targets.
         for _ in range(s.n_critic_updates):
             _, targets = agent.advantages(rollout, gamma=s.gamma, lam=0)
             for batch in agent.batches(rollout):
-                batch.backward(targets=targets[batch.rows], vf_coef=s.vf_coef)
-                agent.step()
+                self.gradient_step(agent, batch, None, targets[batch.rows], 0)
 
         # Q takes the place of an advantage.
         q, next_q = agent.values(rollout)
         targets = rollout.rewards + s.gamma * ~rollout.terminated * next_q
         baseline = agent.state_values(rollout) if s.baseline == "value" else 0
-        all_weights = q - baseline
+        weights = q - baseline
 
         for batch in agent.batches(rollout):
-            # Sample weights.
-            weights = all_weights[batch.rows]
-            if s.normalize_advantage:
-                weights = agent.standardized(weights)
-
-            # Step.
-            batch.backward(weights, targets[batch.rows], s.vf_coef, ent_coef)
-            agent.step()
+            rows = batch.rows
+            self.gradient_step(agent, batch, weights[rows], targets[rows], ent_coef)
         return {"train/explained_variance": estimators.explained_variance(q, targets)}
+
+    @caffepg.jit
+    def gradient_step(
+        self, agent: caffepg.Agent, batch: Any, weights: Any, targets: np.ndarray, ent_coef: float
+    ) -> None:
+        if self.settings.normalize_advantage and weights is not None:
+            weights = agent.standardized(weights)
+        batch.backward(weights, targets, self.settings.vf_coef, ent_coef)
+        agent.step()

@@ -109,7 +109,7 @@ class SAC(caffepg.Algorithm):
         entropy = -log_probs.sum(keepdims=True).astype(float) / rows
 
         # The temperature. Its net learns log α.
-        alpha = s.ent_coef
+        alpha: Any = s.ent_coef
         if isinstance(alpha, str):
             log_alpha = self.temperature.forward({"zero": ZERO})["scalar"]
             alpha = np.exp(log_alpha.astype(float)).item()

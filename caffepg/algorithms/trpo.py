@@ -139,8 +139,7 @@ class TRPO(caffepg.Algorithm):
         stepped = {name: x for name, x in agent.policy.params().items() if name in start}
         for _ in range(s.n_critic_updates):
             for batch in agent.batches(rollout):
-                batch.backward(targets=targets[batch.rows], vf_coef=1.0)
-                agent.step()
+                self.critic_step(agent, batch, targets[batch.rows])
                 agent.policy.set_params(stepped)
         return {
             "train/policy_objective": objective,
@@ -148,6 +147,11 @@ class TRPO(caffepg.Algorithm):
             "train/is_line_search_success": float(is_found),
             "train/explained_variance": fit,
         }
+
+    @caffepg.jit
+    def critic_step(self, agent: caffepg.Agent, batch: Any, targets: np.ndarray) -> None:
+        batch.backward(targets=targets, vf_coef=1.0)
+        agent.step()
 
 
 def conjugate_gradients(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Any, Iterator, Mapping
 
@@ -17,6 +18,7 @@ from caffepg.distributions.base import Blobs, Distribution, Mask, Sampling
 from caffepg.distributions.categorical import log_softmax
 from caffepg.errors import CaffePGError
 from caffepg.estimators import checks
+from caffepg.recording.decorator import jit_part
 
 EPSILON = 0.05  # Outside training, a greedy policy that samples takes this share at random.
 
@@ -64,12 +66,13 @@ class Greedy(Distribution):
 
     def noise(self, sampling: Sampling) -> Iterator[Any]:
         """Yield zeros, but in ε of the rows uniform noise that is far larger than any value."""
-
-        def draw(shape: tuple[int, ...]) -> np.ndarray:
-            is_random = sampling.rng.random((*shape[:-1], 1)) < sampling.epsilon
-            return 1e100 * is_random * sampling.rng.random(shape)
-
+        draw = functools.partial(self._draw, sampling.rng, sampling.epsilon)
         return sampling.in_blocks(self.actions.width, draw)
+
+    @jit_part
+    def _draw(self, rng: np.random.Generator, epsilon: float, shape: tuple[int, ...]) -> np.ndarray:
+        is_random = rng.random((*shape[:-1], 1)) < epsilon
+        return 1e100 * is_random * rng.random(shape)
 
     def sample(self, blobs: Blobs, action_mask: Mask, noise: Any) -> np.ndarray:
         return tracing.call(

@@ -24,8 +24,9 @@ from caffepg.config.convert import converted
 from caffepg.config.options import Option, scheduled
 from caffepg.config.settings import AgentSettings
 from caffepg.data.samplers import chunks_of
-from caffepg.errors import CaffePGError, log, unknown
+from caffepg.errors import CaffePGError, log, optional_import, unknown
 from caffepg.estimators.checks import floats, singles
+from caffepg.interop.portable.program import PortableNetwork
 from caffepg.nn import initialization, net_file
 from caffepg.nn.base_network import BaseNetwork, ForwardPass
 from caffepg.nn.network_spec import NetworkSpec, fit_graph, names_in
@@ -68,8 +69,8 @@ class Network(BaseNetwork):
         critic.step()
 
     The public methods are `forward`, `backward`, `step`, `gradients`, `clear_gradients`, `params`,
-    `set_params`, `copy` and `polyak_update`. A call that is refused changes nothing. A network can
-    be pickled, and can be part of an algorithm's `state()`.
+    `set_params`, `copy`, `polyak_update`, `to_torch` and `to_jax`. A call that is refused changes
+    nothing. A network can be pickled, and can be part of an algorithm's `state()`.
 
     Args:
         prototxt: The path of a net, or the name of a shipped net.
@@ -325,6 +326,46 @@ class Network(BaseNetwork):
         with self._lock:
             polyak_update(self.parameters.unique, theirs, tau)
             self.parameters.version += 1
+
+    def to_torch(self) -> Any:
+        """Copy the net to PyTorch. `set_params(module.state_dict())` brings its parameters back.
+
+        Returns:
+            An `nn.Module` that takes and returns the same dicts as `forward`. Its parameters have
+                the names of `params`. Dropout does nothing in it.
+
+        Raises:
+            CaffePGError: PyTorch is not installed, a layer has no counterpart there, or the net
+                takes only full batches.
+        """
+        optional_import("torch", "torch")
+        from caffepg.interop.portable.in_torch import TorchNet
+
+        return TorchNet(self._portable(), self.params())
+
+    def to_jax(self) -> tuple[Callable[..., Any], dict[str, Any]]:
+        """Copy the net to JAX.
+
+        Returns:
+            `apply` and `params`, for which `apply(params, inputs)` does what `forward(inputs)`
+                does. Dropout does nothing in it.
+
+        Raises:
+            CaffePGError: JAX is not installed, a layer has no counterpart there, or the net takes
+                only full batches.
+        """
+        optional_import("jax", "jax")
+        from caffepg.interop.portable.in_jax import function
+
+        return function(self._portable(), self.params())
+
+    def _portable(self) -> PortableNetwork:
+        spec = self._spec
+        if spec.fixed_size:
+            cause = f"only a net whose rows are independent can be copied. {spec.fixed_size}"
+            raise CaffePGError(cause)
+        shapes = {name: self._shapes[name][1:] for name in spec.outputs}
+        return PortableNetwork(spec.graph, self.parameters.arrays, shapes)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Network.from_state, (self.to_state(),)

@@ -65,7 +65,8 @@ def jit(function: Function) -> Function:
     if inspect.ismethod(function):  # The recordings then live as long as the result does.
         return cast(Function, functools.partial(_wrapped(inner, False), function.__self__))
     if inner is not function:  # It is a static method or a class method.
-        return cast(Function, type(function)(jit(inner)))  # type: ignore[call-arg]
+        kind: Any = type(function)
+        return kind(jit(inner))
     return cast(Function, _wrapped(inner, inner.__code__.co_varnames[:1] == ("self",)))
 
 
@@ -214,20 +215,13 @@ class Recordings:
         tape = Tape(self._function, program)
         skipped = int(cache.has_owner)  # The cache has settled which object `self` is.
         rest = program and program.guards.call(operator.getitem, ARGUMENTS, slice(skipped, None))
-        registers = (rest, NAMED_ARGUMENTS)
-        with _traced_params([] if earlier else reads.params):
-            tracing.state.tape = tape
-            try:
-                inputs = [
-                    arguments.traced(tape, node, register)
-                    for node, register in zip((given[skipped:], named), registers)
-                ]
-                result = self._function(*given[:skipped], *inputs[0], **inputs[1])
-                operand = None if tape.problem else tape.returned(result)
-            finally:
-                tracing.state.tape = None
+        with _traced_params([] if earlier else reads.params), tracing.writing_to(tape):
+            positional = arguments.traced(tape, given[skipped:], rest)
+            keywords = arguments.traced(tape, named, NAMED_ARGUMENTS)
+            result = self._function(*given[:skipped], *positional, **keywords)
+            operand = None if tape.problem else tape.returned(result)
         result = _detached(result) if program else real(result)
-        del inputs
+        del positional, keywords
         if tape.has_live_proxies() and not tape.problem:
             gc.collect()
             tape.check_leaks()

@@ -25,7 +25,7 @@ _OPERATORS = {
     "xor": np.bitwise_xor,
 }
 _IN_PLACE = {getattr(operator, f"__i{name}__"): ufunc for name, ufunc in _OPERATORS.items()}
-_UFUNCS = {
+_UFUNCS: dict[Any, Any] = {
     **{getattr(operator, f"__{name}__"): ufunc for name, ufunc in _OPERATORS.items()},
     **_IN_PLACE,
     operator.lt: np.less,
@@ -45,7 +45,7 @@ _EXACT |= {np.maximum, np.minimum, np.floor, np.ceil, np.rint}
 _APPROXIMATED = {np.exp, np.expm1, np.log, np.log1p, np.logaddexp, np.tanh, np.arctanh}
 _APPROXIMATED |= {np.sin, np.cos, np.sinh, np.cosh}
 _LOGICAL = {np.logical_and, np.logical_or, np.logical_not}
-_REDUCTIONS = {"sum": np.add, "mean": np.add, "max": np.maximum, "min": np.minimum}
+_REDUCTIONS: dict[str, Any] = {"sum": np.add, "mean": np.add, "max": np.maximum, "min": np.minimum}
 _REDUCTIONS.update(amax=np.maximum, amin=np.minimum)
 _PAIRWISE = 8  # numpy adds fewer terms than this from left to right.
 _BUFFER = 8192  # numpy may split a longer sum.
@@ -80,11 +80,13 @@ def lowered(
         return copied(steps, arguments[0], result)
     if not arguments or type(arguments[0]) is not Traced or not _is_numpys(function, arguments[0]):
         return False
-    if name in ("copy", "astype") or (name == "item" and result.size == arguments[0].size):
+    if name in ("copy", "astype", "flatten", "item") and result.size == arguments[0].array.size:
         source = arguments[0].array
+        if name == "flatten" and (arguments[1:] or named or not source.flags.c_contiguous):
+            return False
         return _is_supported(source) and copied(steps, source.reshape(result.shape), result)
     if name == "take" and len(arguments) == 3 and named.keys() <= {"out", "mode"}:
-        return _rows(steps, arguments[0].array, *arguments[1:], result)
+        return _rows(steps, arguments[0].array, arguments[1], arguments[2], result)
     if name in _REDUCTIONS and len(arguments) <= 2 and named.keys() <= {"axis", "keepdims"}:
         axis = arguments[1] if arguments[1:] else named.get("axis")
         return _reduction(steps, name, arguments[0].array, axis, result)
@@ -138,6 +140,8 @@ def _elementwise(steps: Steps, ufunc: np.ufunc, operands: Sequence[Any], out: np
     if signature not in ufunc.types or not all(_converts(x, dtype) for x in operands):
         return False
     arrays = [x.array if type(x) is Traced else np.asarray(x) for x in operands]
+    if any(x.ndim > out.ndim for x in arrays):  # numpy 1 compares unequal shapes as a whole.
+        return False
     if any(np.may_share_memory(x, out) and not _is_same_view(x, out) for x in arrays):
         return False
     if ufunc in _APPROXIMATED:
@@ -199,7 +203,7 @@ def _assignment(steps: Steps, values: Any, view: Any) -> bool:
 
 def _rows(steps: Steps, array: np.ndarray, rows: Any, axis: Any, out: np.ndarray) -> bool:
     """Add the copy of some constant rows, if they follow each other."""
-    if type(rows) is not np.ndarray or rows.ndim != 1 or axis != 0 or not _is_supported(array):
+    if type(rows) is not np.ndarray or rows.ndim != 1 or axis != 0 or not array.ndim:
         return False
     first = int(rows[0])
     source = array[first : first + len(rows)]

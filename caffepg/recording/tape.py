@@ -95,7 +95,7 @@ class Tape:
         """`place` has an object and the name of the attribute that gets the result."""
         result = self.run(function, arguments, {})
         if place:
-            setattr(*place, result)
+            setattr(place[0], place[1], result)
         if self.problem:
             return result
         given = tree.leaves(arguments)
@@ -150,7 +150,7 @@ class Tape:
         if self.problem:
             return self.run(function, arguments, named)
         given = tree.leaves((arguments, named))
-        frozen = tree.mapped(self._frozen, (tuple(arguments), dict(named)))
+        frozen: tuple[Any, Any] = tree.mapped(self._frozen, (tuple(arguments), dict(named)))
         result = self.run(function, arguments, named)
         written = [x for x in effects.written(function, arguments, named, result) if x is not None]
         constants = [real(x) for x in given if isinstance(x, np.ndarray) and not self._is_ours(x)]

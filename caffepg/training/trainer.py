@@ -142,8 +142,8 @@ class Trainer:
         before = agent.steps
         began = self._clock or time.perf_counter()
         agent.read_schedules()
-        own = self.algorithm.update(agent)
-        own = _checked_metrics(own, type(self.algorithm).__name__, self._metric_names)
+        returned = self.algorithm.update(agent)
+        own = _checked_metrics(returned, type(self.algorithm).__name__, self._metric_names)
         after = agent.steps
         if after == before:
             raise CaffePGError("an update must call agent.collect, or the run would never end")

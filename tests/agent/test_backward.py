@@ -315,7 +315,7 @@ def test_sequential_batches_see_changed_weights_and_a_last_batch_of_one_is_finit
 def test_one_forward_pass_for_each_batch():
     with in_memory("ppo", toys.Sign, n_envs=4, n_steps=10, batch_size=16, n_epochs=3) as trainer:
         net = trainer.agent._learner.optimizer.solver.net
-        with mock.patch.object(net, "forward", wraps=net.forward) as forward:
+        with mock.patch.object(net, "_forward", wraps=net._forward) as forward:
             trainer.update()
         assert forward.call_count == 3 * 3
 

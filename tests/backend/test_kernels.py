@@ -22,6 +22,17 @@ def with_another_rank(count, total, squares):
     return [count + 2, total + 3, squares + 5]
 
 
+def refuse(what):
+    raise caffepg.CaffePGError(what)
+
+
+def outcome(kernel, arguments):
+    try:
+        return kernel(*arguments)
+    except caffepg.CaffePGError as error:
+        return str(error)
+
+
 class Arguments:
     """Draws the arguments of each kernel. `spoil` may give an array another layout or type."""
 
@@ -62,6 +73,12 @@ class Arguments:
             array.flat[self.rng.integers(array.size)] = self.rng.choice([np.nan, np.inf, -np.inf])
         return (array,)
 
+    def require_finite(self):
+        return *self.all_finite(), refuse, "the array"
+
+    def require_within(self):
+        return self.one_of([0.5, -1.0, 0, np.nan, np.inf, np.float32(2)]), 0, np.inf, refuse
+
     def finite_copy(self):
         (table,) = self.all_finite()
         forms = [table, list(table), table.tolist(), [*table[:1], *table[1:].astype(float)]]
@@ -79,7 +96,8 @@ class Arguments:
         return self.blobs(9), sources, self.selection(30)
 
     def read(self):
-        return self.blobs(30), self.selection(30)
+        others = {"d": self.rng.random(30) < 0.5, "e": self.rng.integers(9, size=(30, self.width))}
+        return {**self.sources(30), **others}, self.selection(30)
 
     def write(self):
         rows = self.selection(30)
@@ -103,6 +121,9 @@ class Arguments:
         targets = self.blobs(self.rows)
         return targets, {**self.blobs(self.rows), "c": self.spoil(targets["c"] + 1)}, 0.005
 
+    def integers(self):
+        return self.rng, self.one_of([1, 2, 7, 1000, 3 * 2**30, 2**32, 2**40]), self.rows
+
     def best(self):
         sizes = self.rng.integers(1, 5, self.rng.integers(1, 4))
         shape = (self.rows, sizes.sum())
@@ -112,14 +133,8 @@ class Arguments:
         scores[self.rng.random(shape) < 0.003] = np.nan
         return scores, noise, mask, sizes
 
-    def gaussian(self):
-        mean, log_std, noise = (self.floats(self.rows, self.width) for _ in range(3))
-        return mean, self.one_of([log_std, log_std.round()]), noise
-
-    def clip(self):
-        values, low = self.floats(self.rows, self.width), self.floats(self.width)
-        values[self.rng.random(values.shape) < 0.1] = np.nan
-        return values, low, low + np.float32(self.rng.choice([0, 1, np.inf]))
+    def append(self):
+        return self.blobs(30), self.sources(self.rows), self.one_of([0, 5, 25])
 
     def store(self):
         row = {**self.sources(self.rows), 0: self.rng.normal(size=self.rows).tolist()}
@@ -150,10 +165,12 @@ def assert_same(ours, theirs):
         assert len(ours) == len(theirs)
         for pair in zip(ours, theirs):
             assert_same(*pair)
+    elif isinstance(ours, np.random.Generator):
+        assert ours.bit_generator.state == theirs.bit_generator.state
     elif isinstance(ours, np.ndarray):
         assert_array_equal(ours, theirs, strict=True)
     else:
-        assert ours is theirs or ours == theirs
+        assert ours == theirs or repr(ours) == repr(theirs) == "nan"
 
 
 def test_every_kernel_is_replaced_and_tested():
@@ -175,7 +192,7 @@ def test_a_kernel_gives_the_bits_of_numpy(name, seed, rows, width, spoil):
     assert native.available()
     kernel = getattr(kernels, name)
     ours, theirs = (getattr(Arguments(seed, rows, width, spoil), name)() for _ in range(2))
-    assert_same((kernel(*ours), ours), (kernel.__self__(*theirs), theirs))
+    assert_same((outcome(kernel, ours), ours), (outcome(kernel.__self__, theirs), theirs))
 
 
 def test_bad_arguments_raise_numpys_errors_and_write_nothing_out_of_bounds():
@@ -192,7 +209,7 @@ def test_bad_arguments_raise_numpys_errors_and_write_nothing_out_of_bounds():
         (IndexError, kernels.pick, table, columns, rows),
         (IndexError, kernels.scatter, table[:, 0].copy(), 1.0, columns, rows, 2),
         (IndexError, kernels.store, {0: table}, {0: table[0]}, 4),
-        (TypeError, kernels.clip, table),
+        (TypeError, kernels.pick, table),
         (ZeroDivisionError, kernels.standardize, table, lambda count, total, _: count / total),
     ]:
         with pytest.raises(error):
@@ -206,7 +223,7 @@ def test_the_kernels_keep_no_references():
             arguments = getattr(Arguments(0, 9, 3, spoil), name)()
             arrays = [x for x in arguments if isinstance(x, (np.ndarray, dict, list))]
             before = list(map(sys.getrefcount, arrays))
-            result = getattr(kernels, name)(*arguments)
+            result = outcome(getattr(kernels, name), arguments)
             if isinstance(result, (np.ndarray, dict)):
                 fresh = object()  # What getrefcount adds itself depends on the version of Python.
                 assert sys.getrefcount(result) == sys.getrefcount(fresh)

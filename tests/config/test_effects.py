@@ -11,7 +11,7 @@ from tests.helpers import flat, refused, written
 
 # These decide how a run is carried out or watched, or they name a file or a part of the env.
 NOT_ABOUT_LEARNING = {
-    *("fast", "select", "workers", "native_vector", "envpool", "threads", "log_freq"),
+    *("fast", "jit", "select", "workers", "native_vector", "envpool", "threads", "log_freq"),
     *(options.declared(caffepg.Settings).keys() - options.declared(AgentSettings)),
     *("net", "critic_net", "blobs", "weights", "start_from", "reference", "distribution"),
     *("env_kwargs", "wrappers", "info_keys", "part_rewards", "action_masks"),

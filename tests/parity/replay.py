@@ -17,7 +17,7 @@ import numpy as np
 
 from caffepg.config.options import switched_off
 from caffepg.config.settings import AgentSettings
-from caffepg.data.rollout import ACTIONS, REWARDS, Rollout, RolloutBuffer
+from caffepg.data.rollout import ACTIONS, REWARDS, Rollout, RolloutBuffer, gathered
 from caffepg.data.samples import Codecs
 from caffepg.envs.slots import EpisodeEnds
 from caffepg.training.opening import in_memory
@@ -63,7 +63,10 @@ def _rollout(codecs: Codecs, case: Arrays) -> Rollout:
         idle = np.flatnonzero(~case["real"][t]).tolist()
         actions = case["actions"][t].reshape(len(obs), -1)
         buffer.add({"obs": obs, ACTIONS: actions, REWARDS: case["rewards"][t]}, idle, ends)
-    return buffer.finish(codecs, {"obs": case["next_obs"][-1]}, None)
+    layout = buffer.layout()
+    latest = {"obs": case["next_obs"][-1]}
+    fields = gathered(buffer.columns, layout, buffer.final_observations(), latest, None, codecs)
+    return Rollout(codecs, **fields, pieces=layout.pieces())
 
 
 def _start_as(trainer: Trainer, case: Arrays) -> None:

@@ -13,7 +13,7 @@ from stable_baselines3.sac import policies as sac
 from stable_baselines3.td3 import policies as td3
 
 from caffepg.interop.compare.wrapped_policy import OPTIONS_OF_THE_NET, UNSCALED, raw_obs
-from caffepg.interop.portable.in_torch import TorchPolicy
+from caffepg.interop.portable.in_torch import TorchNet
 from caffepg.interop.portable.program import PortablePolicy
 from caffepg.training.opening import in_memory
 
@@ -36,7 +36,7 @@ def for_run(algorithm: str, env: str, options: dict[str, Any]) -> Copies:
         model: Any = SimpleNamespace(
             graph=critic.graph, params=params, observations=observations, normalizer=None
         )
-        critic = TorchPolicy(PortablePolicy(model, ["q"]), params)
+        critic = TorchNet(PortablePolicy(model, ["q"]), params)
     return Copies(policy.to_torch(), critic, observations.space)
 
 

@@ -41,7 +41,7 @@ class _Critic:
 
 def _learnable(net: Any) -> dict[str, list[str]]:
     """Return the names of each layer's learnable parameters."""
-    first_names, frozen = shared_and_frozen(net)
+    first_names, frozen = shared_and_frozen(net.graph, net.params)
     layers: dict[str, list[str]] = {}
     for name in dict.fromkeys(first_names.values()):
         if name not in frozen:
@@ -157,12 +157,12 @@ class Torch(_Autodiff):
         self._module = policy.to_torch().double()
         import torch
 
-        from caffepg.interop.portable.in_torch import TorchPolicy
+        from caffepg.interop.portable.in_torch import TorchNet
 
         self.xp, self._params = torch, dict(self._module.named_parameters())
         if self.critic:
             portable = PortablePolicy(self.critic, ["q"])
-            self._critic = TorchPolicy(portable, self.critic.params).double()
+            self._critic = TorchNet(portable, self.critic.params).double()
             self._params.update(self._critic.named_parameters())
             self._params[OFFSETS] = self.floats(0 * data.noise).requires_grad_()
 

@@ -1,4 +1,4 @@
-"""Runs a policy's net as a JAX function. Importing this module imports JAX."""
+"""Runs a net as a JAX function. Importing this module imports JAX."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from jax import lax
 
 from caffepg.backend.params import Params
 from caffepg.interop.portable.framework import Array, Framework, Sizes
-from caffepg.interop.portable.program import PortablePolicy
+from caffepg.interop.portable.program import Portable
 
 
 class Jax(Framework):
@@ -55,17 +55,15 @@ class Jax(Framework):
 
 
 def function(
-    policy: PortablePolicy, params: Params
+    net: Portable, params: Params
 ) -> tuple[Callable[..., dict[str, Array]], dict[str, Array]]:
     """Return the pure function `apply`, and a copy of the parameters to call it with."""
 
-    def apply(
-        params: Mapping[str, Array], obs: Any, state: Any = None, action: Any = None
-    ) -> dict[str, Array]:
+    def apply(params: Mapping[str, Array], *inputs: Any, **named: Any) -> dict[str, Array]:
         framework = Jax(like=jnp.asarray(next(iter(params.values()))))
-        given = {**policy.constants, **params}
+        given = {**net.constants, **params}
         arrays = {name: framework.floats(array) for name, array in given.items()}
-        arrays.update({name: lax.stop_gradient(arrays[name]) for name in policy.frozen})
-        return policy.run(framework, arrays, obs, state, action)
+        arrays.update({name: lax.stop_gradient(arrays[name]) for name in net.frozen})
+        return net.run(framework, arrays, *inputs, **named)
 
-    return apply, {name: jnp.array(params[name]) for name in policy.first_names.values()}
+    return apply, {name: jnp.array(params[name]) for name in net.first_names.values()}

@@ -1,4 +1,4 @@
-"""Runs a policy's net as a PyTorch module. Importing this module imports PyTorch."""
+"""Runs a net as a PyTorch module. Importing this module imports PyTorch."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from caffepg.backend.params import Params
 from caffepg.interop.portable.framework import Array, Framework, Sizes
-from caffepg.interop.portable.program import PortablePolicy
+from caffepg.interop.portable.program import Portable
 
 
 class Torch(Framework):
@@ -49,29 +49,29 @@ class Torch(Framework):
         return functional.conv_transpose2d(x, w, stride=strides, groups=group)
 
 
-class TorchPolicy(torch.nn.Module):
-    """A copy of a net. Its parameters and its `state_dict` have the names of `policy.params()`."""
+class TorchNet(torch.nn.Module):
+    """A copy of a net. Its parameters and its `state_dict` have the names of `params()`."""
 
-    def __init__(self, policy: PortablePolicy, params: Params) -> None:
+    def __init__(self, net: Portable, params: Params) -> None:
         super().__init__()
-        self._policy = policy
+        self._net = net
         unique = {
-            name: torch.nn.Parameter(torch.tensor(params[name]), name not in policy.frozen)
-            for name in policy.first_names.values()
+            name: torch.nn.Parameter(torch.tensor(params[name]), name not in net.frozen)
+            for name in net.first_names.values()
         }
-        for name, first_name in policy.first_names.items():
+        for name, first_name in net.first_names.items():
             layer, _, index = name.rpartition(".")
             module = _submodule(self, layer)
             module.register_parameter(index, unique[first_name])
             module.shapes[index] = params[name].shape
-        for name, constant in policy.constants.items():
+        for name, constant in net.constants.items():
             self.register_buffer(name, torch.tensor(constant), persistent=False)
 
-    def forward(self, obs: Any, state: Any = None, action: Any = None) -> dict[str, torch.Tensor]:
+    def forward(self, *inputs: Any, **named: Any) -> dict[str, torch.Tensor]:
         params = dict(self.named_parameters(remove_duplicate=False))
         framework = Torch(like=next(iter(params.values())))
         arrays = {**params, **dict(self.named_buffers())}
-        return self._policy.run(framework, arrays, obs, state, action)
+        return self._net.run(framework, arrays, *inputs, **named)
 
 
 class _Layer(torch.nn.Module):

@@ -7,14 +7,17 @@ Where the constants of the two programs differ, the number tells which value bel
 
 from __future__ import annotations
 
+import abc
 from typing import Any, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
 from caffepg.backend import probe
 from caffepg.backend.params import Params
+from caffepg.backend.prototxt.builder import Builder
+from caffepg.backend.prototxt.graph import Graph
 from caffepg.errors import CaffePGError
-from caffepg.interop.portable import operators, trunk
+from caffepg.interop.portable import layers, operators, trunk
 from caffepg.interop.portable.framework import Framework
 from caffepg.spaces.structure import entries, leaf_values, leaves
 
@@ -27,42 +30,63 @@ class ParamUse(NamedTuple):
     indices: np.ndarray | None  # into the flat parameter, or -1 for a zero; None keeps the order
 
 
-class PortablePolicy:
-    """A model's net as ONNX operators, with its parameters as arguments.
+class Portable(abc.ABC):
+    """A net as ONNX operators, with its parameters as arguments.
 
     Attributes:
         first_names: For each parameter, the name of the first parameter that shares its values.
         frozen: The first names of the parameters that do not learn.
     """
 
-    def __init__(self, model: trunk.Source, outputs: Sequence[str]) -> None:
-        self._observations = model.observations
-        self.first_names, self.frozen = shared_and_frozen(model)
+    def __init__(self, graph: Graph, params: Params) -> None:
+        self.first_names, self.frozen = shared_and_frozen(graph, params)
         names = list(dict.fromkeys(self.first_names.values()))
-        sizes = [model.params[name].size for name in names]
+        sizes = [params[name].size for name in names]
         offsets = dict(zip(names, np.cumsum([1, *sizes])))
         numbered = {}
-        for name, array in model.params.items():
+        for name, array in params.items():
             positions = np.arange(array.size, dtype=float).reshape(array.shape)
             numbered[name] = offsets[self.first_names[name]] + positions
         zeros = {name: 0 * array for name, array in numbered.items()}
-        self._program, self._shapes = _converted(model, outputs, zeros)
+        self._program, self._shapes = self._converted(zeros)
         self.constants: dict[str, np.ndarray] = {}  # the float constants that are not parameters
         self._uses: dict[str, ParamUse] = {}
-        for name, array in _converted(model, outputs, numbered)[0].constants.items():
+        for name, array in self._converted(numbered)[0].constants.items():
             if not np.array_equal(array, self._program.constants[name]):
                 param = names[np.searchsorted(list(offsets.values()), array.max(), "right") - 1]
                 indices = np.maximum(array.ravel() - offsets[param], -1).astype(np.int64)
-                is_plain = np.array_equal(indices, np.arange(model.params[param].size))
+                is_plain = np.array_equal(indices, np.arange(params[param].size))
                 self._uses[name] = ParamUse(param, array.shape, None if is_plain else indices)
             elif array.dtype.kind == "f":
                 self.constants[name] = array.astype(np.float32)
 
-    def run(
-        self, framework: Framework, arrays: Mapping[str, Any], obs: Any, state: Any, action: Any
+    @abc.abstractmethod
+    def _build(self, params: Params) -> tuple[Builder, dict[str, str]]:
+        """Return the net in canonical layers with a batch of 1, and the blob of each output."""
+
+    @abc.abstractmethod
+    def run(self, *arguments: Any, **named: Any) -> dict[str, Any]:
+        """Return the net's outputs, given a framework, its arrays and the net's inputs.
+
+        The arrays are the parameters and `constants`.
+        """
+
+    def _converted(self, params: Params) -> tuple[operators.Program, dict[str, tuple[int, ...]]]:
+        """Return the program that computes the outputs, and the shape of one row of each input."""
+        try:
+            net, blobs = self._build(params)
+            program = operators.convert(net, probe.shapes(net.graph).blobs, list(blobs.values()))
+        except operators.UnsupportedLayer as error:
+            cause = f"{error} has no counterpart in PyTorch or JAX"
+            raise operators.UnsupportedLayer(cause) from None
+        named = {name: program.outputs[blob] for name, blob in blobs.items()}
+        shapes = {name: shape[1:] for name, shape in net.graph.inputs.items()}
+        return program._replace(outputs=named), shapes
+
+    def _outputs(
+        self, framework: Framework, arrays: Mapping[str, Any], values: dict[str, Any]
     ) -> dict[str, Any]:
-        """Return the net's outputs. `arrays` has the parameters and `constants` in `framework`."""
-        values, is_single = self._inputs(framework, obs, state, action)
+        """Run the program. `values` has its inputs, and gets all that it computes."""
         for name, constant in self._program.constants.items():
             if name in self._uses:
                 values[name] = self._arranged(framework, arrays, self._uses[name])
@@ -73,8 +97,7 @@ class PortablePolicy:
                 operator = getattr(framework, kind.lower())
                 values[output] = operator(*map(values.get, inputs), **attributes)
         outputs = self._program.outputs
-        found = {name: values[node] for name, node in outputs.items() if node in values}
-        return {name: rows[0] if is_single else rows for name, rows in found.items()}
+        return {name: values[node] for name, node in outputs.items() if node in values}
 
     def _arranged(self, framework: Framework, arrays: Mapping[str, Any], use: ParamUse) -> Any:
         """Return a parameter's values in the order and the shape that the program needs."""
@@ -82,6 +105,66 @@ class PortablePolicy:
         if use.indices is not None:
             param = param.reshape(-1)[use.indices] * framework.floats(use.indices >= 0)
         return param.reshape(use.shape)
+
+
+class PortableNetwork(Portable):
+    """The net of a `Network`. `shapes` has the shape of one row of each output."""
+
+    def __init__(self, graph: Graph, params: Params, shapes: Mapping[str, Sequence[int]]) -> None:
+        self._graph = graph.bind(1)
+        self._output_shapes = shapes
+        super().__init__(graph, params)
+
+    def _build(self, params: Params) -> tuple[Builder, dict[str, str]]:
+        net = Builder(self._graph.net.name)
+        for name, shape in self._graph.inputs.items():
+            net.graph.add_input(name, shape)
+        blobs = {name: name for name in self._graph.inputs}
+        layers.append_canonical(net, self._graph, params, blobs, keep_stops=True)
+        return net, {name: net.reshape(blobs[name], (-1,)) for name in self._output_shapes}
+
+    def run(self, framework: Framework, arrays: Mapping[str, Any], inputs: Any) -> dict[str, Any]:
+        values = {}
+        for name, shape in self._shapes.items():
+            if name not in inputs:
+                raise CaffePGError(
+                    f"the input {name!r} is missing; the net takes {[*self._shapes]}"
+                )
+            values[name] = framework.floats(inputs[name])
+            if tuple(values[name].shape[1:]) != shape:
+                found = tuple(values[name].shape)
+                raise CaffePGError(f"the input {name!r} has shape {found}, not rows of {shape}")
+        outputs = self._outputs(framework, arrays, values)
+        return {name: x.reshape(-1, *self._output_shapes[name]) for name, x in outputs.items()}
+
+
+class PortablePolicy(Portable):
+    """A model's net, which takes raw observations."""
+
+    def __init__(self, model: trunk.Source, outputs: Sequence[str]) -> None:
+        self._model = model
+        self._observations = model.observations
+        self._names = outputs
+        super().__init__(model.graph, model.params)
+        del self._model  # A copy must not keep Caffe's net alive.
+
+    def _build(self, params: Params) -> tuple[Builder, dict[str, str]]:
+        net, blobs = trunk.build(self._model, self._names, params, keep_stops=True)
+        if trunk.STATE_OUT in net.graph.blobs:
+            blobs["state"] = trunk.STATE_OUT
+        return net, blobs
+
+    def run(
+        self,
+        framework: Framework,
+        arrays: Mapping[str, Any],
+        obs: Any,
+        state: Any = None,
+        action: Any = None,
+    ) -> dict[str, Any]:
+        values, is_single = self._inputs(framework, obs, state, action)
+        outputs = self._outputs(framework, arrays, values)
+        return {name: rows[0] if is_single else rows for name, rows in outputs.items()}
 
     def _inputs(
         self, framework: Framework, obs: Any, state: Any, action: Any
@@ -106,30 +189,14 @@ class PortablePolicy:
         return inputs, ranks == {False}
 
 
-def _converted(
-    model: trunk.Source, outputs: Sequence[str], params: Params
-) -> tuple[operators.Program, dict[str, tuple[int, ...]]]:
-    """Return the program that computes `outputs`, and the shape of one row of each input."""
-    try:
-        net, blobs = trunk.build(model, outputs, params, keep_stops=True)
-        if trunk.STATE_OUT in net.graph.blobs:
-            blobs["state"] = trunk.STATE_OUT
-        shapes, wanted = probe.shapes(net.graph).blobs, list(blobs.values())
-        program = operators.convert(net, shapes, wanted)
-    except operators.UnsupportedLayer as error:
-        raise operators.UnsupportedLayer(f"{error} has no counterpart in PyTorch or JAX") from None
-    named = {name: program.outputs[blob] for name, blob in blobs.items()}
-    return program._replace(outputs=named), {n: shape[1:] for n, shape in net.graph.inputs.items()}
-
-
-def shared_and_frozen(model: trunk.Source) -> tuple[dict[str, str], set[str]]:
-    """Return the `first_names` and the `frozen` names that `PortablePolicy` describes."""
-    layers = {layer.name: layer for layer in model.graph.layers}
+def shared_and_frozen(graph: Graph, params: Params) -> tuple[dict[str, str], set[str]]:
+    """Return the `first_names` and the `frozen` names that `Portable` describes."""
+    by_name = {layer.name: layer for layer in graph.layers}
     by_shared_name: dict[str, str] = {}
     first_names, frozen = {}, set()
-    for name in model.params:
+    for name in params:
         layer_name, _, index = name.rpartition(".")
-        layer = layers[layer_name]
+        layer = by_name[layer_name]
         spec = layer.param[int(index)] if int(index) < len(layer.param) else None
         first = by_shared_name.setdefault(spec.name, name) if spec and spec.name else name
         first_names[name] = first
