@@ -37,6 +37,7 @@ nav:
       - how-to/export.md
       - how-to/own-algorithm.md
       - how-to/own-loss.md
+      - how-to/jit.md
       - how-to/autodiff.md
       - how-to/from-sb3.md
   - Explanation:

@@ -44,7 +44,7 @@ def table(name: str, header: Sequence[str], rows: Sequence[Sequence[Any]]) -> No
     """Replace the text between <!-- NAME --> and <!-- end --> on the page that has those marks."""
     start, end, text = f"<!-- {name} -->\n", "<!-- end -->", markdown(header, rows)
     print(text)
-    for page in DOCS.rglob("*.md"):
+    for page in [*DOCS.rglob("*.md"), ROOT / "README.md"]:
         before, marked, rest = page.read_text().partition(start)
         if marked:
             page.write_text(f"{before}{start}\n{text}\n{end}{rest.partition(end)[2]}")

@@ -57,7 +57,12 @@ GUIDES = sorted(set((ROOT / "docs" / "how-to").glob("*.md")) - {ROOT / "docs/how
 CHECKS = {
     "callbacks": "run.metrics[-1]['curriculum/length'] < 0.3 and earlier_policy.params()",
     "from-sb3": "caffepg.load('runs/imported').env_source.id == 'CartPole-v1'",
-    "own-loss": "abs(dq_da.item() - 1) < 0.2 and kl_gradient.any()",
+    "jit": "metrics['loss'] < 0.01 and fit.recordings.by_owner[None].replays",
+    "own-loss": (
+        "abs(dq_da.item() - 1) < 0.2 and kl_gradient.any()"
+        " and fit.recordings.by_owner[None].replays"
+        " and np.allclose(quantiles, [-1.28, 0, 1.28], atol=0.15)"
+    ),
     "own-algorithm": "float(capsys.readouterr().out.split()[0]) > 150",
     "recurrent": "state.any()",
 }

@@ -30,7 +30,7 @@ _OF_OTHERS = {
         "dqn": {*_SBX_REPLAY, *_EXPLORATION, "target_update_interval"},
     },
     "rltools": {"ppo": _PLAIN_PPO, "sac": {*_PLAIN_REPLAY, "net_arch"}},
-    "rejax": {"ppo": _PLAIN_PPO},
+    "rejax": {"ppo": _PLAIN_PPO, "sac": {*_PLAIN_REPLAY, "net_arch"}},
 }
 
 

@@ -20,7 +20,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from caffepg.interop.compare.recorder import Recorder
+from caffepg.interop.compare.recorder import Recorder, mean_return
 
 CACHE = Path(sys.prefix, "var")
 
@@ -120,30 +120,22 @@ def compiled(job: dict[str, Any]) -> Any:
     )
 
 
-def score(state: Any, job: dict[str, Any]) -> float:
-    """Return the mean return on the episodes that `caffepg.evaluate` plays."""
-    env, total = make_env(job, 0), 0.0
-    for seed in range(job["episodes"]):
-        obs, over = env.reset(seed=seed)[0], False
-        while not over:
-            obs, reward, *flags, _ = env.step(state.action(obs.astype(np.float32)))
-            total, over = total + float(reward), any(flags)
-    return total / job["episodes"]
-
-
 def main() -> None:
     job = json.loads(sys.argv[1])
     options, recorder, began = job["options"], Recorder(job), time.time()
     module = compiled(job)
     recorder.add_compilation(began, time.time())
     state = module.State(options["seed"] or 0)
+    recorder.evaluate = lambda episodes: mean_return(
+        make_env(job, 0), lambda obs: state.action(obs.astype(np.float32)), episodes
+    )
     steps, steps_in_a_call = 0, options["n_envs"] * options.get("train_freq", options["n_steps"])
     while not recorder.is_over():
         while not recorder.is_due(steps):
             state.step()
             steps += steps_in_a_call
         recorder.add_update(steps)
-    recorder.print_result(score(state, job) if job["episodes"] else None)
+    recorder.print_result()
 
 
 if __name__ == "__main__":

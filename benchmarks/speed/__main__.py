@@ -10,9 +10,11 @@ from importlib import metadata
 
 from benchmarks import report
 from benchmarks.speed import tables, turns
+from benchmarks.speed.acting import acting
 from benchmarks.speed.costs import growth, memory, start
 from benchmarks.speed.floor import floor
 from benchmarks.speed.off_policy import off_policy
+from benchmarks.speed.solved import solved
 from benchmarks.speed.tasks import TASKS
 
 _PACKAGES = (
@@ -41,4 +43,4 @@ def race() -> None:
 
 
 if __name__ == "__main__":
-    report.run_parts(__doc__, [race, off_policy, floor, growth, memory, start])
+    report.run_parts(__doc__, [solved, race, off_policy, acting, floor, growth, memory, start])

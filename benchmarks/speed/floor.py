@@ -73,6 +73,8 @@ def _measure(task: Task) -> tuple[list[float], tuple[int, int]]:
         for key, methods in timed.items():
             for owner, method in methods:
                 _time_calls(owner, method, spent, key)
+        for _ in range(3):  # The update is recorded again, now with the timers.
+            trainer.update()
         for _ in range(TURNS):
             spent.update(dict.fromkeys(spent, 0.0))
             first, total, began = trainer.steps, 0.0, time.perf_counter()

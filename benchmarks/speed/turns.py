@@ -41,6 +41,10 @@ def timed(task: Task, key: str, seed: int) -> dict[str, Any]:
 def warm_up() -> None:
     """Compile our C++, and delete RLtools' so that its first turn times its compilation."""
     libraries.run("caffepg", "ppo", CARTPOLE, {"steps": 1})
+    forget_rltools()
+
+
+def forget_rltools() -> None:
     shutil.rmtree(Path(sys.prefix, "var", "rltools"), ignore_errors=True)
 
 

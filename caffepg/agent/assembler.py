@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, Mapping, Sequence
 
 import numpy as np
@@ -13,11 +12,9 @@ from caffepg.comm import Comm
 from caffepg.config.settings import AgentSettings
 from caffepg.data.rollout import (
     Layout,
-    Piece,
     Rollout,
     RolloutBuffer,
     gathered,
-    layout_without_ends,
 )
 from caffepg.distributions.base import Mask
 from caffepg.envs.normalizers import RewardNormalizer
@@ -25,8 +22,6 @@ from caffepg.errors import CaffePGError, unknown
 from caffepg.estimators.checks import floats
 from caffepg.recording.decorator import jit_part
 from caffepg.spaces.observations import Inputs
-
-_FEW_STEPS = 16  # A longer rollout costs little beside its steps, and seldom repeats its layout.
 
 
 class Assembler:
@@ -58,36 +53,29 @@ class Assembler:
             action_mask: The actions that the slots may take then.
             discounted: Each slot's discounted return so far, which this brings up to date.
         """
-        columns = buffer.columns
-        if buffer.is_regular and buffer.steps <= _FEW_STEPS:
-            found = self._regular_fields(columns, buffer.steps, inputs, action_mask, discounted)
-            pieces = _regular_pieces(buffer.steps, len(discounted))
-        else:
-            layout = buffer.layout()
-            finals = buffer.final_observations()
-            found = self._fields(columns, layout, finals, inputs, action_mask, discounted)
-            pieces = layout.pieces()
+        layout = buffer.layout()
+        make = self._recorded_fields if buffer.has_common_layout() else self._fields
+        finals = buffer.final_observations()
+        found = make(layout, buffer.columns, finals, inputs, action_mask, discounted)
         fields, own_rewards, carried = found
         if carried is not None:
             discounted[...] = carried
         if self.reward_normalizer:
             self.publish_reward_factor()
-        rollout = Rollout(self._model.codecs, **fields, pieces=pieces)
+        rollout = Rollout(self._model.codecs, **fields, pieces=layout.pieces)
         if self._settings.part_rewards:
             rollout.part_rewards = self._part_rewards(rollout)
         return rollout, own_rewards
 
     @jit_part
-    def _regular_fields(
-        self, columns: Any, steps: int, inputs: Inputs, action_mask: Mask, discounted: np.ndarray
-    ) -> tuple[dict[str, Any], np.ndarray, np.ndarray | None]:
-        layout = layout_without_ends(steps, len(discounted))
-        return self._fields(dict(columns), layout, {}, inputs, action_mask, discounted)
+    def _recorded_fields(self, layout: Layout, columns: dict[Any, np.ndarray], *rest: Any) -> Any:
+        """Do what `_fields` does, but leave the buffer its columns."""
+        return self._fields(layout, dict(columns), *rest)
 
     def _fields(
         self,
-        columns: dict[Any, np.ndarray],
         layout: Layout,
+        columns: dict[Any, np.ndarray],
         finals: Mapping[Any, list[np.ndarray]],
         inputs: Inputs,
         action_mask: Mask,
@@ -145,11 +133,6 @@ class Assembler:
     def publish_reward_factor(self) -> None:
         if self.reward_normalizer and self.reward_normalizer.is_linear:
             self._model.reward_factor = self.reward_normalizer.factor
-
-
-@functools.lru_cache(maxsize=4)
-def _regular_pieces(steps: int, slots: int) -> list[Piece]:
-    return layout_without_ends(steps, slots).pieces()
 
 
 def _check_part_rewards(settings: AgentSettings, parts: Sequence[str]) -> None:

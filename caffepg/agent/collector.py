@@ -154,8 +154,8 @@ class Collector:
         """Return the last rollout's buffer if it can serve again, as those of short ones can."""
         buffer = self._buffer
         is_alike = buffer and buffer.steps == n_steps and not info_keys
-        if buffer and is_alike and buffer.columns and buffer.is_regular:
-            buffer.steps = 0
+        if buffer and is_alike and buffer.columns:
+            buffer.empty()
         else:
             buffer = RolloutBuffer(self._size, n_steps or _FIRST_CAPACITY)
         self._buffer = None if info_keys else buffer

@@ -19,7 +19,7 @@ from caffepg.data.rollout import Rollout
 from caffepg.data.samples import Samples
 from caffepg.envs.normalizers import RewardNormalizer
 from caffepg.errors import CaffePGError
-from caffepg.estimators.checks import floats, fraction, singles
+from caffepg.estimators.checks import floats, fraction, shaped, singles
 from caffepg.spaces.compatibility import Codecs
 from caffepg.spaces.observations import Inputs
 
@@ -150,7 +150,8 @@ class ReplayBuffer:
         rewards = rollout.rewards
         if self._rewards and rollout.normalization:  # What an algorithm has added is kept.
             raw, normalized, factor = rollout.normalization
-            rewards = raw + (floats("rewards", rewards, (steps,)) - normalized) / factor
+            added = shaped("rewards", rewards, (steps,)) - normalized
+            rewards = raw + added / factor if np.count_nonzero(added) else raw
         rows = {
             "actions": rollout.raw_actions,
             "rewards": singles("rewards", rewards, (steps,)),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, field
-from typing import Any, Mapping, NamedTuple, Sequence, Tuple
+from typing import Any, Mapping, Sequence, Tuple
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from caffepg.spaces.observations import Inputs
 
 # These keys of a step in the buffer are numbers, so that no input of a net can have their names.
 ACTIONS, REWARDS, MASK, RAW, INFO = range(5)
+_OF_LAYOUT = ("terminated", "truncated", "starts", "lengths", "next_row", "slots", "finished")
+_FEW_STEPS = 16
+_FEW_CELLS = 8
 _NO_NUMBERS = np.zeros(0)
 Piece = Tuple[int, int, int, bool]  # It has the slot, the first row, the length, and `finished`.
 
@@ -85,11 +88,12 @@ class Rollout(Samples):
         return self._inputs_at(self.next_row)
 
 
-class Layout(NamedTuple):
+@dataclass(eq=False)
+class Layout:
     """How the cells of a buffer fall into pieces of episodes.
 
     A cell is one slot in one step, and the cells are numbered step by step. The fields from
-    `terminated` on are those of `Rollout`.
+    `terminated` on are those of `Rollout`. Short rollouts share their layouts, so none may change.
     """
 
     cells: np.ndarray  # the cell of each row
@@ -102,8 +106,9 @@ class Layout(NamedTuple):
     slots: np.ndarray
     finished: np.ndarray
 
+    @functools.cached_property
     def pieces(self) -> list[Piece]:
-        """Return the value of `Rollout.pieces`."""
+        """The value of `Rollout.pieces`."""
         columns = (self.slots, self.starts, self.lengths, self.finished)
         return list(zip(*map(np.ndarray.tolist, columns)))
 
@@ -115,7 +120,6 @@ class RolloutBuffer:
         columns: The array for each key of a step.
         steps: The number of steps that have been added.
         ends: The episodes that have ended, for each step in which any did.
-        is_regular: Whether all slots have taken all steps, and no episode has ended.
     """
 
     def __init__(self, slots: int, steps: int) -> None:
@@ -126,7 +130,6 @@ class RolloutBuffer:
         self.columns: dict[Any, np.ndarray] = {}
         self.steps = 0
         self.ends: list[EpisodeEnds] = []
-        self.is_regular = True
 
     def add(self, row: Mapping[Any, Any], idle: list[int], ends: EpisodeEnds | None) -> None:
         """Store one step of all slots.
@@ -150,22 +153,39 @@ class RolloutBuffer:
         kernels.store(columns, row, step)
         if idle:
             self._idle_cells += [step * self._slots + slot for slot in idle]
-            self.is_regular = False
         if ends:
             self._last_cells += [step * self._slots + slot for slot in ends.slots]
             self.ends.append(ends)
-            self.is_regular = False
         self.steps = step + 1
+
+    def empty(self) -> None:
+        """Forget the steps, and keep the arrays for as many more."""
+        self.steps = 0
+        if self.ends or self._idle_cells:
+            self.ends = []
+            self._idle_cells = []
+            self._last_cells = []
+
+    def has_common_layout(self) -> bool:
+        """Return whether many rollouts are likely to have the layout of this one."""
+        if self.ends or self._idle_cells:
+            return self.steps * self._slots <= _FEW_CELLS
+        return self.steps <= _FEW_STEPS
 
     def layout(self) -> Layout:
         """Divide the cells into pieces."""
-        terminal = [flag for end in self.ends for flag in end.terminated]
-        return _layout(self.steps, self._slots, self._idle_cells, self._last_cells, terminal)
+        terminal = (
+            tuple([flag for end in self.ends for flag in end.terminated]) if self.ends else ()
+        )
+        make = _shared_layout if self.has_common_layout() else _layout
+        return make(self.steps, self._slots, (*self._idle_cells,), (*self._last_cells,), terminal)
 
     def final_observations(self) -> dict[Any, list[np.ndarray]]:
         """Return the last values of the episodes that ended, under each input and under MASK."""
+        if not self.ends:
+            return {}
         finals: dict[Any, list[Any]] = {MASK: [end.action_mask for end in self.ends]}
-        for name in self.ends[0].obs if self.ends else ():
+        for name in self.ends[0].obs:
             finals[name] = [end.obs[name] for end in self.ends]
         return finals
 
@@ -213,23 +233,27 @@ def gathered(
         "raw_actions": rows(ACTIONS, []),
         "rewards": rows(REWARDS, []),
         "infos": {key[1]: rows(key, []) for key in list(columns)},
-        **{name: array.copy() for name, array in zip(Layout._fields[2:], layout[2:])},
+        **{name: getattr(layout, name).copy() for name in _OF_LAYOUT},
     }
 
 
 def _layout(
-    steps: int, slots: int, idle_cells: list[int], end_cells: list[int], terminal: list[bool]
+    steps: int,
+    slots: int,
+    idle_cells: Sequence[int],
+    end_cells: Sequence[int],
+    terminal: Sequence[bool],
 ) -> Layout:
     n_cells = steps * slots
     cells = np.arange(n_cells).reshape(-1, slots).T.ravel()  # They go slot by slot.
     if idle_cells:
         is_transition = np.ones(n_cells, bool)
-        is_transition[idle_cells] = False
+        is_transition[list(idle_cells)] = False
         cells = cells[is_transition[cells]]
     at_rest = {*idle_cells[-slots:], *end_cells[-slots:]}
     cut = [slot for slot in range(slots) if n_cells - slots + slot not in at_rest]
     # The last observations of the episodes that ended come first, and then the cut-off ones.
-    last_cells = end_cells + [n_cells - slots + slot for slot in cut]
+    last_cells = [*end_cells, *(n_cells - slots + slot for slot in cut)]
 
     tail_of_cell = np.full(n_cells, -1)
     tail_of_cell[last_cells] = np.arange(len(last_cells))
@@ -242,7 +266,7 @@ def _layout(
     next_row = np.arange(1, len(cells) + 1)
     next_row[last_rows] = len(cells) + tail_of_piece
     terminated = np.zeros(len(cells), bool)
-    terminated[last_rows] = np.array(terminal + [False] * len(cut), bool)[tail_of_piece]
+    terminated[last_rows] = np.array([*terminal, *[False] * len(cut)], bool)[tail_of_piece]
     return Layout(
         cells=cells,
         cut=np.array(cut, np.intp),
@@ -256,7 +280,4 @@ def _layout(
     )
 
 
-@functools.lru_cache(maxsize=4)
-def layout_without_ends(steps: int, slots: int) -> Layout:
-    """Return the layout of a regular buffer, which must not be changed."""
-    return _layout(steps, slots, [], [], [])
+_shared_layout = functools.lru_cache(maxsize=256)(_layout)

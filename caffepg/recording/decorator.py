@@ -14,7 +14,7 @@ import random
 import sys
 import threading
 import weakref
-from typing import Any, Callable, Iterator, TypeVar, cast
+from typing import Any, Callable, Iterator, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -112,6 +112,13 @@ def switched_off() -> Iterator[None]:
         _switches.remove(switch)
 
 
+class _Run(NamedTuple):
+    """What is kept of a tape, to compare the next one with."""
+
+    notes: list[Any]
+    watched: list[Any]
+
+
 class Cache:
     """The recordings of a function, or of a method for one object.
 
@@ -119,7 +126,7 @@ class Cache:
         replays: The finished recordings, the newest first.
         problem: Why no further recording is tried.
         sightings: How often each kind of arguments has found no recording.
-        attempts: For each kind of call that has run plain, the tape of its next run, or None.
+        attempts: For each kind of call that has run plain, its latest run on proxies, or None.
     """
 
     def __init__(self, has_owner: bool) -> None:
@@ -127,7 +134,7 @@ class Cache:
         self.replays: tuple[Callable[..., Any], ...] = ()
         self.problem: Problem | None = None
         self.sightings: collections.Counter[Any] = collections.Counter()
-        self.attempts: dict[Any, Tape | None] = {}
+        self.attempts: dict[Any, _Run | None] = {}
         self.lock = threading.Lock()
         self.calls = 0
         self.spent = 0
@@ -228,10 +235,9 @@ class Recordings:
 
         if tape.problem:
             self._give_up(cache, tape.problem)
-        elif not (earlier and program and _watched(earlier) == _watched(tape)):
-            tape.program = None
-            cache.attempts[key] = tape
-        elif problem := _difference(earlier, tape):
+        elif not (earlier and earlier.watched == _watched(tape)):
+            cache.attempts[key] = _Run(tape.notes, _watched(tape))
+        elif problem := _difference(earlier.notes, tape.notes):
             self._give_up(cache, problem)
         elif all(guard.holds() for guard in reads.guards):
             del cache.attempts[key]
@@ -305,9 +311,9 @@ def _watched(tape: Tape) -> list[Any]:
     return [Guard(getattr, (), value, ()).key for *_, value in tape.watched.values()]
 
 
-def _difference(one: Tape, other: Tape) -> Problem | None:
+def _difference(one: list[Any], other: list[Any]) -> Problem | None:
     """Return the first call in which two runs differ."""
-    for ours, theirs in itertools.zip_longest(one.notes, other.notes):
+    for ours, theirs in itertools.zip_longest(one, other):
         if ours != theirs:
             cause = "uses a value that differs from call to call, and is not an argument"
             return Problem(cause, *(theirs or ours)[0])

@@ -314,7 +314,7 @@ class Tape:
             if type(operand) is Traced:
                 return operand.number
             if isinstance(operand, np.ndarray):
-                return operand.shape, operand.dtype, operand.tobytes()
+                return operand.shape, operand.dtype, hash(operand.tobytes())
             return repr(operand) if isinstance(operand, PLAIN_VALUES) else type(operand)
 
         name = getattr(function, "__name__", "")

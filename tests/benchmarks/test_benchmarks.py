@@ -38,7 +38,7 @@ def test_a_score_is_rounded_to_what_its_seeds_support():
 @pytest.mark.parametrize(
     "name, algorithm, options, message",
     [
-        ("rejax", "sac", {}, "Rejax runs only ppo"),
+        ("rejax", "dqn", {}, "Rejax runs only ppo"),
         ("rltools", "ppo", {"use_sde": True}, "RLtools runs ppo only with"),
     ],
 )

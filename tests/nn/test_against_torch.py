@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import caffepg
-from tests.helpers import distance, written
+from tests.helpers import distance, refused, written
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -144,3 +144,29 @@ def test_outputs_and_both_kinds_of_gradient(seed):
         for name in net.outputs:  # The gradients of several calls add up.
             network.backward({name: grads[name]})
         assert_close(network.gradients(), {x: gradient_of(p) for x, p in net.params.items()})
+
+
+@pytest.mark.parametrize("framework", ["torch", pytest.param("jax", marks=pytest.mark.extended)])
+def test_a_networks_copy_has_its_outputs_and_gradients(framework):
+    library = pytest.importorskip(framework)
+    shapes = {"obs": (2, 3), "action": (2,), "q": (4,)}
+    net = caffepg.Network("action_value", shapes=shapes, batch_size=5)
+    rng = np.random.default_rng(0)
+    inputs = {"obs": rng.normal(size=(7, 2, 3)), "action": rng.normal(size=(7, 2))}
+    q = net.forward(inputs)["q"]
+    net.backward({"q": 3 * q**2})
+    if framework == "torch":
+        module = net.to_torch()
+        theirs = module(inputs)["q"]
+        (theirs**3).sum().backward()
+        theirs = theirs.detach()
+        gradients = {name: param.grad for name, param in module.named_parameters()}
+        with refused("'action' is missing"):
+            module({"obs": inputs["obs"]})
+    else:
+        apply, params = net.to_jax()
+        theirs = apply(params, inputs)["q"]
+        gradients = library.grad(lambda params: (apply(params, inputs)["q"] ** 3).sum())(params)
+    np.testing.assert_allclose(theirs, q, atol=1e-5)
+    for name, gradient in net.gradients().items():
+        np.testing.assert_allclose(gradients[name], gradient, rtol=1e-4, atol=1e-4)

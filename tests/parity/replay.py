@@ -66,7 +66,7 @@ def _rollout(codecs: Codecs, case: Arrays) -> Rollout:
     layout = buffer.layout()
     latest = {"obs": case["next_obs"][-1]}
     fields = gathered(buffer.columns, layout, buffer.final_observations(), latest, None, codecs)
-    return Rollout(codecs, **fields, pieces=layout.pieces())
+    return Rollout(codecs, **fields, pieces=layout.pieces)
 
 
 def _start_as(trainer: Trainer, case: Arrays) -> None:

@@ -49,16 +49,19 @@ def run(
     launcher: Sequence[str] = (),
     steady_seconds: float | None = None,
     peer_launcher: Path | None = None,
+    goal: dict[str, float] | None = None,
 ) -> dict[str, Any]:
     """Train with `options` on top of caffepg's defaults, and evaluate on `episodes` episodes.
 
     Each side makes a record after each update, or every `log_freq` steps if it is off-policy. The
     steady speed is timed from the second record after `learning_starts`, and the run ends early
-    with the first record that is `steady_seconds` later than that one.
+    with the first record that is `steady_seconds` later than that one. With a `goal`, the policy
+    plays that many `episodes` at each multiple of `every` steps, which is not timed, and the run
+    ends once it has the `score`.
 
     For each record, the result has the `seconds` since the process was started, the `steps` and the
     mean `returns`. It also has the `score`, `peak_mb`, the `total` seconds and the figures of
-    `_timing`. A peer's result has the seconds that it took to `compile`.
+    `_timing`. It has the seconds that a peer took to `compile`, and whether the goal `is_solved`.
     """
     learning_starts = resolved(algorithm, options).get("learning_starts", 0)
     options = unscaled(options) if library == CAFFEPG else for_peers(algorithm, options)
@@ -71,6 +74,7 @@ def run(
         "options": options,
         "steady_seconds": steady_seconds,
         "learning_starts": learning_starts,
+        "goal": goal,
     }
     job.update(episodes=episodes, started=(started := time.time()))
     environ = {**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import json
 import sys
@@ -18,7 +19,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from caffepg.envs.source import EnvSource
 from caffepg.interop.compare import off_policy_arguments
-from caffepg.interop.compare.recorder import Recorder
+from caffepg.interop.compare.recorder import Recorder, mean_return
 
 _SAME_NAMES = (
     *("seed", "n_steps", "learning_rate", "gamma", "gae_lambda", "normalize_advantage"),
@@ -55,9 +56,9 @@ class RecordUpdates(BaseCallback):
     def _on_rollout_start(self) -> None:  # The previous update has just ended.
         if self.continues and self.recorder.is_due(self.model.num_timesteps):
             returns = [episode["r"] for episode in self.model.ep_info_buffer]
-            mean_return = sum(returns) / len(returns) if returns else None
-            self.recorder.add_update(self.model.num_timesteps, mean_return)
-            self.continues = not self.recorder.is_out_of_time()
+            mean = sum(returns) / len(returns) if returns else None
+            self.recorder.add_update(self.model.num_timesteps, mean)
+            self.continues = not self.recorder.ends_early()
 
     _on_training_end = _on_rollout_start
 
@@ -154,24 +155,22 @@ def _schedule(value: Any, options: dict[str, Any]) -> Any:
     return lambda remaining: first * min(max(remaining + one_rollout, 0), 1)
 
 
-def score(model: Any, job: dict[str, Any]) -> float:
-    """Return the mean return on the episodes that `caffepg.evaluate` plays."""
-    env, normalizer = make_env(job["env"], job["options"]), model.get_vec_normalize_env()
-    total = 0.0
-    for seed in range(job["episodes"]):
-        obs, over = env.reset(seed=seed)[0], False
-        while not over:
-            seen = normalizer.normalize_obs(obs) if normalizer else obs
-            action = model.predict(seen, deterministic=True)[0]
-            obs, reward, *flags, _ = env.step(action.item() if np.ndim(action) == 0 else action)
-            total, over = total + float(reward), any(flags)
-    return total / job["episodes"]
+def score(model: Any, job: dict[str, Any], episodes: int) -> float:
+    normalizer = model.get_vec_normalize_env()
+
+    def act(obs: Any) -> Any:
+        seen = normalizer.normalize_obs(obs) if normalizer else obs
+        action = model.predict(seen, deterministic=True)[0]
+        return action.item() if np.ndim(action) == 0 else action
+
+    return mean_return(make_env(job["env"], job["options"]), act, episodes)
 
 
 def train(model: Any, job: dict[str, Any], recorder: Recorder) -> None:
     """Train and score the model, and print the result."""
+    recorder.evaluate = functools.partial(score, model, job)
     model.learn(job["options"]["steps"], callback=RecordUpdates(recorder), log_interval=None)
-    recorder.print_result(score(model, job) if job["episodes"] else None)
+    recorder.print_result()
 
 
 def main() -> None:
