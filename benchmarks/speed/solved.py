@@ -72,12 +72,12 @@ def table(results: dict[str, Runs]) -> Table:
     rows = []
     for name, by_library in results.items():
         for library, runs in by_library.items():
-            seconds = _seconds(runs)
+            figures = [pick(_seconds(runs)) for pick in (median, min, max)]
             rows.append(
                 [
                     name if library == "caffepg" else "",
                     libraries.LIBRARIES[library].title,
-                    f"{median(seconds):.1f} ({min(seconds):.1f} to {max(seconds):.1f})",
+                    "{:.1f} ({:.1f} to {:.1f})".format(*figures).replace("inf", "never"),
                     f"{median(run['compile'] for run in runs):.1f}",
                     f"{median(run['steps'] for run in runs):,}",
                 ]

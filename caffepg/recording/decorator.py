@@ -35,6 +35,7 @@ _MOST_ATTEMPTS = 256
 _FIRST_CREDIT = 16_000
 _COST_OF_RECORDING = 500
 _COST_OF_LOOKING = 20
+_CALLS_THAT_PAY = 64  # A rare kind of call, such as a short last batch, waits for this many.
 _switches: list[object] = []  # While it has any, all functions run plain.
 
 
@@ -179,7 +180,7 @@ class Recordings:
             return function(*given, **named)
         kind = arguments.described((given, named))
         cache.sightings[kind] += 1
-        if cache.sightings[kind] < min(len(cache.replays), 8):  # A rare kind would not pay.
+        if cache.replays and cache.sightings[kind] < min(cache.calls // 8, _CALLS_THAT_PAY):
             return function(*given, **named)
 
         cache.spent = max(cache.spent, cache.calls) + _COST_OF_LOOKING
