@@ -18,7 +18,9 @@ if TYPE_CHECKING:  # Type checkers read these imports, and take `X as X` for a p
     from caffepg.algorithms.base import Algorithm as Algorithm
     from caffepg.config.kinds import Schedule as Schedule
     from caffepg.config.off_policy import ContinuousControlSettings as ContinuousControlSettings
+    from caffepg.config.off_policy import MaxEntropySettings as MaxEntropySettings
     from caffepg.config.off_policy import OffPolicySettings as OffPolicySettings
+    from caffepg.config.off_policy import ReplaySettings as ReplaySettings
     from caffepg.config.options import option as option
     from caffepg.config.settings import GroupSettings as GroupSettings
     from caffepg.config.settings import PolicyGradientSettings as PolicyGradientSettings
@@ -43,9 +45,11 @@ _MODULES = {
     "Callback": "caffepg.training.callback",
     "ContinuousControlSettings": "caffepg.config.off_policy",
     "GroupSettings": "caffepg.config.settings",
+    "MaxEntropySettings": "caffepg.config.off_policy",
     "Network": "caffepg.nn.network",
     "OffPolicySettings": "caffepg.config.off_policy",
     "PolicyGradientSettings": "caffepg.config.settings",
+    "ReplaySettings": "caffepg.config.off_policy",
     "Schedule": "caffepg.config.kinds",
     "Settings": "caffepg.config.settings",
     "evaluate": "caffepg.agent.evaluation",

@@ -128,6 +128,24 @@ def standardize(values: np.ndarray, allreduce: Callable[..., Any] | None) -> np.
     return (values - np.float32(centre)) * np.float32(1 / (deviation + 1e-8))
 
 
+def quantile_sums(
+    quantiles: np.ndarray, targets: np.ndarray, levels: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return each quantile's sums of w Huber(u) and of w clip(u, −1, 1) over its row's targets.
+
+    u is the target minus the quantile, and w is |level − 1[u < 0]|.
+    """
+    losses = np.zeros_like(quantiles)
+    slopes = np.zeros_like(quantiles)
+    for target in targets.T:
+        errors = target[:, None] - quantiles
+        clipped = np.minimum(np.maximum(errors, -1), 1)
+        slope = np.where(errors < 0, 1 - levels, levels) * clipped
+        slopes += slope
+        losses += slope * (errors - clipped * np.float32(0.5))
+    return losses, slopes
+
+
 def interpolate(targets: Arrays, sources: Arrays, tau: float) -> None:
     """Set each target to (1 − tau) times itself plus tau times its source."""
     for name, target in targets.items():

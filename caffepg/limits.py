@@ -12,6 +12,7 @@ DIMENSION = 2**24  # any integer in a layer; float32 holds indices exactly up to
 BLOB_VALUES = 2**28  # one blob, or all of a net's parameters
 NET_VALUES = 2**30  # all of a net's blobs at its batch size
 BUFFER_BYTES = 2**33  # a rollout, or a sample from a replay buffer
+LOGGED_BYTES = 2**31  # the transitions that the option `demos` names
 SLOTS = 2**16
 EPISODE_STEPS = 10**6  # an episode that has to be played to its end
 STUCK_STEPS = 2_000  # evaluation steps without a new observation, if the env has no time limit

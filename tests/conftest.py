@@ -64,7 +64,7 @@ def train(tmp_path):
             defaults.update(n_steps=16, n_epochs=2, batch_size=32)
         if algorithm == "trpo":
             defaults.update(n_steps=16, n_critic_updates=2, cg_max_steps=3)
-        if algorithm in ("dqn", "ddpg", "td3", "sac"):
+        if algorithm in ("dqn", "ddpg", "td3", "sac", "tqc"):
             defaults.update(learning_starts=32, batch_size=16, buffer_size=200, net_arch=[8])
         if algorithm == "c51":
             defaults.update(learning_starts=32, gradient_steps=2, batch_size=32, buffer_size=200)

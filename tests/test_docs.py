@@ -57,6 +57,8 @@ GUIDES = sorted(set((ROOT / "docs" / "how-to").glob("*.md")) - {ROOT / "docs/how
 CHECKS = {
     "callbacks": "run.metrics[-1]['curriculum/length'] < 0.3 and earlier_policy.params()",
     "from-sb3": "caffepg.load('runs/imported').env_source.id == 'CartPole-v1'",
+    "goals-and-demos": "caffepg.evaluate(run.policy, 'Reach-v0', 20).mean() > 0.7",
+    "pettingzoo": "lost < 0.02",
     "jit": "metrics['loss'] < 0.01 and fit.recordings.by_owner[None].replays",
     "own-loss": (
         "abs(dq_da.item() - 1) < 0.2 and kl_gradient.any()"
@@ -66,8 +68,9 @@ CHECKS = {
     "own-algorithm": "float(capsys.readouterr().out.split()[0]) > 150",
     "recurrent": "state.any()",
 }
-NEEDS = {"from-sb3": "stable_baselines3", "export": "emx_onnx_cgen"}
-EXTENDED = ("autodiff", "train", "tune")  # These need JAX, need ffmpeg, and train for long.
+NEEDS = {"from-sb3": "stable_baselines3", "export": "emx_onnx_cgen", "pettingzoo": "pettingzoo"}
+# These need JAX, ffmpeg or PettingZoo, or they train for long.
+EXTENDED = ("autodiff", "goals-and-demos", "pettingzoo", "train", "tune")
 
 
 def run_commands(script, environ):

@@ -238,7 +238,41 @@ class Token(Toy):
         return -abs(float(action[0]) - self.x)
 
 
-NEED_A_BOX = ("ddpg", "td3", "sac")
+NEED_A_BOX = ("ddpg", "td3", "sac", "tqc")
+
+
+class Walk(gym.Env):
+    """A goal task. `observation` has a number that names the episode, and the step."""
+
+    def __init__(self, terminates=False):
+        box = spaces.Box(-np.inf, np.inf, (2,))
+        keys = ("observation", "achieved_goal", "desired_goal")
+        self.observation_space = spaces.Dict(dict.fromkeys(keys, box))
+        self.action_space = spaces.Box(-1, 1, (2,))
+        if terminates:  # It takes only single goals, as that of Gymnasium-Robotics' mazes does.
+            self.compute_terminated = lambda a, b, info: bool(np.linalg.norm(a - b) < 0.5)
+
+    def compute_reward(self, achieved, desired, info):
+        return -1.0 * (np.linalg.norm(achieved - desired, axis=-1) >= 0.5)
+
+    def _obs(self):
+        values = ([self.name, self.steps], self.place, self.goal)
+        return dict(zip(("observation", "achieved_goal", "desired_goal"), map(np.float32, values)))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.name, self.length = self.np_random.integers([0, 3], [10**6, 12])
+        self.place, self.goal = self.np_random.uniform(-2, 2, (2, 2))
+        self.steps = 0
+        return self._obs(), {}
+
+    def step(self, action):
+        self.place = self.place + action
+        self.steps += 1
+        obs = self._obs()
+        reward = float(self.compute_reward(obs["achieved_goal"], obs["desired_goal"], {}))
+        terminated = hasattr(self, "compute_terminated") and reward == 0
+        return obs, reward, terminated, self.steps >= self.length, {}
 
 
 def id_for(algorithm):
@@ -251,6 +285,7 @@ for toy in (
     *(Ragged, Square, Failing, Recall, Seam, Parts),
 ):
     gym.register(f"{toy.__name__}-v0", toy)
+gym.register("Walk-v0", Walk)
 
 
 class Shortening(caffepg.Callback):

@@ -22,10 +22,9 @@ from caffepg.agent.policy import Policy, encode
 from caffepg.backend.prototxt import heads
 from caffepg.config import kinds
 from caffepg.config.kinds import Schedule
-from caffepg.config.off_policy import ACTION_NOISES
+from caffepg.config.off_policy import ACTION_NOISES, ReplayOptions
 from caffepg.config.options import Option, option, scheduled, whole_number
 from caffepg.config.resolve import OptionSources
-from caffepg.config.settings import AgentSettings
 from caffepg.data.episodes import EpisodeStats
 from caffepg.data.replay import ReplayBuffer
 from caffepg.data.rollout import Rollout
@@ -53,14 +52,14 @@ _INFO_KEYS = Option("info_keys", kinds.kind_of(Sequence[str]))
 
 
 @dataclasses.dataclass
-class _Settings(AgentSettings):
+class _Settings(ReplayOptions):
     group_size: int = option(1, "neighbouring slots that start from the same seeds", at_least=1)
 
 
 @tracing.recordable(
     *("steps", "rng", "scheduled", "sets_anew", "check_fits", "forward", "log_probs", "best_atoms"),
     *("kl_divergence", "batches", "step", "clear_gradients", "polyak_update", "mean"),
-    "standardized",
+    *("standardized", "restrained", "observation_space", "action_space"),
 )
 class Agent(BaseAgent):
     """Envs, a net and its solver. docs/how-to/own-algorithm.md is a guide to this class.
@@ -76,8 +75,8 @@ class Agent(BaseAgent):
             other name is a blob of the net that is kept, and that `grads` in `Batch.backward` can
             train.
         trust_code: As for `load`, for the run that `start_from` names.
-        **options: The options of `train` for the env, the net and the solver, and `group_size`.
-            No preset applies.
+        **options: The options of `train` for the env, the net, the solver, demonstrations and
+            hindsight replay, and `group_size`. No preset applies.
 
     Raises:
         CaffePGError: An option, the env or one of the files is wrong.
@@ -129,6 +128,16 @@ class Agent(BaseAgent):
         return self._envs
 
     @property
+    def observation_space(self) -> Any:
+        """The observation space of one env, after the run's wrappers."""
+        return self.vec_env.observation_space
+
+    @property
+    def action_space(self) -> Any:
+        """The action space of one env."""
+        return self.vec_env.action_space
+
+    @property
     def steps(self) -> int:
         """The number of env steps that all slots on all ranks have collected."""
         return tracing.watch(self._stats, "steps")
@@ -164,9 +173,13 @@ class Agent(BaseAgent):
             option: The option's name.
 
         Returns:
-            False if this run is a fine-tune, and has only inherited or repeated the earlier value.
+            False if the run starts from a trained policy, and the option has only its default, or
+                the value of the earlier run.
         """
-        return self._warm_start is None or self._warm_start.sets_anew(option, self._settings)
+        settings = self._settings
+        if self._warm_start:
+            return self._warm_start.sets_anew(option, settings)
+        return not settings.weights or getattr(settings, option) != getattr(type(settings), option)
 
     # Data
 
@@ -246,7 +259,10 @@ class Agent(BaseAgent):
 
     @takes_turns
     def replay_buffer(self, capacity: int, *, renormalize: bool | None = None) -> ReplayBuffer:
-        """Make an empty replay buffer.
+        """Make a replay buffer.
+
+        It follows the options `her` and `demos`. Only the agent's first buffer has the
+        demonstrations, and in a fine-tune the transitions of the earlier run.
 
         Args:
             capacity: How many of the latest transitions it keeps. Under MPI the ranks share them.
@@ -255,13 +271,13 @@ class Agent(BaseAgent):
                 By default it does, unless that option is True.
 
         Returns:
-            A buffer with `add(rollout)` and `sample(size)`.
+            A buffer with `add`, `extend` and `sample`.
 
         Raises:
             CaffePGError: The buffer cannot fit into the RAM, or the net is recurrent.
         """
         self._require_open()
-        return self._replay_buffer(capacity, renormalize)
+        return self._buffers.new(capacity, renormalize)
 
     @takes_turns
     def network(self, prototxt: str | os.PathLike[str], **options: Any) -> Network:
@@ -287,7 +303,7 @@ class Agent(BaseAgent):
         return self._networks.network(prototxt, options)
 
     @takes_turns
-    def critic(self, count: int = 1) -> Network:
+    def critic(self, count: int = 1, size: int = 1) -> Network:
         """Make a network of Q-functions that take the action, as `network` makes any other.
 
         Its layers are those of the option `critic_net`; or of `net`, if that has a blob `q` that
@@ -297,17 +313,18 @@ class Agent(BaseAgent):
 
         Args:
             count: The number of Q-functions, each with parameters of its own.
+            size: The number of outputs of each, such as quantiles.
 
         Returns:
             A network that takes `{**samples.inputs, "action": samples.action_inputs}`, and whose
-                output `q` has the shape (rows, count).
+                output `q` has the shape (rows, count × size), one Q-function after the other.
 
         Raises:
             CaffePGError: The file is wrong, or is recurrent.
         """
         self._require_open()
         count = whole_number("count", count, at_least=1)
-        return self._networks.critic(self.model, count, self._learner.sampler.capacity)
+        return self._critic(count, whole_number("size", size, at_least=1))
 
     # Forward passes
 
@@ -562,6 +579,28 @@ class Agent(BaseAgent):
         return batches(
             self._learner, samples, batch_size, self._rng, self._lock, self._require_open
         )
+
+    def restrained(self, batch: Batch, grads: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Protect a trained actor from the gradient of a critic that has only begun to learn.
+
+        Args:
+            batch: The batch that `grads` is for.
+            grads: The gradient at the actor's outputs, which has an entry "mean".
+
+        Returns:
+            `grads` itself, unless the run has started from an actor without a critic. In that case
+                it has zeros for `critic_warmup` steps, and then a pull towards that actor that
+                fades over 20 times as many.
+        """
+        restraint = tracing.watch(self, "_restraint")
+        if restraint is None:
+            return dict(grads)
+        inputs = batch.inputs
+
+        def mean_under(params: Mapping[str, np.ndarray]) -> np.ndarray:
+            return self.model.with_params(params).network.predict(("mean",), inputs, len(batch))[0]
+
+        return restraint.applied(grads, batch.outputs["mean"], mean_under)
 
     def step(self) -> None:
         """Clip the gradients that have been added up, update the parameters, and clear them.

@@ -10,6 +10,8 @@ import numpy as np
 
 from caffepg import tracing
 from caffepg.agent import build
+from caffepg.agent.action_values import ActionValues
+from caffepg.agent.buffers import BufferFactory
 from caffepg.agent.collector import Collector
 from caffepg.agent.env_access import EnvAccess
 from caffepg.agent.env_advice import Advisor
@@ -17,20 +19,19 @@ from caffepg.agent.env_journal import EnvJournal
 from caffepg.agent.learner import Learner
 from caffepg.agent.networks import NetworkFactory
 from caffepg.agent.policy import Policy
+from caffepg.agent.restraint import Restraint
 from caffepg.agent.state import StateReader
 from caffepg.backend import blas
 from caffepg.backend.prototxt import solver_spec
 from caffepg.backend.prototxt.graph import Graph
 from caffepg.backend.prototxt.python_layers import as_written
 from caffepg.data.episodes import EpisodeStats
-from caffepg.data.replay import ReplayBuffer, ReplayContext
 from caffepg.data.rollout import Rollout
 from caffepg.distributions.exploration import Exploration
 from caffepg.envs import global_random
 from caffepg.envs.vec_env import VecEnv
 from caffepg.errors import CaffePGError, log
-from caffepg.nn.network import RunContext
-from caffepg.nn.recurrent_state import NEEDS_ROLLOUTS
+from caffepg.nn.network import Network, RunContext
 from caffepg.runs.checkpoints import Checkpoint
 
 Self = TypeVar("Self", bound="BaseAgent")
@@ -61,6 +62,7 @@ class BaseAgent:
         self.pretrained = setup.pretrained
         self._rng = np.random.default_rng([settings.seed, 2, comm.rank])
         self._advisor: Advisor | None = None
+        self._restraint: Restraint | None = None
         self._before_rollout: Callable[[int | None], None] | None = None
         stats = self._stats = EpisodeStats(settings.steps)
 
@@ -89,6 +91,7 @@ class BaseAgent:
         self._run_context = RunContext(comm, lambda: stats.remaining, model.observations)
         self._learner = Learner(model, solver, settings, has_mask, self._run_context)
         self._networks = NetworkFactory(settings, self._run_context, setup.warm_start)
+        self._buffers = BufferFactory(setup, model, self._collector, self._rng)
         threads = build.threads_for(setup, model, self._learner.sampler.capacity)
         if threads > 1:
             setup.stack.enter_context(blas.threads(threads))
@@ -118,23 +121,27 @@ class BaseAgent:
         rollout, ended, *of_infos = self._collector.collect(n_steps, exploration, info_keys)
         for of_rank in self._comm.allgather((len(rollout.next_row), ended, *of_infos), "rollout"):
             stats.add(*of_rank)
+        if self._restraint:
+            self._restraint.follow(stats.steps)
         if self._advisor and not self._advisor.is_done:
             self._advisor.see(rollout, ended)
         return rollout
 
-    def _replay_buffer(self, capacity: int, renormalize: bool | None) -> ReplayBuffer:
-        if self.model.recurrent_state:
-            raise CaffePGError(f"{NEEDS_ROLLOUTS}, so it cannot use a replay buffer")
-        context = ReplayContext(
-            settings=self._settings,
-            codecs=self.model.codecs,
-            normalized=self.model.normalized,
-            reencode=self.model.reencode,
-            reward_normalizer=self._collector.reward_normalizer,
-            rng=self._rng,
-            ranks=self._comm.size,
-        )
-        return ReplayBuffer(capacity, renormalize, context)
+    def _critic(self, count: int, size: int) -> Network:
+        settings: Any = self._settings
+        critic = self._networks.critic(self.model, count, size, self._learner.sampler.capacity)
+        self._note_network(critic)
+        is_trained = settings.start_from or settings.weights
+        warmup = getattr(settings, "critic_warmup", 0)
+        if is_trained and warmup and self._networks.has_new_critic and not self._restraint:
+            self._restraint = Restraint(self._policy.params(), settings.learning_starts, warmup)
+            if self._comm.rank == 0:
+                log.info("the new critic learns alone for %d steps (critic_warmup)", warmup)
+        return critic
+
+    def _note_network(self, network: Network) -> None:
+        if self._policy.action_values is None:
+            self._policy.action_values = ActionValues.of(network)
 
     # Around the updates
 
@@ -205,7 +212,7 @@ class BaseAgent:
 
     def shared_state(self) -> dict[str, Any]:
         """Return the state that is the same on all ranks."""
-        return self._stats.state()
+        return {**self._stats.state(), "env_name": self._buffers.env_name}
 
     def rank_state(self) -> dict[str, Any]:
         """Return the state that each rank has of its own."""
@@ -217,6 +224,7 @@ class BaseAgent:
             "collector": self._collector.state(),
             "gradients": self._learner.optimizer.unapplied(),
             "env_changes": self._journal.entries,
+            "restraint": self._restraint and self._restraint.state(),
         }
 
     def restore(
@@ -257,12 +265,14 @@ class BaseAgent:
             optimizer.add_unapplied(rank["gradients"])
         optimizer.has_gradients = ranks[0]["gradients"] is not None
         begin()
+        self._restraint = Restraint(**own["restraint"]) if own.get("restraint") else None
         self._networks.count = own["networks_made"]
         return own
 
     def state_reader(self, ranks: Sequence[Any]) -> StateReader:
         """Return a reader that attaches stored networks and replay buffers to this agent."""
-        return StateReader(self._settings.seed, self._run_context, self._replay_buffer, ranks)
+        seed = self._settings.seed
+        return StateReader(seed, self._run_context, self._buffers.empty, self._note_network, ranks)
 
     def refuse_lost_changes(self, without: Collection[str]) -> None:
         self._journal.refuse_lost(without)

@@ -215,6 +215,8 @@ def build_model(
     rng = np.random.default_rng([settings.seed, 0])
     model = Model(graph, observations, outputs, settings.fast, int(rng.integers(2**31)))
     model.obeys_masks = settings.action_masks
+    if observations.space != observation_space and structure.is_supported(observation_space):
+        model.env_space = observation_space
     if normalizes:
         follows_sb3 = settings.features_extractor is not None
         model.normalizer = ObservationNormalizer(observations, has_fixed_epsilon=follows_sb3)

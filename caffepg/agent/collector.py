@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -88,6 +88,7 @@ class Collector:
         self._actor = Actor(model, vec_env.size, self._rng)
         self._assembler = Assembler(model, settings, normalize_reward, comm)
         self.reward_normalizer = self._assembler.reward_normalizer
+        self.check_rewards: Callable[[Rollout, np.ndarray], None] | None = None  # the env's own
         self._buffer: RolloutBuffer | None = None
         self._groups_checked = settings.slots_per_group() == 1
 
@@ -140,6 +141,8 @@ class Collector:
         discounted = self._episodes.discounted
         rollout, rewards = self._assembler.finish(buffer, inputs, slots.action_mask, discounted)
         ended = self._episodes.record(rollout, rewards)
+        if self.check_rewards:
+            self.check_rewards(rollout, rewards)
         rollout.clocks = (first_clock, slots.clock)
         rollout.version = model.parameters.version
         if keys is not info_keys:

@@ -41,6 +41,7 @@ class Model:
         network: The net with the head of its distribution.
         params: A view of each parameter.
         reward_factor: Dividing the net's values by this number gives them the rewards' own units.
+        env_space: The env's observation space, if the net reads it as a space of other dtypes.
         action_map: What the run's wrappers do to an action, if they only rescale or clip it.
         obeys_masks: Whether the env's action masks are used.
         longest_episode: The steps of the longest episode that has ended in training. It is infinite
@@ -56,6 +57,7 @@ class Model:
         self.recurrent_state, self.output_blobs = RecurrentState(graph), outputs.blobs
         self.normalizer: ObservationNormalizer | None = None
         self.reward_factor = 1.0
+        self.env_space: Any = None
         self.action_map: ActionMap | None = None
         self.obeys_masks = True
         self.longest_episode = 0.0
@@ -175,6 +177,25 @@ class Model:
         if blob.shape[1] == 1:
             return blob[:, 0]
         return (self.probs(inputs, action_mask) * blob).sum(axis=1)
+
+    def action_values(self, inputs: Inputs, actions: np.ndarray | None) -> np.ndarray:
+        """Return the net's own Q of these raw actions, or without them of all or of its choice."""
+        rows = count_rows(inputs)
+        if isinstance(self.distribution, Greedy):
+            blobs = self.network.predict(self.distribution.sample_blobs, inputs, rows)
+            table = self.distribution.exported(blobs)
+        elif self.outputs.critic == "q":
+            if actions is None and self.outputs.q_takes_action:
+                actions = self.act(inputs, None)[0]
+            (table,) = self.predict(
+                ["q"], inputs, self._no_actions(rows) if actions is None else actions
+            )
+        else:
+            raise CaffePGError(
+                "this policy has no Q-function: its algorithm learns none, or it is a best model, "
+                "which is kept without a separate critic"
+            )
+        return table if actions is None else self.outputs.critic_estimates(table, actions)
 
     def with_last_actions(self, rollout: Rollout, rng: np.random.Generator) -> np.ndarray:
         """Return a raw action for each row of a rollout's inputs, the last observations included.

@@ -18,7 +18,7 @@ from caffepg.spaces.compatibility import is_rescaled
 from caffepg.spaces.observations import Observations
 
 # These attributes of a model are stored as they are.
-OF_THE_ENV = ("reward_factor", "action_map", "obeys_masks", "longest_episode")
+OF_THE_ENV = ("reward_factor", "action_map", "obeys_masks", "longest_episode", "env_space")
 
 
 class StoredModel(NamedTuple):
@@ -46,6 +46,8 @@ def write(model: StoredModel, params: Params) -> dict[str, bytes]:
         "clip_obs": model.normalizer and model.normalizer.clip,
         "fixed_epsilon": model.normalizer and model.normalizer.has_fixed_epsilon,
         **model.of_the_env,
+        "env_space": model.of_the_env["env_space"]
+        and structure.describe(model.of_the_env["env_space"]),
         "action_space": structure.describe(actions.space),
         "squash": actions.squash,
         "rescale_actions": is_rescaled(actions),
@@ -87,6 +89,7 @@ def read(files: Mapping[str, bytes], origin: str, source: Path | None) -> Stored
     if saved["normalizer"] is not None:
         normalizer = ObservationNormalizer(observations, saved["clip_obs"], saved["fixed_epsilon"])
         normalizer.restore(saved["normalizer"])
+    saved["env_space"] = saved.get("env_space") and structure.rebuild(saved["env_space"])
     of_the_env = {name: saved[name] for name in OF_THE_ENV}
     of_the_env["action_map"] = saved["action_map"] and ActionMap(*saved["action_map"])
     return StoredModel(graph, observations, outputs, normalizer, of_the_env, saved["fast"])

@@ -20,7 +20,7 @@ from caffepg.nn.critic import critic_graph
 from caffepg.nn.network import Network, RunContext
 from caffepg.nn.outputs import ACTION
 
-Initializer = Callable[[Network, np.random.Generator], None]
+Initializer = Callable[[Network, np.random.Generator], bool]  # It tells if it loads weights.
 
 
 class NetworkFactory:
@@ -30,6 +30,7 @@ class NetworkFactory:
 
     Attributes:
         count: The number of networks so far.
+        has_new_critic: Whether `critic` has made a network that starts from no trained one.
         critic_graphs: The layers of each network that `critic` has made.
     """
 
@@ -40,6 +41,8 @@ class NetworkFactory:
         self._run = run
         self._warm_start = warm_start
         self.count = 0
+        self.has_new_critic = False
+        self._is_trained = False  # whether the latest network has been given trained parameters
         self.critic_graphs: list[Graph] = []
 
     def network(
@@ -54,18 +57,18 @@ class NetworkFactory:
         network = Network(prototxt, **{**defaults, **options}, _run=self._run)
         network.number = self.count
         self.count += 1
-        if initialize:
-            initialize(network, np.random.default_rng(seed))
+        self._is_trained = bool(initialize and initialize(network, np.random.default_rng(seed)))
         if self._warm_start:
-            self._warm_start.copy_into_network(network, is_critic=initialize is not None)
+            self._is_trained |= self._warm_start.copy_into_network(network, initialize is not None)
         return network
 
-    def critic(self, actor: Model, count: int, batch_size: int) -> Network:
-        """Make a network of `count` Q-functions for the observations and actions of `actor`."""
+    def critic(self, actor: Model, count: int, size: int, batch_size: int) -> Network:
+        """Make a network of `count` Q-functions of `size` outputs, for the spaces of `actor`."""
         settings = self._settings
-        graph, is_shipped = critic_graph(settings, actor.observations, count)
+        width = actor.actions.width
+        graph, is_shipped = critic_graph(settings, actor.observations, width, count, size)
 
-        def initialize(network: Network, rng: np.random.Generator) -> None:
+        def initialize(network: Network, rng: np.random.Generator) -> bool:
             params = network.parameters.arrays
             outputs = [f"q{number}/q" for number in range(count)] if count > 1 else ["q"]
             if settings.ortho_init:
@@ -73,25 +76,28 @@ class NetworkFactory:
                 initialization.make_orthogonal(network.graph, params, gains, rng)
             elif is_shipped:
                 initialization.fill_as_pytorch(network.graph, params, rng)
-            if settings.weights:
-                _load_into_each(Path(settings.weights), network, count)
+            is_loaded = settings.weights and _load_into_each(Path(settings.weights), network, count)
             net_file.refuse(initialization.learning_problems(network.graph, params, outputs))
+            return bool(is_loaded)
 
         options = {
             "outputs": ["q"],
-            "shapes": {ACTION: actor.actions.width, "q": count},
+            "shapes": {ACTION: width, "q": count * size},
             "batch_size": batch_size,
             "solver": settings.solver,
-            "learning_rate": settings.learning_rate,
+            "learning_rate": getattr(settings, "critic_learning_rate", None)
+            or settings.learning_rate,
             "max_grad_norm": settings.max_grad_norm,
         }
         network = self.network(graph, options, initialize)
+        self.has_new_critic |= not self._is_trained
         self.critic_graphs.append(network.graph.pruned(["q"]))
         return network
 
 
-def _load_into_each(weights: Path, critic: Network, count: int) -> None:
-    """Give each of a critic's Q-functions the layers that a caffemodel has for its file."""
+def _load_into_each(weights: Path, critic: Network, count: int) -> bool:
+    """Give each Q-function the layers that a caffemodel has for it, and tell if there were any."""
+    is_loaded = False
     data = files.read_bytes(weights, limits.MODEL_BYTES)
     stored = stored_blobs(data, str(weights))
     for prefix in (f"q{number}/" for number in range(count)):
@@ -107,3 +113,5 @@ def _load_into_each(weights: Path, critic: Network, count: int) -> None:
         if params:
             matched, _ = load_caffemodel(graph, params, data, str(weights))
             log.info("%s: loaded the critic's %s", weights, ", ".join(matched))
+            is_loaded = True
+    return is_loaded

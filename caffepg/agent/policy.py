@@ -7,6 +7,7 @@ from typing import Any, Callable, Mapping, NamedTuple
 import numpy as np
 
 from caffepg import migrate, tracing
+from caffepg.agent.action_values import ActionValues
 from caffepg.agent.model import Model
 from caffepg.backend.prototxt import heads
 from caffepg.distributions.greedy import Greedy
@@ -34,7 +35,7 @@ class Encoded(NamedTuple):
         return mapped(lambda array: array[0], results) if self.single else results
 
 
-@tracing.recordable()
+@tracing.recordable("observation_space", "action_space")
 class Policy:
     """A net that acts. `train`, `load` and `Agent` make these, and they can be pickled.
 
@@ -43,6 +44,7 @@ class Policy:
     """
 
     def __init__(self, model: Model, env_source: EnvSource, seed: int = 0) -> None:
+        self.action_values: ActionValues | None = None  # of a critic that is a network of its own
         self.model = model
         self.env_source = env_source
         self.rng = np.random.default_rng(seed)
@@ -51,6 +53,7 @@ class Policy:
         return {
             "format_version": FORMAT_VERSION,
             "model": self.model,
+            "critic": self.action_values and self.action_values.state(),
             "rng": self.rng,
             "env": self.env_source.id,
             "env_kwargs": self.env_source.kwargs,
@@ -62,9 +65,20 @@ class Policy:
         state = migrate.pickled_policy(state)
         if state["format_version"] > FORMAT_VERSION:
             raise CaffePGError("this policy was pickled by a later caffepg; upgrade caffepg")
+        self.action_values = ActionValues(**state["critic"]) if state.get("critic") else None
         self.model = state["model"]
         self.env_source = EnvSource(state["env"]).with_options(state)
         self.rng = state["rng"]
+
+    @property
+    def observation_space(self) -> Any:
+        """The space of the observations that the policy takes, after the run's wrappers."""
+        return self.model.env_space or self.model.observations.space
+
+    @property
+    def action_space(self) -> Any:
+        """The space of the actions that the policy gives."""
+        return self.model.actions.space
 
     def act(self, obs: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
         """Choose an action.
@@ -135,6 +149,34 @@ class Policy:
         given = self._encoded(obs, to_act=False)
         values = self.model.state_values(self._inputs(given, state))
         return given.shaped(values / self.model.reward_factor)
+
+    def q_values(self, obs: Any, action: Any = None) -> Any:
+        """Estimate the return of an action, with the Q-function that the policy was trained with.
+
+        Args:
+            obs: One observation, or a batch.
+            action: The action for each observation, as the env takes it. Without it, a policy with
+                a value for each discrete action gives them all, and any other takes its own action.
+
+        Returns:
+            Q(s, a), in the units of `value`. Of several critics it is the lowest, and for SAC and
+                TQC it includes the entropy bonus of later steps.
+
+        Raises:
+            CaffePGError: The policy has no Q-function, or an argument does not fit it.
+        """
+        model = self.model
+        given = self._encoded(obs, to_act=False)
+        inputs = self._inputs(given, None)
+        raw = None
+        if action is not None:
+            raw = model.actions.encode([action] if given.single else action, given.rows)
+        if self.action_values:
+            raw = model.act(inputs, None)[0] if raw is None else raw
+            values = self.action_values(inputs, model.actions.features(raw))
+        else:
+            values = model.action_values(inputs, raw)
+        return given.shaped(values / model.reward_factor)
 
     def probs(self, obs: Any, action_mask: Any = None, *, state: Any = _NOT_GIVEN) -> np.ndarray:
         """Compute the probability that each discrete action is sampled.

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from caffepg import trust
+from caffepg.agent.action_values import ActionValues
 from caffepg.agent.model import Model
 from caffepg.agent.policy import Policy
 from caffepg.config import config_file
@@ -38,7 +39,10 @@ def load(path: str | os.PathLike[str], best: bool = False, *, trust_code: bool =
         if not contents:
             raise CaffePGError(f"{path} has no best model yet; a run keeps one if eval_freq is set")
         model = Model.from_files(contents, str(checkpoint.path), checkpoint.source)
-    return Policy(model, EnvSource(saved.env).with_options(saved.options), saved.options["seed"])
+    policy = Policy(model, EnvSource(saved.env).with_options(saved.options), saved.options["seed"])
+    if model.is_squashed and not (best or model.outputs.critic):
+        policy.action_values = ActionValues.in_state(directory.state_of(checkpoint, saved))
+    return policy
 
 
 def write(

@@ -70,13 +70,16 @@ class StateReader:
     Attributes:
         seed: Seeds the sampling of a policy.
         run: What a network shares with the agent.
-        replay_buffer: Makes an empty buffer, given its capacity and `renormalize`.
+        replay_buffer: Makes an empty buffer, given its capacity, `renormalize` and whether it has
+            the demonstrations.
+        note_network: Is told of each network that an agent had made.
         ranks: The state of each rank that has saved the checkpoint.
     """
 
     seed: int
     run: RunContext
-    replay_buffer: Callable[[int, bool], ReplayBuffer]
+    replay_buffer: Callable[[int, bool, bool], ReplayBuffer]
+    note_network: Callable[[Network], None]
     ranks: Sequence[Any]
 
     def _of_all_ranks(self, replay: Any) -> list[Any]:
@@ -98,12 +101,18 @@ class StateReader:
             model = Model.from_files(value[tag], "the algorithm's state")
             return Policy(model, EnvSource(), self.seed)
         if tag == "$replay":
-            replay = self.replay_buffer(value[tag]["capacity"], "renormalize" in value[tag])
-            replay.restore(self._of_all_ranks(value[tag]), self.run.comm.rank)
+            saved = value[tag]
+            replay = self.replay_buffer(
+                saved["capacity"], "renormalize" in saved, "has_demos" in saved
+            )
+            replay.restore(self._of_all_ranks(saved))
             return replay
         content = self.rebuild(value[tag])
         if tag == "$network":
-            return Network.from_state(content, self.run)
+            network = Network.from_state(content, self.run)
+            if network.number is not None:
+                self.note_network(network)
+            return network
         if tag == "$generator":
             bits = getattr(np.random, content["bit_generator"])()
             bits.state = content

@@ -8,8 +8,12 @@ import numpy as np
 
 from caffepg import migrate
 from caffepg.agent.model import Model
+from caffepg.config import options
+from caffepg.config.off_policy import ReplayOptions
 from caffepg.config.resolve import EarlierRun, OptionSources
 from caffepg.config.settings import AgentSettings
+from caffepg.data.replay import ReplayBuffer
+from caffepg.envs.make import is_same_id
 from caffepg.envs.source import EnvSource
 from caffepg.errors import CaffePGError, log
 from caffepg.nn.network import Network
@@ -28,6 +32,8 @@ class WarmStart:
         self._checkpoint, config = directory.open_run(self.path)
         state = directory.state_of(self._checkpoint, config)
         self._state = state["ranks"][0] if "ranks" in state else state
+        self._ranks = state.get("ranks", [])
+        self._env_name = state.get("env_name")
         changed = self._state.get("changed_options", {})
         adapted = {name: x for name, x in changed.items() if isinstance(x, (int, float, str))}
         self.run = EarlierRun(
@@ -43,9 +49,8 @@ class WarmStart:
 
     def sets_anew(self, name: str, settings: AgentSettings) -> bool:
         """Return whether an option is an argument, or differs from the earlier run's."""
-        return name in self._arguments or getattr(settings, name) != self.run.config.options.get(
-            name
-        )
+        earlier = self.run.config.options.get(name, options.declared(type(settings))[name].default)
+        return name in self._arguments or getattr(settings, name) != earlier
 
     def warn_of_changes(self, settings: AgentSettings, env: EnvSource) -> None:
         """Warn of the options that are allowed to differ, but that undo some of what was learnt."""
@@ -95,18 +100,61 @@ class WarmStart:
         start = f"starting from {self.path}, at its step {int(checkpoint.path.name):,}"
         log.info("%s%s", start, f"; these layers are new: {', '.join(fresh)}" if fresh else "")
 
-    def copy_into_network(self, network: Network, is_critic: bool) -> None:
+    def copy_into_network(self, network: Network, is_critic: bool) -> bool:
         """Copy the parameters of the network that the earlier run made at the same point, if any.
 
-        Nothing is copied unless the two have the same parameters.
+        Nothing is copied unless the two have the same parameters. The result tells if they had.
         """
         for saved in migrate.tagged(self._state, "$network"):
             shapes = {name: array.shape for name, array in saved["params"].items()}
             if saved["number"] == network.number and shapes == network.parameters.shapes:
                 network.set_params(saved["params"])
-                return
+                return True
         what = "the critic" if is_critic else f"the network from {network.graph.origin}"
-        log.warning("%s has nothing like %s, which starts afresh", self.path, what)
+        is_expected = not migrate.tagged(self._state, "$network")
+        tell = log.info if is_expected else log.warning
+        tell("%s has nothing like %s, which starts afresh", self.path, what)
+        return False
+
+    def copy_into_buffer(
+        self, buffer: ReplayBuffer, settings: ReplayOptions, env: EnvSource, env_name: str | None
+    ) -> int:
+        """Give a buffer the transitions of the earlier run's first, and return their number."""
+        stored = [migrate.tagged(rank["algorithm"], "$replay")[:1] for rank in self._ranks]
+        states = [state for own in stored for state in own]
+        count = sum(len(state["columns"].get("rewards", ())) for state in states)
+        if settings.keep_replay is False or not (count or settings.keep_replay):
+            return 0
+        saved = self.run.config.options
+        is_raw = bool(count) and "renormalize" in states[0]
+        cause = None
+        if not count:
+            cause = "it has no transitions"
+        elif saved["normalize_reward"] and not is_raw:
+            cause = "its rewards were stored normalised"
+        elif saved["clip_reward"] and not 0 < (settings.clip_reward or 0) <= saved["clip_reward"]:
+            cause = f"its rewards were clipped to {saved['clip_reward']}"
+        elif not (settings.keep_replay or self._has_env(settings, env, env_name)):
+            cause = "its env is another, and keep_replay is not set"
+        if cause and settings.keep_replay:
+            raise self._error(f"keep_replay is set, but {cause}")
+        if cause:
+            log.info("the replay buffer of %s is not kept, because %s", self.path, cause)
+            return 0
+        buffer.take_over(states, 1 if is_raw else saved["reward_scale"])
+        count = min(count, buffer.capacity)
+        log.info(
+            "keeping %s transitions of %s; keep_replay=False drops them", f"{count:,}", self.path
+        )
+        return count
+
+    def _has_env(self, settings: AgentSettings, env: EnvSource, env_name: str | None) -> bool:
+        saved = self.run.config
+        if any(saved.options[x] != getattr(settings, x) for x in ("env_kwargs", "wrappers")):
+            return False
+        if env.id and saved.env:
+            return is_same_id(env.id, saved.env)
+        return env_name is not None and env_name == self._env_name
 
     def _check_acts_alike(self, source: Model, model: Model) -> None:
         """Raise CaffePGError unless both models choose the same actions."""

@@ -32,6 +32,7 @@ NAMES = (
     "ddpg",
     "td3",
     "sac",
+    "tqc",
 )
 _SHIPPED = {name: f"{__name__}.{name}:{name.upper()}" for name in NAMES}
 

@@ -20,7 +20,7 @@ MAX_PROJECTED_ATOMS = 2**27  # The limit is for one update. Each atom needs abou
 
 class C51(caffepg.Algorithm):
     @dataclass
-    class Settings(caffepg.Settings):
+    class Settings(caffepg.ReplaySettings):
         n_atoms: int = option(
             51, "The number of atoms in each distribution of returns.", at_least=2, at_most=2**16
         )
@@ -76,7 +76,10 @@ class C51(caffepg.Algorithm):
         return (caffepg.Atoms(self.settings.support),)
 
     def begin(self, agent: caffepg.Agent) -> None:
-        self.replay = agent.replay_buffer(self.settings.buffer_size)
+        s = self.settings
+        if not (s.explores_at_first() or agent.sets_anew("exploration_initial_eps")):
+            s.exploration_initial_eps = s.exploration_final_eps  # The policy is already trained.
+        self.replay = agent.replay_buffer(s.buffer_size)
         self.target = agent.policy.params()
 
     def update(self, agent: caffepg.Agent) -> dict[str, float]:
@@ -85,7 +88,7 @@ class C51(caffepg.Algorithm):
         # Collect, ε-greedily.
         progress = min(steps_before / s.steps / s.exploration_fraction, 1)
         epsilon = (1 - progress) * s.exploration_initial_eps + progress * s.exploration_final_eps
-        if steps_before < s.learning_starts:
+        if steps_before < s.learning_starts and s.explores_at_first():
             epsilon = 1.0
         self.replay.add(agent.collect(s.train_freq, epsilon=epsilon))
         if agent.steps < s.learning_starts:

@@ -44,7 +44,10 @@ class DQN(caffepg.Algorithm):
     outputs = ("q",)
 
     def begin(self, agent: caffepg.Agent) -> None:
-        self.replay = agent.replay_buffer(self.settings.buffer_size, renormalize=True)
+        s = self.settings
+        if not (s.explores_at_first() or agent.sets_anew("exploration_initial_eps")):
+            s.exploration_initial_eps = s.exploration_final_eps  # The policy is already trained.
+        self.replay = agent.replay_buffer(s.buffer_size, renormalize=True)
         self.target, self.n_updates = agent.policy.params(), 0
 
     def update(self, agent: caffepg.Agent) -> dict[str, float]:
@@ -53,7 +56,7 @@ class DQN(caffepg.Algorithm):
         # Collect, ε-greedily.
         progress = min(before / s.steps / s.exploration_fraction, 1)
         epsilon = (1 - progress) * s.exploration_initial_eps + progress * s.exploration_final_eps
-        if before < s.learning_starts:
+        if before < s.learning_starts and s.explores_at_first():
             epsilon = 1.0
         self.replay.add(agent.collect(s.steps_per_rollout(), epsilon=epsilon))
 

@@ -12,62 +12,19 @@ where Q̄ is the target critic. Numpy differentiates each loss at the outputs of
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 import caffepg
-from caffepg import Schedule, option
+from caffepg import estimators
 
-LOG_STD_MIN, LOG_STD_MAX = -20.0, 2.0
 ZERO = np.zeros((1, 1), np.float32)  # This is the input of the net that holds log α.
 
 
 class SAC(caffepg.Algorithm):
-    @dataclass
-    class Settings(caffepg.ContinuousControlSettings):
-        ent_coef: float | str = option(
-            "auto",
-            "The temperature α. `auto` learns it starting from 1, and `auto_0.1` starting from "
-            "0.1.",
-        )
-        target_entropy: float | str = option(
-            "auto",
-            "The entropy towards which a learned α steers the policy. `auto` is minus the number "
-            "of values in an action.",
-            only_if=("ent_coef is learnt", lambda s: isinstance(s.ent_coef, str)),
-        )
-        target_update_interval: int = option(
-            1, "The number of gradient steps between updates of the target critic.", at_least=1
-        )
-        learning_rate: Schedule | None = 3e-4
-        net: str | None = "sac"
-
-        def initial_alpha(self) -> float:
-            if not isinstance(self.ent_coef, str):
-                return self.ent_coef
-            word, _, number = self.ent_coef.partition("_")
-            try:
-                return float(number or 1) if word == "auto" else math.nan
-            except ValueError:
-                return math.nan
-
-        def suited_reward_normalization(self) -> bool | str:
-            is_in_envs_units = not isinstance(self.ent_coef, str) and self.ent_coef > 0
-            return False if is_in_envs_units else "reward_rms"
-
-        def check(self) -> None:
-            if not (0 < self.initial_alpha() < math.inf or self.ent_coef == 0):
-                raise caffepg.CaffePGError(
-                    "ent_coef must be a number from 0 up, auto, or auto_ and a first value above 0 "
-                    f"such as auto_0.1, not {self.ent_coef!r}"
-                )
-            if isinstance(self.target_entropy, str) and self.target_entropy != "auto":
-                cause = f"must be a number or auto, not {self.target_entropy!r}"
-                raise caffepg.CaffePGError(f"target_entropy {cause}")
-
-    settings: Settings
+    Settings = caffepg.MaxEntropySettings
+    settings: caffepg.MaxEntropySettings
     outputs = ("policy",)
 
     def begin(self, agent: caffepg.Agent) -> None:
@@ -88,61 +45,66 @@ class SAC(caffepg.Algorithm):
     def update(self, agent: caffepg.Agent) -> dict[str, float]:
         s, before = self.settings, agent.steps
         noise: dict[str, Any] = {"action_noise": s.action_noise, "noise_std": s.noise_std}
-        epsilon = 1.0 if before < s.learning_starts else 0.0  # the share of random actions
+        epsilon = float(before < s.learning_starts and s.explores_at_first())  # random actions
         self.replay.add(agent.collect(s.steps_per_rollout(), epsilon=epsilon, **noise))
         metrics = {}
         for _ in range(s.count_gradient_steps(before, agent.steps)):
-            metrics = self.gradient_step(agent, self.n_updates % s.target_update_interval == 0)
+            updates_target = self.n_updates % s.target_update_interval == 0
             self.n_updates += 1
+            updates_actor = self.n_updates % s.policy_delay == 0
+            metrics.update(self.gradient_step(agent, updates_actor, updates_target))
             metrics["train/n_updates"] = self.n_updates
         return metrics
 
     @caffepg.jit
-    def gradient_step(self, agent: caffepg.Agent, updates_target: bool) -> dict[str, float]:
+    def gradient_step(
+        self, agent: caffepg.Agent, updates_actor: bool, updates_target: bool
+    ) -> dict[str, float]:
         s = self.settings
         drawn = self.replay.sample(s.batch_size, n_steps=s.n_steps)
         samples, rewards, terminated, next_samples = drawn
-        inputs, rows = samples.inputs, len(samples)
-        (batch,) = agent.batches(samples)
-        actor = batch.outputs
-        actions, log_probs, offsets = sample(actor, agent.rng)
-        entropy = -log_probs.sum(keepdims=True).astype(float) / rows
-
-        # The temperature. Its net learns log α.
+        inputs = samples.inputs
+        rows = len(samples)
         alpha: Any = s.ent_coef
-        if isinstance(alpha, str):
+        if isinstance(s.ent_coef, str):
             log_alpha = self.temperature.forward({"zero": ZERO})["scalar"]
             alpha = np.exp(log_alpha.astype(float)).item()
-            target = -actions.shape[1] if isinstance(s.target_entropy, str) else s.target_entropy
-            self.temperature.backward({"scalar": entropy[:, None] - target})
-            self.temperature.step()
+        if updates_actor:
+            (batch,) = agent.batches(samples)
+            sample = estimators.squashed_sample(batch.outputs, agent.rng)
 
         # The critic. Termination removes the entropy term too.
-        next_actions, next_log_probs, _ = sample(agent.forward(next_samples), agent.rng)
-        next_q = self.target_critic.forward({**next_samples.inputs, "action": next_actions})["q"]
-        next_values = next_q.min(axis=1) - alpha * next_log_probs
+        after = estimators.squashed_sample(agent.forward(next_samples), agent.rng)
+        next_q = self.target_critic.forward({**next_samples.inputs, "action": after.actions})["q"]
+        next_values = next_q.min(axis=1) - alpha * after.log_probs
         targets = rewards + ~terminated * drawn.discounts * next_values
         q = self.critic.forward({**inputs, "action": samples.action_inputs})["q"]
         errors = q - targets[:, None]
         self.critic.backward({"q": errors / rows})
         self.critic.step()
-
-        # The actor. Each row follows the gradient of its lowest Q.
-        q = self.critic.forward({**inputs, "action": actions}, gradients_for=["action"])["q"]
-        is_lowest = q.argmin(axis=1)[:, None] == np.arange(s.n_critics)
-        dq_da = self.critic.backward({"q": is_lowest}, inputs=["action"], params=False)["action"]
-        # With ε fixed, ∂log π/∂u = 2a and ∂a/∂u = 1 − a². For log σ, ∂u/∂log σ = σ ε, and the term
-        # −log σ in log π adds −α. Unlike `critic.backward`, `batch.backward` divides by the rows.
-        d_mean = 2 * alpha * actions - (1 - actions * actions) * dq_da
-        is_unclipped = (actor["log_std"] >= LOG_STD_MIN) & (actor["log_std"] <= LOG_STD_MAX)
-        batch.backward(grads={"mean": d_mean, "log_std": (d_mean * offsets - alpha) * is_unclipped})
-        agent.step()
-
         if updates_target:
             self.target_critic.polyak_update(self.critic, s.tau)
+        metrics = {"train/critic_loss": (errors * errors).sum().item() / (2 * rows)}
+        if not updates_actor:
+            return metrics
+
+        # The actor. Each row follows the gradient of its lowest Q.
+        q = self.critic.forward({**inputs, "action": sample.actions}, gradients_for=["action"])["q"]
+        is_lowest = q.argmin(axis=1)[:, None] == np.arange(s.n_critics)
+        dq_da = self.critic.backward({"q": is_lowest}, inputs=["action"], params=False)["action"]
+        grads = estimators.squashed_gradients(sample, dq_da, alpha=alpha)
+        batch.backward(grads=agent.restrained(batch, grads))  # It divides by the rows.
+        agent.step()
+
+        # The temperature. Its net learns log α.
+        entropy = -sample.log_probs.sum(keepdims=True).astype(float) / rows
+        if isinstance(s.ent_coef, str):
+            target = -dq_da.shape[1] if isinstance(s.target_entropy, str) else s.target_entropy
+            self.temperature.backward({"scalar": entropy[:, None] - target})
+            self.temperature.step()
         return {
+            **metrics,
             "train/actor_loss": -(alpha * entropy + q.min(axis=1).mean()).item(),
-            "train/critic_loss": (errors * errors).sum().item() / (2 * rows),
             "train/ent_coef": alpha,
             "train/entropy": entropy.item(),
         }
@@ -152,17 +114,3 @@ class SAC(caffepg.Algorithm):
 
     def restore(self, state: tuple[Any, ...]) -> None:
         self.replay, self.critic, self.target_critic, self.temperature, self.n_updates = state
-
-
-def sample(
-    actor: dict[str, np.ndarray], rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return a = tanh(μ + σ ε), log π(a|s) and σ ε for each row of the actor's outputs."""
-    log_std = np.minimum(np.maximum(actor["log_std"], LOG_STD_MIN), LOG_STD_MAX)
-    noise = rng.standard_normal(log_std.shape, np.float32)
-    offsets = np.exp(log_std) * noise
-    u = actor["mean"] + offsets
-    # log(1 − tanh² u) = log 4 − 2 log(eᵘ + e⁻ᵘ), which stays finite where tanh rounds to 1.
-    terms = 2 * np.logaddexp(u, -u) - 0.5 * noise * noise - log_std
-    constant = u.shape[1] * (math.log(4) + 0.5 * math.log(2 * math.pi))
-    return np.tanh(u), terms.sum(axis=1) - constant, offsets

@@ -57,7 +57,7 @@ class TD3(caffepg.Algorithm):
     def update(self, agent: caffepg.Agent) -> dict[str, float]:
         s, before = self.settings, agent.steps
         noise: dict[str, Any] = {"action_noise": s.action_noise, "noise_std": s.noise_std}
-        epsilon = 1.0 if before < s.learning_starts else 0.0  # the share of random actions
+        epsilon = float(before < s.learning_starts and s.explores_at_first())  # random actions
         self.replay.add(agent.collect(s.steps_per_rollout(), epsilon=epsilon, **noise))
         metrics = {}
         for _ in range(s.count_gradient_steps(before, agent.steps)):
@@ -95,7 +95,7 @@ class TD3(caffepg.Algorithm):
         is_first = np.tile(np.arange(s.n_critics) == 0, (rows, 1))
         dq_da = self.critic.backward({"q": is_first}, inputs=["action"], params=False)["action"]
         # ∂a/∂μ is 1 − a². Unlike `critic.backward`, `batch.backward` divides by the rows.
-        batch.backward(grads={"mean": (actions * actions - 1) * dq_da})
+        batch.backward(grads=agent.restrained(batch, {"mean": (actions * actions - 1) * dq_da}))
         agent.step()
 
         self.target_critic.polyak_update(self.critic, s.tau)

@@ -64,7 +64,7 @@ def _is_small_shipped_mlp(graph: Graph) -> bool:
     inputs = [shape for name, shape in graph.inputs.items() if not name.startswith(heads.SCOPE)]
     if not graph.is_shipped or any(len(shape) != 2 for shape in inputs):
         return False
-    if any(layer.type in ("Convolution", *recurrent.STATES) for layer in graph.layers):
+    if any(layer.type in ("Convolution", "Dropout", *recurrent.STATES) for layer in graph.layers):
         return False
     widths = [math.prod(shape[1:]) for shape in graph.inputs.values()]
     widths += [layer.inner_product_param.num_output for layer in graph.layers]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 from typing import Any, Mapping
 
@@ -16,8 +17,15 @@ _SHIPPED_KINDS = {"net": "nets", "critic_net": "nets", "solver": "solvers"}
 
 def is_own_file(name: str, value: Any) -> bool:
     """Return whether a value of the File option `name` is a path, not a shipped file's name."""
+    if name == "demos" and is_minari_id(value):
+        return False
     kind = _SHIPPED_KINDS.get(name)
     return value is not None and not (kind and value in spec.shipped(kind))
+
+
+def is_minari_id(value: Any) -> bool:
+    """Return whether a value looks like the id of a Minari dataset, and is no path that exists."""
+    return bool(re.fullmatch(r"[\w/-]+-v\d+", str(value))) and not os.path.exists(value)
 
 
 def own_files(settings: AgentSettings) -> dict[str, Any]:

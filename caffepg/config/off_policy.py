@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from caffepg.config.kinds import File, TrainFreq
+from caffepg.config.kinds import File, Schedule, TrainFreq
 from caffepg.config.options import Trait, built_in, option
-from caffepg.config.settings import DEFAULT_BATCH, Settings
+from caffepg.config.settings import DEFAULT_BATCH, AgentSettings, Settings
 from caffepg.errors import CaffePGError
 
 ACTION_NOISES = ("normal", "ornstein-uhlenbeck")
@@ -15,12 +16,62 @@ LEARNS = (
     "the run gets past it, so steps must be higher. To only collect, set gradient_steps to 0",
     lambda s: s.learning_starts < s.steps or not s.gradient_steps,
 )
+_ALPHA_OF_TRAINED = 0.01
 _FIRST_STEPS = 10_000  # Up to this step, metrics are by default recorded ten times as often.
 
 
 @dataclass
-class OffPolicySettings(Settings):
-    """`Settings` for an algorithm that alternates between a few steps and a few replayed batches.
+class ReplayOptions(AgentSettings):
+    """The options that `Agent.replay_buffer` applies."""
+
+    demos: File | None = built_in(
+        None,
+        "Logged transitions to learn from: an .npz file, or the id or folder of a Minari dataset.",
+        Trait.OF_ENV,
+    )
+    demo_ratio: float = option(
+        0.5,
+        "The share of each batch that comes from `demos`.",
+        above=0,
+        at_most=1,
+        only_if=("demos is set", lambda s: s.demos),
+    )
+    her: bool = option(False, "Use hindsight replay, on an env with Gymnasium's goal interface.")
+    n_sampled_goal: int = option(
+        4,
+        "The number of transitions with a new goal for each one with its own.",
+        at_least=0,
+        only_if=("her is on", lambda s: s.her),
+    )
+    goal_selection_strategy: str = option(
+        "future",
+        "A new goal is one that was achieved later in the episode, at its end, or anywhere in it.",
+        choices=("future", "final", "episode"),
+        only_if=("her is on", lambda s: s.her),
+    )
+    keep_replay: bool | None = option(
+        None,
+        "Whether a fine-tune keeps the replay buffer. By default it does if the env is the same.",
+        only_if=("start_from is set", lambda s: s.start_from),
+    )
+
+
+@dataclass
+class ReplaySettings(ReplayOptions, Settings):
+    """`Settings` with the options for demonstrations and for hindsight replay."""
+
+    def explores_at_first(self) -> bool:
+        """Tell whether the first actions are to be random.
+
+        Returns:
+            False if the run starts from a trained policy.
+        """
+        return not (self.start_from or self.weights)
+
+
+@dataclass
+class OffPolicySettings(ReplaySettings):
+    """`ReplaySettings` for an algorithm that alternates between a few steps and a few batches.
 
     Such an algorithm may update after every step, so its metrics are recorded, shown and given to
     the callback only every `log_freq` steps. Each metric then has its latest value.
@@ -128,6 +179,10 @@ class ContinuousControlSettings(OffPolicySettings):
 
     Attributes:
         n_critics: The number of Q-functions in the critic.
+        layer_norm: Whether the critic's hidden layers have LayerNorm.
+        dropout_rate: The share of their units that Dropout removes.
+        critic_learning_rate: The critic's learning rate, if that is not `learning_rate`.
+        critic_warmup: The env steps for which a trained actor waits for a new critic.
         action_noise: "normal" or "ornstein-uhlenbeck", for `Agent.collect`.
         noise_std: The scale of that noise, for actions that are scaled to [-1, 1].
     """
@@ -138,6 +193,24 @@ class ContinuousControlSettings(OffPolicySettings):
         Trait.NET,
         at_least=1,
         at_most=64,
+    )
+    layer_norm: bool = built_in(False, "Put LayerNorm into the critic's hidden layers.", Trait.NET)
+    dropout_rate: float = built_in(
+        0.0,
+        "The share of the critic's hidden units that Dropout removes.",
+        Trait.NET,
+        at_least=0,
+        below=1,
+    )
+    critic_learning_rate: Schedule | None = option(
+        None, "The critic's learning rate. The default is `learning_rate`.", above=0
+    )
+    critic_warmup: int = option(
+        1000,
+        "If a trained actor comes without a critic, the critic learns alone for this many env "
+        "steps. For 20 times as many, the actor then stays near its start. 0 frees it at once.",
+        at_least=0,
+        only_if=("start_from or weights is set", lambda s: not s.explores_at_first()),
     )
     action_noise: str | None = option(
         None, "The kind of noise that is added to actions for exploration.", choices=ACTION_NOISES
@@ -174,3 +247,74 @@ class ContinuousControlSettings(OffPolicySettings):
             )
         if not self.squash:
             raise CaffePGError("this algorithm bounds its actions by tanh, so it needs squash")
+
+
+@dataclass
+class MaxEntropySettings(ContinuousControlSettings):
+    """`ContinuousControlSettings` for a stochastic actor with a temperature α, as in SAC and TQC.
+
+    Attributes:
+        ent_coef: α, or "auto" to learn it.
+        target_entropy: The entropy towards which a learned α steers, or "auto".
+        target_update_interval: The gradient steps between updates of the target critic.
+        policy_delay: The critic's steps for each step of the actor.
+    """
+
+    ent_coef: float | str = option(
+        "auto",
+        "The temperature α. `auto` learns it starting from 1, and `auto_0.1` starting from 0.1.",
+    )
+    target_entropy: float | str = option(
+        "auto",
+        "The entropy towards which a learned α steers the policy. `auto` is minus the number "
+        "of values in an action.",
+        only_if=("ent_coef is learnt", lambda s: isinstance(s.ent_coef, str)),
+    )
+    target_update_interval: int = option(
+        1, "The number of gradient steps between updates of the target critic.", at_least=1
+    )
+    policy_delay: int = option(
+        1, "The number of the critic's steps for each step of the actor.", at_least=1
+    )
+    learning_rate: Schedule | None = 3e-4
+    net: str | None = "sac"
+
+    def initial_alpha(self) -> float:
+        """Read `ent_coef`.
+
+        Returns:
+            The first α. A trained actor starts with a low one, which leaves its actions precise.
+        """
+        if self.ent_coef == "auto" and not self.explores_at_first():
+            return _ALPHA_OF_TRAINED
+        if not isinstance(self.ent_coef, str):
+            return self.ent_coef
+        word, _, number = self.ent_coef.partition("_")
+        try:
+            return float(number or 1) if word == "auto" else math.nan
+        except ValueError:
+            return math.nan
+
+    def suited_reward_normalization(self) -> bool | str:
+        """Choose how rewards are normalised by default.
+
+        Returns:
+            False if α is a fixed number, which is in the units of the env's rewards.
+        """
+        is_in_envs_units = not isinstance(self.ent_coef, str) and self.ent_coef > 0
+        return False if is_in_envs_units else "reward_rms"
+
+    def check(self) -> None:
+        """Check the two options that may be text.
+
+        Raises:
+            CaffePGError: One of them is neither a number nor a known word.
+        """
+        if not (0 < self.initial_alpha() < math.inf or self.ent_coef == 0):
+            raise CaffePGError(
+                "ent_coef must be a number from 0 up, auto, or auto_ and a first value above 0 "
+                f"such as auto_0.1, not {self.ent_coef!r}"
+            )
+        if isinstance(self.target_entropy, str) and self.target_entropy != "auto":
+            cause = f"must be a number or auto, not {self.target_entropy!r}"
+            raise CaffePGError(f"target_entropy {cause}")

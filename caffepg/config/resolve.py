@@ -143,7 +143,7 @@ class OptionSources(Generic[S]):
         if earlier.imported:  # Only the model's own algorithm takes all of its settings.
             names = {*earlier.imported} if saved.keys() <= declared.keys() else {"gamma"}
         elif _class_name(earlier.config.algorithm) == _class_name(self.algorithm):
-            names = declared.keys() - {"start_from", "weights", "env_kwargs"}
+            names = declared.keys() - {"start_from", "weights", "env_kwargs", "keep_replay"}
         else:
             names = set()
         of_net = Trait.NET | Trait.ACTIONS | Trait.SCALE | Trait.WRAPPING

@@ -37,7 +37,10 @@ _OF_POLICY.update({name: name for name in ("lstm_hidden_size", "n_lstm_layers")}
 _FIXED = {"clip_obs": 10, "clip_reward": 10, "epsilon": 1e-8, "rms_prop_eps": 1e-5}
 _FIXED.update({"full_std": True, "use_expln": False, "normalize_images": True})
 _FIXED.update({"allow_early_resets": True, "override_existing": True})
-_FIXED_WITH_REPLAY = {"replay_buffer_class": None, "handle_timeout_termination": True}
+_FIXED_WITH_REPLAY = {"handle_timeout_termination": True, "online_sampling": True}
+_FIXED_WITH_REPLAY["copy_info_dict"] = False
+_OF_HER = ("n_sampled_goal", "goal_selection_strategy")
+_OF_CRITIC = ("n_critics", "n_quantiles", "layer_norm", "dropout_rate")
 _FIXED_WITH_REPLAY.update({"use_sde_at_warmup": False, "share_features_extractor": False})
 
 
@@ -182,13 +185,16 @@ class _Reader:
                 self.options[key] = kinds.BOOL.convert(value)
             elif key == "noise_type" and "action_noise" in self._declared:
                 self.options["action_noise"] = None if value is None else _noise(value)
+            elif key == "qf_learning_rate" and "critic_learning_rate" in self._declared:
+                self.options["critic_learning_rate"] = value  # This is SBX's name.
             elif key == "train_freq" and self._has_replay:
                 self.options[key] = kinds.TRAIN_FREQ.convert(value)
             elif key == "optimize_memory_usage" and self._has_replay:
                 kinds.BOOL.convert(value)  # The replay buffer always stores each frame once.
+            elif key == "replay_buffer_class" and value in (None, "HerReplayBuffer"):
+                self.options.update({"her": True} if value else {})
             elif key == "replay_buffer_kwargs" and self._has_replay:
-                for name, given in _mapping(value).items():
-                    self._fixed(name, given, f"replay_buffer_kwargs' {name}={given}")
+                self._replay_buffer_kwargs(_mapping(value))
             elif key in self._declared:
                 self.options[key] = value
             else:
@@ -204,12 +210,19 @@ class _Reader:
         if key not in self._fixed_values or value != self._fixed_values[key]:
             self.missing.append(shown)
 
+    def _replay_buffer_kwargs(self, given: Mapping[str, Any]) -> None:
+        for key, value in given.items():
+            if key in _OF_HER:
+                self.options[key] = value.lower() if isinstance(value, str) else value
+            elif key != "max_episode_length":  # Older releases needed it to allocate the buffer.
+                self._fixed(key, value, f"replay_buffer_kwargs' {key}={value}")
+
     def _policy_kwargs(self, given: Mapping[str, Any]) -> None:
         for key, value in given.items():
             activation = ACTIVATION_OF_TORCH.get(str(value).rpartition(".")[2])
             if key in _OF_POLICY:
                 self.options[_OF_POLICY[key]] = value
-            elif key == "n_critics" and key in self._declared:
+            elif key in _OF_CRITIC and key in self._declared:
                 self.options[key] = value
             elif key == "activation_fn" and activation:
                 self.options["activation"] = activation

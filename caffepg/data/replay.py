@@ -1,30 +1,27 @@
-"""A ring buffer of past transitions. It stores the env's own values, and each frame once."""
+"""The replay buffer, which draws past transitions, demonstrations and relabelled goals."""
 
 from __future__ import annotations
 
 import math
 import threading
-from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from caffepg import kernels, limits, machine, process, tracing
+from caffepg import kernels, limits, process, tracing
+from caffepg.comm import Comm
 from caffepg.config.options import whole_number
-from caffepg.config.settings import AgentSettings
-from caffepg.data.compact import Compact
-from caffepg.data.frames import Frames
-from caffepg.data.large_array import LargeArray, in_chunks
+from caffepg.data import logs
+from caffepg.data.hindsight import Episodes, Goals
 from caffepg.data.rollout import Rollout
 from caffepg.data.samples import Samples
+from caffepg.data.storage import Storage
 from caffepg.envs.normalizers import RewardNormalizer
 from caffepg.errors import CaffePGError
 from caffepg.estimators.checks import floats, fraction, shaped, singles
 from caffepg.spaces.compatibility import Codecs
 from caffepg.spaces.observations import Inputs
-
-_SCALAR_BYTES = 4 + 1 + 8  # These hold a transition's reward, `terminated` and `following`.
-_SHARE_OF_RAM = 0.75  # The rest is left for the process, and for reading a checkpoint.
 
 
 class _Fields(NamedTuple):
@@ -43,7 +40,7 @@ class Transitions(_Fields):
         terminated: Whether those steps led to a terminal state. A time limit does not count.
         next_samples: The observations that those steps led to. Their actions have no meaning.
         discounts: γ to the power of the number of those steps, for the value of `next_samples`.
-        indices: The place of each transition in the buffer.
+        indices: The place of each transition in the buffer, or -1 for one of the option `demos`.
     """
 
     discounts: np.ndarray
@@ -54,23 +51,38 @@ class Transitions(_Fields):
 class ReplayContext(NamedTuple):
     """What a replay buffer needs of its agent."""
 
-    settings: AgentSettings
+    settings: Any
     codecs: Codecs
     normalized: Callable[[Inputs], Inputs]  # It applies the current observation normaliser.
-    reencode: Callable[
-        [Rollout], Rollout
-    ]  # It checks a rollout, and gives it the agent's encoding.
+    reencode: Callable[[Rollout], Rollout]  # It checks a rollout, and encodes it as the agent does.
+    observe: Callable[[Rollout], None]  # It lets new normalisers see logged transitions.
+    obeys_masks: bool
     reward_normalizer: RewardNormalizer | None
+    goals: Goals | None  # with hindsight replay
     rng: np.random.Generator
-    ranks: int
+    comm: Comm
+
+
+class _Source(NamedTuple):
+    """The agent's own transitions, or the demonstrations."""
+
+    storage: Storage
+    episodes: Episodes | None  # with hindsight replay
+    has_raw_rewards: bool  # whether its rewards are still to be normalised and scaled
+
+
+class _Drawn(NamedTuple):
+    inputs: Inputs
+    next_inputs: Inputs
+    arrays: dict[str, np.ndarray]
 
 
 @tracing.recordable("sample")
 class ReplayBuffer:
     """Keeps the latest transitions for off-policy learning. `Agent.replay_buffer` makes one.
 
-    The public interface is `add`, `sample` and `len`. A buffer can be part of an algorithm's
-    `state()`. Under MPI each rank has its own buffer, with its share of the capacity.
+    The public interface is `add`, `extend`, `sample` and `len`. A buffer can be part of an
+    algorithm's `state()`. Under MPI each rank has its own buffer, with its share of the capacity.
 
     Args:
         capacity: The number of transitions to keep, over all ranks.
@@ -82,47 +94,24 @@ class ReplayBuffer:
     """
 
     def __init__(self, capacity: int, renormalize: bool | None, context: ReplayContext) -> None:
-        self.capacity, self._context = whole_number("capacity", capacity, at_least=1), context
-        self._size = math.ceil(self.capacity / context.ranks)
+        self.capacity = whole_number("capacity", capacity, at_least=1)
+        self._context = context
+        normalizer = context.reward_normalizer
         if renormalize is None:
-            renormalize = bool(context.reward_normalizer and context.reward_normalizer.is_linear)
-        self._rewards = context.reward_normalizer if renormalize else None
-        observations, actions = context.codecs
-        self._frames = {
-            name: Frames(shape, np.float32 if name in observations.float_images else np.uint8)
-            for name, shape in observations.shapes.items()
-            if name in observations.images
-        }
-        self._compact = {
-            name: Compact(observations, name)
-            for name in observations.shapes
-            if name not in self._frames
-        }
-        step_bytes = _SCALAR_BYTES + 8 * actions.entries + 2 * actions.mask_width
-        self._sample_bytes = step_bytes + 2 * observations.row_bytes
-        for name in observations.shapes:
-            if name in self._frames:  # The first of four axes counts stacked frames.
-                stacks = math.prod(observations.spaces[name].shape[:-3])
-                stacked = max(context.settings.frame_stack, stacks)
-                step_bytes += self._frames[name].bytes_per_step(stacked)
-            else:
-                step_bytes += 2 * self._compact[name].row_bytes
-        limit = int(_SHARE_OF_RAM * machine.ram_bytes())
-        advice = f"that is {_SHARE_OF_RAM:.0%} of the RAM that may be used. Lower buffer_size"
-        limits.check("the replay buffer", self._size * step_bytes, limit, "bytes", advice)
-
-        # The keys, which checkpoints store, are actions, rewards, terminated, obs/NAME and
-        # next_obs/NAME. Any action masks are under legal and next_legal. The column `following`
-        # has the number of the episode's next transition, or -1. Transitions are numbered from 0.
-        self._columns: dict[str, np.ndarray] = {}
-        self._added, self._lock = 0, threading.RLock()
+            renormalize = bool(normalizer and normalizer.is_linear)
+        size = math.ceil(self.capacity / context.comm.size)
+        self._own = self._new_source(size, bool(renormalize and normalizer))
+        self._demos: _Source | None = None
+        self._lock = threading.RLock()
         self._locks = [self._lock]
-        self._layout = 0  # It counts the changes of `_columns`, which outdate any recording.
-        self._unfinished: dict[int, int] = {}  # It has the latest transition of such slots.
-        self._clock = -1  # The latest rollout ended at this step of the collector.
+
+    def _new_source(self, size: int, has_raw_rewards: bool) -> _Source:
+        context = self._context
+        storage = Storage(size, context.codecs, context.settings.frame_stack)
+        return _Source(storage, Episodes(storage) if context.goals else None, has_raw_rewards)
 
     def __len__(self) -> int:
-        return min(self._added, self._size)
+        return len(self._own.storage)
 
     def add(self, rollout: Rollout) -> np.ndarray:
         """Store a rollout's transitions. Once the buffer is full, they replace the oldest.
@@ -138,83 +127,69 @@ class ReplayBuffer:
         """
         if not isinstance(rollout, Rollout):
             raise CaffePGError(f"a replay buffer takes what collect returns, not {rollout!r:.80}")
-        with self._lock:
-            return self._append(self._rows_of(rollout), len(rollout.next_row))
-
-    def _rows_of(self, rollout: Rollout) -> dict[str, np.ndarray]:
         is_own = rollout.codecs is self._context.codecs
         if not is_own:
             rollout = self._context.reencode(rollout)
-        next_row = rollout.next_row
-        steps = len(next_row)
         rewards = rollout.rewards
-        if self._rewards and rollout.normalization:  # What an algorithm has added is kept.
+        shape = rollout.next_row.shape
+        if self._own.has_raw_rewards and rollout.normalization:
             raw, normalized, factor = rollout.normalization
-            added = shaped("rewards", rewards, (steps,)) - normalized
+            added = shaped("rewards", rewards, shape) - normalized  # by the algorithm
             rewards = raw + added / factor if np.count_nonzero(added) else raw
-        rows = {
-            "actions": rollout.raw_actions,
-            "rewards": singles("rewards", rewards, (steps,)),
-            "terminated": rollout.terminated,
-            "following": self._linked(rollout, is_own),
-        }
-        for name, array in rollout.raw_inputs.items():
-            if name in self._frames:
-                array = self._frames[name].of_rollout(array, rollout)
-            else:
-                array = self._compact[name].packed(array)
-            rows[f"obs/{name}"] = array[:steps]
-            rows[f"next_obs/{name}"] = array.take(next_row, 0)
-        if (mask := rollout.action_mask) is not None:
-            rows["legal"] = mask[:steps]
-            rows["next_legal"] = mask[next_row]
-        return rows
+        with self._lock:
+            return _stored(self._own, rollout, singles("rewards", rewards, shape), is_own)
 
-    def _linked(self, rollout: Rollout, is_own: bool) -> np.ndarray:
-        """Return a rollout's column `following`, and join it to the episodes that it continues."""
-        before = self._unfinished if is_own and rollout.clocks[0] == self._clock else {}
-        self._unfinished = {}
-        self._clock = rollout.clocks[1] if is_own else -1
-        added = self._added
-        following = np.arange(added + 1, added + 1 + len(rollout.next_row))
-        for (slot, start, length, _), from_start in zip(rollout.pieces, rollout.from_start):
-            earlier = -1 if from_start else before.get(slot, -1)
-            if earlier >= 0 and earlier >= added - self._size:
-                self._columns["following"][earlier % self._size] = added + start
-            following[start + length - 1] = -1
-            self._unfinished[slot] = added + start + length - 1
-        return following
+    @process.takes_turns
+    def extend(
+        self,
+        obs: Any,
+        actions: Any,
+        rewards: ArrayLike,
+        next_obs: Any,
+        terminated: ArrayLike,
+        truncated: ArrayLike,
+    ) -> np.ndarray:
+        """Store logged transitions, which are in the env's own units and in the order played.
 
-    def _append(self, rows: Mapping[str, np.ndarray], count: int) -> np.ndarray:
-        first = self._added % self._size
-        indices = np.arange(first, first + count)
-        if not kernels.append(self._columns, rows, first):
-            indices %= self._size
-            for name, array in rows.items():
-                self._store(name, indices, array)
-        self._added += count
-        return indices
+        An episode ends at either flag, and also where `next_obs` is not the next row's `obs`.
+        Before a new agent's first rollout, the transitions count in the normalisers' statistics.
 
-    def _store(self, name: str, places: Any, array: np.ndarray) -> None:
-        column = self._columns.get(name)
-        if column is None:
-            column = self._columns[name] = self._new_column(name, array)
-            self._layout += 1
-        elif array.itemsize > column.itemsize and "obs/" in name:  # A value has left its space.
-            column = self._columns[name] = column.astype(array.dtype)
-            self._layout += 1
-        column[places] = array
+        Args:
+            obs: The observations, as an array or a list. For a Dict it may be a dict of those.
+            actions: The actions, as the env takes them.
+            rewards: The env's rewards.
+            next_obs: The observation that each step led to. At an episode's end, the final one.
+            terminated: Whether each step ended its episode in a terminal state.
+            truncated: Whether each step ended its episode in any other way.
 
-    def _new_column(self, name: str, like: np.ndarray) -> np.ndarray:
-        # A transition that was stored without a mask allows every action.
-        fill: Any = np.ones if name in ("legal", "next_legal") else np.zeros
-        try:
-            return fill((self._size, *like.shape[1:]), like.dtype)
-        except MemoryError:
-            raise CaffePGError(
-                "the replay buffer does not fit into the RAM that is left. Give the process more "
-                "memory, or start a run with a lower buffer_size"
-            ) from None
+        Returns:
+            The index at which each transition has been stored.
+
+        Raises:
+            CaffePGError: The lengths differ, or a value is not finite or lies outside its space.
+                Nothing is stored then.
+        """
+        arrays = dict(zip(logs.NAMES, (obs, actions, rewards, next_obs, terminated, truncated)))
+        return self._add_logged(self._own, self._logged(arrays))
+
+    def _logged(self, arrays: Mapping[str, Any]) -> Rollout:
+        return logs.as_rollout(arrays, self._context.codecs, self._context.obeys_masks)
+
+    def _add_logged(self, source: _Source, rollout: Rollout) -> np.ndarray:
+        rollout.rewards = self._clipped(rollout.rewards)
+        self._context.observe(rollout)
+        rewards = rollout.rewards if source.has_raw_rewards else self._scaled(rollout.rewards)
+        return _stored(source, rollout, singles("rewards", rewards, rewards.shape), False)
+
+    def _clipped(self, rewards: np.ndarray) -> np.ndarray:
+        limit = self._context.settings.clip_reward
+        return rewards.clip(-limit, limit) if limit else rewards
+
+    def _scaled(self, rewards: np.ndarray) -> np.ndarray:
+        """Bring rewards in the env's units into those of the algorithm."""
+        normalizer = self._context.reward_normalizer
+        normalized = normalizer.scaled(rewards) if normalizer else rewards
+        return normalized * self._context.settings.reward_scale
 
     @process.takes_turns
     def sample(
@@ -226,6 +201,9 @@ class ReplayBuffer:
         indices: ArrayLike | None = None,
     ) -> Transitions:
         """Draw transitions uniformly and with replacement, or take those at given indices.
+
+        With the option `demos`, the last rows of a draw are demonstrations. With `her`, the first
+        rows of each of the two kinds have new goals.
 
         Args:
             size: The number of transitions. Under MPI each rank draws its share of them.
@@ -242,60 +220,48 @@ class ReplayBuffer:
             CaffePGError: The buffer is empty, or an argument is out of range.
         """
         context = self._context
-        first = last = self._chosen(size, indices)
-        gamma = context.settings.gamma if gamma is None else fraction("gamma", gamma)
-        tracing.watch(context.settings, "gamma")
-        tracing.watch(self, "_layout")
-        rewards = self._rewards_at(first)
-        discounts = np.ones(len(first)) * gamma
-        for _ in range(whole_number("n_steps", n_steps, at_least=1) - 1):
-            following = self._rows(last, "following")["following"]
-            goes_on = following >= 0
-            last = np.where(goes_on, following % self._size, last)
-            rewards += goes_on * discounts * self._rewards_at(last)
-            discounts = np.where(goes_on, discounts * gamma, discounts)
+        n_steps = whole_number("n_steps", n_steps, at_least=1)
+        gamma = tracing.watch(context.settings, "gamma") if gamma is None else gamma
+        gamma = fraction("gamma", gamma)
+        parts = [self._read(*chosen, n_steps, gamma) for chosen in self._chosen(size, indices)]
+        inputs, next_inputs, arrays = parts[0] if len(parts) == 1 else map(_joined, zip(*parts))
 
-        ends = self._rows(last, "terminated", *self._keys("next_"))
-        starts = self._rows(first, "actions", *self._keys(""))
-        samples = self._samples("", first, starts, starts["actions"])
-        next_samples = self._samples("next_", last, ends, starts["actions"])
-        drawn = Transitions(samples, rewards, ends["terminated"], next_samples)
-        drawn.discounts = discounts
-        drawn.indices = first
+        def samples(raw: Inputs, mask: str) -> Samples:
+            normalized = context.normalized(raw)
+            return Samples(context.codecs, normalized, raw, arrays.get(mask), arrays["actions"])
+
+        first = samples(inputs, "legal")
+        last = samples(next_inputs, "next_legal")
+        drawn = Transitions(first, arrays["rewards"], arrays["terminated"], last)
+        drawn.discounts = arrays["discounts"]
+        drawn.indices = arrays["indices"]
         return drawn
 
-    def _keys(self, prefix: str) -> list[str]:
-        """Return the columns with the observations or the next ones, but for those of images."""
-        keys = [f"{prefix}obs/{name}" for name in self._compact]
-        return [*keys, f"{prefix}legal"] if "legal" in self._columns else keys
-
-    def _rows(self, rows: np.ndarray, *keys: str) -> dict[str, np.ndarray]:
-        return tracing.call(kernels.read, {key: self._columns[key] for key in keys}, rows)
-
-    def _samples(self, prefix: str, rows: np.ndarray, read: Inputs, actions: np.ndarray) -> Samples:
-        context = self._context
-        raw = {}
-        for name in context.codecs.observations.shapes:
-            key = f"{prefix}obs/{name}"
-            if name in self._frames:
-                raw[name] = tracing.call(self._frames[name].images, self._columns[key], rows)
-            else:
-                raw[name] = self._compact[name].unpacked(read[key])
-        mask = read.get(f"{prefix}legal")
-        return Samples(context.codecs, context.normalized(raw), raw, mask, actions)
-
-    def _chosen(self, size: Any, indices: Any) -> np.ndarray:
+    def _chosen(self, size: Any, indices: Any) -> list[tuple[_Source, np.ndarray]]:
+        """Return the sources of a draw, each with its rows."""
+        own = self._own
         if indices is None:
-            size = math.ceil(whole_number("size", size, at_least=1) / self._context.ranks)
-            limits.check("a sample", size * self._sample_bytes, limits.BUFFER_BYTES, "bytes")
+            size = math.ceil(whole_number("size", size, at_least=1) / self._context.comm.size)
+            limits.check("a sample", size * own.storage.sample_bytes, limits.BUFFER_BYTES, "bytes")
         elif size is not None:
             raise CaffePGError("sample takes either a size or indices")
-        if not self._added:
+        is_empty = not tracing.watch(self, "_has_rows")
+        if is_empty and not (self._demos and indices is None):
             raise CaffePGError("the replay buffer is empty; add a rollout first")
-        return tracing.call(self._drawn, size) if indices is None else self._checked(indices)
+        if indices is not None:
+            return [(own, self._checked(indices))]
+        counts = [(own, size)]
+        if self._demos:
+            share = 1 if is_empty else tracing.watch(self._context.settings, "demo_ratio")
+            counts = [(own, size - round(share * size)), (self._demos, round(share * size))]
+        return [(x, tracing.call(self._drawn, x.storage, count)) for x, count in counts if count]
 
-    def _drawn(self, size: int) -> np.ndarray:
-        return kernels.integers(self._context.rng, min(self._added, self._size), size)
+    @property
+    def _has_rows(self) -> bool:
+        return self._own.storage.added > 0
+
+    def _drawn(self, storage: Storage, size: int) -> np.ndarray:
+        return kernels.integers(self._context.rng, len(storage), size)
 
     @tracing.as_one_call
     def _checked(self, indices: Any) -> np.ndarray:
@@ -304,81 +270,118 @@ class ReplayBuffer:
             raise CaffePGError(f"indices must be some whole numbers from 0 to {len(self) - 1}")
         return given.astype(np.intp)
 
-    def _rewards_at(self, rows: np.ndarray) -> np.ndarray:
-        rewards = self._rows(rows, "rewards")["rewards"].astype(float)
-        if self._rewards:
-            return self._rewards.scaled(rewards) * self._context.settings.reward_scale
-        return rewards
+    def _read(self, source: _Source, first: np.ndarray, n_steps: int, gamma: float) -> _Drawn:
+        """Return the n-step transitions that begin in the rows `first` of a source."""
+        storage = source.storage
+        goals = self._context.goals
+        inputs = storage.observations("", first)
+        if goals and source.episodes:
+            new_goals, is_new = tracing.call(goals.drawn, source.episodes, first)
+            goals.put(inputs, new_goals, is_new)
+
+        def step(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, Inputs | None]:
+            found = storage.read(rows, "rewards", "terminated")
+            rewards = found["rewards"].astype(float)
+            rewards = self._scaled(rewards) if source.has_raw_rewards else rewards
+            if not goals:
+                return rewards, found["terminated"], None
+            after = storage.observations("next_", rows)
+            given = (after, new_goals, is_new, found["terminated"])
+            earned, terminated = tracing.call(goals.outcomes, *given)
+            goals.put(after, new_goals, is_new)
+            return np.where(is_new, self._scaled(self._clipped(earned)), rewards), terminated, after
+
+        last = first
+        rewards, terminated, next_inputs = step(first)
+        discounts = np.ones(len(first)) * gamma
+        for _ in range(n_steps - 1):
+            following = storage.read(last, "following")["following"]
+            goes_on = (following >= 0) & ~terminated
+            last = np.where(goes_on, following % storage.size, last)
+            later, terminated, next_inputs = step(last)
+            rewards += goes_on * discounts * later
+            discounts = np.where(goes_on, discounts * gamma, discounts)
+
+        arrays = {**storage.read(first, "actions", "legal"), **storage.read(last, "next_legal")}
+        arrays.update(rewards=rewards, terminated=terminated, discounts=discounts)
+        arrays["indices"] = first if source is self._own else np.full(len(first), -1)
+        return _Drawn(inputs, next_inputs or storage.observations("next_", last), arrays)
+
+    # Nothing from here on is public.
+
+    def use_demos(self, arrays: Mapping[str, Any]) -> None:
+        """Keep logged transitions apart, so that no later transition replaces or dilutes them.
+
+        Args:
+            arrays: The arguments of `extend`.
+        """
+        rollout = self._logged(arrays)
+        self._demos = self._new_source(len(rollout), has_raw_rewards=True)
+        self._add_logged(self._demos, rollout)
 
     def state(self) -> dict[str, Any]:
-        """Report the buffer's contents, for a checkpoint. This is not public.
+        """Report the buffer's contents, for a checkpoint.
 
         Returns:
             Plain data, in which the columns are not copied.
         """
-        used = {name: array[: len(self)] for name, array in self._columns.items()}
-        frames = {
-            name: own.packed(np.stack([used.pop(f"obs/{name}"), used.pop(f"next_obs/{name}")], 1))
-            for name, own in self._frames.items()
-            if used
-        }
         return {
             "capacity": self.capacity,
-            **({"renormalize": True} if self._rewards else {}),
-            "is_compact": True,
-            "added": self._added,
-            "columns": {name: LargeArray.of(array) for name, array in used.items()},
-            "frames": frames,
-            "unfinished": list(self._unfinished.items()),
-            "clock": self._clock,
+            **({"renormalize": True} if self._own.has_raw_rewards else {}),
+            **({"has_demos": True} if self._demos else {}),
+            **self._own.storage.state(),
         }
 
-    def restore(self, states: Sequence[Mapping[str, Any]], rank: int) -> None:
-        """Fill an empty buffer from a checkpoint, a few rows at a time. This is not public.
+    def restore(self, states: Sequence[Mapping[str, Any]]) -> None:
+        """Fill an empty buffer from a checkpoint.
 
         Args:
             states: Each rank's result of `state`. If the number of ranks has changed, this rank
                 takes its share of each.
-            rank: This rank.
         """
-        ranks = self._context.ranks
-        if len(states) == ranks:
-            state = states[rank]
-            self._load(state, range(max(state["added"] - self._size, 0), state["added"]), 0)
-            self._added = state["added"]
-            self._clock = state["clock"]
-            self._unfinished = dict(state["unfinished"])
-            return
-        for turn, state in enumerate(states, rank):
-            count = len(state["columns"].get("rewards", ()))
-            oldest, part = state["added"] - count, turn % ranks
-            numbers = range(oldest + count * part // ranks, oldest + count * (part + 1) // ranks)
-            self._load(state, numbers, self._added - numbers.start)
-            self._added += len(numbers)
+        comm = self._context.comm
+        if len(states) == comm.size:
+            self._own.storage.restore(states[comm.rank])
+        else:
+            self._own.storage.add_shares(states, comm.rank, comm.size)
+        if self._own.episodes:
+            self._own.episodes.rebuild()
 
-    def _load(self, state: Mapping[str, Any], numbers: range, shift: int) -> None:
-        """Copy in the stored transitions with these numbers, and add `shift` to each number."""
-        if not numbers:
-            return
-        for name, column in state["columns"].items():
-            prefix, _, key = name.partition("/")
-            for places, rows in self._chunks(column, numbers, shift):
-                if name == "following":
-                    rows = np.where((rows >= 0) & (rows < numbers.stop), rows + shift, -1)
-                elif prefix in ("obs", "next_obs") and not state["is_compact"]:
-                    rows = self._compact[key].packed(rows)
-                self._store(name, places, rows)
-        for name, packed in state["frames"].items():
-            channels = Frames.channels(packed)
-            for places, rows in self._chunks(packed["indices"], numbers, shift):
-                self._store(f"obs/{name}", places, channels[rows[:, 0]])
-                self._store(f"next_obs/{name}", places, channels[rows[:, 1]])
+    def take_over(self, states: Sequence[Mapping[str, Any]], reward_scale: float) -> None:
+        """Fill an empty buffer from that of another run.
 
-    def _chunks(self, column: Any, numbers: range, shift: int) -> Iterator[tuple[Any, np.ndarray]]:
-        """Yield the rows of a stored ring with these numbers, after their places in this ring."""
-        number = numbers.start
-        while number < numbers.stop:
-            start = number % len(column)
-            for rows in in_chunks(column, start, min(start + numbers.stop - number, len(column))):
-                yield (np.arange(len(rows)) + number + shift) % self._size, rows
-                number += len(rows)
+        Args:
+            states: Each of that run's ranks' result of `state`.
+            reward_scale: The factor that the stored rewards have over the env's.
+        """
+        storage = self._own.storage
+        storage.add_shares(states, self._context.comm.rank, self._context.comm.size)
+        if storage.added:
+            rewards = storage.columns["rewards"][: len(storage)]
+            raw = self._clipped(rewards / reward_scale)
+            rewards[...] = raw if self._own.has_raw_rewards else self._scaled(raw)
+        if self._own.episodes:
+            self._own.episodes.rebuild()
+
+
+def _stored(source: _Source, rollout: Rollout, rewards: np.ndarray, is_own: bool) -> np.ndarray:
+    if source.episodes is None:
+        return source.storage.add(rollout, rewards, is_own)
+    source.episodes.make_room(len(rewards))
+    rows = source.storage.add(rollout, rewards, is_own)
+    source.episodes.add(rollout)
+    return rows
+
+
+def _joined(parts: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    """Concatenate the arrays of several sources. One without action masks allows every action."""
+    rows = [len(next(iter(part.values()))) for part in parts]
+    joined = {}
+    for name, like in {name: x for part in parts for name, x in part.items()}.items():
+        joined[name] = np.concatenate(
+            [
+                part[name] if name in part else np.ones((count, *like.shape[1:]), bool)
+                for part, count in zip(parts, rows)
+            ]
+        )
+    return joined

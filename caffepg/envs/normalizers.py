@@ -15,6 +15,7 @@ CLIP, EPSILON = 10.0, 1e-8
 _LARGEST_SHARE = 1e-3  # of a variance, that an ε may be
 _ROUNDING = 2.0**-48  # A deviation below this share of the mean is the rounding of the sums.
 _LEAST_VARIANCE = 1e-70  # The scale of a smaller variance would not fit into a float32.
+_ALL = slice(None)
 _TINY = 1e-300  # It takes the place of a count of zero.
 
 Allreduce = Callable[[np.ndarray], np.ndarray]  # It sums an array over all processes.
@@ -32,10 +33,10 @@ class RunningMeanStd:
         self.sums = np.zeros((3, size))  # the sums of 1, x − origin and (x − origin)²
         self._merged = self.sums.copy()
 
-    def add(self, rows: np.ndarray, count: Any = None) -> None:
-        """Add rows. `count` leaves out the rows that equal `origin`, which add nothing else."""
-        offsets = rows - tracing.live(self.origin)
-        sums = tracing.live(self.sums)
+    def add(self, rows: np.ndarray, count: Any = None, columns: slice = _ALL) -> None:
+        """Add rows of some `columns`. `count` leaves out rows that equal `origin`."""
+        offsets = rows - tracing.live(self.origin[columns])
+        sums = tracing.live(self.sums[:, columns])
         sums[0] += len(rows) if count is None else count
         sums[1] += offsets.sum(axis=0)
         sums[2] += (offsets * offsets).sum(axis=0)
@@ -49,7 +50,7 @@ class RunningMeanStd:
 
     @property
     def count(self) -> float:
-        return self.sums[0, 0]
+        return self.sums[0].min()
 
     def mean_and_scale(self, has_fixed_epsilon: bool = True) -> tuple[np.ndarray, np.ndarray]:
         """Return the mean and 1 / √(variance + ε). Before any data they are 0 and 1.
@@ -108,6 +109,8 @@ class ObservationNormalizer:
     Attributes:
         clip: The limit of the results.
         has_fixed_epsilon: Whether it does exactly what Stable-Baselines3's VecNormalize does.
+        goals: With hindsight replay, the input and the columns of the achieved goal and of the
+            desired one. The first counts in the statistics of the second, whose place it will take.
         affine: The mean and 1 / std of each input, in that input's dtype.
     """
 
@@ -116,6 +119,7 @@ class ObservationNormalizer:
     ) -> None:
         self.clip = clip
         self.has_fixed_epsilon = has_fixed_epsilon
+        self.goals: tuple[tuple[str, slice], tuple[str, slice]] | None = None
         self._dtypes = observations.dtypes
         self._shapes = {name: observations.shapes[name] for name in observations.numeric_inputs}
         self._moments = {name: RunningMeanStd(int(np.prod(s))) for name, s in self._shapes.items()}
@@ -139,7 +143,7 @@ class ObservationNormalizer:
     @property
     def count(self) -> float:
         """The number of observations in the statistics."""
-        return max((moments.count for moments in self._moments.values()), default=0)
+        return min((moments.count for moments in self._moments.values()), default=0)
 
     def centre(self, inputs: Inputs, allreduce: Allreduce) -> None:
         """Take the mean of the first observations of all processes as the origin of the sums."""
@@ -153,6 +157,10 @@ class ObservationNormalizer:
         for name, moments in self._moments.items():
             rows = inputs[name].reshape(len(inputs[name]), -1)
             moments.add(np.delete(rows, skip, 0) if skip else rows)
+            if self.goals and name == self.goals[1][0]:
+                (source, achieved), (_, desired) = self.goals
+                goals = inputs[source].reshape(len(rows), -1)[:, achieved]
+                moments.add(np.delete(goals, skip, 0) if skip else goals, columns=desired)
         self._refresh()
 
     def merge(self, allreduce: Allreduce) -> None:

@@ -148,12 +148,13 @@ class EnvSource:
         if not callable(self.env):
             raise CaffePGError(
                 "env must be a Gymnasium id, an env, a VectorEnv, or a function that returns one "
-                f"of the two, not {self.env!r:.80}"
+                f"of the two, not {self.env!r:.80}{_hint_for(self.env)}"
             )
         env = self.env(**({} if self.stands_for else copied(dict(self.kwargs))))
         if not isinstance(env, (gym.Env, gym.vector.VectorEnv)):
             raise CaffePGError(
                 f"the env function returned {env!r:.80}, not a gymnasium.Env or a VectorEnv"
+                f"{_hint_for(env)}"
             )
         return env
 
@@ -234,3 +235,9 @@ class EnvSource:
                     "the env unchanged, pass the env object instead of its id or function",
                     name,
                 )
+
+
+def _hint_for(env: Any) -> str:
+    if not any(kind.__module__.startswith("pettingzoo") for kind in type(env).__mro__):
+        return ""
+    return ". docs/how-to/pettingzoo.md shows how to train on a PettingZoo env"

@@ -21,6 +21,13 @@ Ended = Dict[int, bool]  # For each slot whose episode has ended, it says if tha
 Result = Tuple[Sequence[Any], Any, Ended, Masks]
 
 
+class EachRow:
+    """As the only argument of `VecEnv.call`, it calls a method with each row, in one request."""
+
+    def __init__(self, rows: Sequence[Sequence[Any]]) -> None:
+        self.rows = rows
+
+
 class VecEnv(Protocol):
     """Several envs with the same spaces, which never reset by themselves if that can be avoided.
 
@@ -192,6 +199,8 @@ class SerialVecEnv:
 
 
 def _called(method: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if len(args) == 1 and isinstance(args[0], EachRow):
+        return [method(*row) for row in args[0].rows]
     return method(*args, **kwargs)
 
 

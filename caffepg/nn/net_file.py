@@ -12,7 +12,7 @@ from caffepg.backend.prototxt import adapt, embeddings, python_layers, recurrent
 from caffepg.backend.prototxt.graph import Graph
 from caffepg.distributions import Distribution
 from caffepg.errors import CaffePGError, log, unknown
-from caffepg.nn.outputs import CRITICS, known_blobs
+from caffepg.nn.outputs import ACTION, CRITICS, known_blobs
 
 
 def is_shipped(name: str | None) -> bool:
@@ -96,6 +96,8 @@ def _rename(
 ) -> None:
     """Check the option `blobs` against the net, and rename the net's blobs as it says."""
     known = dict.fromkeys([*needed, *known_blobs(), *extras])
+    outputs = {blobs[ours] for ours in needed if ours in blobs}  # A critic's input may be so named.
+    blobs = {ours: x for ours, x in blobs.items() if not (ours == ACTION and x in outputs)}
     for ours, theirs in blobs.items():
         if theirs not in graph.blobs and ours in needed:
             raise CaffePGError(f"{graph.origin}: {unknown('blob', theirs, graph.blobs)}")
@@ -106,7 +108,9 @@ def _rename(
     graph.rename({theirs: ours for ours, theirs in blobs.items() if theirs in graph.blobs})
 
 
-def needed_part(graph: Graph, needed: list[str], shipped: bool, extras: Sequence[str]) -> Graph:
+def needed_part(
+    graph: Graph, needed: list[str], shipped: bool, extras: Sequence[str], is_policy: bool = True
+) -> Graph:
     """Return the layers that the blobs `needed` depend on, with one step in each row."""
     for output in needed:
         if output in extras and output not in graph.blobs:
@@ -121,7 +125,7 @@ def needed_part(graph: Graph, needed: list[str], shipped: bool, extras: Sequence
             )
     graph = recurrent.as_rows(graph, needed)
     graph = graph.pruned(needed) if shipped else adapt.needed_part(graph, needed)
-    refuse(validate.problems(graph))
+    refuse(validate.problems(graph, is_policy))
     return graph
 
 

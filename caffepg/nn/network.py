@@ -117,7 +117,7 @@ class Network(BaseNetwork):
         options = converted(AgentSettings, given)
         if not isinstance(prototxt, NetworkSpec):
             prototxt = _read_spec(prototxt, shapes, outputs, phase, options, _run)
-        self._spec, self._run = prototxt, _run
+        self.spec, self._run = prototxt, _run
         found = probe.shapes(prototxt.graph).blobs
         self._shapes = {name: tuple(shape) for name, shape in found.items()}
         graph = self._trunk = recurrent.with_zero_state(prototxt.graph, found)
@@ -162,7 +162,7 @@ class Network(BaseNetwork):
                 an output is not finite.
         """
         arrays, rows = self._checked_inputs(inputs)
-        spec = self._spec
+        spec = self.spec
         wanted = self._input_names(gradients_for)
         chunks = chunks_of(range(rows), self.net.batch)
         if spec.fixed_size:
@@ -173,7 +173,7 @@ class Network(BaseNetwork):
             tracing.call(self._start, latest, len(chunks))
             if spec.fixed_size:
                 outputs = self.run(latest, self.net, self.views)
-            elif wanted and len(chunks) == 1 and not spec.is_random:
+            elif wanted and len(chunks) == 1:
                 outputs = self.run(latest, *self._input_net(wanted))
             elif rows <= min(self.net.batch // 4, 16) and not spec.is_random:
                 names = tuple(self.views)  # A smaller net is quicker.
@@ -189,7 +189,7 @@ class Network(BaseNetwork):
         return {name: x.reshape(self._shape(name, rows)) for name, x in outputs.items()}
 
     def _start(self, forward_pass: ForwardPass, chunks: int) -> None:
-        spec = self._spec
+        spec = self.spec
         if not self._chunks_run:
             params = self.parameters.arrays
             for cause in initialization.unfilled_layers(
@@ -238,7 +238,7 @@ class Network(BaseNetwork):
                     f"grads must be a dict from outputs to arrays, not {grads!r:.80}"
                 )
             rows, masks = sum(chunk.size for chunk in latest.chunks), {}
-            for name in names_in("output", grads, self._spec.outputs):
+            for name in names_in("output", grads, self.spec.outputs):
                 values = singles(f"grads[{name!r}]", grads[name], self._shape(name, rows))
                 masks[heads.mask_of(name)] = -values.reshape(latest.outputs[name].shape)
             wanted = self._input_names(inputs)
@@ -300,7 +300,7 @@ class Network(BaseNetwork):
         Returns:
             A network with parameters of its own, whose solver has no history.
         """
-        other = Network(dataclasses.replace(self._spec, seed=self._spec.seed + 1), _run=self._run)
+        other = Network(dataclasses.replace(self.spec, seed=self.spec.seed + 1), _run=self._run)
         other.set_params(self.params())
         return other
 
@@ -360,7 +360,7 @@ class Network(BaseNetwork):
         return function(self._portable(), self.params())
 
     def _portable(self) -> PortableNetwork:
-        spec = self._spec
+        spec = self.spec
         if spec.fixed_size:
             cause = f"only a net whose rows are independent can be copied. {spec.fixed_size}"
             raise CaffePGError(cause)
@@ -380,7 +380,7 @@ class Network(BaseNetwork):
         solver = self.optimizer.solver
         return {
             "format_version": FORMAT_VERSION,
-            "spec": self._spec.state(),
+            "spec": self.spec.state(),
             "has_run": self._run.remaining is not None,
             "params": self.params(),
             "solver": solver.state() if solver.steps else None,
@@ -405,7 +405,7 @@ class Network(BaseNetwork):
 
     def _shape(self, blob: str, rows: int) -> tuple[int, ...]:
         shape = self._shapes[blob]
-        return shape if self._spec.fixed_size else (rows, *shape[1:])
+        return shape if self.spec.fixed_size else (rows, *shape[1:])
 
     def _checked_inputs(self, inputs: Any) -> tuple[Inputs, int]:
         """Return copies of the inputs, from which the pass can be repeated, and their rows."""
@@ -413,7 +413,7 @@ class Network(BaseNetwork):
             raise CaffePGError(f"forward takes a dict from inputs to arrays, not {inputs!r:.80}")
         needed, arrays = self.net.inputs, {}
         for name in inputs.keys() - needed.keys():
-            if name not in self._spec.unused_inputs:
+            if name not in self.spec.unused_inputs:
                 raise CaffePGError(unknown("input", name, needed))
         for name in needed:
             if name not in inputs:
@@ -423,7 +423,7 @@ class Network(BaseNetwork):
         for name, array in arrays.items():
             if array.shape != self._shape(name, rows):
                 cause = f"the input {name!r} has shape {array.shape}, not {self._shape(name, rows)}"
-                raise CaffePGError(". ".join(filter(None, [cause, self._spec.fixed_size])))
+                raise CaffePGError(". ".join(filter(None, [cause, self.spec.fixed_size])))
         for layer, name, columns in self._index_limits:
             indices = arrays[name].reshape(len(arrays[name]), needed[name][0].size)[:, columns]
             tracing.call(self._check_indices, indices, layer, name)
@@ -437,7 +437,7 @@ class Network(BaseNetwork):
 
     def _with_loss_heads(self, graph: Graph) -> Graph:
         graph = graph.copy()
-        for name in self._spec.outputs:
+        for name in self.spec.outputs:
             heads.mask_loss(graph, name, self._shapes[name])
         return adapt.with_whole_gradients(graph)
 
@@ -450,7 +450,7 @@ class Network(BaseNetwork):
         """Refuse a backward pass that would abort or be wrong, after a trial in a child."""
         if (inputs, outputs) not in self._checked_backward:
             _check_differentiable(self._trunk, inputs, outputs)
-            probe.behaviour(self._trunk_for(inputs), self._spec.outputs)
+            probe.behaviour(self._trunk_for(inputs), self.spec.outputs)
             self._checked_backward.add((inputs, outputs))
 
     def _trunk_for(self, inputs: tuple[str, ...]) -> Graph:
@@ -462,7 +462,7 @@ class Network(BaseNetwork):
         if inputs not in self._input_nets:
             _check_differentiable(self._trunk, inputs, ())
             graph = self._with_loss_heads(self._trunk_for(inputs))
-            net = Net.load(graph, self._spec.fast, self.parameters.owner)
+            net = Net.load(graph, self.spec.fast, self.parameters.owner)
             self._input_nets[inputs] = net, {name: net.view(name) for name in self.views}
         return self._input_nets[inputs]
 

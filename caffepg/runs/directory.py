@@ -19,7 +19,9 @@ from caffepg.backend import runtime
 from caffepg.backend.prototxt import python_layers
 from caffepg.backend.prototxt.graph import Graph
 from caffepg.config import config_file, convert
+from caffepg.config.off_policy import ReplayOptions
 from caffepg.config.settings import AgentSettings
+from caffepg.data import demos
 from caffepg.errors import CaffePGError
 from caffepg.runs import advice, checkpoints, record
 
@@ -31,6 +33,7 @@ _FIRST_FILES = [
     *("net.prototxt", "train.prototxt", "solver.prototxt", "metrics.csv", ".*.draft"),
     *("source", "source/net.prototxt", "source/critic_net.prototxt", "source/solver.prototxt"),
     *("source/weights.caffemodel", WEIGHTS_SCALING, "source/env.sha256", "source/.*.draft"),
+    "source/demos.npz",
     *("tensorboard", "tensorboard/events.out.tfevents.*"),
     *("checkpoints", "checkpoints/draft", "checkpoints/draft/*"),
 ]
@@ -209,7 +212,12 @@ def keep_sources(writer: RunWriter, settings: S, graph: Graph) -> S:
     changes: dict[str, Any] = {}
     layers = python_layers.as_written(graph).layers
     modules = [layer.python_param.module for layer in layers if layer.type == "Python"]
-    for name, value in convert.own_files(settings).items():
+    own_files = convert.own_files(settings)
+    if isinstance(settings, ReplayOptions) and settings.demos:
+        own_files.pop("demos", None)
+        changes["demos"] = "source/demos.npz"
+        writer.write(changes["demos"], demos.as_npz(settings.demos))
+    for name, value in own_files.items():
         if name not in COPIED:  # An algorithm's own file is not copied, so its path is absolute.
             changes[name] = os.path.abspath(value)
             continue

@@ -86,6 +86,10 @@ sac: &continuous
   tau: [0.005, 0.01, 0.02, 0.05]
   n_steps: *n_step_returns
 
+tqc:
+  <<: *continuous
+  top_quantiles_to_drop_per_net: [0, 2, 5]
+
 ddpg: &deterministic
   <<: *continuous
   action_noise: [normal, ornstein-uhlenbeck]

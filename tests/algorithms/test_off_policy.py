@@ -1,4 +1,4 @@
-"""Tests SAC, TD3, DDPG and DQN on tiny envs whose right answers are known."""
+"""Tests SAC, TQC, TD3, DDPG and DQN on tiny envs whose right answers are known."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from caffepg.training.opening import in_memory
 from tests import toys
 from tests.helpers import INPUT, dense, layer, refused, same_weights, untimed, written
 
-CONTINUOUS = ("sac", "td3", "ddpg")
+CONTINUOUS = ("sac", "tqc", "td3", "ddpg")
 SMALL = {"net_arch": [32], "batch_size": 32, "learning_starts": 50, "buffer_size": 2000}
 AIM, BOX = "tests.toys:Aim-v0", toys.Aim.action_space
 
@@ -39,7 +39,9 @@ def test_q_bootstraps_through_a_truncation_and_not_a_termination(algorithm, trun
     options = {"gamma": 0.5, "tau": 0.2, "learning_rate": "lin_1e-2", "gradient_steps": 4}
     space, options = (BOX, options) if algorithm != "dqn" else (spaces.Discrete(2), options)
     options.update(
-        {"sac": {"ent_coef": 0}, "dqn": {"target_update_interval": 4}}.get(algorithm, {})
+        {"sac": {"ent_coef": 0}, "tqc": {"ent_coef": 0}, "dqn": {"target_update_interval": 4}}.get(
+            algorithm, {}
+        )
     )
     env = lambda: Loop(action_space=space, truncates=truncates)  # noqa: E731
     trainer, _ = trained(algorithm, env, 150 if algorithm != "dqn" else 400, **options)

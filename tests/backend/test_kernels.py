@@ -117,6 +117,10 @@ class Arguments:
         values = self.one_of([self.floats(self.rows, self.width) + 100, *self.all_finite()])
         return values, self.one_of([None, with_another_rank])
 
+    def quantile_sums(self):
+        levels = self.rng.random(3 * self.width).astype(np.float32)
+        return self.floats(self.rows, 3 * self.width), self.floats(self.rows, 5), levels
+
     def interpolate(self):
         targets = self.blobs(self.rows)
         return targets, {**self.blobs(self.rows), "c": self.spoil(targets["c"] + 1)}, 0.005

@@ -252,7 +252,7 @@ def test_what_an_algorithm_with_replay_lacks_is_named():
       use_sde_at_warmup: True
       policy_kwargs: "dict(share_features_extractor=True)"
     """
-    words = ["adaptive-param", r"\[2, 'episode'\]", "HerReplayBuffer", "termination=False"]
+    words = ["adaptive-param", r"\[2, 'episode'\]", "termination=False"]
     with refused(*words, "use_sde_at_warmup", "share_features_extractor=True"):
         settings(text, algorithm="sac")
     with refused("noise_type; policy_kwargs' n_critics=2"):

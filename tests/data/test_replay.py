@@ -130,9 +130,7 @@ def test_each_frame_is_stored_once_in_ram_and_in_a_checkpoint():
         )
         checkpoints.save(Path("checkpoints"), 0, {**contents, **others})
         restored = agent.replay_buffer(400)
-        restored.restore(
-            [checkpoints.unpack(checkpoints.latest(Path("checkpoints"), True).files)], 0
-        )
+        restored.restore([checkpoints.unpack(checkpoints.latest(Path("checkpoints"), True).files)])
     on_disk = sum(path.stat().st_size for path in Path("checkpoints").rglob("*.*"))
     assert min(used, on_disk) > 400 * 64 * 64 and max(used, on_disk) < 1.1 * 400 * 64 * 64
     for drawn in (replay.sample(indices=indices), restored.sample(indices=indices)):

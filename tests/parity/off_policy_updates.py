@@ -11,6 +11,7 @@ from unittest import mock
 
 import gymnasium as gym
 import numpy as np
+import sb3_contrib
 import stable_baselines3 as sb3
 import torch
 from stable_baselines3.common.vec_env import DummyVecEnv
@@ -45,6 +46,8 @@ SETUPS = {
         (2, -20),
     ),
     "sac with tanh saturated": Setup({}, log_std_bias=(1, 1)),
+    "tqc": Setup({"top_quantiles_to_drop_per_net": 3}, (0.4, 0.4)),
+    "tqc SGD 3-step": Setup({**_SGD, "ent_coef": 0.2, "target_update_interval": 3}, (0.4, 0.4)),
     "td3": Setup({"target_policy_noise": 0.6, "target_noise_clip": 0.9}),
     "td3 SGD 3-step": Setup({**_SGD, "target_policy_noise": 0.6, "target_noise_clip": 0.9}),
     "ddpg": Setup({}),
@@ -99,7 +102,7 @@ def _nets(model: Any) -> dict[str, tuple[Any, list[str]]]:
     if isinstance(model, sb3.DQN):
         names = ["fc1", "fc2", "q"]
         return {"policy": (model.q_net, names), "target": (model.q_net_target, names)}
-    actor = ["pi_fc1", "pi_fc2", "mean", *["log_std"] * isinstance(model, sb3.SAC)]
+    actor = ["pi_fc1", "pi_fc2", "mean", *["log_std"] * (not isinstance(model, sb3.TD3))]
     critic = [f"q{k}/{x}" for k in range(model.critic.n_critics) for x in ("q_fc1", "q_fc2", "q")]
     nets = {"policy": (model.actor, actor), "critic": (model.critic, critic)}
     nets["target_critic"] = model.critic_target, critic
@@ -126,7 +129,9 @@ def _model(algorithm: str, options: dict[str, Any], log_std_bias: Any) -> Any:
     is_sgd = options.pop("solver", None) == "sgd"
     if is_sgd:
         policy["optimizer_class"] = torch.optim.SGD
-    kind = DoubleDQN if options.pop("double_q", False) else getattr(sb3, algorithm.upper())
+    kind = getattr(sb3_contrib if algorithm == "tqc" else sb3, algorithm.upper())
+    if options.pop("double_q", False):
+        kind = DoubleDQN
     space = gym.spaces.Discrete(3) if algorithm == "dqn" else BOX
     envs = DummyVecEnv([functools.partial(RandomEnv, slot, space) for slot in range(SLOTS)])
     model = kind("MlpPolicy", envs, seed=0, policy_kwargs=policy, **options)
@@ -177,7 +182,7 @@ def record(algorithm: str, options: dict[str, Any], setup: Setup) -> dict[str, n
     if algorithm != "dqn":
         arrays["bounds"] = np.array([BOX.low, BOX.high])
         arrays["final_actions"] = model.predict(arrays["obs"][:, 0], deterministic=True)[0]
-    if algorithm in ("sac", "td3"):  # DDPG draws noise too, but it clips it to zero.
+    if algorithm in ("sac", "tqc", "td3"):  # DDPG draws noise too, but it clips it to zero.
         arrays["noise"] = np.array(noise)
     return arrays
 

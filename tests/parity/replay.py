@@ -76,13 +76,13 @@ def _start_as(trainer: Trainer, case: Arrays) -> None:
     vars(agent)["collect"] = mock.Mock(return_value=rollout)
 
     shuffles = mock.Mock(side_effect=itertools.cycle(case.get("orders", [])))
-    trainer.agent._rng = mock.Mock(
-        permutation=shuffles, integers=lambda rows, size: np.arange(rows)
-    )
+    trainer.agent._rng = mock.Mock(permutation=shuffles)
     # An algorithm's reference policy or target net is a copy of the weights that it begins with.
     others = under(case, "other/")
     model.parameters.assign({name: others[name] for name in model.params if name in others})
     trainer.begin()
+    if "replay" in vars(trainer.algorithm):
+        vars(trainer.algorithm)["replay"]._drawn = lambda storage, _: np.arange(len(storage))
     model.parameters.assign({name: case[f"before/{name}"] for name in model.params})
 
     if "old_log_probs" in case:

@@ -45,6 +45,7 @@ def test_trpo_update(name):
     [
         ("ppo softmax", {"clip_range": 0.6}, 1e-2),
         ("sac SGD 3-step", {"n_steps": 2}, 1e-2),
+        ("tqc", {"top_quantiles_to_drop_per_net": 2}, 1e-3),
         ("td3", {"target_noise_clip": 10}, 1e-3),
         ("dqn SGD 3-step", {"max_grad_norm": None}, 1e-2),
         ("dqn double", {"double_q": False}, 1e-3),

@@ -224,6 +224,7 @@ SHARED = {
 ON_POLICY = {"ent_coef": [0.01, "lin_0.1"], "normalize_advantage": [True, False]}
 REPLAY = {"n_steps": [3], "gradient_steps": [2], "train_freq": [2], "buffer_size": [20]}
 CONTROL = {**REPLAY, "action_noise": ["normal", "ornstein-uhlenbeck"], "n_critics": [1, 3]}
+CONTROL.update(layer_norm=[True], dropout_rate=[0.1], critic_learning_rate=["lin_0.1"])
 EARLY = {"learning_starts": 4, "batch_size": 8, "net_arch": [8]}
 ANY = [*DISCRETE, "Pendulum-v1"]
 # Each algorithm has its envs, its fixed options, and the values that other options may take.
@@ -239,6 +240,7 @@ ALGORITHMS = {
     "c51": (DISCRETE, {**EARLY, "gradient_steps": 2, "train_freq": 2}, {"n_atoms": [5]}),
     "dqn": (DISCRETE, {**EARLY, "target_update_interval": 8}, {**REPLAY, "double_q": [True]}),
     "sac": (ANY[-1:], EARLY, {**CONTROL, "ent_coef": [0.1], "target_update_interval": [2]}),
+    "tqc": (ANY[-1:], EARLY, {**CONTROL, "n_quantiles": [3], "policy_delay": [2]}),
     "td3": (ANY[-1:], EARLY, {**CONTROL, "policy_delay": [1]}),
     "ddpg": (ANY[-1:], EARLY, CONTROL),
 }

@@ -99,9 +99,9 @@ SPACES = [
 def test_any_ranks_share_all_transitions_as_the_env_gave_them(space, before, after, steps):
     with caffepg.Agent(lambda: toys.Random(observation_space=space), n_envs=1) as agent:
 
-        def empty(ranks):
-            replay = agent.replay_buffer(60)
-            return type(replay)(60, False, replay._context._replace(ranks=ranks))
+        def empty(ranks, rank=0):
+            replay, comm = agent.replay_buffer(60), mock.Mock(size=ranks, rank=rank)
+            return type(replay)(60, False, replay._context._replace(comm=comm))
 
         states, expected = [], []
         for _ in range(before):
@@ -112,8 +112,8 @@ def test_any_ranks_share_all_transitions_as_the_env_gave_them(space, before, aft
         found = []
         with mock.patch.object(large_array, "_CHUNK_BYTES", 100):
             for rank in range(after):
-                replay = empty(after)
-                replay.restore(states, rank)
+                replay = empty(after, rank)
+                replay.restore(states)
                 if len(replay):
                     drawn = replay.sample(indices=range(len(replay)), n_steps=3)
                     found += list(drawn.samples.raw_inputs["obs"])

@@ -61,6 +61,7 @@ def warnings_but_advice(caplog):
         ("dqn", "tests.toys:Masked-v0", {"n_steps": 3, "tau": 0.5, "target_update_interval": 30}),
         ("ddpg", "Pendulum-v1", {"action_noise": "ornstein-uhlenbeck", "workers": 2}),
         ("td3", "Pendulum-v1", {"gradient_steps": 1, "policy_delay": 3, "fast": False}),
+        ("tqc", "Pendulum-v1", {"policy_delay": 2, "n_quantiles": 5}),
         ("sac", "Pendulum-v1", {"n_steps": 3, "target_update_interval": 2, "eval_freq": 300}),
     ],
     ids=str,

@@ -270,7 +270,7 @@ STATES = st.recursive(
 
 def stored(value):
     stored = checkpoints.unpack(checkpoints.pack(state.flatten(value)))
-    return state.StateReader(seed=0, run=None, replay_buffer=None, ranks=[]).rebuild(stored)
+    return state.StateReader(0, None, None, None, ranks=[]).rebuild(stored)
 
 
 def with_types(value):

@@ -242,6 +242,37 @@ Owned Standardize(Arguments given) {
   return result;
 }
 
+Owned QuantileSums(Arguments given) {
+  if (!std::all_of(given, given + 3, Holds<float>)) return nullptr;
+  const Table<float> quantiles(given[0]), targets(given[1]), levels(given[2]);
+  Require(quantiles.axes == 2 && targets.axes == 2 && levels.axes == 1);
+  Require(quantiles.rows == targets.rows && levels.rows == quantiles.width);
+  const Owned losses = NewLike<float>(quantiles, quantiles.rows);
+  const Owned slopes = NewLike<float>(quantiles, quantiles.rows);
+  constexpr npy_intp kBlock = 32;  // The sums of so many quantiles stay in registers.
+  for (npy_intp i = 0; i < quantiles.rows; ++i) {
+    for (npy_intp first = 0; first < quantiles.width; first += kBlock) {
+      const npy_intp count = std::min(quantiles.width - first, kBlock);
+      float own[kBlock] = {}, level[kBlock] = {}, loss[kBlock] = {}, total[kBlock] = {};
+      std::copy_n(quantiles[i] + first, count, own);
+      std::copy_n(levels.data + first, count, level);
+      for (npy_intp k = 0; k < targets.width; ++k) {
+        const float target = targets[i][k];
+#pragma omp simd
+        for (npy_intp j = 0; j < kBlock; ++j) {
+          const float error = target - own[j], clipped = std::min(std::max(error, -1.f), 1.f);
+          const float slope = (error < 0 ? 1 - level[j] : level[j]) * clipped;
+          total[j] += slope;
+          loss[j] += slope * (error - clipped * 0.5f);
+        }
+      }
+      std::copy_n(loss, count, Table<float>(losses.get())[i] + first);
+      std::copy_n(total, count, Table<float>(slopes.get())[i] + first);
+    }
+  }
+  return Own(PyTuple_Pack(2, losses.get(), slopes.get()));
+}
+
 Owned Interpolate(Arguments given) {
   const double tau = Number(given[2]);
   const float kept = 1 - tau, taken = tau;
@@ -397,6 +428,7 @@ PyMethodDef definitions[] = {
     Define<Pick, 3>("pick"),
     Define<Scatter, 5>("scatter"),
     Define<Standardize, 2>("standardize"),
+    Define<QuantileSums, 3>("quantile_sums"),
     Define<Interpolate, 3>("interpolate"),
     Define<Integers, 3>("integers"),
     Define<Best, 4>("best"),

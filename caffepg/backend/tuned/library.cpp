@@ -6,6 +6,7 @@
 #include "convolution.hpp"
 #include "heads.hpp"
 #include "inner_product.hpp"
+#include "layer_norm.hpp"
 #include "lstm.hpp"
 #include "solvers.hpp"
 
@@ -48,6 +49,9 @@ extern "C" void register_with_caffe() {
   AddLayer<LSTMLayer>("TunedLSTM");
   AddLayer<BiasLayer>("TunedBias");
   AddLayer<ConcatLayer>("TunedConcat");
+  AddLayer<MVNLayer>("TunedMVN");
+  AddLayer<ScaleLayer>("TunedScale");
+  AddLayer<DropoutLayer>("TunedDropout");
   AddLayer<LogSoftmaxHead>("TunedLogSoftmax");
   AddLayer<EntropyHead>("TunedEntropy");
   AddLayer<GaussianHead>("TunedGaussian");

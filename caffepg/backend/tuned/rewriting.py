@@ -9,7 +9,8 @@ from caffepg.backend.prototxt import heads, spec
 from caffepg.backend.prototxt.graph import Graph
 from caffepg.backend.tuned import native
 
-_LAYERS = ("TanH", "ReLU", "Bias", "Concat", "InnerProduct", "Convolution", "LSTM")
+_LAYERS: tuple[str, ...] = ("TanH", "ReLU", "Bias", "Concat", "InnerProduct", "Convolution", "LSTM")
+_LAYERS += ("MVN", "Scale", "Dropout")
 # One layer replaces each of these heads. The table has the type and the tops of that layer.
 _HEADS = {
     "log_softmax": ("TunedLogSoftmax", ["log_probs"]),
@@ -43,6 +44,11 @@ def _has_tuned_form(layer: Any) -> bool:
     has_static_input = layer.type == "LSTM" and len(layer.bottom) != 4
     joins_nothing = layer.type == "Concat" and len(layer.bottom) == 1
     is_special = has_static_input or joins_nothing or layer.inner_product_param.transpose
+    if layer.type == "MVN":
+        param = layer.mvn_param
+        return param.across_channels and param.normalize_variance and layer.top != layer.bottom
+    if layer.type == "Dropout":  # The stock layer refuses a ratio that is out of range.
+        return 0 <= layer.dropout_param.dropout_ratio < 1
     return layer.type in _LAYERS and not is_special
 
 

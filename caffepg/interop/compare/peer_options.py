@@ -9,7 +9,7 @@ from caffepg.config.options import switched_off
 from caffepg.config.resolve import OptionSources
 from caffepg.config.settings import AgentSettings
 
-OFF_POLICY = ("sac", "td3", "ddpg", "dqn")
+OFF_POLICY = ("sac", "tqc", "td3", "ddpg", "dqn")
 _OF_THE_NET = ("critic_net", "blobs", "weights")
 OF_ALL = (
     *("steps", "seed", "n_envs", "n_steps", "batch_size", "learning_rate", "gamma"),
@@ -18,8 +18,18 @@ OF_ALL = (
 )
 _ON_POLICY = ("gae_lambda", "normalize_advantage", "log_std_init", "use_sde", "sde_sample_freq")
 _OF_A2C = (*_ON_POLICY, "ent_coef", "vf_coef", "max_grad_norm")
-_OF_REPLAY = ("buffer_size", "learning_starts", "train_freq", "gradient_steps", "tau", "log_freq")
+_OF_REPLAY: tuple[str, ...] = (
+    "buffer_size",
+    "learning_starts",
+    "train_freq",
+    "gradient_steps",
+    "tau",
+    "log_freq",
+)
+_OF_REPLAY += ("her", "n_sampled_goal", "goal_selection_strategy")
 OF_DDPG = (*_OF_REPLAY, "n_critics", "action_noise", "noise_std")
+_OF_SAC = (*OF_DDPG, "ent_coef", "target_entropy", "target_update_interval")
+_WITH_TEMPERATURE = ("sac", "tqc")
 # Stable-Baselines3 is given these options and `OF_ALL`. Any other must be at its default.
 SHARED = {
     "ppo": (*_OF_A2C, "n_epochs", "clip_range", "clip_range_vf", "target_kl"),
@@ -28,7 +38,8 @@ SHARED = {
         *(*_ON_POLICY, "target_kl", "cg_max_steps", "cg_damping", "n_critic_updates"),
         *("line_search_shrinking_factor", "line_search_max_iter", "sub_sampling_factor"),
     ),
-    "sac": (*OF_DDPG, "ent_coef", "target_entropy", "target_update_interval"),
+    "sac": _OF_SAC,
+    "tqc": (*_OF_SAC, "n_quantiles", "top_quantiles_to_drop_per_net"),
     "td3": (*OF_DDPG, "policy_delay", "target_policy_noise", "target_noise_clip"),
     "ddpg": OF_DDPG,
     "dqn": (
@@ -40,7 +51,7 @@ SHARED = {
 _OWN_FORMS = {
     **dict.fromkeys(("ppo", "a2c"), (None, "separate", "wide", "nature_cnn", "lstm")),
     "trpo": (None, "separate", "wide", "nature_cnn"),
-    "sac": ("sac",),
+    **dict.fromkeys(_WITH_TEMPERATURE, ("sac",)),
     **dict.fromkeys(("td3", "ddpg"), ("td3",)),
     "dqn": (None, "dqn", "nature_cnn"),
 }
@@ -64,7 +75,9 @@ def for_peers(algorithm: str, options: dict[str, Any]) -> dict[str, Any]:
     shared = (*OF_ALL, *SHARED[algorithm])
     del settings["features_extractor"]  # It makes our net the one that Stable-Baselines3 builds.
     for name, value in settings.items():
-        is_schedule = name == "ent_coef" and isinstance(value, str) and algorithm != "sac"
+        is_schedule = (
+            name == "ent_coef" and isinstance(value, str) and algorithm not in _WITH_TEMPERATURE
+        )
         is_our_statistic = name == "normalize_reward" and isinstance(value, str)
         if is_schedule or is_our_statistic or (name not in shared and value != defaults[name]):
             raise SystemExit(f"Stable-Baselines3 has nothing like {name}={value}")
@@ -75,6 +88,8 @@ def for_peers(algorithm: str, options: dict[str, Any]) -> dict[str, Any]:
     uses_copy = any(settings[name] != defaults[name] for name in of_the_net)
     uses_copy |= settings["activation"] not in (None, "tanh", "relu")
     uses_copy |= settings["net"] not in _OWN_FORMS[algorithm]
+    if uses_copy and algorithm == "tqc":
+        raise SystemExit("tqc can be compared only with the shipped net, tanh or ReLU")
     return {**{name: settings[name] for name in shared}, "uses_copy": uses_copy}
 
 
@@ -83,7 +98,7 @@ def _check_intervals(algorithm: str, settings: dict[str, Any]) -> None:
     is_episodic, count = settings["train_freq"] == "episode", settings["gradient_steps"]
     if is_episodic and (settings["n_envs"] > 1 or isinstance(settings["learning_rate"], str)):
         raise SystemExit("train_freq=episode can be compared only with one env and no schedule")
-    every = settings["target_update_interval"] if algorithm == "sac" else 1
+    every = settings["target_update_interval"] if algorithm in _WITH_TEMPERATURE else 1
     if every > 1 and (count < 0 or count % every):
         raise SystemExit(
             "Stable-Baselines3 counts SAC's target_update_interval anew in each update, so it can "

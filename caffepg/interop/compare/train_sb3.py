@@ -70,7 +70,7 @@ def make_env(name: str, options: dict[str, Any]) -> gym.Env:
 def make_model(job: dict[str, Any]) -> Any:
     """Return the model with the settings that match caffepg's options."""
     spec = model_spec(job, torch.nn.ReLU)
-    if spec.class_name in ("TRPO", "RecurrentPPO"):
+    if spec.class_name in ("TQC", "TRPO", "RecurrentPPO"):
         return spec.build(importlib.import_module("sb3_contrib"))
     return spec.build(sb3)
 

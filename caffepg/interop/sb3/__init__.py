@@ -47,7 +47,7 @@ def from_sb3(
     and logs stay as they are. A later `model.learn` starts a new episode there.
 
     Args:
-        model: A PPO, A2C, SAC, TD3, DDPG or DQN model, or sb3-contrib's TRPO, MaskablePPO or
+        model: A PPO, A2C, SAC, TD3, DDPG or DQN model, or sb3-contrib's TQC, TRPO, MaskablePPO or
             RecurrentPPO, such as `PPO.load` returns.
         out: The run directory. The default is a new directory under runs/.
         env: A Gymnasium id, for a model that has no env or whose env cannot be made again.

@@ -43,9 +43,11 @@ def outputs_of(model: Any) -> tuple[str, ...]:
             return names
     if is_maskable(policy):
         return ("policy", "value")
+    if any(kind.__name__ == "TQCPolicy" for kind in type(policy).__mro__):
+        return ("policy",)
     raise CaffePGError(
-        "from_sb3 takes a PPO, MaskablePPO, RecurrentPPO, A2C, TRPO, SAC, TD3, DDPG or DQN model, "
-        f"as PPO.load returns, not a {_name(model if policy is None else policy)}"
+        "from_sb3 takes a PPO, MaskablePPO, RecurrentPPO, A2C, TRPO, SAC, TQC, TD3, DDPG or DQN "
+        f"model, as PPO.load returns, not a {_name(model if policy is None else policy)}"
     )
 
 

@@ -19,7 +19,10 @@ from caffepg.nn.outputs import ACTION
 
 def critic(settings: AgentSettings, actor: Model, params: list[Params]) -> Network:
     """Return the network that `Agent.critic` makes of the net, with each Q-function's `params`."""
-    graph: Any = critic_graph(settings, actor.observations, len(params))[0]
+    size = getattr(settings, "n_quantiles", 1)
+    graph: Any = critic_graph(settings, actor.observations, actor.actions.width, len(params), size)[
+        0
+    ]
     shapes, run = {ACTION: (actor.actions.width,)}, RunContext(observations=actor.observations)
     network = Network(graph, outputs=["q"], shapes=shapes, batch_size=1, _run=run)
     for number, own in enumerate(params):

@@ -13,7 +13,7 @@ from caffepg.errors import CaffePGError, log
 from caffepg.interop.sb3.normalizers import Normalizers
 
 _ALGORITHMS = {name: name.lower() for name in ("PPO", "A2C", "TRPO", "SAC", "TD3", "DDPG", "DQN")}
-_ALGORITHMS.update(MaskablePPO="ppo", RecurrentPPO="ppo")
+_ALGORITHMS.update(MaskablePPO="ppo", RecurrentPPO="ppo", TQC="tqc")
 # Of the options that all algorithms have, these are attributes of a model. An algorithm's own
 # options have Stable-Baselines3's names.
 _SHARED = ("gamma", "n_envs", "batch_size", "learning_rate", "max_grad_norm", "sde_sample_freq")
@@ -51,6 +51,12 @@ def of_model(model: Any, kind: type, normalizers: Normalizers) -> dict[str, Any]
     values["solver"] = getattr(model.policy, "actor", model.policy).optimizer
     if "n_critics" in declared:
         values["n_critics"] = len(model.critic.q_networks)
+    if "n_quantiles" in declared:
+        values["n_quantiles"] = model.critic.n_quantiles
+    buffer: Any = getattr(model, "replay_buffer", None)
+    if hasattr(buffer, "goal_selection_strategy"):
+        values.update(her=True, n_sampled_goal=buffer.n_sampled_goal)
+        values["goal_selection_strategy"] = buffer.goal_selection_strategy.name.lower()
     if algorithm_of(model) == "trpo":  # It has this attribute, and never clips.
         values["max_grad_norm"] = None
     if not getattr(model, "use_sde", False):
@@ -62,8 +68,6 @@ def of_model(model: Any, kind: type, normalizers: Normalizers) -> dict[str, Any]
         except (CaffePGError, ValueError):
             lost.append(name)
 
-    if "Her" in type(getattr(model, "replay_buffer", None)).__name__:
-        lost.append("HerReplayBuffer")
     if getattr(model, "use_sde_at_warmup", False):
         lost.append("use_sde_at_warmup")
     if rewards := normalizers.of_rewards:
