@@ -32,6 +32,8 @@ nav:
       - how-to/actions.md
       - how-to/recurrent.md
       - how-to/callbacks.md
+      - how-to/goals-and-demos.md
+      - how-to/pettingzoo.md
       - how-to/tune.md
       - how-to/scale.md
       - how-to/export.md
@@ -49,6 +51,7 @@ nav:
   - Results:
       - results/speed.md
       - results/comparison.md
+      - results/little-data.md
       - results/studies.md
   - Reference:
       - reference/commands.md

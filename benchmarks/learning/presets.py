@@ -49,6 +49,7 @@ TASKS = {
     "c51/Acrobot-v1": Task(-88, "CleanRL -87.7 (500k)"),
     "sac/Pendulum-v1": Task(-175, "Zoo -157 (20k)"),
     "sac/LunarLanderContinuous-v3": Task(200, "Zoo 260 (v2, 500k)"),
+    "tqc/Pendulum-v1": Task(-175, "Zoo -151 (20k)"),
     "td3/Pendulum-v1": Task(-175, "Zoo -152 (20k)"),
     "td3/LunarLanderContinuous-v3": Task(200, "Zoo 207 (v2, 300k)"),
     "ddpg/Pendulum-v1": Task(-175, "Zoo -152 (20k)"),
