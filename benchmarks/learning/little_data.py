@@ -27,8 +27,8 @@ SEEDS = range(5)
 BITS = "benchmarks.learning.goal_envs:Bits-v0"
 CAR = "MountainCarContinuous-v0"
 SMALL: dict[str, Any] = {"net_arch": [64, 64], "batch_size": 128, "learning_rate": 1e-3}
-_OF_BITS = {**SMALL, "learning_starts": 500, "gamma": 0.9, "target_update_interval": 500}
-_OF_BITS.update(exploration_initial_eps=0.2, exploration_final_eps=0.2, train_freq=2)
+_OF_BITS = {**SMALL, "learning_starts": 500, "gamma": 0.95, "target_update_interval": 500}
+_OF_BITS.update(exploration_initial_eps=0.5, exploration_final_eps=0.5, train_freq=2)
 _OF_FETCH = {**SMALL, "learning_starts": 500, "gamma": 0.95}
 _EPISODES = 50
 Task = Callable[[int], Any]
@@ -68,10 +68,10 @@ def hindsight() -> None:
     results = _in_parallel(cases)
     report.store("little_data", "hindsight", results)
     rows = [
-        [name, f"{curves[0][-1][0]:,.0f}", report.each_of([own[-1][2] for own in curves])]
+        [name, report.each_of([own[-1][2] for own in curves]), _steps_to(curves, 2, 0.9)]
         for name, curves in results.items()
     ]
-    report.table("hindsight", ["task", "steps", "share of successes, by seed"], rows)
+    report.table("hindsight", ["task", "share of successes at the end", "steps to 90%"], rows)
 
 
 def race() -> None:

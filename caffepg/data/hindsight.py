@@ -147,15 +147,18 @@ class Goals:
         rewards = np.zeros(len(goals))
         terminated = terminated.copy()
         if is_new.any():
-            decode = self._observations.decode
-            old = decode({name: array[is_new] for name, array in after.items()})
-            relabelled = {name: array[is_new] for name, array in after.items()}
-            self.put(relabelled, goals[is_new], is_new[is_new])
-            new_goals = decode(relabelled)[DESIRED]
-            rewards[is_new] = self._env.rewards(old[ACHIEVED], new_goals)
-            given = (old[ACHIEVED], old[DESIRED], new_goals, terminated[is_new])
-            terminated[is_new] = self._env.terminated(*given)
+            achieved = self._decoded(after, ACHIEVED, self._achieved, is_new)
+            new = self._observations.decode_key(DESIRED, goals[is_new])
+            rewards[is_new] = self._env.rewards(achieved, new)
+            if self._env.can_terminate:
+                old = self._decoded(after, DESIRED, self._desired, is_new)
+                terminated[is_new] = self._env.terminated(achieved, old, new, terminated[is_new])
         return rewards, terminated
+
+    def _decoded(self, inputs: Inputs, key: str, place: tuple[str, slice], rows: np.ndarray) -> Any:
+        name, columns = place
+        values = inputs[name].reshape(len(rows), -1)[rows, columns]
+        return self._observations.decode_key(key, values)
 
     def check_rewards(self, rollout: Rollout, rewards: np.ndarray) -> None:
         """Let the env's functions compare themselves with the rewards that the env has given."""

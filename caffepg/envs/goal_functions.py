@@ -52,10 +52,12 @@ class GoalFunctions:
             raise CaffePGError(f"the env's {_REWARD} gave NaN or infinity")
         return rewards
 
+    @property
+    def can_terminate(self) -> bool:
+        return _TERMINATED in self._takes_batches
+
     def terminated(self, achieved: Any, old: Any, new: Any, stored: np.ndarray) -> np.ndarray:
         """Return whether steps terminate with the goals `new`, given that they did with `old`."""
-        if _TERMINATED not in self._takes_batches:
-            return stored
         has_other_cause = stored.copy()
         if stored.any():
             has_other_cause[stored] = (

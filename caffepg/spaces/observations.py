@@ -189,19 +189,23 @@ class Observations:
 
     def decode(self, inputs: Inputs) -> Any:
         """Undo `encode`, and return an array, or a dict or tuple of them as a vector env does."""
-        parts = {}
-        for name, space in self.spaces.items():
-            array = inputs[name]
-            if name in self.transposed:
-                *frames, height, across, channels = space.shape
-                planes = array.reshape(len(array), *frames, channels, height, across)
-                parts[name] = np.moveaxis(planes, -3, -1)
-            elif name in self.indices:
-                values = array.reshape(len(array), -1) + self.indices[name].starts
-                parts[name] = _unflattened(space, values, one_hot=False)
-            else:
-                parts[name] = _unflattened(space, array.reshape(len(array), -1))
+        parts = {name: self._decoded(name, inputs[name]) for name in self.spaces}
         return parts if self.per_key else parts["obs"]
+
+    def decode_key(self, key: str, values: np.ndarray) -> Any:
+        """Undo `encode` for one key of a Dict, given that key's columns of the inputs."""
+        return self._decoded(key, values) if self.per_key else _unflattened(self.space[key], values)
+
+    def _decoded(self, name: str, array: np.ndarray) -> Any:
+        space = self.spaces[name]
+        if name in self.transposed:
+            *frames, height, across, channels = space.shape
+            planes = array.reshape(len(array), *frames, channels, height, across)
+            return np.moveaxis(planes, -3, -1)
+        if name in self.indices:
+            values = array.reshape(len(array), -1) + self.indices[name].starts
+            return _unflattened(space, values, one_hot=False)
+        return _unflattened(space, array.reshape(len(array), -1))
 
     def unbatch(self, obs: Any) -> tuple[Sequence[Any], bool]:
         """Return the observations in `obs`, and whether it was a single one.
