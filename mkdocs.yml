@@ -10,17 +10,6 @@ markdown_extensions:
   - pymdownx.superfences
 plugins:
   - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [.]
-          options:
-            heading_level: 3
-            show_root_heading: true
-            show_source: false
-            show_bases: false
-            members_order: source
-            filters: ["!^_"]
 nav:
   - index.md
   - Tutorial: tutorial.md

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 from pathlib import Path
-from statistics import median, stdev
+from statistics import median
 from typing import Any, Callable, Collection, Sequence
 
 from caffepg.interop.compare.formatting import hardware, markdown, rounded
@@ -25,13 +25,8 @@ def store(name: str, key: str, value: Any) -> dict[str, Any]:
     return results
 
 
-def median_of(scores: Sequence[float]) -> str:
-    """Format the median of some seeds' scores, rounded to their standard deviation."""
-    return rounded(median(scores), stdev(scores))
-
-
 def each_of(scores: Sequence[float]) -> str:
-    return " / ".join(rounded(score, 0.01 if max(map(abs, scores)) <= 1 else 1) for score in scores)
+    return " / ".join(map(rounded, scores))
 
 
 def times(ratios: Collection[float], digits: int) -> str:

@@ -64,7 +64,7 @@ _MODULES = {
     "tune": "caffepg.tuning.study",
 }
 __all__ = sorted(["CaffePGError", "estimators", *_MODULES])
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 def __getattr__(name: str) -> Any:

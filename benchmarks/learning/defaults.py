@@ -10,6 +10,7 @@ import itertools
 import multiprocessing
 import os
 import tempfile
+from statistics import median
 from typing import Any, Callable, Sequence
 
 import numpy as np
@@ -19,6 +20,7 @@ from benchmarks import report
 from benchmarks.learning import own_envs
 from caffepg.config.options import switched_off
 from caffepg.config.settings import AgentSettings
+from caffepg.interop.compare.formatting import rounded
 
 SEEDS = range(5)
 EPISODES = 20
@@ -90,8 +92,7 @@ def _measure(part: str, score: Callable[..., float], cases: Sequence[tuple[str, 
 
 
 def _cell(scores: Sequence[float]) -> str:
-    picked = (float(f"{pick(scores):.3g}") for pick in (np.median, min, max))
-    return "{:,g} ({:,g} to {:,g})".format(*picked)
+    return "{} ({} to {})".format(*(rounded(pick(scores)) for pick in (median, min, max)))
 
 
 def _publish_units(results: dict[str, Any]) -> None:
@@ -99,8 +100,10 @@ def _publish_units(results: dict[str, Any]) -> None:
     for task, algorithm in itertools.product(own_envs.TASKS, STEPS):
         ours = [results["units"][f"{task}/{algorithm}/{units}"] for units in own_envs.UNITS]
         theirs = results["sb3"][f"{task}/{algorithm}/ordinary"]
-        rows.append([task, algorithm.upper(), *map(_cell, [*ours, theirs])])
-    header = ["task", "algorithm", *own_envs.UNITS, "Stable-Baselines3, ordinary"]
+        others = " / ".join(rounded(median(scores)) for scores in ours[1:])
+        rows.append([task, algorithm.upper(), _cell(ours[0]), others, rounded(median(theirs))])
+    ordinary, *scaled = own_envs.UNITS
+    header = ["task", "algorithm", ordinary, " / ".join(scaled), "Stable-Baselines3"]
     report.table("defaults units", header, rows)
 
 

@@ -22,9 +22,9 @@ TASKS: dict[str, dict[str, Any]] = {
     "a2c/Acrobot-v1/80k": {},
     "ppo/Pendulum-v1/60k": {},
     "ppo/Hopper-v5/100k": {},
-    "sac/HalfCheetah-v5/50k": {"net_arch": [64, 64], "batch_size": 128, "learning_rate": 1e-3},
+    "sac/HalfCheetah-v5/21k": {"net_arch": [64, 64], "batch_size": 128, "learning_rate": 1e-3},
 }
-FEWER_SEEDS = {"sac/HalfCheetah-v5/50k": 3}
+MORE_SEEDS = {"sac/HalfCheetah-v5/21k": 16}
 MEASURES = {
     "final score": lambda run: run["score"],
     "area under the curve": lambda run: intervals.area(run["steps"], run["returns"]),
@@ -38,13 +38,10 @@ def publish(stored: dict[str, comparison.Results]) -> None:
         rows, pairs = [], []
         for name, runs in results.items():
             ours, theirs = ([measure(run) for run in runs[side]] for side in comparison.LIBRARIES)
-            cells = [report.each_of(ours), report.each_of(theirs), ""]
-            if name not in FEWER_SEEDS:  # A bootstrap of a few seeds gives too narrow an interval.
-                pairs.append((ours, theirs))
-                cells = [*map(intervals.shown, pairs[-1]), intervals.improvement(pairs[-1:])]
+            pairs.append((ours, theirs))
+            cells = [*map(intervals.shown, pairs[-1]), intervals.improvement(pairs[-1:])]
             rows.append([*name.split("/"), len(ours), *cells])
-        if pairs:
-            rows.append(["all", "", "", SEEDS, "", "", f"**{intervals.improvement(pairs)}**"])
+        rows.append(["all", "", "", "", "", "", f"**{intervals.improvement(pairs)}**"])
         report.table(title, [*header, "probability of improvement"], rows)
     draw(results)
 
@@ -66,7 +63,7 @@ def main() -> None:
         algorithm, env, steps = name.split("/")
         options = {**algorithms.preset(algorithm, env), **TASKS[name]}
         options["steps"] = 1000 * int(steps.rstrip("k"))
-        seeds = FEWER_SEEDS.get(name, SEEDS)
+        seeds = MORE_SEEDS.get(name, SEEDS)
         runs = comparison.compare(algorithm, env, options, seeds, n_jobs, libraries.LAUNCHER)
         publish(report.store("head_to_head", name, runs))
 

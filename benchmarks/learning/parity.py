@@ -9,22 +9,22 @@ import argparse
 import itertools
 
 from benchmarks import report
-from tests.parity.replay import cases, errors
+from tests.parity.replay import cases, error
+
+_KNOWN_DIFFERENCES = ("eps unmatched", "tanh saturated")  # These cases get rows of their own.
 
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    rows = []
-    for name, case in cases().items():
+    worst: dict[str, float] = {}
+    for name in cases():
         ways = itertools.product((True, False), ("mask", "gather"))
-        found = [errors(name, fast=fast, select=select) for fast, select in ways]
-        if "positions" in case:
-            found = [{"four updates": max(by_net.values())} for by_net in found]
-        for what in found[0]:
-            figures = [each[what] for each in found]
-            report.store("parity", name if len(found[0]) == 1 else f"{name}, {what}", figures)
-            rows.append([name, what, f"{max(figures[:2]):.0e}", f"{max(figures[2:]):.0e}"])
-    report.table("parity", ["case", "of", "tuned", "stock"], rows)
+        figures = [error(name, fast=fast, select=select) for fast, select in ways]
+        report.store("parity", name, figures)
+        group = name if name.endswith(_KNOWN_DIFFERENCES) else name.split()[0]
+        worst[group] = max(worst.get(group, 0), *figures)
+    rows = [[group, f"{figure:.0e}"] for group, figure in worst.items()]
+    report.table("parity", ["cases", "largest error"], rows)
 
 
 if __name__ == "__main__":

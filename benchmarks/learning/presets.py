@@ -2,7 +2,7 @@
 
     benchmarks/peers/run python -m benchmarks.learning [ALGO/ENV ...] [--jobs N]
 
-Scores go to docs/results/data/learning.json, and each algorithm's table into the docs.
+Scores go to docs/results/data/learning.json, and their table into the docs.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ import caffepg
 from benchmarks import report
 from benchmarks.learning import baselines
 from caffepg.config import config_file
+from caffepg.interop.compare.formatting import rounded
 
 
 class Task(NamedTuple):
@@ -77,34 +78,19 @@ def score(job: tuple[str, int]) -> dict[str, Any]:
 
 def row(name: str, runs: list[dict[str, Any]]) -> list[str]:
     task, scores = TASKS[name], [run["score"] for run in runs]
-    least, target = task.target, f"{task.target:,}"
+    target = f"{task.target:,}"
     if task.baseline:
         what, least = task.baseline()
         target = f"{least:.2f}, {what}"
-    reached = sum(score >= least for score in scores)
     taken = statistics.median(run["steps"] for run in runs)
     steps = f"{round(taken, -5 if taken > 95_000 else -4) // 1000:,.0f}k"
-    figures = [f"**{report.median_of(scores)}**", report.each_of(scores)]
-    return [
-        name.split("/")[1],
-        steps,
-        *figures,
-        target,
-        f"{reached} of {len(runs)}",
-        task.published,
-    ]
+    figures = [f"**{rounded(statistics.median(scores))}**", report.each_of(scores)]
+    return [*name.split("/"), steps, *figures, target, task.published]
 
 
 def publish(results: dict[str, Any]) -> None:
-    """Write one table for each algorithm."""
-    header = ["env", "steps", "median", "each seed", "target", "seeds on target", "published"]
-    tables: dict[str, list[list[str]]] = {}
-    for name in TASKS:
-        if name in results:
-            tables.setdefault(name.split("/")[0], []).append(row(name, results[name]))
-    for algorithm, rows in tables.items():
-        columns = len(header) - (not any(line[-1] for line in rows))
-        report.table(f"learning {algorithm}", header[:columns], [line[:columns] for line in rows])
+    header = ["algorithm", "env", "steps", "median", "each seed", "target", "published"]
+    report.table("learning", header, [row(x, results[x]) for x in TASKS if x in results])
 
 
 def main() -> None:

@@ -38,8 +38,9 @@ def race() -> None:
     for name, task in TASKS.items():
         print(name, flush=True)
         results[name] = turns.in_turns(task)
-        report.store("speed", name, results[name])
+        stored = report.store("speed", name, results[name])
     tables.publish(results)
+    tables.publish_headline(stored)
 
 
 if __name__ == "__main__":

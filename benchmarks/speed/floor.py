@@ -28,8 +28,8 @@ def _one_core() -> Iterator[None]:
         os.sched_setaffinity(0, cores)
 
 
-def _flops_in_a_step(trainer: Any) -> tuple[int, int]:
-    """Return the FLOPs of the products for one env step: in all, and in the training passes alone.
+def _flops_in_a_step(trainer: Any) -> int:
+    """Return the FLOPs of the products for one env step.
 
     A step needs one forward pass to act or to value. In each epoch it needs a forward pass, the
     parameters' gradients, and the inputs' gradients, which the first layers do not need.
@@ -39,7 +39,7 @@ def _flops_in_a_step(trainer: Any) -> tuple[int, int]:
         if matrix.ndim == 2:
             forward += 2 * matrix.size
             training += 2 * matrix.size * epochs * (2 if "fc1" in name else 3)
-    return forward + training, training
+    return forward + training
 
 
 def _time_calls(owner: Any, method: str, totals: dict[str, float], key: str) -> None:
@@ -54,7 +54,7 @@ def _time_calls(owner: Any, method: str, totals: dict[str, float], key: str) -> 
     setattr(owner, method, timed)
 
 
-def _measure(task: Task) -> tuple[list[float], tuple[int, int]]:
+def _measure(task: Task) -> tuple[list[float], int]:
     """Return the seconds of a step and of each of its parts, and its FLOPs."""
     samples = []
     with in_memory(task.algorithm, task.env, threads=1, **unscaled(task.options)) as trainer:
@@ -97,23 +97,16 @@ def floor() -> None:
                 measured[name] = _measure(task)
                 rates.append(product_rate.measured())
     rate, kernel = max(rates)
-    steps, batches = {}, {}
+    steps = {}
     for name, (parts, flops) in measured.items():
-        products, in_training = (count / rate / 1e9 for count in flops)
+        products = flops / rate / 1e9
         steps[name] = [round(1e6 * part, 1) for part in (*parts, products)]
-        options = TASKS[name].options
-        if options.get("batch_size") == 64:
-            caffe, rest = parts[4:6]
-            split = (caffe + rest, caffe, in_training, rest)
-            batches[name] = [round(1e6 * part * 64 / options["n_epochs"]) for part in split]
     flops_by_task = {name: counts for name, (_, counts) in measured.items()}
     raw = {"gflops": rate, "kernel": kernel, "flops": flops_by_task}
-    report.store("speed", "floor", {**raw, "microseconds": steps, "batches": batches})
+    report.store("speed", "floor", {**raw, "microseconds": steps})
     header = ["task", "all", "envs", "acting", "values", "Caffe", "the rest"]
     header.append(f"the products alone, at {rate:.0f} GFLOP/s")
     report.table("floor", header, [[name, *row] for name, row in steps.items()])
-    header = ["task", "one batch", "Caffe", "of that, the products alone", "the rest"]
-    report.table("batch", header, [[name, *row] for name, row in batches.items()])
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from statistics import median
 
 from benchmarks import report
 from benchmarks.speed import turns
-from benchmarks.speed.tables import Runs, Table
+from benchmarks.speed.tables import Runs, Table, publish_headline
 from benchmarks.speed.tasks import CARTPOLE, ENTRIES, PENDULUM, Task
 from caffepg.interop.compare import formatting
 
@@ -50,7 +50,7 @@ def off_policy() -> None:
     for name, task in TASKS.items():
         print(name, flush=True)
         results[name] = turns.in_turns(task, ("caffepg", *_PEERS))
-    report.store("speed", "off_policy", results)
+    publish_headline(report.store("speed", "off_policy", results))
     report.table("off-policy", *table(results))
 
 

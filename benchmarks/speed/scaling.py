@@ -5,7 +5,6 @@ benchmarks/peers/run python -m benchmarks.speed.scaling [ranks] [workers] [pixel
 
 from __future__ import annotations
 
-import math
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -19,11 +18,8 @@ from benchmarks import report
 from benchmarks.peers import libraries
 from caffepg import algorithms
 from caffepg.interop.compare import formatting
-from caffepg.interop.compare.peer_options import unscaled
-from caffepg.training.opening import in_memory
 
 TURNS = 9
-LINKS = {"10 Gb/s Ethernet": (30e-6, 1.25e9), "100 Gb/s InfiniBand": (2e-6, 12.5e9)}  # s, bytes/s
 
 
 class Slow(gym.Wrapper):
@@ -42,9 +38,9 @@ def _speed(env: str, options: dict[str, Any], **how: Any) -> int:
 
 def _turns(
     name: str, env: str, options: dict[str, Any], second: dict[str, Any], **how: Any
-) -> float:
+) -> None:
     """Take turns at one process, the `second` way, and two lone processes at once, which show what
-    the machine's second core is worth. Returns one process's steps per second."""
+    the machine's second core is worth."""
     speeds = []
     for _ in range(TURNS):
         one, two = _speed(env, options), _speed(env, {**options, **second}, **how)
@@ -59,27 +55,12 @@ def _turns(
             rows.append([key.split()[1], *medians, *ratios])
     header = ["env", "one process, steps/s", f"two {name}, steps/s", "ratio", "two lone runs"]
     report.table(name, header, rows)
-    return median(turn[0] for turn in speeds)
 
 
 def ranks() -> None:
     for env in ("Hopper-v5", "HalfCheetah-v5"):
         options = {**algorithms.preset("ppo", env), "steps": 14_336}
-        speed = _turns("ranks", env, options, {}, launcher=["mpiexec", "-n", "2"])
-
-    # Each rank keeps the work of one process, and adds one allreduce to each solver step.
-    with in_memory("ppo", env, **unscaled(options)) as trainer:
-        size = sum(array.nbytes for array in trainer.agent.model.params.values())
-        compute = trainer.agent._learner.sampler.capacity / trainer.settings.n_epochs / speed
-    rows = []
-    for link, (latency, bandwidth) in LINKS.items():
-        waits = {
-            n: 2 * math.log2(n) * latency + 2 * (n - 1) / n * size / bandwidth for n in (8, 64)
-        }
-        gains = [f"{n * compute / (compute + wait):.1f}x" for n, wait in waits.items()]
-        rows.append([link, f"{1000 * compute:.1f} ms", f"{size / 1000:.0f} kB", *gains])
-    header = ["assumed link", "measured compute", "message", "8 ranks", "64 ranks"]
-    report.table("estimate", header, rows)
+        _turns("ranks", env, options, {}, launcher=["mpiexec", "-n", "2"])
 
 
 def workers() -> None:

@@ -8,7 +8,7 @@ from typing import Any, Dict, Iterator, List, Tuple
 
 from benchmarks import report
 from benchmarks.peers.libraries import LIBRARIES
-from benchmarks.speed.tasks import ENTRIES, OTHERS, OURS
+from benchmarks.speed.tasks import ENTRIES, OTHERS, OURS, TASKS
 from caffepg.interop.compare import formatting
 from caffepg.report import plots
 
@@ -39,17 +39,6 @@ def _rows(results: dict[str, Runs]) -> Iterator[tuple[str, str, Runs]]:
                 yield name if key == "caffepg" else f"{name}, {ENTRIES[key].label}", key, runs
 
 
-def steady(results: dict[str, Runs]) -> Table:
-    keys = (*OURS, *OTHERS)
-    labels = [ENTRIES[key].label for key in keys]
-    labels[1:3] = [f"with {label}" for label in labels[1:3]]
-    rows = [
-        [name, *(formatting.rounded(_middle(runs, key)) if key in runs else "" for key in keys)]
-        for name, runs in results.items()
-    ]
-    return ["task", *labels], rows
-
-
 def ratios(results: dict[str, Runs]) -> Table:
     def cell(runs: Runs, ours: str, other: str) -> str:
         if other not in runs or (other == "stock" and ours != "caffepg"):
@@ -63,10 +52,29 @@ def ratios(results: dict[str, Runs]) -> Table:
 
     others = [key for key in OTHERS if any(key in runs for runs in results.values())]
     rows = [
-        [name, *(cell(runs, ours, other) for other in others)]
+        [name, formatting.rounded(_middle(runs, ours)), *(cell(runs, ours, x) for x in others)]
         for name, ours, runs in _rows(results)
     ]
-    return ["caffepg on", *map(heading, others)], rows
+    return ["caffepg on", "steps/s", *map(heading, others)], rows
+
+
+def publish_headline(stored: dict[str, Any]) -> None:
+    """Write the range of our median ratios over each peer. Rejax meets our vector env."""
+    parts = ([stored[x] for x in TASKS if x in stored], stored.get("off_policy", {}).values())
+    rows = []
+    for peer in ("sb3", "sbx", "rltools", "rejax"):
+        ours = "vector" if peer == "rejax" else "caffepg"
+        cells = []
+        for part in parts:
+            found = [
+                median(a["steady"] / b["steady"] for a, b in zip(runs[ours], runs[peer]))
+                for runs in part
+                if ours in runs and peer in runs
+            ]
+            ends = sorted({pick(found) for pick in (min, max)}) if found else []
+            cells.append(" to ".join(f"{ratio:.{2 if ratio < 2 else 1}f}x" for ratio in ends))
+        rows.append([LIBRARIES[peer].title + ", with vector envs" * (peer == "rejax"), *cells])
+    report.table("headline ratios", ["caffepg over", "PPO and A2C", "SAC and DQN"], rows)
 
 
 def costs(results: dict[str, Runs]) -> Table:
@@ -114,6 +122,6 @@ def _label(key: str) -> str:
 
 
 def publish(results: dict[str, Runs]) -> None:
-    for table in (steady, ratios, costs):
+    for table in (ratios, costs):
         report.table(table.__name__, *table(results))
     plots.save(picture(results), report.RESULTS / "speed.png")

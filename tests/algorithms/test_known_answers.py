@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import caffepg
+from benchmarks.studies.length_bias import Gamble, chance_of_the_better_action
 from caffepg.agent.batch import Batch
 from caffepg.training.opening import in_memory
 from tests import toys
@@ -76,19 +77,6 @@ def test_rloo_is_unbiased_and_the_group_mean_is_not(baseline, share):
         assert_allclose(found, share * np.array([-0.25, 0.25]), atol=1e-6)
 
 
-class Gamble(toys.Toy):
-    """The first action picks either a sure 0.4 at once or an even chance of 1 after 30 steps."""
-
-    def observe(self):
-        return np.array([self.t > 0], np.float32)
-
-    def reward(self, action):
-        if self.t == 0:
-            self.wins = action == 1 and self.np_random.random() < 0.5
-            self.length, self.prize = (30, 1.0) if self.wins else (1, 0.4 * (action == 0))
-        return self.prize * (self.t == self.length - 1)
-
-
 @pytest.mark.parametrize(
     "algorithm, options",
     [
@@ -108,6 +96,10 @@ def test_the_gradient_is_that_of_the_expected_return_whatever_the_lengths(algori
 
 def test_rloo_takes_the_better_gamble_although_its_wins_are_long(train):
     assert train("rloo", Gamble, n_envs=16, steps=60_000).policy.probs([0])[1] > 0.8
+
+
+def test_the_manuals_remedy_makes_grpo_take_the_better_gamble():
+    assert chance_of_the_better_action(0, average="episodes", baseline="leave_one_out") > 0.7
 
 
 def test_a_schedule_for_the_entropy_bonus(train):

@@ -28,11 +28,9 @@ def test_a_benchmarks_help_runs_nothing(script, monkeypatch, capsys):
     assert written_at() == before
 
 
-def test_a_score_is_rounded_to_what_its_seeds_support():
-    assert report.median_of([3328, 3340.7, 3526]) == "3,300"
-    assert report.median_of([-74, -82, -77.4]) == "-77"
-    assert report.median_of([0.72, 0.781, 0.81]) == "0.78"
-    assert report.median_of([500, 500]) == "500"
+def test_a_score_has_three_digits():
+    scores = [350.2, 3340.7, -77.44, 0.7812, 99.96, 0]
+    assert report.each_of(scores) == "350 / 3,340 / -77.4 / 0.781 / 100 / 0.00"
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import re
 from pathlib import Path
@@ -15,14 +14,9 @@ def hardware() -> str:
     return f"{name} (family {family}, model {model}), {os.cpu_count()} cores"
 
 
-def rounded(value: float, spread: float = 0, digits: int = 3) -> str:
-    """Format a value with at most `digits` digits, and with none past the first digit of `spread`.
-
-    For example, 3,340.7 becomes 3,300 if its spread is 111.
-    """
-    last = math.floor(math.log10(abs(value) or 1)) - digits + 1
-    if spread:
-        last = max(last, math.floor(math.log10(spread)))
+def rounded(value: float) -> str:
+    """Format a value with three significant digits, so that 3,340.7 becomes 3,340."""
+    last = int(f"{value:.2e}".partition("e")[2]) - 2
     return f"{round(value, -last) + 0:,.{max(-last, 0)}f}"
 
 

@@ -56,10 +56,7 @@ def area(steps: Sequence[int], returns: Sequence[float | None]) -> float:
 
 
 def shown(values: Sequence[float]) -> str:
-    """Format the mean and its interval, rounded to the standard error that the interval implies."""
+    """Format the mean and its interval."""
     if len(values) == 1:  # One value says nothing of the spread.
         return formatting.rounded(values[0])
-    centre, low, high = interval(values)
-    return "{} [{}, {}]".format(
-        *(formatting.rounded(x, (high - low) / 4) for x in (centre, low, high))
-    )
+    return "{} [{}, {}]".format(*map(formatting.rounded, interval(values)))
