@@ -1,4 +1,4 @@
-"""A goal task with a sparse reward: a puck with inertia has to come close to a point."""
+"""A goal task with a sparse reward: each step costs 1 until a puck comes close to a point."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ class Reach(gym.Env):
     action_space = spaces.Box(-1, 1, (3,))
 
     def compute_reward(self, achieved: np.ndarray, desired: np.ndarray, info: Any) -> Any:
-        return 1.0 * (np.linalg.norm(achieved - desired, axis=-1) < 0.1)
+        return self.compute_terminated(achieved, desired, info) - 1.0
 
     def compute_terminated(self, achieved: np.ndarray, desired: np.ndarray, info: Any) -> Any:
-        return self.compute_reward(achieved, desired, info) > 0
+        return np.linalg.norm(achieved - desired, axis=-1) < 0.1
 
     def _obs(self) -> dict[str, np.ndarray]:
         return dict(zip(_KEYS, np.array([self.speed, self.place, self.goal], np.float32)))
@@ -35,7 +35,7 @@ class Reach(gym.Env):
         self.place = np.clip(self.place + self.speed, -1, 1)
         obs = self._obs()
         reward = float(self.compute_reward(obs["achieved_goal"], obs["desired_goal"], {}))
-        return obs, reward, reward > 0, False, {"is_success": reward > 0}
+        return obs, reward, reward == 0, False, {"is_success": reward == 0}
 
 
 def controller(obs: dict[str, np.ndarray]) -> np.ndarray:

@@ -57,7 +57,10 @@ GUIDES = sorted(set((ROOT / "docs" / "how-to").glob("*.md")) - {ROOT / "docs/how
 CHECKS = {
     "callbacks": "run.metrics[-1]['curriculum/length'] < 0.3 and earlier_policy.params()",
     "from-sb3": "caffepg.load('runs/imported').env_source.id == 'CartPole-v1'",
-    "goals-and-demos": "caffepg.evaluate(run.policy, 'Reach-v0', 20).mean() > 0.7",
+    "goals-and-demos": (
+        "min(np.mean(caffepg.evaluate(x, 'Reach-v0', 50) > -40) for x in"
+        " (caffepg.load('runs/her'), taught.policy, tuned.policy)) > 0.5"
+    ),
     "pettingzoo": "lost < 0.02",
     "jit": "metrics['loss'] < 0.01 and fit.recordings.by_owner[None].replays",
     "own-loss": (

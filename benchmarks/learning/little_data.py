@@ -10,7 +10,7 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -22,6 +22,7 @@ from benchmarks.learning.goal_envs import fetch_reach
 from benchmarks.peers import libraries
 from benchmarks.speed.tasks import CORE, PENDULUM, TURNS
 from caffepg.data.logs import NAMES
+from examples.reach import controller
 
 SEEDS = range(5)
 BITS = "benchmarks.learning.goal_envs:Bits-v0"
@@ -97,57 +98,79 @@ def race() -> None:
     report.table("hindsight race", ["library", "seconds, by seed", "median", "median steps"], rows)
 
 
-def _logs() -> dict[str, np.ndarray]:
-    """Return 25 episodes of a controller that pushes the car, with some noise, the way it rolls."""
-    env = gym.make(CAR)
+def _pushing(obs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Push the car, with some noise, the way that it rolls."""
+    return 0.7 * np.sign(obs[1:]) + rng.normal(0, 0.1, 1)
+
+
+class Controlled(NamedTuple):
+    controller: Callable[[Any, np.random.Generator], np.ndarray]
+    failure: float  # An episode has succeeded if its return is higher.
+    episodes: int  # in each check
+    gamma: float
+
+
+CONTROLLED = {
+    CAR: Controlled(_pushing, failure=0, episodes=10, gamma=0.99),
+    "Reach-v0": Controlled(lambda obs, _: controller(obs), failure=-40, episodes=50, gamma=0.95),
+}
+
+
+def _logs(name: str) -> dict[str, Any]:
+    """Return 25 episodes of an env's controller."""
+    env = gym.make(name)
     rng = np.random.default_rng(0)
     rows = []
     for episode in range(25):
         obs = env.reset(seed=episode)[0]
         terminated = truncated = False
         while not (terminated or truncated):
-            action = np.clip(0.7 * np.sign(obs[1:]) + rng.normal(0, 0.1, 1), -0.99, 0.99)
+            action = CONTROLLED[name].controller(obs, rng).clip(-0.99, 0.99)
             next_obs, reward, terminated, truncated, _ = env.step(action)
             rows.append((obs, action, reward, next_obs, terminated, truncated))
             obs = next_obs
-    return dict(zip(NAMES, map(np.array, zip(*rows))))
+    return dict(zip(NAMES, map(list, zip(*rows))))
 
 
 class _Successes(caffepg.Callback):
-    """Notes the share of episodes in which the car reaches the flag, every 500 steps."""
+    """Notes the share of episodes that succeed, at the start and with each row of metrics."""
 
-    def __init__(self) -> None:
+    def __init__(self, env: str) -> None:
         self.shares: list[float] = []
+        self._env = env
 
     def on_start(self, agent: caffepg.Agent) -> None:
         self.on_update(agent, {})
 
     def on_update(self, agent: caffepg.Agent, metrics: dict[str, float]) -> None:
-        self.shares.append(float(np.mean(caffepg.evaluate(agent.policy, CAR, 10) > 0)))
+        task = CONTROLLED[self._env]
+        returns = caffepg.evaluate(agent.policy, self._env, task.episodes)
+        self.shares.append(float(np.mean(returns > task.failure)))
 
 
-def _from_clone(seed: int, **options: Any) -> list[float]:
-    logs = _logs()
-    successes = _Successes()
+def _from_clone(env: str, seed: int, **options: Any) -> list[float]:
+    logs = _logs(env)
+    successes = _Successes(env)
     with tempfile.TemporaryDirectory() as folder:
         clone = Path(folder, "clone")
         net: dict[str, Any] = {"net": "sac", "squash": True, "seed": seed, **SMALL}
-        with caffepg.Agent(CAR, outputs=["policy"], **net) as agent:
+        with caffepg.Agent(env, outputs=["policy"], **net) as agent:
             samples = agent.samples(logs["obs"], logs["actions"])
-            for _ in range(50):
+            for _ in range(200):
                 for batch in agent.batches(samples):
                     batch.backward(np.ones(len(batch)))
                     agent.step()
             agent.save(clone)
-        options.update(start_from=clone, batch_size=128, log_freq=500, steps=30_000, seed=seed)
-        caffepg.train("sac", CAR, out=Path(folder, "run"), callback=successes, **options)
+        options.update(start_from=clone, batch_size=128, log_freq=1000, steps=25_000, seed=seed)
+        options["gamma"] = CONTROLLED[env].gamma
+        caffepg.train("sac", env, out=Path(folder, "run"), callback=successes, **options)
     return successes.shares
 
 
 def logged() -> None:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "demos.npz")
-        np.savez(path, **_logs())
+        np.savez(path, **_logs(CAR))
         options = {**SMALL, "steps": 15_000, "checks": 1, "n_eval_episodes": 20}
         alone = functools.partial(_curve, "sac", CAR, **options)
         results = _in_parallel({"SAC": alone, "with `demos`": functools.partial(alone, demos=path)})
@@ -157,8 +180,12 @@ def logged() -> None:
 
 
 def clone() -> None:
-    unprotected = functools.partial(_from_clone, critic_warmup=0, ent_coef="auto_1")
-    results = _in_parallel({"defaults": _from_clone, "without the protection": unprotected})
+    cases: dict[str, Task] = {}
+    for env in CONTROLLED:
+        cases[env] = functools.partial(_from_clone, env)
+        unprotected = functools.partial(_from_clone, env, critic_warmup=0, ent_coef="auto_1")
+        cases[f"{env}, unprotected"] = unprotected
+    results = _in_parallel(cases)
     report.store("little_data", "clone", results)
     rows = [
         [name, *(report.each_of([pick(own) for own in runs]) for pick in (_first, min, _last))]

@@ -63,6 +63,7 @@ class BaseAgent:
         self._rng = np.random.default_rng([settings.seed, 2, comm.rank])
         self._advisor: Advisor | None = None
         self._restraint: Restraint | None = None
+        self._warm_start = setup.warm_start
         self._before_rollout: Callable[[int | None], None] | None = None
         stats = self._stats = EpisodeStats(settings.steps)
 
@@ -135,8 +136,12 @@ class BaseAgent:
         warmup = getattr(settings, "critic_warmup", 0)
         if is_trained and warmup and self._networks.has_new_critic and not self._restraint:
             self._restraint = Restraint(self._policy.params(), settings.learning_starts, warmup)
+            if self.model.normalizer:  # Other statistics would change the actor's actions too.
+                self.model.normalizer.freeze()
             if self._comm.rank == 0:
                 log.info("the new critic learns alone for %d steps (critic_warmup)", warmup)
+        elif warmup and self._warm_start and not self._restraint:
+            self._restraint = self._warm_start.unfinished_restraint(self._policy.params())
         return critic
 
     def _note_network(self, network: Network) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import hashlib
 import re
 from typing import Any
 
@@ -17,6 +19,7 @@ from caffepg.data.hindsight import ACHIEVED, DESIRED, Goals, goal_columns
 from caffepg.data.replay import ReplayBuffer, ReplayContext
 from caffepg.data.rollout import Rollout
 from caffepg.envs.goal_functions import GoalFunctions
+from caffepg.envs.vec_env import VecEnv
 from caffepg.errors import CaffePGError
 from caffepg.nn.recurrent_state import NEEDS_ROLLOUTS
 
@@ -27,7 +30,7 @@ class BufferFactory:
     """All buffers use hindsight if `her` is on. The first also gets `demos` and a fine-tune's data.
 
     Attributes:
-        env_name: The env's classes in words, which tells envs without an id apart.
+        env_name: A hash that tells env objects and functions apart.
     """
 
     def __init__(
@@ -45,7 +48,7 @@ class BufferFactory:
         self._options = settings if isinstance(settings, ReplayOptions) else ReplayOptions()
         self.env_name = None
         if self._options is settings and setup.vec_env.independent:
-            self.env_name = re.sub(r" at 0x\w+", "", setup.vec_env.call("__str__", slots=[0])[0])
+            self.env_name = _fingerprint(setup.vec_env)
         self._context = ReplayContext(
             settings=settings,
             codecs=model.codecs,
@@ -118,3 +121,12 @@ class BufferFactory:
         rewards = self._collector.reward_normalizer
         if rewards and self._has_new_rewards and not rewards.needs_returns:
             rewards.observe(logged.rewards, allreduce)
+
+
+def _fingerprint(vec_env: VecEnv) -> str:
+    """Hash an env's classes, and the arguments from `gym.make`, which may be secret."""
+    text = vec_env.call("__str__", slots=[0])[0]
+    with contextlib.suppress(CaffePGError):  # A worker cannot send every spec.
+        text += repr(getattr(vec_env.call("spec", slots=[0])[0], "kwargs", None))
+    incidental = r" at 0x\w+|<PassiveEnvChecker|<OrderEnforcing|>"
+    return hashlib.sha256(re.sub(incidental, "", text).encode()).hexdigest()

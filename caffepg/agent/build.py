@@ -255,11 +255,6 @@ def facts_of(model: Model, observation_space: Any) -> Fact:
 
 def _warn_of_settings(settings: AgentSettings) -> None:
     """Warn of settings that are allowed, but that are hardly what was meant."""
-    declared = options.declared(type(settings))
-    if "learning_starts" in declared and effects.unmet_condition(settings, "learning_starts"):
-        log.warning(
-            "this run ends before learning_starts, so it learns nothing unless it is extended"
-        )
     if settings.clip_reward and settings.normalize_reward is True:
         log.warning(
             "clip_reward clips the env's own rewards, before normalize_reward scales them. Leave "

@@ -169,7 +169,10 @@ class Model:
             is_allowed = True if action_mask is None else action_mask
             return distribution.exported(blobs).max(axis=1, where=is_allowed, initial=-np.inf)
         if not outputs.critic:
-            raise CaffePGError("this policy has no value: it was trained without a critic")
+            raise CaffePGError(
+                "this policy has no value: it was trained without a critic of the state. For a "
+                "critic of the action, as in SAC, use q_values"
+            )
         actions = self._no_actions(rows)
         if outputs.q_takes_action:
             actions, _ = self.act(inputs, action_mask)
@@ -192,8 +195,8 @@ class Model:
             )
         else:
             raise CaffePGError(
-                "this policy has no Q-function: its algorithm learns none, or it is a best model, "
-                "which is kept without a separate critic"
+                "this policy has no Q-function: it was trained without one, or it is a best model "
+                "or from agent.save, which do not keep a separate critic"
             )
         return table if actions is None else self.outputs.critic_estimates(table, actions)
 

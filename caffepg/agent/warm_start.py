@@ -8,6 +8,8 @@ import numpy as np
 
 from caffepg import migrate
 from caffepg.agent.model import Model
+from caffepg.agent.restraint import Restraint
+from caffepg.backend.params import Params
 from caffepg.config import options
 from caffepg.config.off_policy import ReplayOptions
 from caffepg.config.resolve import EarlierRun, OptionSources
@@ -36,6 +38,7 @@ class WarmStart:
         self._env_name = state.get("env_name")
         changed = self._state.get("changed_options", {})
         adapted = {name: x for name, x in changed.items() if isinstance(x, (int, float, str))}
+        adapted.pop("learning_starts", None)  # Kept transitions have lowered it for that run alone.
         self.run = EarlierRun(
             self.path, config, state.get("inherited", ()), adapted, state.get("best_score")
         )
@@ -113,8 +116,16 @@ class WarmStart:
         what = "the critic" if is_critic else f"the network from {network.graph.origin}"
         is_expected = not migrate.tagged(self._state, "$network")
         tell = log.info if is_expected else log.warning
-        tell("%s has nothing like %s, which starts afresh", self.path, what)
+        tell("%s starts afresh, because %s has no network of the same shape", what, self.path)
         return False
+
+    def unfinished_restraint(self, params: Params) -> Restraint | None:
+        """Return what is left of the earlier run's restraint, for an actor with these `params`."""
+        saved = self._state.get("restraint")
+        if not saved:
+            return None
+        first = {name: saved["params"].get(name, array) for name, array in params.items()}
+        return Restraint(first, saved["start"] - int(self._checkpoint.path.name), saved["warmup"])
 
     def copy_into_buffer(
         self, buffer: ReplayBuffer, settings: ReplayOptions, env: EnvSource, env_name: str | None

@@ -16,7 +16,7 @@ LEARNS = (
     "the run gets past it, so steps must be higher. To only collect, set gradient_steps to 0",
     lambda s: s.learning_starts < s.steps or not s.gradient_steps,
 )
-_ALPHA_OF_TRAINED = 0.01
+_LOW_ALPHA = 0.01
 _FIRST_STEPS = 10_000  # Up to this step, metrics are by default recorded ten times as often.
 
 
@@ -262,7 +262,8 @@ class MaxEntropySettings(ContinuousControlSettings):
 
     ent_coef: float | str = option(
         "auto",
-        "The temperature α. `auto` learns it starting from 1, and `auto_0.1` starting from 0.1.",
+        "The temperature α. `auto_0.1` learns it starting from 0.1. `auto` starts from 1, or from "
+        "0.01 with `her`, `demos` or a trained actor.",
     )
     target_entropy: float | str = option(
         "auto",
@@ -283,10 +284,14 @@ class MaxEntropySettings(ContinuousControlSettings):
         """Read `ent_coef`.
 
         Returns:
-            The first α. A trained actor starts with a low one, which leaves its actions precise.
+            The first α. It is low for a trained actor, whose actions then stay precise. It is also
+                low with `her` or `demos` and scaled rewards, because the entropy bonus would
+                outweigh a rare reward.
         """
-        if self.ent_coef == "auto" and not self.explores_at_first():
-            return _ALPHA_OF_TRAINED
+        is_scaled = self.normalize_reward in (None, "reward_rms")  # None selects that too.
+        has_rare_rewards = (self.her or self.demos) and is_scaled
+        if self.ent_coef == "auto" and (has_rare_rewards or not self.explores_at_first()):
+            return _LOW_ALPHA
         if not isinstance(self.ent_coef, str):
             return self.ent_coef
         word, _, number = self.ent_coef.partition("_")

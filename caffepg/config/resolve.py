@@ -152,6 +152,9 @@ class OptionSources(Generic[S]):
             names.add("env_kwargs")
         elif self.env.id or earlier.config.env:  # This is another env.
             names.difference_update(options.names_with(Trait.OF_ENV, self.kind))
+        given = {**(self.config.options if self.config else {}), **self.arguments}.get("env_kwargs")
+        if isinstance(given, dict) and {**saved["env_kwargs"], **given} != saved["env_kwargs"]:
+            names.difference_update(("demos", "demo_ratio"))  # They show how another env behaves.
         if self.env.is_object:
             names.difference_update(
                 options.names_with(Trait.WRAPPING | Trait.ENV_MAKING, self.kind)

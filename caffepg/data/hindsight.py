@@ -12,7 +12,7 @@ from caffepg.data.storage import Storage
 from caffepg.envs.goal_functions import GoalFunctions
 from caffepg.errors import CaffePGError
 from caffepg.spaces.observations import Inputs, Observations, width
-from caffepg.spaces.structure import children, same_layout
+from caffepg.spaces.structure import NESTED, children, same_layout
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 
@@ -177,6 +177,8 @@ def _columns(observations: Observations, key: str) -> tuple[str, slice]:
         raise CaffePGError(
             f"her needs Dict observations with the keys {ACHIEVED} and {DESIRED}, not {space}"
         )
+    if isinstance(space[ACHIEVED], NESTED):
+        raise CaffePGError(f"her needs goals that are arrays or numbers, not {space[ACHIEVED]}")
     if not same_layout(space[ACHIEVED], space[DESIRED]):
         cause = f"{space[ACHIEVED]} and {space[DESIRED]}"
         raise CaffePGError(

@@ -6,6 +6,7 @@ import bisect
 from typing import Any, Callable, Mapping
 
 import numpy as np
+from gymnasium.spaces import Tuple
 
 from caffepg.data.rollout import Rollout
 from caffepg.errors import CaffePGError
@@ -90,6 +91,8 @@ def _as_batch(name: str, values: Any, space: Any) -> Any:
         return list(values)
     if np.ndim(values) == 0:
         raise CaffePGError(f"{name} must have a row for each step, not be {values!r:.80}")
+    if isinstance(space, Tuple) and np.shape(values)[1:2] != (len(space),):
+        raise CaffePGError(f"{name} has the shape {np.shape(values)}, which does not fit {space}")
     return np.asarray(values)
 
 

@@ -253,7 +253,8 @@ class ReplayBuffer:
         counts = [(own, size)]
         if self._demos:
             share = 1 if is_empty else tracing.watch(self._context.settings, "demo_ratio")
-            counts = [(own, size - round(share * size)), (self._demos, round(share * size))]
+            logged = max(round(share * size), 1)
+            counts = [(own, size - logged), (self._demos, logged)]
         return [(x, tracing.call(self._drawn, x.storage, count)) for x, count in counts if count]
 
     @property

@@ -48,6 +48,10 @@ class RunningMeanStd:
         merged += tracing.call(allreduce, sums - merged)
         sums[...] = merged
 
+    def reweigh(self, factor: float) -> None:
+        self.sums *= factor
+        self._merged *= factor
+
     @property
     def count(self) -> float:
         return self.sums[0].min()
@@ -144,6 +148,11 @@ class ObservationNormalizer:
     def count(self) -> float:
         """The number of observations in the statistics."""
         return min((moments.count for moments in self._moments.values()), default=0)
+
+    def freeze(self) -> None:
+        """Give the statistics so much weight that no run's observations will move them."""
+        for moments in self._moments.values():
+            moments.reweigh(2.0**40)
 
     def centre(self, inputs: Inputs, allreduce: Allreduce) -> None:
         """Take the mean of the first observations of all processes as the origin of the sums."""

@@ -70,9 +70,10 @@ def train(
     """Train a new run.
 
     Settings come from the defaults, then the preset for this algorithm and env id, then the run
-    `start_from`, then `config`, and then the arguments. A later source wins. On SIGINT or SIGTERM
-    the run saves a checkpoint after the current update, and then raises KeyboardInterrupt or
-    SystemExit.
+    `start_from`, then `config`, and then the arguments. A later source wins. From a run of another
+    algorithm, only the options for the net, the actions, the scaling and the wrappers are taken. On
+    SIGINT or SIGTERM the run saves a checkpoint after the current update, and then raises
+    KeyboardInterrupt or SystemExit.
 
     Args:
         algorithm: The name of a shipped algorithm, a subclass of `Algorithm`, or "module:Class".

@@ -15,6 +15,7 @@ from caffepg.agent.agent import Agent
 from caffepg.agent.build import Setup
 from caffepg.algorithms.base import Algorithm
 from caffepg.config import options
+from caffepg.config.effects import unmet_condition
 from caffepg.config.settings import AgentSettings, Settings
 from caffepg.envs import infos
 from caffepg.errors import CaffePGError, log, optional_import
@@ -105,6 +106,11 @@ class Trainer:
         if self.comm.rank == 0:
             self.agent.start_advice()
         self.algorithm.begin(self.agent)
+        waits = hasattr(self.settings, "learning_starts")  # Kept transitions may have lowered it.
+        if self.comm.rank == 0 and waits and unmet_condition(self.settings, "learning_starts"):
+            log.warning(
+                "this run ends before learning_starts, so it learns nothing unless it is extended"
+            )
 
     def start_callbacks(self) -> None:
         self.may_start = all(self.comm.allgather(self.callbacks.on_start(), "start"))

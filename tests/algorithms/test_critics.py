@@ -228,3 +228,47 @@ def test_a_pettingzoo_env_is_pointed_to_its_guide():
     for env in (game(), lambda: game()):
         with refused("pettingzoo.md"):
             caffepg.Agent(env)
+
+
+def test_a_second_fine_tune_goes_on_with_the_restraint():
+    with caffepg.Agent(ENV, outputs=["policy"], net="sac", net_arch=[8], squash=True) as agent:
+        agent.save("clone")
+    options = {"batch_size": 8, "learning_starts": 10, "critic_warmup": 50, "preset": False}
+    first = caffepg.train("sac", ENV, 30, start_from="clone", **options)
+    assert same_weights(caffepg.train("sac", ENV, 30, start_from=first.path).policy, agent.policy)
+    later = caffepg.train("sac", ENV, 35, start_from=first.path)
+    assert not same_weights(later.policy, agent.policy)
+
+
+def test_kept_steps_lower_learning_starts_only_for_the_run_that_keeps_them(caplog):
+    first = caffepg.train("sac", ENV, 30, **{**SMALL, "learning_starts": 25})
+    second = caffepg.train("sac", ENV, 5, start_from=first.path)
+    assert second.metrics[-1]["train/n_updates"] == 5 and "learns nothing" not in caplog.text
+    third = caffepg.train("sac", ENV, 30, start_from=second.path, keep_replay=False)
+    assert third.metrics[-1]["train/n_updates"] == 5
+
+
+@pytest.mark.parametrize(
+    "env, kept", [(lambda: gym.make(ENV), 30), (lambda: ENV, 30), (lambda: gym.make(ENV, g=2), 0)]
+)
+def test_env_objects_are_compared_by_their_arguments(env, kept):
+    first = caffepg.train("td3", gym.make(ENV), 30, **SMALL)
+    with in_memory("td3", env(), start_from=first.path) as trainer:
+        assert len(trainer.algorithm.replay) == kept
+
+
+def test_a_clones_normaliser_keeps_its_actions_while_the_critic_learns():
+    obs = np.random.default_rng(0).normal(0.5, 0.1, (200, 3))
+    with caffepg.Agent(ENV, outputs=["policy"], net="sac", net_arch=[8], squash=True) as agent:
+        agent.samples(obs, np.zeros((200, 1)))
+        agent.save("clone")
+    tuned = caffepg.train("sac", ENV, 150, start_from="clone", batch_size=8, preset=False)
+    np.testing.assert_allclose(tuned.policy.act(obs), agent.policy.act(obs), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "options, alpha", [({}, 1), ({"her": True}, 0.01), ({"her": True, **UNSCALED}, 1)]
+)
+def test_the_first_temperature_is_low_for_rare_rewards_of_a_known_size(options, alpha):
+    run = caffepg.train("sac", "tests.toys:Walk-v0", 11, **SMALL, **options)
+    assert run.metrics[-1]["train/ent_coef"] == pytest.approx(alpha, rel=1e-3)

@@ -147,7 +147,10 @@ def test_an_env_without_the_goal_interface_is_refused():
         def compute_reward(self, achieved, desired, info):
             return info["effort"]
 
+    pair = gym.spaces.Tuple([gym.spaces.Discrete(2)] * 2)
+    goals = gym.spaces.Dict(achieved_goal=pair, desired_goal=pair)
     for env, words in [
+        (lambda: toys.Aim(observation_space=goals, observe=goals.sample), "arrays or numbers"),
         ("Pendulum-v1", "achieved_goal and desired_goal"),
         (NoFunction, "compute_reward"),
         (NeedsInfo, "KeyError..effort"),

@@ -11,6 +11,7 @@ import pytest
 import caffepg
 from caffepg.data import demos
 from caffepg.data.logs import NAMES
+from caffepg.training.opening import in_memory
 from tests.helpers import UNSCALED, refused, same_bits
 
 ENV = "Pendulum-v1"
@@ -163,3 +164,19 @@ def test_a_minari_dataset_is_read_by_its_id_or_its_folder(tmp_path, monkeypatch)
     assert same_bits(demos.read(str(train("toys/random-v0").path / "source/demos.npz")), arrays)
     with refused("cannot read the Minari dataset"):
         demos.read("toys/other-v0")
+
+
+def test_a_fine_tune_inherits_demonstrations_only_for_the_same_env_and_always_draws_one():
+    np.savez("demos.npz", **logged())
+    small = {"net_arch": [8], "batch_size": 8, "learning_starts": 10, "preset": False}
+    run = caffepg.train("sac", "Pendulum-v1", 12, demos="demos.npz", demo_ratio=0.01, **small)
+    for env_kwargs, drawn in (({}, 1), ({"g": 2}, 0)):
+        with in_memory("sac", ENV, start_from=run.path, env_kwargs=env_kwargs) as trainer:
+            trainer.update()
+            assert (trainer.algorithm.replay.sample(8).indices < 0).sum() == drawn
+
+
+def test_surplus_columns_of_a_tuple_are_refused():
+    arrays = {**logged("Blackjack-v1", 5), "obs": np.ones((5, 4), int)}
+    with caffepg.Agent("Blackjack-v1") as agent, refused("obs has the shape"):
+        agent.replay_buffer(100).extend(**arrays)
