@@ -24,7 +24,7 @@ TASKS: dict[str, dict[str, Any]] = {
     "ppo/Hopper-v5/100k": {},
     "sac/HalfCheetah-v5/21k": {"net_arch": [64, 64], "batch_size": 128, "learning_rate": 1e-3},
 }
-MORE_SEEDS = {"sac/HalfCheetah-v5/21k": 16}
+MORE_SEEDS = {"sac/HalfCheetah-v5/21k": 32}
 MEASURES = {
     "final score": lambda run: run["score"],
     "area under the curve": lambda run: intervals.area(run["steps"], run["returns"]),

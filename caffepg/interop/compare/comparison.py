@@ -51,7 +51,8 @@ def compare(
         seeded = {**options, "seed": seed}
         result = race.run(library, algorithm, env, seeded, episodes=20, peer_launcher=peer_launcher)
         print(f"{library.title}, seed {seed}: {result['score']:.1f}", flush=True)
-        kept = np.unique(np.linspace(0, len(result["steps"]) - 1, 40).astype(int))
+        steps = result["steps"]  # The rows need not be evenly spaced.
+        kept = np.unique(np.searchsorted(steps, np.linspace(steps[0], steps[-1], 40)))
         curves = {key: [result[key][i] for i in kept] for key in ("seconds", "steps", "returns")}
         return json.loads(
             json.dumps({**result, **curves}), parse_float=lambda x: round(float(x), 2)
