@@ -43,4 +43,4 @@ def controller(obs: dict[str, np.ndarray]) -> np.ndarray:
     return np.clip(3 * (obs["desired_goal"] - obs["achieved_goal"]), -1, 1)
 
 
-gym.register("Reach-v0", Reach, max_episode_steps=40)
+gym.register("Reach-v0", f"{__name__}:Reach", max_episode_steps=40)

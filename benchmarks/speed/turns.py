@@ -69,8 +69,7 @@ def main() -> None:
         parser.error(f"the tasks are {'; '.join(TASKS)}")
     keys = {"caffepg", *args.entries}
     results = {name: in_turns(task, keys, args.turns) for name, task in tasks.items()}
-    for table in (tables.steady, tables.ratios):
-        print(formatting.markdown(*table(results)))
+    print(formatting.markdown(*tables.ratios(results)))
 
 
 if __name__ == "__main__":
