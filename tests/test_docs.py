@@ -72,8 +72,8 @@ CHECKS = {
     "recurrent": "state.any()",
 }
 NEEDS = {"from-sb3": "stable_baselines3", "export": "emx_onnx_cgen", "pettingzoo": "pettingzoo"}
-# These need JAX, ffmpeg or PettingZoo, or they train for long.
-EXTENDED = ("autodiff", "goals-and-demos", "pettingzoo", "train", "tune")
+# These need JAX, ffmpeg or PettingZoo, or they train for long or several times.
+EXTENDED = ("autodiff", "goals-and-demos", "nets", "pettingzoo", "scale", "train", "tune")
 
 
 def run_commands(script, environ):

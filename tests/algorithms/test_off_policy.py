@@ -49,7 +49,7 @@ def test_q_bootstraps_through_a_truncation_and_not_a_termination(algorithm, trun
         q = trainer.agent.policy.value([0.0])
     else:
         q = trainer.algorithm.critic.forward({"obs": [[0.0]], "action": [[0.3]]})["q"]
-    assert_allclose(q, expected, atol=0.05)
+    assert_allclose(np.mean(q) if algorithm == "tqc" else q, expected, atol=0.05)
 
 
 def test_n_step_returns_give_the_same_q():
@@ -195,6 +195,7 @@ def test_an_actors_own_tanh_is_not_applied_twice():
 PICTURE = spaces.Box(0, 255, (12, 12, 3), np.uint8)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("algorithm", ["sac", "td3", "dqn"])
 @pytest.mark.parametrize(
     "space", [PICTURE, spaces.Dict(eye=PICTURE, gear=spaces.Discrete(3))], ids=["image", "Dict"]

@@ -201,6 +201,7 @@ SWAPS = {
 }
 
 
+@pytest.mark.extended
 @settings(max_examples=examples(50))
 @given(st.randoms(use_true_random=False))
 def test_a_mutated_net_trains_or_is_refused(random):

@@ -70,6 +70,7 @@ def test_both_give_the_same_gradients_and_updates():
         assert distance(ours[key], theirs[key]) < 1e-6, key
 
 
+@pytest.mark.extended
 @both
 @pytest.mark.parametrize("algorithm", ["ppo", "c51"])
 def test_a_run_goes_from_one_to_the_other_and_back(algorithm):

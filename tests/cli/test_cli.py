@@ -64,6 +64,7 @@ def test_a_terminal_gets_a_progress_bar_and_caffes_log_can_be_asked_for():
     assert "Creating layer" in shell(*command, "--caffe-log").stderr
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("algorithm", algorithms.NAMES)
 def test_each_driver_trains_and_its_help_has_every_option(algorithm, capsys, monkeypatch):
     arguments = [toys.id_for(algorithm), "--steps", "50", "--out", "run"]
@@ -146,6 +147,7 @@ def test_a_gif_shows_what_the_env_rendered(train):
     assert np.abs(first - env.render()).mean() < 0.1
 
 
+@pytest.mark.extended
 def test_seeds_train_in_parallel_and_plot_as_one_band():
     shell(*CAFFEPG, *f"train a2c {TOY} --steps 400 --seeds 0 1 2 --out all".split())
     alone = caffepg.train("a2c", TOY, steps=400, seed=2, out="alone")

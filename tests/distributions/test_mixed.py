@@ -64,6 +64,7 @@ def test_any_nesting_gives_actions_of_its_space_and_their_log_probs(space, distr
     assert twice == pytest.approx([agent.policy.log_prob(OBS, action)] * 2, abs=1e-4)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("algorithm", ["reinforce", "qac", "a2c", "ppo", "rloo", "grpo"])
 def test_every_policy_gradient_learns_each_part(train, algorithm):
     options = {"steps": 6000, "n_envs": 16, "gamma": 0.0, "learning_rate": 0.01, "solver": "adam"}

@@ -148,6 +148,7 @@ def test_a_signal_saves_and_exits(unbroken, number):
     check_ends_as(unbroken)
 
 
+@pytest.mark.extended
 def test_kills_at_random_moments(unbroken):
     """Saving after every update takes most of the time, so most kills interrupt a save."""
     rng, command = random.Random(0), [*COMMAND.split(), "--out", "run", "--checkpoint-freq", 1]

@@ -29,6 +29,7 @@ class Shown(toys.Square):
         return {"eye": picture, "turn": 1} if self.in_dict else picture
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("in_dict", [False, True])
 def test_every_form_trains_to_the_same_parameters_and_reopens(train, in_dict):
     forms = [(255, np.uint8, False), (1, np.float32, False), (255, np.float64, True)]

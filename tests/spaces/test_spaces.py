@@ -180,6 +180,7 @@ ANY_OBSERVATION = st.recursive(
 )
 
 
+@pytest.mark.extended
 @settings(max_examples=examples(7))
 @given(ANY_OBSERVATION, SIMPLE, st.booleans())
 def test_any_space_survives_train_load_evaluate_resume_and_export(observations, actions, normalize):

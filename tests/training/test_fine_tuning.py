@@ -51,6 +51,7 @@ def test_a_users_net_without_a_critic_gets_the_shipped_one(train):
     assert np.array_equal(tuned["logits.0"], source["logits.0"]) and "vf_fc1.0" in tuned
 
 
+@pytest.mark.extended
 def test_a_run_needs_neither_the_users_files_nor_later_its_source(train):
     net = written(INPUT + dense("fc", "obs") + dense("scores", "fc"))
     train(net=net, blobs={"logits": "scores"}, critic_net="value", out="source")

@@ -60,6 +60,7 @@ class Forgetful(caffepg.Algorithm):
         self.turn, self.recent = saved
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", algorithms.NAMES)
 def test_a_copy_of_a_shipped_algorithm_runs_from_another_folder(name, tmp_path, monkeypatch):
     shutil.copy(ROOT / "caffepg" / "algorithms" / f"{name}.py", "mine.py")
@@ -167,6 +168,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.extended
 def test_a_run_whose_algorithm_is_gone_opens_but_does_not_resume_as_another():
     shell(sys.executable, written(SCRIPT, "experiment.py"))
     assert config_file.read("run").algorithm == "experiment:Mine"

@@ -88,6 +88,7 @@ def test_a_study_of_each_format_version_goes_on(version):
     assert ("normalize_obs: false" in Path("study/best.yaml").read_text()) == (version == 1)
 
 
+@pytest.mark.extended
 def test_given_options_and_a_users_net_stay_and_a_failed_trial_ends_only_itself(capsys):
     flags = f"--net {written(net_text())} --gamma 0.5 --trials 2 --steps 64 --confirm 1 --out study"
     assert cli.main(f"tune a2c {SIGN} {flags}".split()) == 0
@@ -152,6 +153,7 @@ SMALL = {
 }
 
 
+@pytest.mark.extended
 def test_from_python_each_env_lives_alone_and_is_closed_in_any_folder():
     study = caffepg.tune("a2c", "Lived-v0", trials=2, seeds=2, out="why?100%", **SMALL)
     assert [trial.state for trial in study.trials] == ["complete"] * 2

@@ -97,6 +97,7 @@ def test_a_form_that_a_runtime_would_misread_is_rewritten(middle, caplog):
     assert_same_scores(policy, readers.READERS)
 
 
+@pytest.mark.extended
 def test_a_random_net_has_the_same_scores_everywhere_or_its_layer_is_named(caplog):
     agreed = 0
     for seed in range(16):
