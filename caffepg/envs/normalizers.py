@@ -16,6 +16,7 @@ _LARGEST_SHARE = 1e-3  # of a variance, that an ε may be
 _ROUNDING = 2.0**-48  # A deviation below this share of the mean is the rounding of the sums.
 _LEAST_VARIANCE = 1e-70  # The scale of a smaller variance would not fit into a float32.
 _ALL = slice(None)
+_FROZEN = 2.0**40  # A power of two leaves the mean and the variance exactly as they are.
 _TINY = 1e-300  # It takes the place of a count of zero.
 
 Allreduce = Callable[[np.ndarray], np.ndarray]  # It sums an array over all processes.
@@ -152,7 +153,8 @@ class ObservationNormalizer:
     def freeze(self) -> None:
         """Give the statistics so much weight that no run's observations will move them."""
         for moments in self._moments.values():
-            moments.reweigh(2.0**40)
+            if moments.count < _FROZEN:
+                moments.reweigh(_FROZEN)
 
     def centre(self, inputs: Inputs, allreduce: Allreduce) -> None:
         """Take the mean of the first observations of all processes as the origin of the sums."""
