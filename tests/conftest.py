@@ -1,5 +1,6 @@
 import itertools
 import os
+import re
 from unittest import mock
 
 # The tests fork thousands of times, and after each fork the idle threads of a BLAS would spin. The
@@ -12,6 +13,10 @@ from hypothesis import HealthCheck, settings
 
 import caffepg
 from tests.helpers import QUICK_EXAMPLES, needs_pycaffe
+
+_OF_TORCH = (
+    r'"(torch|stable_baselines3|sb3_contrib)"|sb3_models|gradcheck|to_torch|from_sb3|tensorboard'
+)
 
 settings.register_profile(
     "quick",
@@ -42,7 +47,10 @@ def _do_not_wait_for_the_disk():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Add the mark that selects the tests for pycaffe to those that cannot run without it."""
+    """Mark the tests that need pycaffe, and run last those that may load PyTorch."""
+    paths = {item.path for item in items}
+    late = {path for path in paths if re.search(_OF_TORCH, path.read_text())}
+    items.sort(key=lambda item: item.path in late)
     for item in items:
         if needs_pycaffe.mark in item.iter_markers():
             item.add_marker("binding")

@@ -30,6 +30,20 @@ needs_pycaffe = pytest.mark.skipif(not HAS_PYCAFFE, reason="this Python has no p
 INPUT = 'layer { name: "obs" type: "Input" top: "obs" input_param { shape { dim: 20 dim: 1 } } }\n'
 
 
+class Lazy:
+    """Stands for a module until a test uses it. Once PyTorch is loaded, every fork is slower."""
+
+    def __init__(self, name):
+        if not importlib.util.find_spec(name.partition(".")[0]):
+            pytest.skip(f"{name} is not installed", allow_module_level=True)
+        self._name = name
+
+    def __getattr__(self, attribute):
+        if attribute.startswith(("_", "pytest")):  # pytest looks for these while it collects.
+            raise AttributeError(attribute)
+        return getattr(importlib.import_module(self._name), attribute)
+
+
 def examples(count):
     """The examples of a property-based test: `count`, or more with --hypothesis-profile."""
     return count * hypothesis.settings().max_examples // QUICK_EXAMPLES

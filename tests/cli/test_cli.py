@@ -13,7 +13,6 @@ import numpy as np
 import pytest
 from matplotlib.image import imread
 from PIL import Image
-from tensorboardX.proto.event_pb2 import Event
 
 import caffepg
 from caffepg import algorithms
@@ -26,6 +25,7 @@ from tests.helpers import (
     ENVIRON,
     INPUT,
     ROOT,
+    Lazy,
     dense,
     layer,
     net_text,
@@ -169,7 +169,10 @@ def test_tensorboard_events_hold_the_metrics(train):
     data, found = next((run.path / "tensorboard").iterdir()).read_bytes(), {}
     while data:  # A record is an 8-byte length, a 4-byte checksum, the event and a checksum.
         size = int.from_bytes(data[:8], "little")
-        event, data = Event.FromString(data[12 : 12 + size]), data[16 + size :]
+        event, data = (
+            Lazy("tensorboardX.proto.event_pb2").Event.FromString(data[12 : 12 + size]),
+            data[16 + size :],
+        )
         found.update({(event.step, value.tag): value.simple_value for value in event.summary.value})
     assert found[128, "train/approx_kl"] == pytest.approx(run.metrics[-1]["train/approx_kl"])
 

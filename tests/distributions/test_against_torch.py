@@ -9,6 +9,7 @@ from tests import toys
 from tests.helpers import (
     INPUT,
     UNSCALED,
+    Lazy,
     dense,
     distance,
     flat,
@@ -19,8 +20,8 @@ from tests.helpers import (
     written,
 )
 
-torch = pytest.importorskip("torch")
-dist = torch.distributions
+torch = Lazy("torch")
+dist = Lazy("torch.distributions")
 WAYS = [{}, {"fast": False}, {"select": "gather"}]
 ENT, VF = 0.3, 0.7
 

@@ -2,11 +2,12 @@
 
 import gymnasium as gym
 import numpy as np
-import pytest
 from gymnasium import spaces
 
-sb3, torch = pytest.importorskip("stable_baselines3"), pytest.importorskip("torch")
-vec = pytest.importorskip("stable_baselines3.common.vec_env")
+from tests.helpers import Lazy
+
+sb3, torch = Lazy("stable_baselines3"), Lazy("torch")
+vec = Lazy("stable_baselines3.common.vec_env")
 BOX = spaces.Box(np.float32([-1, 0]), np.float32([1, 3]))
 
 

@@ -15,11 +15,11 @@ from caffepg import algorithms
 from caffepg.interop.export import export
 from caffepg.training.opening import in_memory
 from tests import toys
-from tests.helpers import refused, same_weights, settings_of, written
+from tests.helpers import Lazy, refused, same_weights, settings_of, written
 from tests.interop.export import readers
 from tests.interop.sb3_models import BOX, model_of, named_env, perturbed, replaying, sb3, torch, vec
 
-nn = torch.nn
+nn = Lazy("torch.nn")
 IMAGE = spaces.Box(0, 255, (36, 40, 3), np.uint8)
 
 

@@ -8,11 +8,11 @@ from gymnasium import spaces
 import caffepg
 from caffepg import cli
 from tests import toys
-from tests.helpers import refused
+from tests.helpers import Lazy, refused
 from tests.interop.sb3_models import BOX, perturbed
 
-contrib = pytest.importorskip("sb3_contrib")
-ActionMasker = pytest.importorskip("sb3_contrib.common.wrappers").ActionMasker
+contrib = Lazy("sb3_contrib")
+ActionMasker = Lazy("sb3_contrib.common.wrappers").ActionMasker
 gym.register("MaskedByMethod-v0", toys.MaskedByMethod)
 SMALL = {"n_steps": 8, "batch_size": 8, "n_epochs": 1, "seed": 0}
 

@@ -18,7 +18,6 @@ from tests import toys
 from tests.helpers import examples, refused, settings_of
 from tests.interop.sb3_models import BOX, model_of, named_env, replaying, sb3, torch, vec
 
-Monitor = sb3.common.monitor.Monitor
 NUMBERS = itertools.count()
 
 
@@ -79,7 +78,9 @@ SPACES = [
     spaces.Dict(eye=of_bytes(8, 4, 4, low=1), far=spaces.Box(50, 60, (2,))),
 ]
 GYM_WRAPPERS = {
-    "monitor": lambda env: env if env.has_wrapper_attr("needs_reset") else Monitor(env),
+    "monitor": lambda env: (
+        env if env.has_wrapper_attr("needs_reset") else sb3.common.monitor.Monitor(env)
+    ),
     "clip": lambda env: gym.wrappers.ClipReward(env, -0.1, 0.1),
     "limit": lambda env: gym.wrappers.TimeLimit(env, 5),
     "twice": Twice,
@@ -206,7 +207,7 @@ def test_the_atari_wrappers_are_carried_over(caplog):
 
 
 def test_the_models_statistics_and_logs_stay_as_they_are():
-    env = Monitor(gym.make("tests.toys:Aim-v0"), "log")
+    env = sb3.common.monitor.Monitor(gym.make("tests.toys:Aim-v0"), "log")
     normalized = vec.VecNormalize(vec.DummyVecEnv([lambda: env]))
     model = sb3.A2C("MlpPolicy", normalized, seed=0).learn(10)
 

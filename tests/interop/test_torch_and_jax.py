@@ -10,6 +10,7 @@ import caffepg
 from tests import toys
 from tests.helpers import (
     INPUT,
+    Lazy,
     dense,
     distance,
     examples,
@@ -24,7 +25,7 @@ from tests.helpers import (
 )
 from tests.interop.export import nets
 
-torch = pytest.importorskip("torch")
+torch = Lazy("torch")
 pytestmark = pytest.mark.extended
 
 

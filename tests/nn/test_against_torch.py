@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import caffepg
-from tests.helpers import distance, refused, written
+from tests.helpers import Lazy, distance, refused, written
 
-torch = pytest.importorskip("torch")
-F = torch.nn.functional
-ACTIVATIONS = {"TanH": torch.tanh, "ReLU": torch.relu, "Sigmoid": torch.sigmoid, "ELU": F.elu}
+torch = Lazy("torch")
+F = Lazy("torch.nn.functional")
+ACTIVATIONS = ("TanH", "ReLU", "Sigmoid", "ELU")
 SHAPES = {"image": (2, 6, 6), "vector": (5,), "action": (2,)}
 WIDTH = 9
 
@@ -77,9 +77,11 @@ class RandomNet:
         return self.add("Pooling", [bottom], lambda x: F.max_pool2d(x, 2), text)
 
     def activation(self, bottom):
-        kind = self.rng.choice(list(ACTIVATIONS))
+        kind = self.rng.choice(ACTIVATIONS)
         is_in_place = kind != "ELU" and self.rng.random() < 0.5
-        return self.add(kind, [bottom], ACTIVATIONS[kind], top=bottom if is_in_place else None)
+        return self.add(
+            kind, [bottom], getattr(F, kind.lower()), top=bottom if is_in_place else None
+        )
 
     def shared(self, one, other):
         self.kinds.add("shared")
