@@ -43,16 +43,21 @@ def gradient_of(loss, w):
     return flat({name: grad.numpy() for name, grad in zip(w, grads)})
 
 
-class VonMises(dist.VonMises):
-    """PyTorch's own has no entropy, and fits log I0 only to 1e-7."""
+def torch_von_mises(*arguments, **named):
+    class VonMises(dist.VonMises):
+        """PyTorch's own has no entropy, and fits log I0 only to 1e-7."""
 
-    def log_prob(self, value):
-        k = self.concentration
-        return k * (torch.cos(value - self.loc) - 1) - torch.log(2 * np.pi * torch.special.i0e(k))
+        def log_prob(self, value):
+            k = self.concentration
+            return k * (torch.cos(value - self.loc) - 1) - torch.log(
+                2 * np.pi * torch.special.i0e(k)
+            )
 
-    def entropy(self):
-        k, scaled_i0 = self.concentration, torch.special.i0e(self.concentration)
-        return torch.log(2 * np.pi * scaled_i0) + k * (1 - torch.special.i1e(k) / scaled_i0)
+        def entropy(self):
+            k, scaled_i0 = self.concentration, torch.special.i0e(self.concentration)
+            return torch.log(2 * np.pi * scaled_i0) + k * (1 - torch.special.i1e(k) / scaled_i0)
+
+    return VonMises(*arguments, **named)
 
 
 def gaussian(w, features, part=""):
@@ -61,7 +66,7 @@ def gaussian(w, features, part=""):
 
 
 def von_mises(w, features, part=""):
-    return VonMises(linear(w, "mean", features), (-2 * w[f"{part}log_std/log_std.0"]).exp())
+    return torch_von_mises(linear(w, "mean", features), (-2 * w[f"{part}log_std/log_std.0"]).exp())
 
 
 def sde(w, features):
