@@ -12,7 +12,7 @@ from tests.helpers import Lazy, refused
 from tests.interop.sb3_models import BOX, perturbed
 
 contrib = Lazy("sb3_contrib")
-ActionMasker = Lazy("sb3_contrib.common.wrappers").ActionMasker
+wrappers = Lazy("sb3_contrib.common.wrappers")
 gym.register("MaskedByMethod-v0", toys.MaskedByMethod)
 SMALL = {"n_steps": 8, "batch_size": 8, "n_epochs": 1, "seed": 0}
 
@@ -42,7 +42,9 @@ def test_a_model_behind_an_action_masker(space):
     def mask_of(env):
         return np.arange(6) != env.unwrapped.t
 
-    env = ActionMasker(gym.make("tests.toys:Aim-v0", action_space=space, reward=np.sum), mask_of)
+    env = wrappers.ActionMasker(
+        gym.make("tests.toys:Aim-v0", action_space=space, reward=np.sum), mask_of
+    )
     model = perturbed(contrib.MaskablePPO("MlpPolicy", env, **SMALL))
     env.unwrapped.step = lambda action: toys.Toy.step(env.unwrapped, action.astype(space.dtype))
     policy = caffepg.from_sb3(model).policy
@@ -50,7 +52,7 @@ def test_a_model_behind_an_action_masker(space):
 
 
 def test_an_env_without_the_models_masks_is_refused():
-    env = ActionMasker(gym.make("tests.toys:Sign-v0"), lambda _: [True, False])
+    env = wrappers.ActionMasker(gym.make("tests.toys:Sign-v0"), lambda _: [True, False])
     with refused("action masks differ", "ActionMasker"):
         caffepg.from_sb3(contrib.MaskablePPO("MlpPolicy", env), env="tests.toys:Sign-v0")
 
